@@ -1,0 +1,106 @@
+"""The `vlp` command: argument parsing and printing. Heavy imports wait until a command runs."""
+
+import errno
+import json
+import os
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+
+from vlp import __version__
+from vlp.cli import demo, evaluate, shards, train
+from vlp.cli.parsing import Parser, Result
+from vlp.errors import InputError, VlpError
+
+_BAD_PATH = (errno.ENOENT, errno.EACCES, errno.EISDIR, errno.ENOTDIR, errno.EEXIST, errno.EROFS)
+_SECONDS_FOR_FIRST_RANK = 3
+
+
+def build_parser() -> Parser:
+    parser = Parser(prog="vlp", description="Vision-language pretraining, from captions to scores.")
+    parser.add_argument("--version", action="version", version=f"vlp {__version__}")
+    parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    demo.add_command(commands, run)
+    shards.add_commands(commands)
+    train.add_commands(commands)
+    evaluate.add_command(commands)
+    return parser
+
+
+def run(arguments: Sequence[str]) -> Result:
+    """Run one command in this process, and return its result unprinted."""
+    options = build_parser().parse(arguments)
+    return options.run(options)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    try:
+        options = build_parser().parse(arguments or ["--help"])
+        with _stdout_to_stderr():
+            result = options.run(options)
+    except KeyboardInterrupt:
+        return _fail("Interrupted.", 130)
+    except (VlpError, OSError) as error:
+        if os.environ.get("VLP_DEBUG"):
+            raise
+        error = error if isinstance(error, VlpError) else _explain(error)
+        return _fail(str(error), error.exit_code, as_json="--json" in arguments)
+    finally:
+        if "vlp.ranks" in sys.modules:
+            sys.modules["vlp.ranks"].leave()
+    if os.environ.get("RANK", "0") == "0":
+        _print(json.dumps(result.data) if options.json else result.text)
+    return result.exit_code
+
+
+def _print(text: str) -> None:
+    from vlp.console import printable
+
+    encoding = sys.stdout.encoding or "utf-8"
+    try:
+        print(printable(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    except BrokenPipeError:  # as with `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _explain(error: OSError) -> VlpError:
+    where = error.filename or "a file"
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return VlpError(
+            f"The disk is full: cannot write {where} ({error.strerror}). Free some space and run "
+            "the same command again; what was finished is kept."
+        )
+    kind = InputError if error.errno in _BAD_PATH else VlpError
+    return kind(f"Cannot use {where}: {error.strerror or error}.")
+
+
+def _fail(message: str, code: int, as_json: bool = False) -> int:
+    from vlp.console import printable
+
+    rank = os.environ.get("RANK", "0")
+    if os.environ.get("LOCAL_RANK", "0") != "0":
+        # Most errors strike every rank. The launcher ends the others when the first has spoken.
+        time.sleep(_SECONDS_FOR_FIRST_RANK)
+    prefix = "vlp" if rank == "0" else f"vlp (rank {rank})"
+    print(f"{prefix}: {printable(message)}", file=sys.stderr, flush=True)
+    if as_json and rank == "0":
+        _print(json.dumps({"error": message, "exit_code": code}))
+    return code
+
+
+@contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """Libraries print as they like, some from C++, and stdout must hold the result alone."""
+    sys.stdout.flush()
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(kept, 1)
+        os.close(kept)

@@ -1,0 +1,92 @@
+"""What the commands share: the parser, argument types, source flags and plain tables."""
+
+import argparse
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from vlp.errors import InputError
+
+if TYPE_CHECKING:
+    from vlp.data.sources import SourceOptions
+
+Options = argparse.Namespace
+
+
+@dataclass
+class Result:
+    data: dict[str, Any]  # for --json
+    text: str  # for people
+    exit_code: int = 0
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
+
+    def parse(self, arguments: Sequence[str]) -> Options:
+        options, rest = self.parse_known_args(arguments)
+        # Overrides may stand after a flag, where argparse has stopped collecting them.
+        if hasattr(options, "overrides"):
+            options.overrides = [*options.overrides, *(w for w in rest if not w.startswith("-"))]
+            rest = [word for word in rest if word.startswith("-")]
+        if rest:
+            options.parser.error(f"unrecognized arguments: {' '.join(rest)}")
+        return options
+
+
+def command(commands: Any, name: str, run: Callable[[Options], Result], about: str) -> Parser:
+    parser = commands.add_parser(name, help=about, description=f"{about[0].upper()}{about[1:]}.")
+    parser.add_argument(
+        "--json",
+        action="store_true",
+        default=argparse.SUPPRESS,
+        help="print the result as one JSON object",
+    )
+    parser.set_defaults(run=run, parser=parser)
+    return parser
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a whole number from 1")
+    return int(text)
+
+
+def share(text: str) -> float:
+    if not 0 <= float(text) <= 1:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a share from 0 to 1")
+    return float(text)
+
+
+def add_source_flags(parser: Parser) -> Any:
+    group = parser.add_argument_group("reading the source")
+    add = group.add_argument
+    add("--images", metavar="DIR", help="the folder that image names refer to")
+    add("--image-column", metavar="C", help="by name, or by number from 1")
+    add("--caption-column", metavar="C", help="likewise, or `none`; for shards, a JSON field")
+    add("--caption-template", metavar="T", help="join columns, as in '{brand} {title}'")
+    add("--label-column", metavar="C", help="the column of class labels")
+    add("--encoding", metavar="NAME", help="of a text file, where the guess is wrong")
+    add("--sheet", metavar="NAME", help="of an xlsx workbook")
+    add("--split", metavar="NAMES", help="of Karpathy's JSON, as in train,restval")
+    return group
+
+
+def source_options(options: Options) -> "SourceOptions":
+    from vlp.data.sources import SourceOptions
+
+    given = {field.name: getattr(options, field.name, None) for field in fields(SourceOptions)}
+    return SourceOptions(**{name: value for name, value in given.items() if value is not None})
+
+
+def table(rows: Sequence[Sequence[str]], left: int = 1) -> str:
+    """Aligned columns: the first `left` to the left, the rest to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join(
+            cell.ljust(width) if index < left else cell.rjust(width)
+            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ).rstrip()
+        for row in rows
+    )

@@ -1,0 +1,221 @@
+"""`vlp shards ...`"""
+
+from pathlib import Path
+from typing import Any
+
+from vlp.cli.parsing import (
+    Options,
+    Result,
+    add_source_flags,
+    command,
+    positive,
+    share,
+    source_options,
+    table,
+)
+
+_SHARDS = {"metavar": "SHARDS", "help": "a folder, a tar, a glob, a brace pattern or a URL"}
+_FIELD = {"metavar": "NAME", "help": "the JSON field that holds the captions"}
+
+
+def add_commands(commands: Any) -> None:
+    group = commands.add_parser("shards", help="build, inspect, verify and index webdataset shards")
+    actions = group.add_subparsers(metavar="ACTION", required=True)
+
+    parser = command(
+        actions, "build", _build, "make shards from a table, a caption file, a folder or shards"
+    )
+    add = parser.add_argument
+    add("source", metavar="SOURCE", help="its kind is recognised")
+    add("--out", required=True, metavar="DIR", help="the folder for the shards")
+    add("--overwrite", action="store_true", help="replace an earlier build in --out")
+    add("--workers", type=positive, metavar="N", help="processes (default: one for each core)")
+    add(
+        "--max-rejected",
+        type=share,
+        default=0.5,
+        metavar="SHARE",
+        help="fail above it (default: 0.5)",
+    )
+    add = add_source_flags(parser).add_argument
+    add(
+        "--rewrites",
+        nargs="+",
+        action="extend",
+        metavar="FILE",
+        help="LaCLIP's files of extra captions",
+    )
+    add = parser.add_argument_group("images").add_argument
+    add(
+        "--longest-side",
+        "--max-side",
+        type=positive,
+        metavar="PX",
+        help="shrink to this longest side",
+    )
+    add(
+        "--shortest-side",
+        "--smallest-side",
+        type=positive,
+        metavar="PX",
+        help="shrink to this shorter side",
+    )
+    add("--min-side", type=positive, metavar="PX", help="reject an image with a shorter side")
+    add(
+        "--quality",
+        type=int,
+        choices=range(1, 101),
+        default=95,
+        metavar="Q",
+        help="of new JPEGs (default: 95)",
+    )
+    add = parser.add_argument_group("samples and shards").add_argument
+    add("--drop-duplicates", action="store_true", help="keep one of the images with equal bytes")
+    add("--subset", type=positive, metavar="N", help="take a seeded subset of N images")
+    add("--val-fraction", type=share, metavar="SHARE", help="write DIR/train and DIR/val")
+    add("--group-column", metavar="C", help="keep rows that share this value on one side")
+    add(
+        "--seed",
+        type=int,
+        default=0,
+        metavar="N",
+        help="of the shuffle, subset and split (default: 0)",
+    )
+    add("--no-shuffle", action="store_true", help="keep the source's order")
+    add(
+        "--shard-samples",
+        "--shard-size",
+        type=positive,
+        default=10_000,
+        metavar="N",
+        help="(default: 10000)",
+    )
+    add("--shard-megabytes", type=positive, default=1000, metavar="MB", help="(default: 1000)")
+
+    parser = command(actions, "inspect", _inspect, "show counts, sizes, captions and duplicates")
+    parser.add_argument("shards", **_SHARDS)
+    parser.add_argument("--caption-field", **_FIELD)
+    parser.add_argument(
+        "--all", action="store_true", help="read every shard, not about 200,000 samples"
+    )
+
+    parser = command(
+        actions, "verify", _verify, "decode everything, and exit 1 if anything is damaged"
+    )
+    parser.add_argument("shards", **_SHARDS)
+
+    parser = command(actions, "index", _index, "write the index that lets a run start at once")
+    parser.add_argument("shards", **_SHARDS)
+    parser.add_argument(
+        "--scan", action="store_true", help="read the tars, not img2dataset's side files"
+    )
+
+    parser = command(actions, "idf", _idf, "count in how many captions each token occurs")
+    parser.add_argument("shards", **_SHARDS)
+    parser.add_argument("--out", required=True, metavar="FILE", help="the JSON file to write")
+    parser.add_argument("--caption-field", **_FIELD)
+
+
+def _build(options: Options) -> Result:
+    from vlp.data.shards.build import BuildOptions, build_shards
+    from vlp.data.shards.encode import ImageOptions
+
+    image = ImageOptions(
+        options.longest_side, options.shortest_side, options.min_side, options.quality
+    )
+    summary = build_shards(
+        options.source,
+        options.out,
+        BuildOptions(
+            image=image,
+            shard_samples=options.shard_samples,
+            shard_megabytes=options.shard_megabytes,
+            seed=options.seed,
+            shuffle=not options.no_shuffle,
+            drop_duplicates=options.drop_duplicates,
+            subset=options.subset,
+            val_fraction=options.val_fraction or None,
+            group_column=options.group_column,
+        ),
+        source_options(options),
+        workers=options.workers,
+        max_rejected=options.max_rejected,
+        overwrite=options.overwrite,
+    )
+    return Result(summary, build_text(summary, options.out))
+
+
+def build_text(summary: dict[str, Any], out: str | Path) -> str:
+    text = f"{_counts(summary)} in {out}"
+    if "splits" in summary:
+        text += " (" + ", ".join(f"{part}: {n:,}" for part, n in summary["splits"].items()) + ")"
+    if summary["rejected"]:
+        reasons = ", ".join(f"{name}: {n:,}" for name, n in summary["rejected_by_reason"].items())
+        text += f"\nRejected rows: {summary['rejected']:,} ({reasons}), listed in {Path(out, 'rejected.jsonl')}"
+    return text
+
+
+def _counts(summary: dict[str, Any]) -> str:
+    samples, shards = summary["samples"], summary["shards"]
+    return f"{samples:,} sample{'s' * (samples != 1)} in {shards:,} shard{'s' * (shards != 1)}"
+
+
+def _inspect(options: Options) -> Result:
+    from vlp.console import size_text
+    from vlp.data.shards.statistics import inspect
+
+    found = inspect(options.shards, options.caption_field, everything=options.all)
+
+    def spread(name: str) -> str:
+        return ", ".join(f"{which} {value:,}" for which, value in found[name].items())
+
+    rows = [
+        ("samples", f"{_counts(found)}, {size_text(found['bytes'])}"),
+        ("in a shard", spread("samples_per_shard")),
+        ("captioned", f"{found['captioned']:,}"),
+        ("labelled", f"{found['labelled']:,}"),
+        ("rejected by the build", f"{found['rejected']:,}"),
+        ("read for the rest", f"{found['samples_read']:,}"),
+        ("damaged", f"{found['damaged']:,}"),
+        ("duplicate images", f"{found['duplicates']:,}"),
+        ("shorter side", spread("shorter_side")),
+    ]
+    if found["captions"]:
+        rows += [
+            ("captions", f"{found['captions']:,}"),
+            ("tokens in a caption", spread("caption_tokens")),
+            ("cut by the tokenizer", f"{found['share_cut']:.2%}"),
+            ("commonest tokens", " ".join(each["token"] for each in found["commonest_tokens"])),
+        ]
+    return Result(found, table(rows, left=2))
+
+
+def _verify(options: Options) -> Result:
+    from vlp.data.shards.verify import verify
+
+    found = verify(options.shards)
+    lines = [
+        f"{each['shard']}: sample {each['sample']}: {each['problem']}"
+        if each["sample"]
+        else f"{each['shard']} {each['problem']}"
+        for each in found["damage"]
+    ]
+    verdict = f"problems: {len(lines):,}" if lines else "no damage"
+    return Result(found, "\n".join([*lines, f"{_counts(found)}, {verdict}"]), 1 if lines else 0)
+
+
+def _index(options: Options) -> Result:
+    from vlp.data.shards.index import write_index
+
+    found = write_index(options.shards, options.scan)
+    return Result(found, f"{_counts(found)}, indexed in {', '.join(found['index'])}")
+
+
+def _idf(options: Options) -> Result:
+    from vlp.data.shards.statistics import write_idf
+
+    found = write_idf(options.shards, Path(options.out), options.caption_field)
+    text = f"{found['tokens']:,} distinct tokens in {found['captions']:,} captions: {found['out']}"
+    return Result(
+        found, text + (f"\nDamaged samples: {found['damaged']:,}" if found["damaged"] else "")
+    )

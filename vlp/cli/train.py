@@ -1,0 +1,74 @@
+"""`vlp train` and `vlp recipes`."""
+
+import argparse
+from typing import Any
+
+from vlp.cli.parsing import Options, Result, command, table
+
+_RECIPE = "a YAML file, or a built-in name such as tiny/superclass"
+_OVERRIDES = {"nargs": "*", "default": [], "metavar": "key=value", "help": "changes to the recipe"}
+
+
+def add_commands(commands: Any) -> None:
+    parser = command(
+        commands, "recipes", _recipes, "list the built-in recipes, or print one resolved"
+    )
+    parser.add_argument("recipe", nargs="?", metavar="NAME", help=_RECIPE)
+    parser.add_argument("overrides", **_OVERRIDES)
+
+    parser = command(commands, "train", _train, "train by a recipe, or resume")
+    parser.add_argument("recipe", metavar="RECIPE", help=_RECIPE)
+    parser.add_argument("overrides", **_OVERRIDES)
+    parser.add_argument(
+        "--dry-run", action="store_true", help="check all, and estimate memory and time"
+    )
+    parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)  # launchers add it
+
+
+def _recipes(options: Options) -> Result:
+    from vlp import recipe_files
+
+    if options.recipe is None:
+        known = {name: recipe_files.summary(path) for name, path in recipe_files.built_in().items()}
+        return Result({"recipes": known}, table(list(known.items()), left=2))
+    import yaml
+
+    from vlp.train.resolve import resolve
+
+    recipe = resolve(options.recipe, options.overrides).as_dict()
+    return Result(recipe, yaml.safe_dump(recipe, sort_keys=False).rstrip())
+
+
+def _train(options: Options) -> Result:
+    from vlp.console import size_text, time_text
+    from vlp.train.resolve import resolve
+    from vlp.train.run import dry_run, train
+
+    recipe = resolve(options.recipe, options.overrides)
+    if options.dry_run:
+        found = dry_run(recipe)
+        needed, free = (size_text(found[f"{k}_memory_bytes"]) for k in ("estimated", "available"))
+        rows = [
+            ("data", f"{found['samples']:,} samples in {found['shards']:,} shards"),
+            ("parameters", f"{found['parameters']:,}"),
+            ("first loss", f"{found['loss']:.3f}"),
+            (
+                "memory on a rank",
+                f"about {needed} of {free}, at micro-batch {found['micro_batch_size']}",
+            ),
+            (
+                "time",
+                f"about {time_text(found['estimated_seconds'])} for {found['steps_left']:,} steps",
+            ),
+        ]
+        return Result(found, table(rows, left=2))
+    found = train(recipe)
+    loss = "" if found["loss"] is None else f", last loss {found['loss']:.3f}"
+    text = f"{found['steps']:,} steps in {time_text(found['seconds'])}{loss}: {found['model']}"
+    counted = {
+        "skipped": "Skipped steps",
+        "damaged": "Damaged samples",
+        "captions_cut": "Cut captions",
+    }
+    notes = [f"{label}: {found[key]:,}" for key, label in counted.items() if found[key]]
+    return Result(found, "\n".join([text, *notes]))

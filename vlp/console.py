@@ -1,0 +1,92 @@
+"""Notes, warnings and progress. All go to stderr, so that stdout holds results alone."""
+
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich import progress as bars
+from rich.console import Console
+
+SECONDS_BETWEEN_LOG_LINES = 15.0
+
+
+def _is_leader() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def printable(text: str) -> str:
+    """Users' text with control characters spelled out, so that it cannot steer a terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+def note(message: str) -> None:
+    if _is_leader():
+        print(printable(message), file=sys.stderr, flush=True)
+
+
+def warn(message: str) -> None:
+    note(f"warning: {message}")
+
+
+def size_text(count: float) -> str:
+    for unit in ("bytes", "kB", "MB", "GB"):
+        if count < 1000:
+            return f"{count:.0f} {unit}" if unit == "bytes" else f"{count:.1f} {unit}"
+        count /= 1000
+    return f"{count:.1f} TB"
+
+
+def time_text(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))
+
+
+class Progress:
+    """A bar on a terminal; in a log file, a line now and then."""
+
+    def __init__(self, label: str, total: int | None, done: int, bar: bars.Progress) -> None:
+        self.label, self.total, self.done = label, total, done
+        self._bar = bar
+        self._task = bar.add_task(label, total=total, completed=done, detail="")
+        self._first = done
+        self._started = self._logged = self._drawn = time.monotonic()
+
+    def advance(self, count: int = 1, detail: str = "") -> None:
+        self.done += count
+        now = time.monotonic()
+        if self._bar.disable:
+            if now - self._logged >= SECONDS_BETWEEN_LOG_LINES:
+                self._logged = now
+                note(f"{self.label}  {self._status(now, detail)}")
+        elif now - self._drawn >= 0.1 or self.done == self.total:
+            self._drawn = now
+            status = self._status(now, detail)
+            self._bar.update(self._task, completed=self.done, detail=status, refresh=True)
+
+    def _status(self, now: float, detail: str) -> str:
+        if self.total is None:
+            return f"{self.done:,}  {detail}"
+        left = (now - self._started) / max(1, self.done - self._first) * (self.total - self.done)
+        parts = (f"{self.done:,}/{self.total:,}", detail, f"{time_text(left)} left")
+        return "  ".join(filter(None, parts))
+
+
+@contextmanager
+def progress(label: str, total: int | None, done: int = 0) -> Iterator[Progress]:
+    bar = bars.Progress(
+        bars.TextColumn("{task.description}", markup=False),
+        bars.BarColumn(bar_width=20),
+        bars.TextColumn("{task.fields[detail]}", markup=False),
+        console=Console(stderr=True),
+        disable=not (_is_leader() and sys.stderr.isatty()),
+        auto_refresh=False,  # a drawing thread could hold a lock when a worker is forked
+        transient=True,
+        redirect_stdout=False,
+    )
+    if bar.disable:
+        yield Progress(label, total, done, bar)
+    else:
+        with bar:
+            yield Progress(label, total, done, bar)

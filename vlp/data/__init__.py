@@ -1,0 +1,1 @@
+"""Sources, shards, the sample stream, decoding and views."""

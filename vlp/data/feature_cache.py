@@ -1,0 +1,141 @@
+"""A locked tower's features on disk, so that each image is encoded once.
+
+The folder is named by the weights and the preprocessing, and each file by its shard's content
+and its rows. A file appears whole, so a cache that was cut short carries on from those it has.
+"""
+
+import shutil
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from vlp import console, files, ranks
+from vlp.data.images import Picture
+from vlp.data.limits import Unusable
+from vlp.data.shards.index import Shard
+from vlp.data.shards.reader import ShardReader
+from vlp.data.views import CentreView
+
+VERSION = 1
+_FILE_ROWS, _BATCH_ROWS = 2048, 64
+_MAX_OPEN_FILES = 384
+
+Piece = tuple[int, int]  # a shard, and the first row of one file
+
+
+class FeatureCache:
+    def __init__(self, weights_digest: str, view: CentreView, width: int, precision: str) -> None:
+        name = files.digest(VERSION, weights_digest, repr(view), precision)
+        self.folder = files.cache_dir("features", name)
+        self.view, self.width = view, width
+        self._open: dict[tuple[str, int], np.ndarray] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_open": {}}
+
+    def read(self, shard: Shard, row: int) -> np.ndarray:
+        first = row - row % _FILE_ROWS
+        key = shard.identity, first
+        if key not in self._open:
+            if len(self._open) >= _MAX_OPEN_FILES:
+                del self._open[next(iter(self._open))]
+            self._open[key] = np.asarray(np.load(self._path(shard, first), mmap_mode="r"))
+        features = self._open[key][row - first]
+        if np.isnan(features[0]):
+            raise Unusable("unreadable image")
+        return features
+
+    def missing(self, shards: Sequence[Shard]) -> list[Piece]:
+        return [
+            (index, first)
+            for index, shard in enumerate(shards)
+            for first in range(0, shard.contents.samples, _FILE_ROWS)
+            if not self._is_whole(shard, first)
+        ]
+
+    def bytes_needed(self, shards: Sequence[Shard]) -> int:
+        rows = sum(len(_rows(shards[shard], first)) for shard, first in self.missing(shards))
+        return rows * self.width * 4
+
+    def bytes_free(self) -> int:
+        return shutil.disk_usage(self.folder).free
+
+    def fill(
+        self, shards: Sequence[Shard], encode: Callable[[Tensor], Tensor], workers: int
+    ) -> None:
+        """Every rank calls this. They share the work; machines with caches of their own then finish theirs."""
+        place = ranks.Place.from_environment()
+        for member, members in ((place.rank, place.world), (place.local_rank, place.local_world)):
+            with ranks.together():
+                missing = self.missing(shards)
+            with ranks.together():
+                self._write(
+                    shards, missing[ranks.share(len(missing), members, member)], encode, workers
+                )
+
+    def _write(
+        self,
+        shards: Sequence[Shard],
+        pieces: list[Piece],
+        encode: Callable[[Tensor], Tensor],
+        workers: int,
+    ) -> None:
+        if not pieces:
+            return
+        jobs = [(shard, _rows(shards[shard], first)) for shard, first in pieces]
+        parts = [
+            (s, rows[i : i + _BATCH_ROWS])
+            for s, rows in jobs
+            for i in range(0, len(rows), _BATCH_ROWS)
+        ]
+        decoder = _Decoder(ShardReader(shards), self.view, parts)
+        batches = iter(DataLoader(decoder, batch_size=None, num_workers=workers))
+        with console.progress("encoding images", sum(len(rows) for _, rows in jobs)) as bar:
+            for shard, rows in jobs:
+                features = []
+                for _ in range(0, len(rows), _BATCH_ROWS):
+                    pixels, usable = next(batches)
+                    features.append(encode(pixels).float().cpu().where(usable[:, None], torch.nan))
+                    bar.advance(len(pixels))
+                with (
+                    files.atomic(self._path(shards[shard], rows[0])) as scratch,
+                    scratch.open("wb") as file,
+                ):
+                    np.save(file, torch.cat(features).numpy())
+
+    def _path(self, shard: Shard, first: int) -> Path:
+        return self.folder / f"{shard.identity}-{first}.npy"
+
+    def _is_whole(self, shard: Shard, first: int) -> bool:
+        path = self._path(shard, first)
+        return path.exists() and path.stat().st_size > len(_rows(shard, first)) * self.width * 4
+
+
+def _rows(shard: Shard, first: int) -> range:
+    return range(first, min(first + _FILE_ROWS, shard.contents.samples))
+
+
+class _Decoder(Dataset):
+    def __init__(
+        self, reader: ShardReader, view: CentreView, parts: list[tuple[int, range]]
+    ) -> None:
+        self.reader, self.view, self.parts = reader, view, parts
+
+    def __len__(self) -> int:
+        return len(self.parts)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        shard, rows = self.parts[index]
+        pixels = torch.zeros(len(rows), self.view.size, self.view.size, 3, dtype=torch.uint8)
+        usable = torch.ones(len(rows), dtype=torch.bool)
+        for slot, row in enumerate(rows):
+            try:
+                pixels[slot] = self.view(Picture(self.reader.read(shard, row).image))
+            except Unusable:
+                usable[slot] = False  # the stream counts and replaces it when its turn comes
+        return pixels, usable

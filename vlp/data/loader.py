@@ -1,0 +1,162 @@
+"""This rank's micro-batches for each step, made ahead of time by worker processes."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from queue import SimpleQueue
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from vlp import ranks
+from vlp.data import parallel
+from vlp.data.order import Integers
+from vlp.data.shards.index import plain_tar
+from vlp.data.stream import Batch, Stream
+from vlp.errors import VlpError
+
+STOP_SIGNALS = [getattr(signal, n) for n in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, n)]
+_DOWNLOADS_AT_ONCE = 4
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How one global batch is split among ranks and micro-batches."""
+
+    batch_size: int
+    world: int = 1
+    rank: int = 0
+    micro_batch_size: int | None = None
+
+    @property
+    def own(self) -> slice:
+        return ranks.share(self.batch_size, self.world, self.rank)
+
+    @property
+    def passes(self) -> int:
+        """The same on every rank, because each pass may hold collectives."""
+        largest = -(-self.batch_size // self.world)
+        return -(-largest // (self.micro_batch_size or largest))
+
+    @property
+    def real_passes(self) -> int:
+        """One fewer where micro-batches of 1 leave this rank without a sample for the last."""
+        return min(self.passes, self.own.stop - self.own.start)
+
+    def micro_batch(self, positions: Integers, index: int) -> Integers:
+        own = positions[self.own]
+        return own[ranks.share(len(own), self.real_passes, index)]
+
+
+class _MicroBatches(Dataset):
+    def __init__(self, stream: Stream, layout: Layout) -> None:
+        self.stream, self.layout = stream, layout
+
+    def __getitem__(self, number: int) -> Batch | Exception:
+        step, index = divmod(number, self.layout.real_passes)
+        positions = self.stream.order.batch(step, self.layout.batch_size)
+        try:
+            return self.stream.batch(self.layout.micro_batch(positions, index))
+        except (VlpError, OSError) as error:
+            return error  # torch would bury the message in a traceback
+
+
+def _start_worker(_: int) -> None:
+    # A scheduler signals the whole job; workers must outlive the step in which the run saves.
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
+def _as_it_is(batch: object) -> object:
+    return batch
+
+
+@contextmanager
+def load_steps(
+    stream: Stream, layout: Layout, steps: range, device: torch.device, workers: int, timeout: float
+) -> Iterator[Iterator[list[Batch]]]:
+    """For each 0-based step, this rank's micro-batches on the device."""
+    passes = layout.real_passes
+    loader = DataLoader(
+        _MicroBatches(stream, layout),
+        batch_size=None,
+        sampler=range(steps.start * passes, steps.stop * passes),
+        collate_fn=_as_it_is,  # type: ignore[arg-type]
+        num_workers=workers,
+        pin_memory=device.type == "cuda",
+        generator=torch.Generator(),
+        **(
+            {
+                "timeout": timeout,
+                "worker_init_fn": _start_worker,
+                "multiprocessing_context": parallel.START_METHOD,
+                "prefetch_factor": max(2, -(-2 * passes // workers)),
+            }
+            if workers
+            else {}
+        ),
+    )
+    batches = iter(loader)
+    fetcher = _Fetcher(stream, layout, steps.stop)
+
+    def each_step() -> Iterator[list[Batch]]:
+        for step in steps:
+            fetcher.look_ahead(step)
+            loaded = [next(batches) for _ in range(passes)]
+            if error := next((item for item in loaded if isinstance(item, Exception)), None):
+                raise error
+            yield [batch.to(device) for batch in loaded]
+
+    try:
+        yield each_step()
+    finally:
+        fetcher.close()
+        _stop_workers(batches)
+
+
+def _stop_workers(batches: object) -> None:
+    """torch ends a stuck worker with SIGTERM, which ours ignore."""
+    processes = getattr(batches, "_workers", [])
+    if processes:
+        with suppress(RuntimeError):
+            batches._shutdown_workers()  # type: ignore[attr-defined]
+    for process in processes:
+        process.kill()
+
+
+class _Fetcher:
+    """Copies remote and compressed shards to this machine a window before they are read."""
+
+    def __init__(self, stream: Stream, layout: Layout, last_step: int) -> None:
+        self.stream, self.layout, self.last_step = stream, layout, last_step
+        self.needed = any(s.file.is_remote or s.file.is_compressed for s in stream.shards)
+        self.asked: set[int] = set()
+        self.queue: SimpleQueue[int | None] = SimpleQueue()
+        self.closed = False
+        for _ in range(_DOWNLOADS_AT_ONCE if self.needed else 0):
+            threading.Thread(target=self._work, daemon=True).start()
+
+    def look_ahead(self, step: int) -> None:
+        if self.needed:
+            order, size = self.stream.order, self.layout.batch_size
+            window = min(each.window * each.lanes for each in order.orders)
+            wanted = []
+            for later in (step, min(self.last_step - 1, step + -(-window // size))):
+                wanted += order.shards_near(order.batch(later, size)[self.layout.own])
+            for shard in dict.fromkeys(wanted):
+                if shard not in self.asked:
+                    self.queue.put(shard)
+            self.asked = set(wanted)
+
+    def close(self) -> None:
+        self.closed = True
+        for _ in range(_DOWNLOADS_AT_ONCE):
+            self.queue.put(None)
+
+    def _work(self) -> None:
+        while (shard := self.queue.get()) is not None and not self.closed:
+            # The reader meets the same failure when it needs the shard, and reports it.
+            with suppress(VlpError, OSError):
+                plain_tar(self.stream.shards[shard].file)

@@ -1,0 +1,144 @@
+"""Which sample stands at each position of the stream: a pure function of the seed.
+
+An epoch lays the shards end to end in a random order and cuts that line into `lanes` equal
+stretches. Positions take turns among the lanes. Each lane is shuffled within windows of a few
+shards, so a reader that keeps to one lane needs few shards at a time, and needs each once.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from vlp import draws
+
+Integers = NDArray[np.int64]
+
+_MIN_SHARDS_PER_LANE = 8
+_CYCLE = 100_000  # sources take their shares of every so many positions
+
+
+class Order:
+    """The order of one source, whose shards hold `sizes` samples."""
+
+    def __init__(self, sizes: ArrayLike, seed: int, lanes: int, open_shards: int) -> None:
+        self.sizes = np.asarray(sizes, dtype=np.int64)
+        self.samples = int(self.sizes.sum())
+        self.seed = seed
+        shards = int(np.count_nonzero(self.sizes))
+        self.lanes = max(1, min(lanes, shards // _MIN_SHARDS_PER_LANE))
+        widest = max(2, open_shards // self.lanes) * -(-self.samples // shards)
+        lane_length = -(-self.samples // self.lanes)
+        # Windows of one size, so that a lane does not end on a sliver of a single shard.
+        self.window = -(-lane_length // -(-lane_length // widest))
+        self._lines: dict[int, tuple[Integers, Integers]] = {}
+        self._shuffles: dict[tuple[int, int], Integers] = {}
+
+    def lane(self, positions: Integers) -> Integers:
+        return positions % self.samples % self.lanes
+
+    def locate(self, positions: Integers) -> tuple[Integers, Integers]:
+        """The shard, and the row in it, of each position."""
+        shards, rows = np.empty_like(positions), np.empty_like(positions)
+        for chosen, epoch, start, length, offsets in self._windows(positions):
+            line, ends = self._line(epoch)
+            places = start + self._shuffle(epoch, start, length)[offsets]
+            slots = np.searchsorted(ends, places, side="right")
+            shards[chosen] = line[slots]
+            rows[chosen] = places - (ends[slots] - self.sizes[line[slots]])
+        return shards, rows
+
+    def shards_near(self, positions: Integers) -> list[int]:
+        """The shards of the windows that hold these positions."""
+        found: list[int] = []
+        for _, epoch, start, length, _ in self._windows(positions):
+            line, ends = self._line(epoch)
+            first, last = np.searchsorted(ends, [start, start + length - 1], side="right")
+            found += line[first : last + 1].tolist()
+        return found
+
+    def _windows(self, positions: Integers) -> Iterator[tuple[Integers, int, int, int, Integers]]:
+        """For each window: its positions' indices, the epoch, its start and length, and offsets."""
+        epochs, places = np.divmod(positions, self.samples)
+        depths, lanes = np.divmod(places, self.lanes)
+        windows, offsets = np.divmod(depths, self.window)
+        size, extra = divmod(self.samples, self.lanes)
+        starts = lanes * size + np.minimum(lanes, extra) + windows * self.window
+        lengths = np.minimum(self.window, size + (lanes < extra) - windows * self.window)
+        names = epochs * self.samples + starts
+        for name in np.unique(names):
+            chosen = np.flatnonzero(names == name)
+            one = chosen[0]
+            yield chosen, int(epochs[one]), int(starts[one]), int(lengths[one]), offsets[chosen]
+
+    def _line(self, epoch: int) -> tuple[Integers, Integers]:
+        """The epoch's shards in order, and where each ends."""
+        if epoch not in self._lines:
+            line = draws.permutation(draws.key(self.seed, "shards", epoch), len(self.sizes))
+            self._lines = dict(list(self._lines.items())[-1:])
+            self._lines[epoch] = line, np.cumsum(self.sizes[line])
+        return self._lines[epoch]
+
+    def _shuffle(self, epoch: int, start: int, length: int) -> Integers:
+        if (epoch, start) not in self._shuffles:
+            if len(self._shuffles) >= 2 * self.lanes:
+                del self._shuffles[next(iter(self._shuffles))]
+            stream = draws.key(self.seed, "window", epoch, start)
+            self._shuffles[epoch, start] = draws.permutation(stream, length)
+        return self._shuffles[epoch, start]
+
+
+class Mixture:
+    """Sources that take turns in proportion to their weights. Each goes through its own epochs."""
+
+    def __init__(
+        self,
+        sizes: Sequence[Sequence[int]],
+        seed: int,
+        weights: Sequence[float] = (1.0,),
+        lanes: int = 8,
+        open_shards: int = 64,
+    ) -> None:
+        self.orders = [
+            Order(source, draws.key(seed, "source", index), lanes, open_shards)
+            for index, source in enumerate(sizes)
+        ]
+        self._first_shard = np.cumsum([0, *map(len, sizes)])
+        shares = np.asarray(weights) / sum(weights)
+        quotas = np.maximum(1, np.rint(shares * _CYCLE)).astype(np.int64)
+        self._quotas = quotas // np.gcd.reduce(quotas)
+        # Spread each source's turns evenly over the cycle.
+        turns = np.concatenate([np.arange(quota) for quota in self._quotas])
+        sources = np.repeat(np.arange(len(sizes)), self._quotas)
+        cycle = np.argsort((turns + 0.5) / self._quotas[sources], kind="stable")
+        self._sources, self._turns = sources[cycle], turns[cycle]
+
+    def batch(self, step: int, size: int) -> Integers:
+        """The positions of a 0-based step, by lane, so that a rank's share spans few lanes."""
+        positions = np.arange(step * size, (step + 1) * size)
+        lanes = np.empty(size)
+        for _, order, chosen, own in self._split(positions):
+            lanes[chosen] = (order.lane(own) + 0.5) / order.lanes
+        return positions[np.argsort(lanes, kind="stable")]
+
+    def locate(self, positions: Integers) -> tuple[Integers, Integers]:
+        """The shard, counted through all sources, and the row of each position."""
+        shards, rows = np.empty_like(positions), np.empty_like(positions)
+        for first, order, chosen, own in self._split(positions):
+            shards[chosen], rows[chosen] = order.locate(own)
+            shards[chosen] += first
+        return shards, rows
+
+    def shards_near(self, positions: Integers) -> list[int]:
+        return [
+            first + shard
+            for first, order, _, own in self._split(positions)
+            for shard in order.shards_near(own)
+        ]
+
+    def _split(self, positions: Integers) -> Iterator[tuple[int, Order, Integers, Integers]]:
+        cycles, slots = np.divmod(positions, len(self._sources))
+        for index, order in enumerate(self.orders):
+            chosen = np.flatnonzero(self._sources[slots] == index)
+            own = cycles[chosen] * self._quotas[index] + self._turns[slots[chosen]]
+            yield int(self._first_shard[index]), order, chosen, own

@@ -1,0 +1,65 @@
+"""An ordered map over worker processes, with bounded memory."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from multiprocessing.connection import wait
+from typing import TypeVar
+
+from vlp.errors import VlpError
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+# Forking starts at once and asks no `__main__` guard of users' scripts, but is safe on Linux only.
+START_METHOD = "fork" if sys.platform == "linux" else "spawn"
+
+
+def cores() -> int:
+    affinity = getattr(os, "sched_getaffinity", None)
+    return len(affinity(0)) if affinity else os.cpu_count() or 1
+
+
+def ordered_map(
+    work: Callable[[T], R], items: Iterable[T], workers: int | None = None
+) -> Iterator[R]:
+    workers = workers or cores()
+    if workers == 1:
+        yield from map(work, items)
+        return
+    context = multiprocessing.get_context(START_METHOD)
+    pool = ProcessPoolExecutor(workers, context, initializer=_start_worker)
+    pending: deque[Future[R]] = deque()
+    try:
+        for item in items:
+            pending.append(pool.submit(work, item))
+            if len(pending) > 2 * workers:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    except BrokenProcessPool:
+        raise VlpError(
+            "A worker process died, most often for lack of memory. Run again with fewer workers."
+        ) from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _start_worker() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+
+def _exit_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    # A forked sibling holds the sentinel open, so ask the system too.
+    while not wait([parent.sentinel], timeout=0.5) and os.getppid() == parent.pid:
+        pass
+    os._exit(1)

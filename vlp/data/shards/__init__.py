@@ -1,0 +1,1 @@
+"""Webdataset shards: building, indexing, reading and checking them."""

@@ -1,0 +1,247 @@
+"""Learn what each shard holds: from an index, from img2dataset's side files, or by a scan."""
+
+import json
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from vlp import console, files
+from vlp.data import parallel
+from vlp.data.shards import index_files, storage, tar
+from vlp.data.shards.local_copies import local_tar
+from vlp.data.shards.locate import find_shards
+from vlp.data.shards.scan import Contents, NeedsRebuild, Spans, probe, scan
+from vlp.data.shards.storage import File
+from vlp.errors import InputError, some
+
+_PROBED_AT_START = 1024  # in a larger set, each shard is probed when it is first opened
+
+
+@dataclass(frozen=True, slots=True)
+class Shard:
+    file: File
+    contents: Contents
+
+    def __str__(self) -> str:
+        return storage.shown(self.file.url)
+
+    @property
+    def identity(self) -> str:
+        """Names the shard's content for caches. A shard that was never read goes by its file."""
+        contents, file = self.contents, self.file
+        return contents.checksum or files.digest(file.url, file.size, file.stamp)
+
+
+def open_shards(pattern: str) -> list[Shard]:
+    """The shards that `pattern` names. Those that no fresh index covers are indexed now."""
+    found = find_shards(pattern)
+    manifests = {folder: index_files.read_manifest(folder) for folder in _by_folder(found)}
+    known, stale, new = {}, [], []
+    for file in found:
+        entry = manifests[storage.split(file.url)[0]].get(file.name)
+        if entry and _is_fresh(file, entry, look=len(found) <= _PROBED_AT_START):
+            known[file] = entry
+        else:
+            (stale if entry else new).append(file)
+    # A stale entry is left as it is: `verify` needs it to tell which samples changed.
+    known |= _index_all(stale, beside=False) | _index_all(new, beside=True)
+    if stale:
+        console.warn(
+            f"The index is stale for {some(file.name for file in stale)}, read afresh. "
+            "`vlp shards verify` shows what changed, and `vlp shards index` accepts it."
+        )
+    for folder, added in _by_folder(new).items():
+        if _can_write(folder):
+            entries = manifests[folder] | {file.name: known[file] for file in added}
+            files.write_text(Path(folder, index_files.MANIFEST), index_files.manifest_text(entries))
+    shards = [Shard(file, known[file]) for file in found]
+    if imageless := sum(shard.contents.imageless for shard in shards):
+        console.warn(f"{imageless:,} entries of {pattern} have no image and are not samples.")
+    if not any(shard.contents.samples for shard in shards):
+        raise InputError(f"The shards at {pattern} hold no images. Check how they were built.")
+    return shards
+
+
+def require_captions(shards: list[Shard], pattern: str, field: str | None) -> None:
+    """Refuse a shard with no caption at all. A few samples without one count as damaged."""
+    for shard in shards:
+        contents = shard.contents
+        found = contents.captioned if field is None else contents.text_fields.get(field, 0)
+        if contents.samples and not found:
+            wanted = "captions" if field is None else f"text in the JSON field '{field}'"
+            fields = [name for name in contents.text_fields if name != "source"]
+            mend = (
+                f"Set data.caption_field to one of its text fields: {some(fields, 8)}."
+                if fields
+                else f"Build {pattern} from a source with captions."
+            )
+            raise InputError(f"{shard} has no {wanted}, and this job needs them. {mend}")
+
+
+def write_index(pattern: str, full_scan: bool = False) -> dict[str, Any]:
+    """Bring the index beside the shards up to date. A run that was cut short carries on."""
+    missing: list[str] = []
+    found = find_shards(pattern, missing)
+    if missing:
+        console.warn(f"Left out of the index, because they are missing: {some(missing)}.")
+    known = _index_all(found, beside=True, side_files=not full_scan, strict=True)
+    written = []
+    for folder, group in _by_folder(found).items():
+        entries = index_files.read_manifest(folder) | {file.name: known[file] for file in group}
+        gone = {storage.split(url)[1] for url in missing if storage.split(url)[0] == folder}
+        text = index_files.manifest_text({n: e for n, e in entries.items() if n not in gone})
+        written.append(_publish(folder, text))
+    return {
+        "samples": sum(contents.samples for contents in known.values()),
+        "shards": len(known),
+        "from_side_files": sum(not contents.checksum for contents in known.values()),
+        "index": written,
+    }
+
+
+def load_spans(shard: Shard, path: Path) -> Spans:
+    """The spans of a shard whose plain tar is at `path`, checked against what its index said."""
+    file, expected = shard.file, shard.contents
+    with naming(file), tar.mapped(path) as buffer:
+        actual = probe(lambda start, stop: buffer[start:stop], len(buffer))
+        places = [] if file.is_remote else [index_files.beside(file)]
+        for place in [*places, index_files.cached(file)]:
+            stored = index_files.read_spans(place)
+            if (
+                stored
+                and stored[0].probe == actual
+                and expected.checksum in ("", stored[0].checksum)
+            ):
+                break
+        else:
+            stored = scan(buffer, file.size)
+            index_files.write_spans(index_files.cached(file), *stored)
+    if stored[0].samples != expected.samples or expected.probe not in ("", actual):
+        raise InputError(
+            f"{shard} does not match its index, which counts {expected.samples:,} samples (it has "
+            f"{stored[0].samples:,}). Run `vlp shards index --scan` on the shards."
+        )
+    return stored[1]
+
+
+@contextmanager
+def naming(file: File) -> Iterator[None]:
+    try:
+        yield
+    except NeedsRebuild as problem:
+        mend = "`vlp shards build` on these shards repairs that"
+        raise InputError(f"{storage.shown(file.url)} {problem}. {mend}.") from None
+    except tar.DamagedTar as problem:
+        mend = "Copy or download it again, or leave it out"
+        raise InputError(f"{storage.shown(file.url)} {problem}. {mend}.") from None
+
+
+def plain_tar(file: File) -> Path:
+    with naming(file):
+        return local_tar(file)
+
+
+def _by_folder(found: list[File]) -> dict[str, list[File]]:
+    folders = defaultdict(list)
+    for file in found:
+        folders[storage.split(file.url)[0]].append(file)
+    return folders
+
+
+def _can_write(folder: str) -> bool:
+    return not storage.is_remote(folder) and files.is_writable(Path(folder))
+
+
+def _is_fresh(file: File, entry: Contents, look: bool = True) -> bool:
+    if file.size != entry.size:
+        return False
+    if not look or not entry.probe or file.is_remote:
+        return True
+    if file.is_compressed:
+        # Its probe is of the unpacked tar, so the times must do.
+        spans = index_files.beside(file)
+        return not spans.exists() or int(file.stamp) <= spans.stat().st_mtime_ns
+    return entry.probe == probe(partial(storage.read_range, file), file.size)
+
+
+def _index_all(
+    found: list[File], beside: bool, side_files: bool = False, strict: bool = False
+) -> dict[File, Contents]:
+    work = partial(_index_one, beside=beside, side_files=side_files, strict=strict)
+    known = {}
+    small = sum(file.size for file in found) < 64 * 2**20
+    with console.progress("indexing", len(found)) as bar:
+        results = parallel.ordered_map(work, found, workers=1 if small else None)
+        for file, contents in zip(found, results, strict=True):
+            known[file] = contents
+            bar.advance()
+    return known
+
+
+def _index_one(file: File, beside: bool, side_files: bool, strict: bool) -> Contents:
+    """With `strict`, spans older than their shard are not trusted, even if the probe agrees."""
+    place = index_files.cached(file)
+    stored = index_files.read_spans(place)
+    if beside and _can_write(storage.split(file.url)[0]):
+        place = index_files.beside(file)
+        if (own := index_files.read_spans(place)) and _is_fresh(file, own[0]):
+            if not strict or int(file.stamp) <= os.stat(place).st_mtime_ns:
+                return own[0]
+    elif stored:
+        return stored[0]
+    with naming(file):
+        # Without side files, a remote shard would have to be downloaded to be counted.
+        wanted = side_files or (file.is_remote and not strict)
+        if not stored and wanted and (contents := _from_side_file(file)):
+            return contents
+        if not stored:
+            with tar.mapped(local_tar(file)) as buffer:
+                stored = scan(buffer, file.size)
+    index_files.write_spans(place, *stored)
+    return stored[0]
+
+
+def _from_side_file(file: File) -> Contents | None:
+    """img2dataset counts each shard in `NAME_stats.json`; the tar's two ends tell the rest."""
+    if not file.url.endswith(".tar"):
+        return None
+    try:
+        count = json.loads(storage.read_small(file.url[:-4] + "_stats.json") or "{}")["successes"]
+    except (ValueError, KeyError, TypeError):
+        return None
+    tail = storage.read_range(file, file.size - 2 * tar.BLOCK, file.size)
+    if file.size % tar.BLOCK or tail != bytes(2 * tar.BLOCK):
+        raise tar.DamagedTar("is cut off")
+    head = storage.read_range(file, 0, min(2**21, 3 * file.size // max(1, count)))
+    try:
+        first = next(tar.groups(tar.members(head)))
+    except (tar.DamagedTar, StopIteration):
+        return None
+    contents, _ = scan(head[: first[-1].start + first[-1].size].ljust(len(head) + 1024, b"\0"), 0)
+    fields = dict.fromkeys(contents.text_fields, count)
+    return Contents(
+        file.size, count, contents.captioned * count, contents.labelled * count, 0, fields
+    )
+
+
+def _publish(folder: str, text: str) -> str:
+    """Write a manifest beside its shards, or in the cache, from where it can be copied there."""
+    url = f"{folder}/{index_files.MANIFEST}"
+    if _can_write(folder):
+        files.write_text(Path(url), text)
+        return url
+    if storage.is_remote(folder) and not storage.is_http(folder):
+        try:
+            storage.filesystem(url).pipe_file(url, text.encode())
+            return url
+        except OSError:
+            pass
+    path = files.cache_dir("index", files.digest(folder)) / index_files.MANIFEST
+    files.write_text(path, text)
+    console.note(f"{storage.shown(folder)} is read-only. To share its index, copy {path} there.")
+    return str(path)

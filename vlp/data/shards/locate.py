@@ -1,0 +1,131 @@
+"""From what the user typed (a folder, a tar, a glob, a brace pattern or a URL) to shard files."""
+
+import glob
+import os
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from braceexpand import UnbalancedBracesError, braceexpand
+
+from vlp.data.shards import index_files, storage
+from vlp.data.shards.storage import File
+from vlp.errors import InputError, some
+
+SUFFIXES = (".tar", ".tar.gz", ".tgz")
+
+
+def is_shard_name(name: str) -> bool:
+    return name.lower().endswith(SUFFIXES) and not name.startswith(".")
+
+
+def looks_like_shards(pattern: str) -> bool:
+    path = Path(pattern).expanduser()
+    if path.is_dir():
+        return (path / index_files.UNFINISHED_BUILD).exists() or any(
+            is_shard_name(name) or name == index_files.MANIFEST for name in os.listdir(path)
+        )
+    is_pattern = not path.exists() and any(mark in pattern for mark in "*?[{")
+    return storage.is_remote(pattern) or is_pattern or is_shard_name(path.name)
+
+
+def find_shards(pattern: str, missing: list[str] | None = None) -> list[File]:
+    """Shards that are named but absent are an error, unless the caller collects them."""
+    found: dict[str, File | None] = {}
+    for part in _expand(pattern):
+        found |= _remote(part) if storage.is_remote(part) else _local(part)
+    unknown = [url for url, file in found.items() if file is None]
+    with ThreadPoolExecutor(16 if any(map(storage.is_remote, unknown)) else 1) as pool:
+        stats = pool.map if any(map(storage.is_remote, unknown)) else map
+        found |= zip(unknown, stats(_stat, unknown), strict=True)
+    absent = [storage.shown(url) for url, file in found.items() if file is None]
+    if missing is not None:
+        missing += absent
+    elif absent:
+        raise InputError(
+            f"Missing shards: {some(absent)}. Restore them or mend the pattern; if they were "
+            "removed on purpose from an indexed folder, run `vlp shards index` on it."
+        )
+    return [file for file in found.values() if file is not None]
+
+
+def _stat(url: str) -> File | None:
+    try:
+        return storage.stat(url)
+    except FileNotFoundError:
+        return None
+
+
+def _expand(pattern: str) -> list[str]:
+    if os.path.exists(pattern):
+        return [pattern]
+    try:
+        # `::` joins patterns in webdataset and open_clip.
+        parts = [pattern] if "[::" in pattern else pattern.split("::")
+        return [url.removeprefix("file://") for p in parts for url in braceexpand(p, escape=False)]
+    except UnbalancedBracesError:
+        raise InputError(f"'{pattern}' has an unclosed brace. Write {{000..099}}.") from None
+
+
+def _in_folder(folder: str, names: Iterable[str]) -> dict[str, File | None]:
+    """The shards that are there, and those that the folder's index says should be."""
+    every = {*names, *index_files.read_manifest(folder)}
+    separator = "/" if storage.is_remote(folder) else os.sep
+    return {
+        folder + separator + name: None
+        for name in sorted(every)
+        if is_shard_name(name) and os.path.basename(name) == name
+    }
+
+
+def _local(part: str) -> dict[str, File | None]:
+    path = os.path.abspath(os.path.expanduser(part))
+    if os.path.isdir(path):
+        if any(Path(f, index_files.UNFINISHED_BUILD).exists() for f in (path, Path(path).parent)):
+            raise InputError(
+                f"The build of {part} is unfinished. Run the same `vlp shards build` again."
+            )
+        if found := _in_folder(path, os.listdir(path)):
+            return found
+        inner = [str(Path(part, f.name)) for f in Path(path).iterdir() if any(f.glob("*.tar"))]
+        mend = f"Name one of {some(sorted(inner))}." if inner else _BUILD_THEM
+        raise InputError(f"{part} holds no .tar shards. {mend}")
+    if os.path.isfile(path) and not is_shard_name(os.path.basename(path)):
+        raise InputError(f"{part} is not a .tar shard. {_BUILD_THEM}")
+    if not os.path.exists(path) and glob.has_magic(part):
+        matches = sorted(glob.glob(path, recursive=True))
+        if shards := [match for match in matches if is_shard_name(os.path.basename(match))]:
+            return dict.fromkeys(shards)
+        raise InputError(f"No .tar shard matches {part}. Check the pattern.")
+    if not is_shard_name(os.path.basename(path)):
+        raise InputError(f"{part} does not exist. Check the path.")
+    return {path: None}
+
+
+_BUILD_THEM = "Make shards with `vlp shards build SOURCE --out DIR`."
+
+
+def _remote(url: str) -> dict[str, File | None]:
+    http = storage.is_http(url)
+    has_wildcard = "*" in url if http else glob.has_magic(url)
+    if is_shard_name(storage.split(url)[1]) and not has_wildcard:
+        return {url: None}
+    folder = url.rstrip("/")
+    found = {} if has_wildcard else _in_folder(folder, [])
+    if not (http and found):
+        remote = storage.filesystem(url)
+        wanted = url if has_wildcard else f"{folder}/*"
+        try:
+            listing = storage.retrying(url, lambda: remote.glob(wanted, detail=True))
+        except FileNotFoundError:
+            listing = {}
+        for path, details in listing.items():
+            if is_shard_name(path.rpartition("/")[2]):
+                full = path if http else f"{url.partition('://')[0]}://{path}"
+                found[full] = None if http else storage.describe(full, details)
+    if not found:
+        raise InputError(
+            f"Found no shards at {storage.shown(url)}. Check the address, or name the shards "
+            "with a pattern such as URL/{00000..00099}.tar."
+        )
+    return dict(sorted(found.items()))

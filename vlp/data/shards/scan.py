@@ -1,0 +1,106 @@
+"""One pass over a shard: what it holds, and where each sample lies."""
+
+import hashlib
+import zlib
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vlp.data import images
+from vlp.data.limits import Unusable
+from vlp.data.shards import tar
+
+Spans = NDArray[np.int64]
+"""(samples, 3): the first byte, the length and the CRC-32 of each sample's run of members."""
+
+_PROBES, _PROBE_BYTES = 8, 32 * 1024
+_MAX_FIELDS = 64
+
+
+@dataclass(frozen=True, slots=True)
+class Contents:
+    """What an index says of one shard."""
+
+    size: int
+    samples: int
+    captioned: int
+    labelled: int = 0
+    imageless: int = 0  # groups of members with no image, which are not samples
+    text_fields: dict[str, int] = field(default_factory=dict)  # JSON field -> samples with text
+    probe: str = ""  # of a few pieces of the file; empty where the file was not read
+    checksum: str = ""  # of every sample; empty likewise
+
+
+def probe(read: Callable[[int, int], bytes], size: int) -> str:
+    """A digest of evenly spaced pieces: enough to tell a replaced shard without reading it."""
+    last = max(0, size - _PROBE_BYTES)
+    starts = sorted({last * index // (_PROBES - 1) for index in range(_PROBES)})
+    pieces = b"".join(read(start, start + _PROBE_BYTES) for start in starts)
+    return hashlib.sha256(pieces).hexdigest()[:16]
+
+
+def scan(buffer: tar.Buffer, size: int) -> tuple[Contents, Spans]:
+    """`size` is the stored file's, which differs from the buffer's where that is compressed."""
+    spans, captioned, labelled = [], 0, 0
+    fields: Counter[str] = Counter()
+    with_image, without_image = set[str](), list[str]()
+    for group in tar.groups(tar.members(buffer)):
+        sample = tar.Sample(buffer, group)
+        base = sample.key.rpartition("/")[2]
+        if "image" not in sample.roles:
+            without_image.append(base)
+            continue
+        _refuse_merged_samples(group, sample)
+        with_image.add(base)
+        start, stop = group[0].header, group[-1].start + group[-1].size
+        spans.append((start, stop - start, _crc(buffer, start, stop)))
+        labelled += "cls" in sample.roles
+        try:
+            captioned += bool(sample.captions())
+            fields.update(_text_fields(sample.metadata()))
+        except Unusable:
+            captioned += 1  # damaged, not absent: the stream counts and replaces it
+    if apart := with_image.intersection(without_image):
+        raise NeedsRebuild(f"keeps images apart from their captions (such as '{min(apart)}')")
+    table = np.array(spans, dtype="<i8").reshape(-1, 3)
+    contents = Contents(
+        size=size,
+        samples=len(table),
+        captioned=captioned,
+        labelled=labelled,
+        imageless=len(without_image),
+        text_fields=dict(fields.most_common(_MAX_FIELDS)),
+        probe=probe(lambda start, stop: buffer[start:stop], len(buffer)),
+        checksum=hashlib.sha256(table.tobytes()).hexdigest()[:16],
+    )
+    return contents, table
+
+
+class NeedsRebuild(tar.DamagedTar):
+    """A sound tar that is not laid out as webdataset needs."""
+
+
+def _refuse_merged_samples(group: list[tar.Member], sample: tar.Sample) -> None:
+    """`a.1.jpg` and `a.2.jpg` share the key `a`, so a reader would lose one of them."""
+    if sample.roles["image"].name.count(".") > sample.key.count(".") + 1:
+        pictures = [member.name for member in group if member.extension in images.EXTENSIONS]
+        if len(pictures) > 1:
+            raise NeedsRebuild(f"has several images under one key ({pictures[0]}, {pictures[1]})")
+
+
+def _crc(buffer: tar.Buffer, start: int, stop: int) -> int:
+    with memoryview(buffer) as view:
+        return zlib.crc32(view[start:stop])
+
+
+def _text_fields(metadata: dict[str, object], prefix: str = "") -> list[str]:
+    names = []
+    for name, value in metadata.items():
+        if isinstance(value, dict):
+            names += _text_fields(value, f"{prefix}{name}.")
+        elif tar.texts(value):
+            names.append(prefix + name)
+    return names

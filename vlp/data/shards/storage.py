@@ -1,0 +1,204 @@
+"""Files on disk, or anywhere that fsspec reaches, with bounded retries."""
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO, TypeVar
+
+from vlp.errors import InputError, first_line
+
+T = TypeVar("T")
+
+RETRIES = 5  # in a row without a new byte
+_FIRST_WAIT = 0.25
+_SILENCE_SECONDS = 60
+_REQUEST_BYTES = 128 * 2**20
+
+
+@dataclass(frozen=True, slots=True)
+class File:
+    url: str
+    size: int
+    stamp: str  # changes when the file does: its modification time or its ETag
+
+    @property
+    def name(self) -> str:
+        return split(self.url)[1]
+
+    @property
+    def is_remote(self) -> bool:
+        return is_remote(self.url)
+
+    @property
+    def is_compressed(self) -> bool:
+        return self.name.lower().endswith((".gz", ".tgz"))
+
+
+def is_remote(url: str) -> bool:
+    return "://" in url
+
+
+def is_http(url: str) -> bool:
+    return url.startswith(("http://", "https://"))
+
+
+def split(url: str) -> tuple[str, str]:
+    """The folder and the name, without a query."""
+    if not is_remote(url):
+        return os.path.split(url)
+    folder, _, name = (url.partition("?")[0] if is_http(url) else url).rpartition("/")
+    return folder, name
+
+
+def shown(url: str) -> str:
+    """A URL fit for a log: a signed query or a password stays out of it."""
+    if not is_http(url):
+        return url
+    scheme, _, rest = url.partition("?")[0].partition("://")
+    host, slash, path = rest.partition("/")
+    return f"{scheme}://{host.rpartition('@')[2]}{slash}{path}"
+
+
+def filesystem(url: str) -> Any:
+    import fsspec
+
+    protocol = url.partition("://")[0]
+    try:
+        return fsspec.filesystem(protocol, use_listings_cache=False)
+    except ImportError as error:
+        mend = "Run: pip install s3fs" if protocol == "s3" else f"{first_line(error)}."
+        raise InputError(f"{protocol}:// needs a package that is not installed. {mend}") from None
+    except ValueError:
+        raise InputError(f"'{protocol}://' is not a protocol that fsspec knows.") from None
+
+
+def _options(url: str) -> dict[str, Any]:
+    if not is_http(url):
+        return {}
+    import aiohttp
+
+    limit = aiohttp.ClientTimeout(sock_connect=_SILENCE_SECONDS, sock_read=_SILENCE_SECONDS)
+    return {"timeout": limit}
+
+
+def _is_final(error: BaseException) -> bool:
+    """Whether the server said no. fsspec calls any HTTP failure "not found", so look behind it."""
+    cause = error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
+    if status := getattr(cause, "status", None):
+        return 400 <= status < 500 and status not in (408, 429)
+    if type(cause).__module__.startswith("botocore") and cause is not error:
+        return True
+    return isinstance(cause, FileNotFoundError | PermissionError) or "Credentials" in repr(cause)
+
+
+def _failed(url: str, error: Exception, failures: int) -> None:
+    """Wait before the next try, or raise when there will be none."""
+    cause = error.__cause__ or error
+    status = getattr(cause, "status", None)
+    if _is_final(error) and isinstance(error, FileNotFoundError) and status in (None, 404):
+        raise FileNotFoundError(url) from None
+    if _is_final(error) or failures > RETRIES:
+        reason = f"HTTP {status}" if status else first_line(cause)
+        kind = Refused if _is_final(error) else InputError
+        raise kind(
+            f"Cannot read {shown(url)} (tries: {failures}): {reason}. "
+            "Check the address, the credentials and the network."
+        ) from None
+    time.sleep(_FIRST_WAIT * 2 ** (failures - 1))
+
+
+class Refused(InputError):
+    """The server answered, and said no."""
+
+
+def retrying(url: str, action: Callable[[], T]) -> T:
+    failures = 0
+    while True:
+        try:
+            return action()
+        except InputError:
+            raise
+        except Exception as error:  # each protocol has errors of its own
+            failures += 1
+            _failed(url, error, failures)
+
+
+def describe(url: str, details: dict[str, Any]) -> File:
+    names = ("ETag", "etag", "LastModified", "mtime", "updated")
+    stamp = next((str(details[name]) for name in names if details.get(name)), "")
+    if details.get("size") is None:
+        raise InputError(f"The server does not give the size of {shown(url)}. Download it first.")
+    return File(url, details["size"], stamp)
+
+
+def stat(url: str) -> File:
+    """Raises FileNotFoundError."""
+    if is_remote(url):
+        return describe(url, retrying(url, lambda: filesystem(url).info(url, **_options(url))))
+    status = os.stat(url)
+    return File(url, status.st_size, str(status.st_mtime_ns))
+
+
+def read_small(url: str) -> bytes | None:
+    """A side file, or None where there is none."""
+    try:
+        if is_remote(url):
+            return retrying(url, lambda: filesystem(url).cat_file(url, **_options(url)))
+        return Path(url).read_bytes()
+    except (FileNotFoundError, NotADirectoryError, Refused):  # a bucket may say 403 for "absent"
+        return None
+
+
+def read_range(file: File, start: int, stop: int) -> bytes:
+    start, stop = max(0, start), min(stop, file.size)
+    if not file.is_remote:
+        with open(file.url, "rb") as handle:
+            handle.seek(start)
+            return handle.read(stop - start)
+    return retrying(file.url, lambda: b"".join(_chunks(file, start, stop)))
+
+
+def download(file: File, target: BinaryIO) -> None:
+    """Copy a remote file. After a dropped connection, ask only for what is missing."""
+    done = failures = 0
+    while done < file.size:
+        chunks = _chunks(file, done, file.size)
+        while True:
+            try:
+                chunk = next(chunks, None)
+            except InputError:
+                raise
+            except Exception as error:
+                failures += 1
+                _failed(file.url, error, failures)
+                break
+            if chunk is None:
+                break
+            target.write(chunk)  # outside the `try`: a full disk is not the network's fault
+            done, failures = done + len(chunk), 0
+
+
+def _chunks(file: File, start: int, stop: int) -> Iterator[bytes]:
+    remote = filesystem(file.url)
+    if not is_http(file.url):
+        for at in range(start, stop, _REQUEST_BYTES):
+            end = min(stop, at + _REQUEST_BYTES)
+            chunk = remote.cat_file(file.url, start=at, end=end)
+            if len(chunk) != end - at:
+                raise ConnectionError("the file is shorter than it was")
+            yield chunk
+        return
+    headers = remote.kwargs.get("headers", {}) | {"Range": f"bytes={start}-{stop - 1}"}
+    # aiohttp discards its buffer when a connection drops; with none, every byte sent is kept.
+    options = {"headers": headers, "read_bufsize": 1, **_options(file.url)}
+    with remote.open(file.url, block_size=0, size=file.size, **options) as response:
+        at = start if response.r.status == 206 else 0  # a server may ignore the range
+        while at < stop:
+            chunk = response.read(2**20)
+            if not chunk:
+                raise ConnectionError("the connection closed early")
+            if wanted := chunk[max(0, start - at) : stop - at]:
+                yield wanted
+            at += len(chunk)

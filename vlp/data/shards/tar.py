@@ -1,0 +1,193 @@
+"""Members and samples of a tar.
+
+Training parses one sample's headers for every image that it reads, where `tarfile` would cost
+nearly as much as decoding a small JPEG. Nothing here extracts a file, so no name is ever a path.
+"""
+
+import json
+import mmap
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from vlp.data import images
+from vlp.data.limits import MAX_FILE_BYTES, Unusable, check_depth
+
+BLOCK = 512
+_END = bytes(BLOCK)
+_REGULAR = b"07\0"
+_MAX_HEADER_BYTES = 2**20
+
+Buffer = bytes | mmap.mmap
+
+
+class DamagedTar(Exception):
+    """The message continues a sentence that starts with the shard's name."""
+
+
+class Member(NamedTuple):
+    name: str
+    header: int  # where its first header starts
+    start: int
+    size: int
+
+    @property
+    def key(self) -> str:
+        """Webdataset's key: the name up to the first dot of its last part."""
+        folder, slash, base = self.name.rpartition("/")
+        return folder + slash + base.partition(".")[0]
+
+    @property
+    def extension(self) -> str:
+        return self.name.rpartition(".")[2].lower()
+
+    def read(self, buffer: Buffer) -> bytes:
+        if self.size > MAX_FILE_BYTES:
+            raise Unusable("file too large", f"the limit is {MAX_FILE_BYTES:,} bytes")
+        return buffer[self.start : self.start + self.size]
+
+
+@contextmanager
+def mapped(path: Path) -> Iterator[Buffer]:
+    with path.open("rb") as file:
+        if os.fstat(file.fileno()).st_size == 0:
+            yield b""
+        else:
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as buffer:
+                yield buffer
+
+
+def members(buffer: Buffer, whole: bool = True) -> Iterator[Member]:
+    """The files in a `whole` tar, which is checked, or in a piece of one that starts on a header."""
+    header = offset = 0
+    long_name = None
+    while whole or offset < len(buffer):
+        block = buffer[offset : offset + BLOCK]
+        if len(block) < BLOCK:
+            raise DamagedTar("is cut off" if len(buffer) else "is an empty file")
+        if block == _END:
+            # Zeros with data after them are a hole, as an interrupted parallel download leaves.
+            if whole and _has_data(buffer, offset):
+                raise DamagedTar(f"has a hole of zeros at byte {offset:,}")
+            return
+        size = _size(block, offset, whole)
+        kind, start = block[156], offset + BLOCK
+        if start + size > len(buffer):
+            raise DamagedTar("is cut off")
+        offset = start + -(-size // BLOCK) * BLOCK
+        if kind in b"xL":
+            extra = buffer[start : start + min(size, _MAX_HEADER_BYTES)]
+            long_name = (_pax_path(extra) if kind == ord("x") else extra.rstrip(b"\0")) or long_name
+            continue
+        if kind in _REGULAR:
+            name = (long_name or _short_name(block)).decode(errors="replace")
+            # macOS adds a hidden twin of each file.
+            if not name.rpartition("/")[2].startswith(".") and "__MACOSX/" not in name:
+                yield Member(name, header, start, size)
+        header, long_name = offset, None
+
+
+def _has_data(buffer: Buffer, start: int) -> bool:
+    return any(buffer[at : at + 2**20].strip(b"\0") for at in range(start, len(buffer), 2**20))
+
+
+def _size(block: bytes, offset: int, check: bool) -> int:
+    try:
+        size = int(block[124:136].strip(b" \0") or b"0", 8)
+        # The checksum is taken with its own eight bytes read as spaces.
+        field = block[148:156]
+        if size < 0 or (check and int(field.strip(b" \0"), 8) != sum(block) - sum(field) + 256):
+            raise ValueError
+    except ValueError:
+        problem = f"has a damaged header at byte {offset:,}" if offset else "is not a tar file"
+        raise DamagedTar(problem) from None
+    return size
+
+
+def _short_name(block: bytes) -> bytes:
+    name = block[:100].partition(b"\0")[0]
+    if block[345] and block[257:263] == b"ustar\0":
+        return block[345:500].partition(b"\0")[0] + b"/" + name
+    return name
+
+
+def _pax_path(records: bytes) -> bytes | None:
+    _, found, rest = records.partition(b" path=")
+    return rest.partition(b"\n")[0] if found else None
+
+
+def groups(found: Iterable[Member]) -> Iterator[list[Member]]:
+    """Runs of neighbours that share a key. A name that comes again starts a new run."""
+    group: list[Member] = []
+    key, names = None, set[str]()
+    for member in found:
+        if member.key != key or member.name in names:
+            if group:
+                yield group
+            group, key, names = [], member.key, set()
+        group.append(member)
+        names.add(member.name)
+    if group:
+        yield group
+
+
+class Sample:
+    """The members of one sample, each in its role. `KEY.jpg` wins over `KEY.depth.png`."""
+
+    def __init__(self, buffer: Buffer, group: list[Member]) -> None:
+        self.buffer, self.key = buffer, group[0].key
+        self.roles: dict[str, Member] = {}
+        for member in sorted(group, key=lambda member: member.name.count(".")):
+            extension = member.extension
+            self.roles.setdefault("image" if extension in images.EXTENSIONS else extension, member)
+
+    @property
+    def image(self) -> bytes:
+        if "image" not in self.roles:
+            raise Unusable("no image")
+        return self.roles["image"].read(self.buffer)
+
+    def _text(self, role: str) -> str:
+        try:
+            return self.roles[role].read(self.buffer).decode("utf-8-sig")
+        except UnicodeDecodeError:
+            raise Unusable("bad text encoding", f"its .{role} is not UTF-8") from None
+
+    def metadata(self) -> dict[str, Any]:
+        if "json" not in self.roles:
+            return {}
+        text = self._text("json")
+        try:
+            value = json.loads(text)
+        except (ValueError, RecursionError):
+            raise Unusable("bad JSON") from None
+        if text.count("[") + text.count("{") > 32:
+            check_depth(value)
+        return value if isinstance(value, dict) else {}
+
+    def captions(self, field: str | None = None) -> list[str]:
+        """Those in the JSON's `field`; by default its `captions`, the `.txt`, or its `caption`."""
+        metadata = self.metadata()
+        if field is not None:
+            value: Any = metadata
+            for name in [field] if field in metadata else field.split("."):
+                value = value.get(name) if isinstance(value, dict) else None
+            return texts(value)
+        if found := texts(metadata.get("captions")):
+            return found
+        role = next((role for role in ("txt", "text", "caption") if role in self.roles), None)
+        return texts(self._text(role).strip() if role else metadata.get("caption"))
+
+    def label(self) -> int | None:
+        try:
+            return int(self._text("cls")) if "cls" in self.roles else None
+        except ValueError:
+            raise Unusable("bad label", "its .cls is not a number") from None
+
+
+def texts(value: object) -> list[str]:
+    """The non-empty strings of a JSON value that is a string or a list."""
+    items = value if isinstance(value, list) else [value]
+    return [item for item in items if isinstance(item, str) and item.strip()]

@@ -1,0 +1,172 @@
+"""Recognise what the user has, and read it as records."""
+
+import json
+import shlex
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain, islice, zip_longest
+from pathlib import Path
+from typing import Any
+
+from vlp.data.images import is_image_name
+from vlp.data.limits import MAX_JSON_DEPTH, Unusable
+from vlp.data.shards.locate import looks_like_shards
+from vlp.data.sources import annotations, grids, tables
+from vlp.data.sources.columns import is_url
+from vlp.data.sources.folders import read_folder
+from vlp.data.sources.from_shards import read_shards
+from vlp.data.sources.records import Record, Rejected, Rows, Source, SourceOptions, tidy_captions
+from vlp.data.sources.tables import Table
+from vlp.data.sources.text_files import read_lines
+from vlp.errors import InputError, first_line
+
+__all__ = ["Record", "Rejected", "Source", "SourceOptions", "open_source"]
+
+_METADATA_FILES = ("metadata.jsonl", "metadata.csv", "metadata.tsv", "metadata.parquet")
+_TABLE_FLAGS = ("image_column", "caption_column", "caption_template", "label_column", "sheet")
+_NOT_TABLES = {
+    b"\xd0\xcf\x11\xe0": "an old or an encrypted Excel file. Save it as xlsx or CSV",
+    b"\x1f\x8b": "compressed. Unpack it first",
+    b"%PDF": "a PDF. Give a table or a folder",
+}
+
+
+def open_source(source: str, options: SourceOptions | None = None) -> Source:
+    options = options or SourceOptions()
+    opened = _recognise(source, options)
+    for path in options.rewrites:
+        if not Path(path).is_file():
+            raise InputError(f"--rewrites {path} does not exist. Check the path.")
+        opened.rows = _with_rewrites(opened.rows, Path(path), options.encoding)
+    return opened
+
+
+def _recognise(source: str, options: SourceOptions) -> Source:
+    path = Path(source).expanduser()
+    if looks_like_shards(source):
+        _refuse_flags(source, "shards", replace(options, caption_column=None), "images", "split")
+        return read_shards(source, options)
+    if not path.exists():
+        raise InputError(f"{source} does not exist. Check the path.")
+    if not path.is_dir():
+        return _read_file(path, options)
+    names = {entry.name.lower(): entry for entry in path.iterdir()}
+    if metadata := next((names[name] for name in _METADATA_FILES if name in names), None):
+        return _read_file(metadata, options)
+    if parquet := sorted(entry for name, entry in names.items() if name.endswith(".parquet")):
+        return tables.read_table(parquet[0], tables.from_parquet(parquet), options)
+    _refuse_flags(source, "a folder of images", options, "split")
+    return read_folder(path, options.encoding)
+
+
+def _refuse_flags(source: object, kind: str, options: SourceOptions, *more: str) -> None:
+    for name in (*_TABLE_FLAGS, *more):
+        if getattr(options, name):
+            flag = "--" + name.replace("_", "-")
+            raise InputError(f"{flag} does not apply to {source}, which is {kind}. Leave it out.")
+
+
+def _read_file(path: Path, options: SourceOptions) -> Source:
+    with path.open("rb") as file:
+        start = file.read(4)
+    for mark, what in _NOT_TABLES.items():
+        if start.startswith(mark):
+            raise InputError(f"{path} is {what}.")
+    if is_image_name(path.name):
+        raise InputError(f"{path} is one image. Give its folder, or a table that names it.")
+    if start == b"PAR1":
+        found: Table | Source = tables.from_parquet([path])
+    elif start == b"PK\x03\x04":
+        found = tables.from_grid("xlsx", grids.sheet(path, options.sheet), options)
+    else:
+        found = _read_text(path, options)
+    if isinstance(found, Source):
+        _refuse_flags(path, f"a file of {found.kind}", options)
+    if options.split and found.kind != "Karpathy splits":
+        raise InputError(f"--split is for Karpathy's JSON, and {path} is not that. Leave it out.")
+    return found if isinstance(found, Source) else tables.read_table(path, found, options)
+
+
+def _read_text(path: Path, options: SourceOptions) -> Table | Source:
+    lines = read_lines(path, options.encoding)
+    head = list(islice(lines, 50))
+    filled = [line.strip() for line in head if line.strip()]
+    lines = chain(head, lines)
+    if not filled:
+        raise InputError(f"{path} is empty. Check the export that made it.")
+    if all(is_url(line) and len(line.split()) == 1 and "," not in line for line in filled):
+        raise InputError(
+            f"{path} lists URLs, and downloading them is img2dataset's job; vlp trains on its "
+            f"output as it is. Run:\nimg2dataset --url_list {shlex.quote(str(path))} "
+            "--output_format webdataset --output_folder shards"
+        )
+    if sum(bool(annotations.TOKEN_LINE.fullmatch(line)) for line in filled) > len(filled) / 2:
+        return annotations.flickr_tokens(path, lines, options)
+    suffix = path.suffix.lower()
+    if suffix in (".json", ".jsonl", ".ndjson") or filled[0].startswith(("{", "[{")):
+        return _read_json(path, filled, lines, options)
+    return tables.from_grid("table", grids.delimited(lines), options)
+
+
+def _read_json(
+    path: Path, head: list[str], lines: Iterator[str], options: SourceOptions
+) -> Table | Source:
+    whole_lines = sum(line.startswith("{") and line.endswith("}") for line in head)
+    if len(head) > 1 and whole_lines >= len(head) / 2 and not head[0].startswith("["):
+        return Table("JSON Lines", tables.json_rows(tables.json_lines(lines)))
+    try:
+        documents = _json_documents("".join(lines))
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON: {first_line(error)}. Mend it there.") from None
+    except RecursionError:
+        raise InputError(f"{path} is nested deeper than the limit of {MAX_JSON_DEPTH}.") from None
+    document = documents[0] if len(documents) == 1 else documents
+    if isinstance(document, dict):
+        lists = [
+            v for v in document.values() if isinstance(v, list) and v and isinstance(v[0], dict)
+        ]
+        if any(document.get("images") is each for each in lists):
+            first = document["images"][0]
+            if isinstance(document.get("annotations"), list) and {"id", "file_name"} <= set(first):
+                return annotations.coco_captions(path, document, options)
+            if {"filename", "sentences"} <= set(first):
+                return annotations.karpathy(path, document, options)
+        if document and all(map(is_image_name, document)):  # {"a.jpg": "a caption", ...}
+            document = [
+                {"image": name, **(value if isinstance(value, dict) else {"caption": value})}
+                for name, value in document.items()
+            ]
+        elif len(lists) == 1 and not any(is_image_name(str(v)) for v in document.values()):
+            document = lists[0]
+    items = document if isinstance(document, list) else [document]
+    return Table("JSON", tables.json_rows(enumerate(items, 1)))
+
+
+def _json_documents(text: str) -> list[Any]:
+    """One value, or several in a row, as `jq` prints them."""
+    decoder, documents, at = json.JSONDecoder(strict=False), [], 0
+    while at < len(text):
+        if text[at].isspace():
+            at += 1
+        else:
+            document, at = decoder.raw_decode(text, at)
+            documents.append(document)
+    return documents
+
+
+def _with_rewrites(rows: Rows, path: Path, encoding: str | None) -> Rows:
+    """LaCLIP's layout: line N of the file rewrites the caption of row N."""
+    for number, (row, line) in enumerate(zip_longest(rows, read_lines(path, encoding)), 1):
+        if row is None and not line.strip():
+            continue
+        if row is None or line is None:
+            raise InputError(
+                f"{path} has {'more' if row is None else 'fewer'} lines than the source has rows "
+                f"(they part at {number:,}). A rewrite file needs one line for each row."
+            )
+        if isinstance(row, Record):
+            try:
+                row.rewrites += tidy_captions([line])
+            except Unusable as problem:
+                row = Rejected(row.line, row.name, problem.reason, f"in its rewrite in {path.name}")
+        yield row

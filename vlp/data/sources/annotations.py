@@ -1,0 +1,92 @@
+"""Caption files in the layouts of the public data sets: Flickr, COCO and Karpathy's splits."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from vlp import console
+from vlp.data.limits import Unusable
+from vlp.data.sources.image_finder import ImageFinder
+from vlp.data.sources.records import Record, Rejected, Rows, Source, SourceOptions, tidy_captions
+from vlp.data.sources.tables import cell_texts
+from vlp.errors import InputError, nearest, some
+
+TOKEN_LINE = re.compile(r"\s*([^\t]+?\.\w+)#\d+(?:[\t ](.*))?\s*", re.DOTALL)
+
+
+def _record(
+    finder: ImageFinder, line: int, name: str, texts: Any, **extras: Any
+) -> Record | Rejected:
+    try:
+        captions = tidy_captions(cell_texts(texts) if isinstance(texts, list) else [texts or ""])
+        if not captions:
+            raise Unusable("no caption")
+        return Record(*finder.find(name), captions, extras=extras, line=line)
+    except Unusable as problem:
+        return Rejected(line, name, problem.reason, problem.detail)
+
+
+def flickr_tokens(path: Path, lines: Iterator[str], options: SourceOptions) -> Source:
+    """`NAME#N<tab>caption`. Quotes are plain text."""
+    finder = ImageFinder(path, options.images)
+
+    def rows() -> Rows:
+        for number, line in enumerate(lines, 1):
+            if match := TOKEN_LINE.fullmatch(line):
+                yield _record(finder, number, match[1], match[2])
+            elif line.strip():
+                yield Rejected(number, "", "bad line", "expected NAME#N, a tab and a caption")
+
+    return Source("Flickr token file", rows())
+
+
+def coco_captions(path: Path, document: dict[str, Any], options: SourceOptions) -> Source:
+    # annotations/captions_val2017.json stands beside val2017/
+    beside = path.absolute().parent.parent / path.stem.rpartition("_")[2]
+    finder = ImageFinder(path, options.images, also=(beside,))
+    annotations = document["annotations"]
+    if not any("caption" in annotation for annotation in annotations):
+        raise InputError(f"{path} is COCO JSON with no captions. Give a captions_*.json file.")
+    names = {image["id"]: image["file_name"] for image in document["images"]}
+
+    def rows() -> Rows:
+        for number, annotation in enumerate(annotations, 1):
+            image_id = annotation.get("image_id")
+            if image_id in names:
+                texts = [annotation.get("caption")]
+                yield _record(finder, number, names[image_id], texts, image_id=image_id)
+            else:
+                yield Rejected(number, str(image_id), "unknown image id")
+        captioned = {annotation.get("image_id") for annotation in annotations}
+        for image_id, name in names.items():
+            if image_id not in captioned:
+                yield Rejected(None, name, "no caption")
+
+    return Source("COCO captions", rows())
+
+
+def karpathy(path: Path, document: dict[str, Any], options: SourceOptions) -> Source:
+    finder = ImageFinder(path, options.images)
+    sizes = Counter(str(image.get("split")) for image in document["images"])
+    wanted = options.split.split(",") if options.split else list(sizes)
+    for split in wanted:
+        if split not in sizes:
+            raise InputError(f"{path} has no split '{split}'. {nearest(split, sizes)}")
+    if len(sizes) > 1 and not options.split:
+        listed = some((f"{split} ({size:,})" for split, size in sizes.items()), 10)
+        console.warn(f"All splits of {path} are read: {listed}. Choose with --split.")
+
+    def rows() -> Rows:
+        for number, image in enumerate(document["images"], 1):
+            if str(image.get("split")) in wanted:
+                name, texts = image["filename"], image.get("sentences", [])
+                extras = {"split": image.get("split")}
+                nested = f"{image['filepath']}/{name}" if image.get("filepath") else name
+                row = _record(finder, number, nested, texts, **extras)
+                if isinstance(row, Rejected) and nested != name:  # all in one folder
+                    row = _record(finder, number, name, texts, **extras)
+                yield row
+
+    return Source("Karpathy splits", rows())

@@ -1,0 +1,113 @@
+"""Folders of images: beside same-named text files, sorted into classes, or bare."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from vlp import console
+from vlp.data.images import is_image_name
+from vlp.data.limits import MAX_CAPTION_CHARACTERS, Unusable
+from vlp.data.sources.records import FileSlice, Record, Rejected, Rows, Source, tidy_captions
+from vlp.data.sources.text_files import read_lines
+from vlp.errors import InputError, some
+
+_SYSTEM_FILES = {"thumbs.db", "desktop.ini", "__macosx"}
+_SPLITS = {"train", "val", "valid", "validation", "test", "dev"}
+_UNSUPPORTED = (".heic", ".heif", ".jxl", ".jp2", ".dng", ".svg", ".psd")
+
+
+def _walk(
+    folder: str, prefix: str = "", above: frozenset[str] = frozenset()
+) -> Iterator[tuple[str, list[str]]]:
+    """Each folder's path below the root, and its files, in name order. Links are followed."""
+    real = os.path.realpath(folder)
+    if real in above:
+        return
+    with os.scandir(folder) as scan:
+        entries = sorted(
+            (entry.name, entry.is_dir())
+            for entry in scan
+            if not entry.name.startswith(".") and entry.name.lower() not in _SYSTEM_FILES
+        )
+    yield prefix, [name for name, is_folder in entries if not is_folder]
+    for name, is_folder in entries:
+        if is_folder:
+            yield from _walk(os.path.join(folder, name), f"{prefix}{name}/", above | {real})
+
+
+def _caption_files(names: list[str]) -> dict[str, str]:
+    """Image name -> its `NAME.txt` or `NAME.jpg.txt`."""
+    texts = {name[:-4]: name for name in names if name.lower().endswith(".txt")}
+    pairs = (
+        (name, texts.get(name) or texts.get(name.rpartition(".")[0]))
+        for name in (names if texts else [])
+        if is_image_name(name)
+    )
+    return {image: text for image, text in pairs if text}
+
+
+def read_folder(root: Path, encoding: str | None) -> Source:
+    count, captioned, loose = 0, 0, 0
+    tops, ignored = set[str](), list[str]()
+    for prefix, names in _walk(str(root)):
+        pictures, texts = sum(map(is_image_name, names)), _caption_files(names)
+        count, captioned = count + pictures, captioned + len(texts)
+        loose += 0 if prefix else pictures
+        if prefix and pictures:
+            tops.add(prefix.partition("/")[0])
+        used = set(texts.values())
+        ignored += [
+            prefix + name
+            for name in names
+            if not (is_image_name(name) or name in used or name.lower().endswith(_UNSUPPORTED))
+        ]
+    if not count:
+        raise InputError(f"{root} holds no images, shards or metadata file. Check the path.")
+    if ignored:
+        console.note(
+            f"Not images, and left out of {root}: {some(ignored)} ({len(ignored):,} in all)."
+        )
+    labelled = not captioned and len(tops) > 1 and loose < count / 2
+    if labelled and {top.lower() for top in tops} <= _SPLITS:
+        raise InputError(
+            f"{root} holds splits, not classes. Name one of {some(root / t for t in sorted(tops))}."
+        )
+    kind = "images beside .txt captions" if captioned else "class folders" if labelled else "images"
+    return Source(kind, _rows(root, bool(captioned), labelled, encoding))
+
+
+def _rows(root: Path, captioned: bool, labelled: bool, encoding: str | None) -> Rows:
+    base = os.path.abspath(root)
+    for prefix, names in _walk(base):
+        texts = _caption_files(names)
+        for name in names:
+            if name.lower().endswith(_UNSUPPORTED):
+                yield Rejected(None, prefix + name, "unsupported format", "convert it to JPEG")
+            if not is_image_name(name):
+                continue
+            path = os.path.join(base, prefix + name)
+            try:
+                record = Record(prefix + name, FileSlice(path, 0, os.path.getsize(path)))
+                if captioned:
+                    record.captions = (
+                        _captions(Path(base, prefix, texts[name]), encoding)
+                        if name in texts
+                        else []
+                    )
+                    if not record.captions:
+                        raise Unusable("no caption")
+                if labelled and not prefix:
+                    raise Unusable("no label", "it is outside the class folders")
+                record.label = prefix.partition("/")[0] if labelled else None
+                yield record
+            except OSError as error:
+                yield Rejected(None, prefix + name, "unreadable file", error.strerror or "")
+            except Unusable as problem:
+                yield Rejected(None, prefix + name, problem.reason, problem.detail)
+
+
+def _captions(path: Path, encoding: str | None) -> list[str]:
+    """One caption for each line."""
+    if path.stat().st_size > 16 * MAX_CAPTION_CHARACTERS:
+        raise Unusable("caption too long", f"the limit is {MAX_CAPTION_CHARACTERS:,} characters")
+    return tidy_captions(read_lines(path, encoding, quiet=True))

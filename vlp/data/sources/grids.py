@@ -1,0 +1,147 @@
+"""Delimited text and xlsx sheets, as rows of cells with their line numbers."""
+
+import csv
+import datetime
+import re
+import zipfile
+from collections import deque
+from collections.abc import Iterator
+from itertools import chain, islice
+from pathlib import Path
+
+from vlp.data.images import is_image_name
+from vlp.data.limits import MAX_LINE_CHARACTERS
+from vlp.errors import InputError, first_line, nearest, some
+
+Grid = Iterator[tuple[int, list[str]]]
+
+_SEPARATORS = "\t,;|"
+_HEAD_LINES = 200
+_MAX_LINES_IN_A_CELL = 1000
+
+
+def delimited(text: Iterator[str]) -> Grid:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
+    lines = enumerate(text, 1)
+    head = list(islice(lines, _HEAD_LINES))
+    if head and (told := re.fullmatch(r'"?sep=(.)"?[,;\t]*\s*', head[0][1], re.IGNORECASE)):
+        separator, head = told[1], head[1:]
+    else:
+        separator = max(_SEPARATORS, key=lambda candidate: _fit(head, candidate))
+    return _rows(chain(head, lines), separator)
+
+
+def _fit(head: list[tuple[int, str]], separator: str) -> tuple[bool, float]:
+    """How well a separator fits: it sets image names apart, and gives rows of one width."""
+    rows = [cells for _, cells in _rows(iter(head), separator) if any(cells)]
+    widths = [len(cells) for cells in rows]
+    usual = max(set(widths) - {1}, key=lambda width: (widths.count(width), -width), default=None)
+    if usual is None:
+        return False, 0
+    named = sum(len(cells) > 1 and _names_image(cells, strictly=True) for cells in rows)
+    split = sum(width > 1 for width in widths)
+    return split >= len(rows) / 2, named + split + widths.count(usual)
+
+
+def _names_image(cells: list[str], strictly: bool = False) -> bool:
+    return any(
+        is_image_name(cell.strip()) and not (strictly and any(s in cell for s in _SEPARATORS))
+        for cell in cells
+    )
+
+
+def _rows(lines: Iterator[tuple[int, str]], separator: str) -> Grid:
+    """CSV's quoting where it parses. Where it does not, quotes are text and a line is a row."""
+    waiting: deque[tuple[int, str]] = deque()
+    taken: list[tuple[int, str]] = []
+
+    def feed() -> Iterator[str]:
+        while len(taken) < _MAX_LINES_IN_A_CELL:
+            item = waiting.popleft() if waiting else next(lines, None)
+            if item is None:
+                return
+            taken.append(item)
+            yield item[1]
+
+    while item := waiting.popleft() if waiting else next(lines, None):
+        number, line = item
+        bare = line.rstrip("\r\n").split(separator)
+        if '"' not in line:
+            yield number, bare
+            continue
+        taken[:] = [item]
+        reader = csv.reader(
+            chain([line], feed()), delimiter=separator, strict=True, skipinitialspace=True
+        )
+        try:
+            cells = next(reader)
+            # A stray quote must not swallow the rows below it.
+            if _names_image(bare) and any(
+                len(later := text.split(separator)) >= len(bare) and _names_image(later)
+                for _, text in taken[1:]
+            ):
+                raise csv.Error
+        except csv.Error:
+            waiting.extendleft(reversed(taken[1:]))
+            cells = _padded_quotes(line, separator) or bare
+        yield number, cells
+
+
+def _padded_quotes(line: str, separator: str) -> list[str] | None:
+    """A row that is good CSV but for spaces after a closing quote."""
+    trimmed = re.sub(rf'" +(?={re.escape(separator)}|[\r\n]*$)', '"', line)
+    try:
+        return next(csv.reader([trimmed], delimiter=separator, strict=True, skipinitialspace=True))
+    except csv.Error:
+        return None
+
+
+def sheet(path: Path, name: str | None) -> Grid:
+    import openpyxl
+
+    with path.open("rb") as file:
+        try:
+            book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+        except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError, OSError) as error:
+            raise InputError(
+                f"{path} is not a whole xlsx workbook: {first_line(error)}. Save it again."
+            ) from None
+        sheets = {each.title: each for each in book.worksheets}
+        for each in sheets.values():
+            each.reset_dimensions()  # some writers state a size that leaves rows out
+        if name is None:
+            name = _sheet_with_images(path, sheets)
+        if name not in sheets:
+            raise InputError(f"{path} has no sheet '{name}'. {nearest(name, sheets)}")
+        for number, row in enumerate(sheets[name].iter_rows(), 1):
+            yield number, [_cell_text(cell.value, cell.number_format) for cell in row]
+
+
+def _sheet_with_images(path: Path, sheets: dict) -> str:
+    heads = {
+        title: [
+            [str(value) for value in row if value is not None]
+            for row in each.iter_rows(max_row=_HEAD_LINES, values_only=True)
+        ]
+        for title, each in sheets.items()
+        if each.sheet_state == "visible"
+    }
+    filled = [title for title, rows in heads.items() if any(rows)]
+    candidates = [title for title in filled if any(map(_names_image, heads[title]))] or filled
+    if len(candidates) > 1:
+        raise InputError(f"{path} has the sheets {some(candidates, 10)}. Choose one with --sheet.")
+    return (candidates or list(sheets))[0]
+
+
+def _cell_text(value: object, number_format: str | None) -> str:
+    """What the spreadsheet shows: 7 in the format 000 is 007."""
+    if isinstance(value, bool):
+        return str(value).upper()
+    if isinstance(value, int | float) and float(value).is_integer():
+        zeros = re.fullmatch("0+", number_format or "")
+        return str(int(value)).zfill(len(zeros[0]) if zeros else 0)
+    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
+        return value.date().isoformat()
+    if isinstance(value, str) and "_x" in value:  # how xlsx writes control characters
+        return re.sub("_x([0-9A-F]{4})_", lambda code: chr(int(code[1], 16)), value)
+    return "" if value is None else str(value)

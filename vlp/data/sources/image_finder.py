@@ -1,0 +1,95 @@
+"""From a path as somebody typed it to the file that it means."""
+
+import os
+import re
+import stat
+import unicodedata
+from functools import lru_cache
+from pathlib import Path
+
+from vlp.data.images import is_image_name
+from vlp.data.limits import Unusable
+from vlp.data.sources.records import FileSlice
+from vlp.errors import InputError
+
+_ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+class ImageFinder:
+    """Looks in `--images`; without it, beside the source, in `images/` there, and in the
+    working folder. The first of those that holds an image is kept to."""
+
+    def __init__(self, source: Path, images: str | None, also: tuple[Path, ...] = ()) -> None:
+        if images is not None and not Path(images).expanduser().is_dir():
+            raise InputError(f"--images {images} is not a folder. Check the path.")
+        usual = [source.parent, source.parent / "images", source.parent / "Images", *also, Path()]
+        roots = [Path(images).expanduser()] if images else usual
+        self._roots = [os.path.abspath(root) for root in roots if root.is_dir()]
+        self._listing = lru_cache(256)(self._list)
+
+    def find(self, typed: str) -> tuple[str, FileSlice]:
+        """The image's name below its root, and its file."""
+        path = typed.strip().removeprefix("file://").replace("\\", "/")
+        if not path:
+            raise Unusable("no image named")
+        if _ABSOLUTE.match(path):
+            if found := _file(os.path.normpath(path)):
+                root = next((r for r in self._roots if found.path.startswith(r + os.sep)), None)
+                return _name(found, root), found
+            # A path from another machine: its tail may be below a root here.
+            parts = path.split("/")[1:]
+            tails = ["/".join(parts[start:]) for start in range(len(parts))]
+        else:
+            # `--images photos` and `photos/a.jpg` name the same folder twice.
+            first, _, rest = path.removeprefix("./").partition("/")
+            doubled = rest and any(os.path.basename(root) == first for root in self._roots)
+            tails = [path, rest] if doubled else [path]
+        for tail in tails:
+            for root in self._roots:
+                if found := _file(os.path.normpath(os.path.join(root, tail))) or self._alike(
+                    root, tail
+                ):
+                    if len(tails) == 1:
+                        self._roots = [root]
+                    return _name(found, root), found
+        raise Unusable("missing image")
+
+    def _alike(self, folder: str, path: str) -> FileSlice | None:
+        """The one file that differs only in case, in how accents are stored, or by an extension."""
+        for part in path.split("/"):
+            names = (
+                [part] if part in ("", ".", "..") else self._listing(folder).get(_folded(part), [])
+            )
+            if len(names) > 1 and part not in names:
+                raise Unusable("ambiguous image name", f"it could be {' or '.join(sorted(names))}")
+            if not names:
+                return None
+            folder = os.path.join(folder, part if part in names else names[0])
+        return _file(os.path.normpath(folder))
+
+    @staticmethod
+    def _list(folder: str) -> dict[str, list[str]]:
+        listing: dict[str, list[str]] = {}
+        for name in os.listdir(folder) if os.path.isdir(folder) else []:
+            listing.setdefault(_folded(name), []).append(name)
+            if is_image_name(name):
+                listing.setdefault(_folded(name.rpartition(".")[0]), []).append(name)
+        return listing
+
+
+def _file(path: str) -> FileSlice | None:
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return FileSlice(path, 0, status.st_size) if stat.S_ISREG(status.st_mode) else None
+
+
+def _name(file: FileSlice, root: str | None) -> str:
+    inside = root is not None and file.path.startswith(root + os.sep)
+    name = file.path[len(root or "") + 1 :] if inside else file.path
+    return name.replace(os.sep, "/")

@@ -1,0 +1,92 @@
+"""What every source yields: a record, or a rejection, for each of its rows."""
+
+import unicodedata
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from vlp.data.limits import MAX_CAPTION_CHARACTERS, MAX_FILE_BYTES, Unusable
+
+
+class FileSlice(NamedTuple):
+    """Where an image's bytes lie: a whole file, or a member of a tar."""
+
+    path: str
+    start: int
+    size: int
+
+    def read(self) -> bytes:
+        if self.size > MAX_FILE_BYTES:
+            raise Unusable("file too large", f"the limit is {MAX_FILE_BYTES:,} bytes")
+        try:
+            with open(self.path, "rb") as file:
+                file.seek(self.start)
+                return file.read(self.size)
+        except OSError as error:
+            raise Unusable("unreadable file", error.strerror or "") from None
+
+
+@dataclass(slots=True)
+class Record:
+    name: str  # what the source calls the image
+    image: FileSlice | bytes
+    captions: list[str] = field(default_factory=list)
+    label: str | None = None
+    extras: dict[str, Any] = field(default_factory=dict)
+    line: int | None = None  # in the source file, counted from 1
+    rewrites: list[str] = field(default_factory=list)
+    identity: str | None = None  # records that share it are one image; by default, the name
+    members: dict[str, FileSlice | bytes] = field(default_factory=dict)  # a shard's other files
+
+
+class Rejected(NamedTuple):
+    line: int | None
+    source: str
+    reason: str
+    detail: str = ""
+
+
+Rows = Iterator[Record | Rejected]
+
+
+@dataclass(frozen=True)
+class SourceOptions:
+    """How to read a source where it cannot be told from the file alone."""
+
+    images: str | None = None
+    image_column: str | None = None
+    caption_column: str | None = None
+    caption_template: str | None = None
+    label_column: str | None = None
+    group_column: str | None = None
+    encoding: str | None = None
+    sheet: str | None = None
+    split: str | None = None
+    rewrites: tuple[str, ...] = ()
+
+
+@dataclass
+class Source:
+    kind: str  # in words, for the summary
+    rows: Rows
+    classes: list[str] | None = None  # in label order, where the source fixes that
+    files: tuple[str, ...] = ()  # shards that it reads, which a build must not replace
+
+
+def tidy_captions(texts: Iterable[str]) -> list[str]:
+    """Trimmed, composed (macOS stores accents apart), and without the empty ones."""
+    captions = []
+    for text in texts:
+        if len(text) > MAX_CAPTION_CHARACTERS:
+            raise Unusable(
+                "caption too long", f"the limit is {MAX_CAPTION_CHARACTERS:,} characters"
+            )
+        if not text.isascii():
+            try:
+                text.encode()
+            except UnicodeEncodeError:
+                raise Unusable("bad text encoding", "name the file's with --encoding") from None
+            text = unicodedata.normalize("NFC", text).replace("\xa0", " ")
+        if text := text.replace("\r\n", "\n").replace("\r", "\n").replace("\0", "").strip():
+            captions.append(text)
+    return captions

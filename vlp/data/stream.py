@@ -1,0 +1,141 @@
+"""From positions to batches. What a position gives depends on the seed and on nothing else."""
+
+from dataclasses import dataclass, field, replace
+from itertools import count
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vlp import draws
+from vlp.data.corpus import Corpus
+from vlp.data.feature_cache import FeatureCache
+from vlp.data.images import Picture
+from vlp.data.limits import Unusable
+from vlp.data.order import Integers
+from vlp.data.shards.reader import ShardReader
+from vlp.data.views import View
+from vlp.errors import InputError
+from vlp.text.tokens import TextForm, Tokens
+
+_REPLACEMENT_TRIES = 100
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What an objective wants of each sample."""
+
+    views: tuple[View, ...] = ()
+    text: TextForm | None = None
+    features: FeatureCache | None = None  # stands in for the image
+
+
+@dataclass(frozen=True)
+class Damage:
+    shard: int
+    row: int
+    problem: str
+
+
+@dataclass(frozen=True)
+class Batch:
+    positions: Integers  # (batch,) in the stream
+    views: list[Tensor] = field(default_factory=list)  # each (batch, size, size, 3) uint8
+    tokens: Tokens | None = None
+    features: Tensor | None = None  # (batch, width)
+    damage: list[Damage] = field(default_factory=list)  # one for each replaced sample
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    @property
+    def captions(self) -> Tokens:
+        assert self.tokens is not None, "the objective's inputs ask for no text"
+        return self.tokens
+
+    def to(self, device: torch.device) -> "Batch":
+        return replace(
+            self,
+            views=[view.to(device, non_blocking=True) for view in self.views],
+            tokens=None if self.tokens is None else self.tokens.to(device),
+            features=None if self.features is None else self.features.to(device, non_blocking=True),
+        )
+
+    def pin_memory(self) -> "Batch":
+        features = None if self.features is None else self.features.pin_memory()
+        return replace(self, views=[view.pin_memory() for view in self.views], features=features)
+
+
+@dataclass
+class _Sample:
+    views: list[Tensor]
+    caption: str
+    features: np.ndarray | None
+
+
+class Stream:
+    def __init__(self, corpus: Corpus, inputs: Inputs, seed: int) -> None:
+        self.inputs, self.seed = inputs, seed
+        self.order = corpus.order(seed)
+        self.shards = corpus.shards
+        settings = corpus.settings
+        self._caption_field = settings.caption_field
+        self._reader = ShardReader(self.shards, 2 * settings.open_shards * len(self.order.orders))
+
+    def batch(self, positions: Integers) -> Batch:
+        inputs = self.inputs
+        shards, rows = self.order.locate(positions)
+        choices = draws.uniform(draws.key(self.seed, "caption"), positions)[:, 0]
+        crops = [
+            draws.uniform(draws.key(self.seed, "view", index), positions, view.draws)
+            for index, view in enumerate(inputs.views)
+        ]
+        samples, damage = [], []
+        for index, (shard, row) in enumerate(zip(shards.tolist(), rows.tolist(), strict=True)):
+            numbers = [crop[index] for crop in crops]
+            try:
+                sample = self._sample(shard, row, choices[index], numbers)
+            except Unusable as problem:
+                damage.append(Damage(shard, row, str(problem)))
+                sample = self._replacement(damage[-1], positions[index], choices[index], numbers)
+            samples.append(sample)
+        stored = [sample.features for sample in samples if sample.features is not None]
+        return Batch(
+            positions,
+            views=[torch.stack([s.views[i] for s in samples]) for i in range(len(inputs.views))],
+            tokens=inputs.text([sample.caption for sample in samples]) if inputs.text else None,
+            features=torch.from_numpy(np.stack(stored)) if stored else None,
+            damage=damage,
+        )
+
+    def _sample(self, shard: int, row: int, choice: float, numbers: list[np.ndarray]) -> _Sample:
+        inputs, stored, caption = self.inputs, self._reader.read(shard, row), ""
+        if inputs.text:
+            if not (captions := stored.captions(self._caption_field)):
+                raise Unusable("no caption")
+            caption = captions[int(choice * len(captions))]
+        views = [
+            view(Picture(stored.image), drawn)
+            for view, drawn in zip(inputs.views, numbers, strict=True)
+        ]
+        features = inputs.features.read(self.shards[shard], row) if inputs.features else None
+        return _Sample(views, caption, features)
+
+    def _replacement(
+        self, damage: Damage, position: int, choice: float, numbers: list[np.ndarray]
+    ) -> _Sample:
+        """Another sample of the same shard, which is at hand; failing that, of the next ones."""
+        stream = draws.key(self.seed, "replacement")
+        picks = draws.uniform(stream, [position], _REPLACEMENT_TRIES)[0]
+        for attempt, pick in enumerate(picks):
+            hops = count(damage.shard + attempt // 10)
+            shard = next(s for h in hops if self.shards[s := h % len(self.shards)].contents.samples)
+            try:
+                row = int(pick * self.shards[shard].contents.samples)
+                return self._sample(shard, row, choice, numbers)
+            except Unusable:
+                continue
+        raise InputError(
+            f"Found no usable sample in {self.shards[damage.shard]} or the shards after it: "
+            f"{damage.problem}. Run `vlp shards verify` on them."
+        )

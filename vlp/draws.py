@@ -1,0 +1,40 @@
+"""Random numbers that are a pure function of a key and an index.
+
+No generator holds state, so any rank or worker can draw for any position, in any order. The
+mixing function is SplitMix64's, which keeps the draws the same in every NumPy release.
+"""
+
+import hashlib
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+def key(*parts: int | str) -> int:
+    """A 63-bit number that stands for a seed and what it is used for."""
+    text = "\0".join(map(str, parts)).encode(errors="surrogatepass")
+    return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little") >> 1
+
+
+def _mix(bits: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return bits ^ (bits >> np.uint64(31))
+
+
+def _bits(stream: int, indices: ArrayLike) -> NDArray[np.uint64]:
+    return _mix(np.asarray(indices).astype(np.uint64) * _GOLDEN + np.uint64(stream))
+
+
+def uniform(stream: int, positions: ArrayLike, count: int = 1) -> NDArray[np.float64]:
+    """(positions, count) numbers in [0, 1)."""
+    steps = np.arange(1, count + 1, dtype=np.uint64) * _GOLDEN
+    bits = _mix(_bits(stream, positions)[:, None] + steps)
+    return (bits >> np.uint64(11)).astype(np.float64) * 2.0**-53
+
+
+def permutation(stream: int, length: int) -> NDArray[np.int64]:
+    # The mix is a bijection, so there are no ties for the sort to break.
+    return np.argsort(_bits(stream, np.arange(length))).astype(np.int64)

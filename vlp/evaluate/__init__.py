@@ -1,0 +1,1 @@
+"""Evaluation of frozen models: features once, then one file for each protocol."""

@@ -1,0 +1,125 @@
+"""Atomic writes, versioned JSON and the user's cache folder."""
+
+import hashlib
+import json
+import os
+import shutil
+import stat
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from vlp.errors import InputError
+
+PARTIAL = ".partial"
+
+
+def cache_dir(*parts: str) -> Path:
+    """A folder under `VLP_CACHE`, which defaults to `~/.cache/vlp`. All of it can be remade."""
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    folder = Path(os.environ.get("VLP_CACHE") or home / "vlp", *parts)
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def digest(*parts: object) -> str:
+    """A short, stable name for JSON-like values."""
+    text = json.dumps(parts, sort_keys=True, default=str)
+    return hashlib.sha256(text.encode()).hexdigest()[:24]
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def is_writable(folder: Path) -> bool:
+    """Root may write anywhere, but a folder without write bits was meant to be left alone."""
+    return os.access(folder, os.W_OK) and bool(folder.stat().st_mode & (stat.S_IWUSR | 0o022))
+
+
+def _sync(path: Path) -> None:
+    if os.name == "nt" and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _scratch_beside(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL}")
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a scratch path; the file or folder made there becomes `path` whole, or not at all."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = _scratch_beside(path)
+    try:
+        yield scratch
+        for written in [*scratch.rglob("*"), scratch]:
+            _sync(written)
+        if scratch.is_dir() and path.is_dir():
+            replaced = path.rename(_scratch_beside(path))  # a rename cannot replace a full folder
+            scratch.rename(path)
+            remove(replaced)
+        else:
+            scratch.replace(path)
+        _sync(path.parent)
+    except OSError as error:
+        if error.errno and not error.filename:
+            error.filename = str(path)
+        raise
+    finally:
+        remove(scratch)
+
+
+def remove_partials(folder: Path) -> None:
+    """Clear what a killed writer left. The caller must be the folder's only writer."""
+    for path in folder.glob(f".*{PARTIAL}"):
+        remove(path)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as scratch:
+        scratch.write_text(text, encoding="utf-8", newline="\n")
+
+
+def write_json(path: Path, kind: str, version: int, content: dict[str, Any]) -> None:
+    document = {"format": kind, "version": version, **content}
+    write_text(path, json.dumps(document, indent=1) + "\n")
+
+
+def parse_json(text: str | bytes, where: object, kind: str, version: int) -> dict[str, Any]:
+    """Read what `write_json` wrote, refusing another format or a newer version of this one."""
+    try:
+        document = json.loads(text)
+    except ValueError as error:
+        raise InputError(f"{where} is damaged: {error}. Restore it from a copy.") from None
+    if not isinstance(document, dict) or document.pop("format", None) != kind:
+        raise InputError(f"{where} is not a {kind} file. Check the path.")
+    found = document.pop("version", None)
+    if not isinstance(found, int) or found > version:
+        raise NewerFormat(
+            f"{where} has {kind} version {found}, and this vlp reads up to {version}. Upgrade vlp."
+        )
+    return document
+
+
+def read_json(path: Path, kind: str, version: int) -> dict[str, Any]:
+    return parse_json(path.read_bytes(), path, kind, version)
+
+
+class NewerFormat(InputError):
+    """A later release wrote this file. It is not damaged, and must not be replaced."""

@@ -1,0 +1,135 @@
+"""A model ready to use: `vlp.load(MODEL)`."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from vlp import console, ranks
+from vlp.data.images import Picture
+from vlp.data.limits import Unusable
+from vlp.data.views import CentreView
+from vlp.errors import InputError
+from vlp.models.image import ImageSettings
+from vlp.models.network import JointSpace, Network, open_network
+from vlp.models.token_head import TokenHead
+
+T = TypeVar("T")
+ImageLike = str | os.PathLike[str] | bytes | Image.Image
+
+_IMAGE_BATCH, _TEXT_BATCH = 64, 512
+
+
+def load(model: str | Path, device: str = "auto", image_size: int | None = None) -> "Model":
+    """Open a run folder, a model folder, `timm:NAME`, `open_clip:NAME[/TAG]` or `hf:NAME`."""
+    if image_size is not None and image_size < 8:
+        raise InputError(f"An image size of {image_size} is too small. Give 8 or more.")
+    network = open_network(model, ImageSettings(size=image_size))
+    return Model(network, ranks.pick_device(device), str(model))
+
+
+class Model:
+    """Results are float32 tensors on the CPU, with a row for each input."""
+
+    def __init__(self, network: Network, device: torch.device, name: str = "The model") -> None:
+        self.network = network.eval().requires_grad_(False).to(device)
+        self.device, self.name = device, name
+        self.view = CentreView.of(network.spec.image)
+
+    def encode_images(self, images: Iterable[ImageLike]) -> Tensor:
+        """Unit vectors in the space of `encode_texts`; without a text encoder, pooled features."""
+        features = self.image_features(images)
+        return self.image_vectors(features) if self.network.joint else features
+
+    def encode_texts(self, texts: Iterable[str]) -> Tensor:
+        """Unit vectors, whose dot product with those of `encode_images` is a cosine."""
+        if self.network.head and not self.network.joint:
+            raise InputError(
+                f"{self.name} has no text encoder. `model.score(images, texts)` works from its "
+                f"SuperClass head, and `vlp train cpu/lit init_from={self.name}` gives it one."
+            )
+        return self.text_vectors(texts)
+
+    def score(self, images: Iterable[ImageLike], texts: Iterable[str]) -> Tensor:
+        """(images, texts): cosines, or without a text encoder the SuperClass head's scores."""
+        by_text = self.text_vectors(texts)
+        return self.image_vectors(self.image_features(images)) @ by_text.T
+
+    def image_features(self, images: Iterable[ImageLike]) -> Tensor:
+        """The tower's pooled features, before any head or projection."""
+        one = isinstance(images, str | os.PathLike | bytes | Image.Image)
+        return self.encode_pixels(self.decode([images] if one else images, self._pixels))  # type: ignore[list-item]
+
+    def decode(
+        self, items: Iterable[T], to_pixels: Callable[[T], Tensor | None]
+    ) -> Iterator[Tensor]:
+        """Batches of pixels, decoded by threads. An item that gives None is left out."""
+        with ThreadPoolExecutor(min(16, torch.get_num_threads())) as pool:
+            # A PIL image that is not loaded yet is not safe in two threads, so load it here.
+            ready = (_loaded(item) for item in items)
+            pending = [pool.submit(to_pixels, item) for item in islice(ready, _IMAGE_BATCH)]
+            while pending:
+                batch = [pixels for future in pending if (pixels := future.result()) is not None]
+                pending = [pool.submit(to_pixels, item) for item in islice(ready, _IMAGE_BATCH)]
+                if batch:
+                    yield torch.stack(batch)
+
+    def encode_pixels(self, batches: Iterable[Tensor]) -> Tensor:
+        empty = torch.empty(0, self.network.image.width)
+        return torch.cat([empty, *(self.network.image(b.to(self.device)).cpu() for b in batches)])
+
+    @property
+    def matcher(self) -> JointSpace | TokenHead:
+        """What scores a text against an image."""
+        found = self.network.joint or self.network.head
+        if found is None:
+            raise no_text_error(self.name)
+        return found
+
+    def image_vectors(self, features: Tensor) -> Tensor:
+        """From pooled features to vectors whose dot product with `text_vectors` is the score."""
+        parts = features.split(_TEXT_BATCH)
+        return torch.cat([self.matcher.image_vectors(p.to(self.device)).cpu() for p in parts])
+
+    def text_vectors(self, texts: Iterable[str]) -> Tensor:
+        matcher, form = self.matcher, self.matcher.spec.text_form()
+        texts = [texts] if isinstance(texts, str) else list(texts)
+        batches = [form(part) for part in _batches(texts or [""], _TEXT_BATCH)]
+        if cut := sum(tokens.cut for tokens in batches):
+            console.warn(
+                f"{cut:,} of {len(texts):,} texts were cut to {form.context_length} tokens."
+            )
+        vectors = [matcher.text_vectors(tokens.to(self.device)).cpu() for tokens in batches]
+        return torch.cat(vectors)[: len(texts)]
+
+    def _pixels(self, image: ImageLike) -> Tensor:
+        name = "An image"
+        try:
+            if not isinstance(image, bytes | Image.Image):
+                name, image = os.fspath(image), Path(image).read_bytes()
+            return self.view(Picture(image))
+        except Unusable as problem:
+            raise InputError(f"{name} cannot be used: {problem}.") from None
+
+
+def no_text_error(name: str) -> InputError:
+    return InputError(
+        f"{name} is loaded as an image encoder alone, and cannot score texts. Give it a text "
+        "encoder with `vlp train cpu/lit init_from=MODEL`, or use `vlp eval fewshot`."
+    )
+
+
+def _loaded(item: T) -> T:
+    if isinstance(item, Image.Image):
+        item.load()
+    return item
+
+
+def _batches(items: Sequence[T], size: int) -> Iterator[Sequence[T]]:
+    return (items[start : start + size] for start in range(0, len(items), size))

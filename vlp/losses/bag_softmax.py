@@ -1,0 +1,110 @@
+"""SuperClass's head and loss in one function: logits, softmax and gradient, a few rows at a time.
+
+The loss is a scalar whose gradient is known in closed form, so each chunk's gradient is taken
+while its logits are at hand. Nothing of size batch x vocabulary is kept, and nothing is computed
+twice: the whole costs three matrix products.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+_CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**27}
+_FP16_BOOST = 1024.0  # lifts probabilities of 1 / vocabulary out of fp16's subnormal range
+
+
+class SparseTargets(NamedTuple):
+    """The non-zero entries of a (batch, vocabulary) matrix of weights."""
+
+    rows: Tensor
+    columns: Tensor
+    weights: Tensor
+
+
+def bag_softmax_loss(
+    features: Tensor,  # (batch, width)
+    weight: Tensor,  # (vocabulary, width)
+    bias: Tensor,  # (vocabulary,)
+    targets: SparseTargets,
+    chunk_rows: int | None = None,
+) -> Tensor:
+    """-sum(targets * log_softmax(features @ weight.T + bias))."""
+    device = features.device.type
+    matmul = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+    if chunk_rows is None:
+        chunks = -(-len(features) * len(weight) // _CHUNK_LOGITS.get(device, 2**24))
+        chunk_rows = -(-len(features) // chunks)
+    wanted = torch.is_grad_enabled()
+    with torch.autocast(device, enabled=False):
+        features = features.to(weight.dtype)
+        return _BagSoftmax.apply(features, weight, bias, targets, chunk_rows, matmul, wanted)
+
+
+class _BagSoftmax(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        features: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        targets: SparseTargets,
+        chunk_rows: int,
+        matmul: torch.dtype,
+        wants_gradient: bool,
+    ) -> Tensor:
+        rows, columns, shares = targets.rows, targets.columns, targets.weights.to(weight.dtype)
+        mass = shares.new_zeros(len(features)).index_add_(0, rows, shares)
+        unit_shares = shares / mass.clamp_min(torch.finfo(mass.dtype).tiny)[rows]
+        narrow, table = matmul != weight.dtype, weight.to(matmul)
+        boost = _FP16_BOOST if matmul == torch.float16 else 1.0
+        buffer = weight.new_empty(min(chunk_rows, len(features)), len(weight))
+        loss = weight.new_zeros(())
+        if wants_gradient:
+            d_features, d_weight = torch.empty_like(features), torch.empty_like(weight)
+            d_bias = torch.zeros_like(bias)
+
+        for start in range(0, len(features), chunk_rows):
+            part = slice(start, start + chunk_rows)
+            inputs = features[part]
+            scores = buffer[: len(inputs)]
+            if narrow:
+                torch.add(inputs.to(matmul) @ table.T, bias, out=scores)
+            else:
+                torch.addmm(bias, inputs, table.T, out=scores)
+            torch.log_softmax(scores, 1, out=scores)
+            # Other chunks' targets get weight 0, which spares a GPU the wait for an index range.
+            own = (rows - start).clamp_(0, len(inputs) - 1)
+            inside = own == rows - start
+            loss -= (scores[own, columns] * shares * inside).sum()
+            if not wants_gradient:
+                continue
+
+            # d loss / d logits = mass x (softmax - target / mass); the mass joins the small factors.
+            scores.exp_().index_put_((own, columns), -unit_shares * inside, accumulate=True)
+            scaled = inputs * mass[part, None]
+            d_bias.addmv_(scores.T, mass[part])
+            if narrow:
+                errors = (scores if boost == 1 else scores.mul_(boost)).to(matmul)
+                d_features[part] = errors @ table
+                update = errors.T @ (scaled / len(inputs) ** 0.5).to(matmul)
+                if start == 0:
+                    d_weight.zero_()
+                d_weight.add_(update, alpha=len(inputs) ** 0.5 / boost)
+            else:
+                torch.mm(scores, table, out=d_features[part])
+                d_weight.addmm_(scores.T, scaled, beta=min(start, 1))
+
+        if wants_gradient:
+            ctx.gradients = d_features.mul_(mass[:, None] / boost), d_weight, d_bias
+        return loss
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        if ctx.gradients is None:
+            raise RuntimeError("The fused loss hands over its gradients, so it goes backward once.")
+        # With no other reference, autograd takes these as `.grad` without a copy.
+        gradients, ctx.gradients = ctx.gradients, None
+        return *(gradient.mul_(upstream) for gradient in gradients), None, None, None, None

@@ -1,0 +1,1 @@
+"""Image and text encoders, the heads on them, and the model folder."""

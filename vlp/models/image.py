@@ -1,0 +1,121 @@
+"""The image encoder: uint8 pixels in, pooled features out."""
+
+import math
+from typing import Any
+
+import torch
+from pydantic import Field, model_validator
+from torch import Tensor, nn
+
+from vlp import console
+from vlp.errors import InputError, first_line, some
+from vlp.models.towers import LIBRARIES, tower_class
+from vlp.models.towers.base import ImageSpec, Pooling
+from vlp.settings import Settings
+
+
+class ImageSettings(Settings):
+    name: str | None = None
+    """The architecture, with fresh weights: `open_clip:NAME`, `timm:NAME` or `hf:NAME`."""
+    args: dict[str, Any] = Field(default_factory=dict)
+    """Changes to the architecture, in its library's own terms."""
+    size: int | None = Field(None, ge=8)
+    """The side of the input in pixels. By default, the tower's own."""
+    pooling: Pooling | None = None
+    """`mean` of the patches, `class` token, `class+mean`, or the tower's `own` (the default)."""
+    crop_fraction: float | None = Field(None, gt=0, le=1)
+    """The share of the shorter side that evaluation's centre crop keeps."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str) else value
+
+    def applied_to(self, spec: ImageSpec) -> ImageSpec:
+        return spec.model_copy(update=self.model_dump(exclude={"name", "args"}, exclude_none=True))
+
+
+class ImageEncoder(nn.Module):
+    _scale: Tensor
+    _shift: Tensor
+
+    def __init__(self, spec: ImageSpec) -> None:
+        super().__init__()
+        self.spec = spec
+        mean, std = (torch.tensor(values).view(3, 1, 1) for values in (spec.mean, spec.std))
+        self.register_buffer("_scale", 1 / (255 * std), persistent=False)
+        self.register_buffer("_shift", -mean / std, persistent=False)
+        try:
+            self.tower = tower_class(spec.library)(spec)
+            with torch.no_grad():
+                blank = torch.zeros(1, spec.size, spec.size, 3, dtype=torch.uint8)
+                self.width: int = self.eval()(blank).shape[1]
+        except (TypeError, ValueError, AssertionError, RuntimeError, ZeroDivisionError) as error:
+            raise InputError(
+                f"Cannot build {spec.library}:{spec.name} at {spec.size} px: {first_line(error)}. "
+                "Check the image size and model.image."
+            ) from None
+        self.train()
+
+    def forward(self, images: Tensor) -> Tensor:
+        """(batch, size, size, 3) uint8 to (batch, width)."""
+        pixels = images.permute(0, 3, 1, 2).to(self._scale.dtype)  # channels-last, with no copy
+        return self.tower(pixels.mul_(self._scale).add_(self._shift))
+
+    def load_tower(self, weights: dict[str, Tensor]) -> None:
+        """Load weights that may be for another image size, whose positions are then interpolated."""
+        own = self.tower.state_dict()
+        fitted = dict(weights)
+        for name in ("net.pos_embed", "net.positional_embedding"):
+            if name in weights and name in own and weights[name].shape != own[name].shape:
+                fitted[name] = _resized_positions(weights[name], own[name].shape)
+        load_exactly(
+            self.tower, fitted, f"{self.spec.library}:{self.spec.name} at {self.spec.size} px"
+        )
+
+
+def _resized_positions(table: Tensor, shape: torch.Size) -> Tensor:
+    from timm.layers import resample_abs_pos_embed
+
+    side = math.isqrt(shape[-2])
+    table = table.reshape(1, -1, shape[-1])
+    prefix = shape[-2] - side**2
+    return resample_abs_pos_embed(table, [side, side], num_prefix_tokens=prefix).reshape(shape)
+
+
+def load_exactly(module: nn.Module, weights: dict[str, Tensor], what: str) -> None:
+    own = module.state_dict()
+    problems = {
+        "missing": [name for name in own if name not in weights],
+        "left over": [name for name in weights if name not in own],
+        "of another shape": [n for n in own if n in weights and weights[n].shape != own[n].shape],
+    }
+    if found := [f"{kind}: {some(names)}" for kind, names in problems.items() if names]:
+        raise InputError(f"The weights do not fit {what}. Tensors {'; '.join(found)}.")
+    module.load_state_dict(weights)
+
+
+def is_library_name(name: str) -> bool:
+    return name.partition(":")[0] in LIBRARIES and ":" in name
+
+
+def from_library(name: str, settings: ImageSettings, pretrained: bool) -> ImageEncoder:
+    if not is_library_name(name):
+        raise InputError(f"'{name}' names no library. Write timm:NAME, open_clip:NAME or hf:NAME.")
+    library, _, model = name.partition(":")
+    try:
+        spec, weights = tower_class(library).describe(model, pretrained)
+    except InputError:
+        raise
+    except Exception as error:  # hubs and their HTTP clients raise many kinds
+        raise InputError(
+            f"Cannot load {name}: {first_line(error)}. Check the name and the network."
+        ) from None
+    spec = settings.applied_to(spec)
+    spec.args |= settings.args
+    encoder = ImageEncoder(spec)
+    if weights is not None:
+        encoder.load_tower(weights)
+    elif pretrained:
+        console.warn(f"{name} names no weights, so they are random. Add /TAG for published ones.")
+    return encoder

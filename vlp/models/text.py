@@ -1,0 +1,123 @@
+"""CLIP's text tower, computed on real tokens alone. Its weights have open_clip's names and shapes.
+
+Captions are sorted by length and laid end to end. Linear layers see that one long row, and
+attention sees each group of equally long captions as a view of it, so no layer meets padding.
+"""
+
+from collections import Counter, OrderedDict
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field, model_validator
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from vlp.models.vocabulary import Vocabulary
+from vlp.settings import Settings
+from vlp.text.tokenizer import CONTEXT_LENGTH
+from vlp.text.tokens import Tokens
+
+Groups = list[tuple[int, int]]  # a length, and how many captions have it
+
+
+class TextSettings(Settings):
+    width: int = Field(512, gt=0)
+    heads: int = Field(8, gt=0)
+    layers: int = Field(12, gt=0)
+    context_length: int = Field(CONTEXT_LENGTH, ge=3)
+    """Longer captions are cut, and counted. It includes the start and end tokens."""
+    dropout: float = Field(0.0, ge=0, lt=1)
+    """Element-wise, on the embeddings and on each block's two branches."""
+
+    @model_validator(mode="after")
+    def _heads_divide_width(self) -> "TextSettings":
+        if self.width % self.heads:
+            raise ValueError(f"width {self.width} is not a multiple of heads {self.heads}")
+        return self
+
+
+class TextEncoder(nn.Module):
+    def __init__(self, settings: TextSettings, embed_dim: int, rows: int | None = None) -> None:
+        """With `rows`, only so many tokens get an embedding, and all others share a zero one."""
+        super().__init__()
+        self.settings, width = settings, settings.width
+        self.vocabulary = Vocabulary(rows)
+        self.token_embedding = nn.Embedding(self.vocabulary.size, width)
+        self.positional_embedding = nn.Parameter(0.01 * torch.randn(settings.context_length, width))
+        self.transformer = nn.Module()
+        self.transformer.resblocks = nn.ModuleList(_Block(settings) for _ in range(settings.layers))
+        self.ln_final = nn.LayerNorm(width)
+        self.text_projection = nn.Parameter(width**-0.5 * torch.randn(width, embed_dim))
+        nn.init.normal_(self.token_embedding.weight, std=0.02)
+        self._recompute = False
+
+    def checkpoint_activations(self) -> None:
+        self._recompute = True
+
+    def forward(self, tokens: Tokens) -> Tensor:
+        """(captions, embed_dim), read at each caption's last token."""
+        groups = sorted(Counter(tokens.sizes).items())
+        order = tokens.lengths.argsort(stable=True)
+        lengths = tokens.lengths[order]
+        total, ends = len(tokens.ids), lengths.cumsum(0)
+        places = torch.arange(total, device=ends.device)
+        places -= (ends - lengths).repeat_interleave(lengths, output_size=total)
+        starts = (tokens.lengths.cumsum(0) - tokens.lengths)[order]
+        ids = tokens.ids[starts.repeat_interleave(lengths, output_size=total) + places]
+
+        rows, known = self.vocabulary.rows(ids)
+        x = self.token_embedding(rows) * known[:, None] + F.embedding(
+            places, self.positional_embedding
+        )
+        x = F.dropout(x, self.settings.dropout, self.training)
+        for depth, block in enumerate(self.transformer.get_submodule("resblocks").children(), 1):
+            # Only the end tokens are read after the last block, so it computes no others.
+            wanted = ends - 1 if depth == self.settings.layers else None
+            if self._recompute and torch.is_grad_enabled():
+                x = checkpoint(block, x, groups, wanted, use_reentrant=False)
+            else:
+                x = block(x, groups, wanted)
+        return (self.ln_final(x) @ self.text_projection).index_select(0, order.argsort())
+
+
+class _Block(nn.Module):
+    def __init__(self, settings: TextSettings) -> None:
+        super().__init__()
+        width = settings.width
+        self.ln_1, self.ln_2 = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.attn = _Attention(width, settings.heads)
+        widen, narrow = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+        self.mlp = nn.Sequential(OrderedDict(c_fc=widen, gelu=nn.GELU(), c_proj=narrow))
+        self.dropout = nn.Dropout(settings.dropout)
+        nn.init.normal_(widen.weight, std=(2 * width) ** -0.5)
+        for output in (self.attn.out_proj, narrow):
+            nn.init.normal_(output.weight, std=(2 * settings.layers * width) ** -0.5)
+
+    def forward(self, x: Tensor, groups: Groups, ends: Tensor | None) -> Tensor:
+        mixed = self.attn(self.ln_1(x), groups, ends is not None)
+        x = (x if ends is None else x.index_select(0, ends)) + self.dropout(mixed)
+        return x + self.dropout(self.mlp(self.ln_2(x)))
+
+
+class _Attention(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.in_proj_weight = nn.Parameter(width**-0.5 * torch.randn(3 * width, width))
+        self.in_proj_bias = nn.Parameter(torch.zeros(3 * width))
+        self.out_proj = nn.Linear(width, width)
+        nn.init.zeros_(self.out_proj.bias)
+
+    def forward(self, x: Tensor, groups: Groups, ends_only: bool) -> Tensor:
+        projected = F.linear(x, self.in_proj_weight, self.in_proj_bias)
+        pieces = projected.split([length * count for length, count in groups])
+        outputs = []
+        for piece, (length, count) in zip(pieces, groups, strict=True):
+            q, k, v = (
+                t.transpose(1, 2) for t in piece.view(count, length, 3, self.heads, -1).unbind(2)
+            )
+            mixed = F.scaled_dot_product_attention(
+                q[:, :, -1:] if ends_only else q, k, v, is_causal=not ends_only
+            )
+            outputs.append(mixed.transpose(1, 2).reshape(-1, x.shape[1]))
+        return self.out_proj(torch.cat(outputs))

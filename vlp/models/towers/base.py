@@ -1,0 +1,53 @@
+"""What every image tower offers, whichever library it comes from."""
+
+from typing import Any, Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from vlp.settings import Settings
+
+Pooling = Literal["own", "mean", "class", "class+mean"]
+Library = Literal["open_clip", "timm", "hf"]
+Triple = tuple[float, float, float]
+
+
+class ImageSpec(Settings):
+    """All that is needed, beside the weights and with no download, to rebuild and feed a tower."""
+
+    library: Library
+    name: str
+    args: dict[str, Any]
+    size: int = Field(gt=0)
+    pooling: Pooling = "own"
+    mean: Triple
+    std: Triple
+    crop_fraction: float = Field(1.0, gt=0, le=1)
+    resize: Literal["shortest", "squash"] = "shortest"
+    interpolation: Literal["bicubic", "bilinear"] = "bicubic"
+
+
+class Tower(nn.Module):
+    """Normalised (batch, 3, size, size) pixels to (batch, width) features."""
+
+    def __init__(self, spec: ImageSpec) -> None:
+        super().__init__()
+        self.pooling = spec.pooling
+
+    @classmethod
+    def describe(cls, name: str, pretrained: bool) -> tuple[ImageSpec, dict[str, Tensor] | None]:
+        """The library's own settings for `name`, and its published weights if they are wanted."""
+        raise NotImplementedError
+
+    def checkpoint_activations(self) -> None:
+        raise NotImplementedError
+
+    def pool(self, tokens: Tensor, prefix: int) -> Tensor:
+        """From (batch, prefix + patches, width), where the class token comes first."""
+        if "class" in self.pooling and not prefix:
+            raise ValueError("it has no class token; set model.image.pooling=mean")
+        if self.pooling == "class":
+            return tokens[:, 0]
+        mean = tokens[:, prefix:].mean(1)
+        return mean if self.pooling == "mean" else torch.cat([tokens[:, 0], mean], 1)

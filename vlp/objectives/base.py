@@ -1,0 +1,138 @@
+"""The contract between the training loop and a method."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from vlp import console
+from vlp.data.corpus import Corpus
+from vlp.data.stream import Batch, Inputs
+from vlp.errors import InputError
+from vlp.models import image
+from vlp.models.image import ImageEncoder, ImageSettings
+from vlp.models.network import Network, open_network
+from vlp.models.text import TextSettings
+from vlp.settings import Settings
+
+
+class ObjectiveSettings(Settings):
+    name: str
+    """The method. The other keys of this section are its own."""
+
+
+class ModelSettings(Settings):
+    image: ImageSettings = Field(default_factory=ImageSettings)
+    text: TextSettings = Field(default_factory=TextSettings)
+
+
+@dataclass(frozen=True)
+class Context:
+    """What an objective may know of its run."""
+
+    model: ModelSettings
+    init_from: str | None
+    corpus: Corpus
+    samples: int  # how many the run will see
+    device: torch.device
+    precision: str
+    workers: int
+
+    def image_encoder(self) -> ImageEncoder:
+        """The tower of `init_from`, or a fresh one as `model.image` describes it."""
+        settings = self.model.image
+        if self.init_from is None:
+            if settings.name is None:
+                raise InputError(
+                    "The recipe names no tower. Add init_from=MODEL or model.image=NAME."
+                )
+            return image.from_library(settings.name, settings, pretrained=False)
+        if settings.name:
+            console.note(f"The tower comes from {self.init_from}, in place of {settings.name}.")
+            settings = settings.model_copy(update={"args": {}})
+        elif settings.args and not image.is_library_name(self.init_from):
+            raise InputError(f"model.image.args cannot change the tower of {self.init_from}.")
+        return open_network(self.init_from, settings).image
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        dtype = torch.float16 if self.precision == "fp16" else torch.bfloat16
+        return torch.autocast(self.device.type, dtype, enabled=self.precision != "fp32")
+
+
+class Step(NamedTuple):
+    number: int  # counted from 1
+    total: int
+    batch_size: int  # over all ranks
+
+
+class Term(NamedTuple):
+    """Part of a mean. The loop adds sums and counts over the global batch, and then divides."""
+
+    sum: Tensor
+    over: Tensor | float
+
+
+class Output(NamedTuple):
+    terms: dict[str, Term]  # each adds its mean to the loss
+    features: dict[str, Tensor]  # a row for each sample, gathered for `batch_loss`
+    statistics: dict[str, Term]  # detached; their means are logged and given to `after_step`
+
+
+EditWeights = Callable[[Sequence[nn.Parameter]], AbstractContextManager[None]]
+"""Inside this context the parameters are whole and in fp32, and an edit to them lasts."""
+
+
+class Objective(nn.Module):
+    """A method. The loop calls its hooks in the order in which they stand here.
+
+    Use a parameter only inside the `forward` of the module that owns it: under ZeRO-3 it is
+    empty anywhere else.
+    """
+
+    Settings: ClassVar[type[ObjectiveSettings]]
+    needs_captions: ClassVar[bool] = True
+
+    network: Network
+    """What the run's `model/` holds."""
+    inputs: Inputs
+
+    def __init__(self, settings: Any, context: Context) -> None:
+        super().__init__()
+        self.context = context
+
+    def prepare(self) -> None:
+        """Long work before the first step, on every rank, with the weights on the device."""
+
+    def before_step(self, batches: list[Batch], step: Step) -> dict[str, float] | None:
+        """See this rank's share of the step once; collectives are allowed.
+
+        May return each per-sample term's count over the global batch. Without that, the loop
+        finds the counts with a pass that takes no gradients.
+        """
+        return None
+
+    def forward(self, batch: Batch) -> Output:
+        """Per sample: it may run twice on a batch, so it writes no state and uses no collective."""
+        raise NotImplementedError
+
+    def batch_loss(self, features: dict[str, Tensor], own: slice) -> dict[str, Term]:
+        """Terms that couple samples, from the global batch's features.
+
+        Each rank returns the part that its `own` rows contribute.
+        """
+        return {}
+
+    def before_update(self, norms: dict[str, float], step: Step) -> dict[str, float]:
+        """Given the norm of each parameter's reduced gradient, factors to scale any of them by."""
+        return {}
+
+    def after_step(self, step: Step, statistics: dict[str, Tensor], edit: EditWeights) -> None:
+        """Once for each update that was applied."""
+
+    @property
+    def couples_samples(self) -> bool:
+        return type(self).batch_loss is not Objective.batch_loss

@@ -1,0 +1,48 @@
+"""Inverse document frequency, and the weighted targets that it makes from bags of tokens."""
+
+import torch
+from torch import Tensor, nn
+
+from vlp import ranks
+from vlp.text.tokens import Tokens
+
+
+class Idf(nn.Module):
+    """Counts captions in integers, so that the order of the sums cannot change a weight."""
+
+    captions: Tensor  # () how many were counted
+    frequency: Tensor  # (vocabulary,) how many of them hold each token
+
+    def __init__(self, vocabulary: int) -> None:
+        super().__init__()
+        self.register_buffer("captions", torch.zeros((), dtype=torch.int64))
+        self.register_buffer("frequency", torch.zeros(vocabulary, dtype=torch.int64))
+
+    def count(self, bags: list[Tokens]) -> None:
+        """Add one step's bags, summed over the ranks."""
+        counts = self.frequency.new_zeros(len(self.frequency) + 1)
+        for bag in bags:
+            counts.index_add_(0, bag.ids, torch.ones_like(bag.ids))
+            counts[-1] += len(bag)
+        ranks.add_up(counts)
+        self.frequency += counts[:-1]
+        self.captions += counts[-1]
+
+    def weights(self, ids: Tensor | slice = slice(None)) -> Tensor:
+        """ln((N + 1) / (df + 1))."""
+        frequency = self.frequency[ids]
+        # The difference is exact in integers, which keeps a very common token's weight accurate.
+        return torch.log1p((self.captions - frequency).float() / (frequency + 1).float())
+
+    def targets(self, bags: Tokens) -> Tensor:
+        """(tokens,) weights that sum to 1 over each bag. A token never counted weighs nothing."""
+        weights = self.weights(bags.ids) * (self.frequency[bags.ids] > 0)
+        totals = weights.new_zeros(len(bags)).index_add_(0, bags.rows, weights)
+        return weights / totals.clamp_min(1e-12)[bags.rows]
+
+    def log_prior(self) -> Tensor:
+        """(vocabulary,) the log of each token's share of the target mass, which goes as df x w."""
+        mass = self.frequency * self.weights()
+        # A floor far below one occurrence keeps the logarithm finite for a token with no mass.
+        mass = mass.clamp_min(1e-3)
+        return mass.log() - mass.sum().log()

@@ -1,0 +1,38 @@
+"""Stop-word and punctuation removal, on whole words and before the BPE."""
+
+import string
+from dataclasses import dataclass
+
+import regex
+
+from vlp.errors import InputError, nearest
+from vlp.text.tokenizer import clean
+
+# The SuperClass ablation keeps the backtick.
+_PUNCTUATION = frozenset(string.punctuation) - {"`"}
+_WORDS = regex.compile(r"[\p{L}\p{N}\p{M}]+(?:'\p{L}+)?|\S")
+
+
+@dataclass(frozen=True)
+class StopWords:
+    words: frozenset[str]
+
+    @classmethod
+    def from_nltk(cls, language: str) -> "StopWords":
+        from nltk.corpus import stopwords
+
+        try:
+            languages = stopwords.fileids()
+        except LookupError:
+            raise InputError(
+                "nltk's stop words are not installed. Run: python -m nltk.downloader stopwords"
+            ) from None
+        if language not in languages:
+            raise InputError(
+                f"nltk has no stop words for '{language}'. {nearest(language, languages)}"
+            )
+        return cls(frozenset(stopwords.words(language)))
+
+    def remove(self, text: str) -> str:
+        words = _WORDS.findall(clean(text))
+        return " ".join(w for w in words if w not in self.words and w not in _PUNCTUATION)

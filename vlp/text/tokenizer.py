@@ -1,0 +1,70 @@
+"""CLIP's byte-level BPE, run by Rust `tokenizers` on open_clip's merge table."""
+
+import gzip
+import html
+import importlib.util
+import os
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+import ftfy
+import regex
+import tokenizers
+from tokenizers import decoders, models, pre_tokenizers
+
+VOCABULARY_SIZE = 49_408
+START, END = 49_406, 49_407
+CONTEXT_LENGTH = 77
+
+_MARKERS = ("<start_of_text>", "<end_of_text>")
+_WORD_END = "</w>"
+# Split here and not in Rust, whose Unicode tables can be of another year than open_clip's.
+_PIECES = regex.compile(
+    "|".join([*_MARKERS, r"'(?:[stmd]|re|ve|ll)", r"\p{L}+", r"\p{N}", r"[^\s\p{L}\p{N}]+"]),
+    regex.IGNORECASE,
+)
+
+
+def clean(text: str) -> str:
+    """Repair, unescape, collapse white space and lower-case, as CLIP does."""
+    # ftfy costs more than the BPE, and cannot change printable ASCII that holds no entity.
+    if "&" in text or not (text.isascii() and text.isprintable()):
+        text = html.unescape(html.unescape(ftfy.fix_text(text)))
+    return " ".join(text.split()).lower()
+
+
+def encode(texts: Sequence[str]) -> list[list[int]]:
+    """The ids of each text, uncut and without start or end."""
+    pieces = [_PIECES.findall(clean(text)) for text in texts]
+    encodings = _bpe().encode_batch_fast(pieces, is_pretokenized=True, add_special_tokens=False)
+    return [encoding.ids for encoding in encodings]
+
+
+def decode(ids: Sequence[int]) -> str:
+    return _bpe().decode(list(ids), skip_special_tokens=False).replace(_WORD_END, " ").strip()
+
+
+@cache
+def _bpe() -> tokenizers.Tokenizer:
+    # Loader workers are the parallelism; a thread pool does not survive their fork.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    merges = _merges(VOCABULARY_SIZE - 2 * len(alphabet) - len(_MARKERS))
+    tokens = [*alphabet, *(c + _WORD_END for c in alphabet), *map("".join, merges), *_MARKERS]
+    ids = {token: index for index, token in enumerate(tokens)}
+    bpe = tokenizers.Tokenizer(models.BPE(ids, merges, end_of_word_suffix=_WORD_END))
+    bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    bpe.decoder = decoders.ByteLevel()
+    bpe.add_special_tokens(list(_MARKERS))
+    return bpe
+
+
+def _merges(count: int) -> list[tuple[str, str]]:
+    # Found without importing open_clip, which takes seconds and brings its models along.
+    package = importlib.util.find_spec("open_clip")
+    if package is None or package.origin is None:
+        raise ModuleNotFoundError("open_clip_torch holds the tokenizer's vocabulary; install it.")
+    table = Path(package.origin).with_name("bpe_simple_vocab_16e6.txt.gz")
+    lines = gzip.decompress(table.read_bytes()).decode().split("\n")[1 : count + 1]
+    return [(left, right) for left, right in map(str.split, lines)]

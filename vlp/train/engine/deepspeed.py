@@ -1,0 +1,180 @@
+"""The engine on DeepSpeed, at ZeRO stages 0 to 3. No other module imports DeepSpeed."""
+
+import logging
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+from unittest.mock import patch
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from vlp import ranks
+from vlp.errors import InputError, first_line
+from vlp.train.engine.deepspeed_config import deepspeed_config
+from vlp.train.engine.plain import Engine, Tensors, copied
+from vlp.train.optimizers import TENSOR_BY_TENSOR
+from vlp.train.recipe import Recipe
+
+T = TypeVar("T")
+
+
+class _Caller(nn.Module):
+    """DeepSpeed's hooks start and end with its module's `forward`, so all work goes through it."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.inner = module
+
+    def forward(self, work: Callable[[], T]) -> T:
+        return work()
+
+
+def _import_deepspeed(device: torch.device) -> Any:
+    os.environ.setdefault("DS_ACCELERATOR", device.type)
+    quiet = logging.Filter()
+    quiet.filter = lambda record: record.levelno >= logging.ERROR  # type: ignore[method-assign]
+    if not os.environ.get("VLP_DEBUG"):
+        logging.getLogger("DeepSpeed").addFilter(quiet)
+    import deepspeed
+
+    # On a CPU it would compile these two at the first start, and die without a compiler.
+    for op in ("deepspeed_shm_comm", "pin_memory"):
+        deepspeed.ops.__compatible_ops__[op] = False
+    return deepspeed
+
+
+class DeepSpeedEngine(Engine):
+    name = "deepspeed"
+
+    def __init__(self, module: nn.Module, recipe: Recipe, device: torch.device) -> None:
+        super().__init__(module, recipe, device)
+        self.stage = recipe.engine.zero_stage
+        self.splits_gradients = self.stage > 0
+        self._deepspeed = _import_deepspeed(device)
+        self._utils = self._deepspeed.utils
+        ranks.join(device, recipe.engine.timeout)
+        config = deepspeed_config(recipe.engine)
+        local_rank = str(ranks.Place.from_environment().local_rank)
+        try:
+            with patch.dict(os.environ, LOCAL_RANK=local_rank):
+                self._engine, self._zero, _, _ = self._deepspeed.initialize(
+                    model=_Caller(module), optimizer=self.optimizer, config=config
+                )
+        except (ValueError, AssertionError) as error:
+            if recipe.engine.deepspeed is None:
+                raise
+            detail = " ".join(str(error).split()[:24]) or first_line(error)
+            raise InputError(f"DeepSpeed refuses {recipe.engine.deepspeed}: {detail}") from None
+        if self.stage == 0 and ranks.world() == 1:
+            self._engine.enable_backward_allreduce = False  # it would copy every gradient twice
+
+    @classmethod
+    def check(cls, recipe: Recipe) -> None:
+        deepspeed_config(recipe.engine)
+        if recipe.engine.zero_stage and recipe.optimizer.name in TENSOR_BY_TENSOR:
+            raise InputError(
+                f"{recipe.optimizer.name} works tensor by tensor, and ZeRO hands it flat pieces of "
+                "many. Set engine.zero_stage=0."
+            )
+
+    def run(self, work: Callable[[], T]) -> T:
+        return self._engine(work)
+
+    def backward(self, loss: Tensor, last: bool) -> None:
+        self._engine.set_gradient_accumulation_boundary(last)
+        self._engine.backward(loss * ranks.world())  # DeepSpeed averages over ranks
+
+    def gradients(self) -> list[Tensor]:
+        if self.stage == 0:
+            return super().gradients()
+        return [self._local_gradient(parameter) for parameter in self.parameters.values()]
+
+    def _local_gradient(self, parameter: Any) -> Tensor:
+        if self.stage == 3:
+            return self._utils.safe_get_local_grad(parameter)
+        # The public calls for stages 1 and 2 reduce each tensor over all ranks, one by one.
+        mapping = parameter._hp_mapping
+        if mapping is None:
+            return parameter.new_zeros(1)
+        piece = mapping.get_lp_grad_fragment(parameter._index_in_param_group).view(-1)
+        address = mapping.lp_fragment_address
+        whole = len(piece) == parameter.numel()
+        return piece.narrow(0, address.start, address.numel) if whole else piece
+
+    def scale_gradients(self, factors: list[float]) -> None:
+        if self.stage < 3:
+            for gradient, factor in zip(self.gradients(), factors, strict=True):
+                gradient.mul_(factor)
+            return
+        for parameter, factor in zip(self.parameters.values(), factors, strict=True):
+            self._utils.safe_set_local_grad(parameter, self._local_gradient(parameter) * factor)
+
+    def _step(self) -> None:
+        self._engine.step()
+
+    def skip(self) -> None:
+        # DeepSpeed clears its gradient buffers only on its way through a step.
+        with patch.object(self.optimizer, "step"):
+            self._engine.step()
+
+    @contextmanager
+    def edit(self, parameters: Sequence[nn.Parameter]) -> Iterator[None]:
+        with torch.no_grad(), self._gathered(parameters, modifier_rank=0):
+            yield
+            edited = [p.detach().clone() for p in parameters] if self.stage else []
+        # ZeRO updates a copy of its own, and would overwrite the edit from it.
+        for parameter, value in zip(parameters, edited, strict=False):
+            if parameter.requires_grad and self.stage == 3:
+                self._utils.safe_set_local_fp32_param(parameter, self._own_piece(value))
+            elif parameter.requires_grad:
+                self._utils.safe_set_full_fp32_param(parameter, value)
+
+    def weights(self) -> Tensors:
+        weights = {}
+        for name, tensor in self.module.state_dict(keep_vars=True).items():
+            with self._gathered([tensor] if isinstance(tensor, nn.Parameter) else []):
+                if ranks.rank() == 0:
+                    weights[name] = copied(tensor)
+        return weights
+
+    def optimizer_state(self) -> Tensors:
+        if self.stage == 0:
+            return super().optimizer_state() if ranks.rank() == 0 else {}
+        state = {}
+        for name, parameter in self.parameters.items():
+            for key in self.state_names:
+                whole = self._utils.safe_get_full_optimizer_state(parameter, key)
+                if ranks.rank() == 0:
+                    state[f"{name}/{key}"] = copied(whole)
+        return state
+
+    def _start_state(self, tensors: Sequence[Tensor], updates: int) -> None:
+        if self.stage == 3:
+            tensors = self._zero.fp32_partitioned_groups_flat
+        elif self.stage:
+            tensors = self._zero.single_partition_of_fp32_groups
+        super()._start_state(tensors, updates)
+        if self.stage in (1, 2):
+            self._zero._lazy_init_hp_params_optimizer_state()
+
+    def _set_state(self, parameter: nn.Parameter, key: str, value: Tensor) -> None:
+        if self.stage == 3:
+            self._utils.safe_set_local_optimizer_state(parameter, self._own_piece(value), key)
+        elif self.stage:
+            self._utils.safe_set_full_optimizer_state(parameter, value, key)
+        else:
+            super()._set_state(parameter, key, value)
+
+    def _gathered(self, parameters: Sequence[Tensor], modifier_rank: int | None = None) -> Any:
+        return self._deepspeed.zero.GatheredParameters(
+            list(parameters), modifier_rank, enabled=self.stage == 3 and len(parameters) > 0
+        )
+
+    @staticmethod
+    def _own_piece(whole: Tensor) -> Tensor:
+        """ZeRO-3 pads each tensor to a multiple of the ranks, which its own setters forget."""
+        flat = whole.flatten()
+        return F.pad(flat, (0, -len(flat) % ranks.world())).view(ranks.world(), -1)[ranks.rank()]

@@ -1,0 +1,102 @@
+"""The engine's interface, and its implementation for one process."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from vlp.train.optimizers import STATE_NAMES
+from vlp.train.recipe import Recipe
+
+T = TypeVar("T")
+Tensors = dict[str, Tensor]
+
+
+class Engine:
+    """Weights, gradients and optimiser state are fp32, and go in and out whole and by name."""
+
+    name = "torch"
+    splits_gradients = False
+    """Whether each rank holds only a piece of the reduced gradient."""
+
+    def __init__(self, module: nn.Module, recipe: Recipe, device: torch.device) -> None:
+        self.module, self.device = module, device
+        self.parameters = {name: p for name, p in module.named_parameters() if p.requires_grad}
+        self.optimizer = recipe.optimizer.build(self.parameters.values())
+        self.state_names = STATE_NAMES[recipe.optimizer.name]
+
+    @classmethod
+    def check(cls, recipe: Recipe) -> None:
+        """Refuse what this engine cannot do, before any long work."""
+
+    def run(self, work: Callable[[], T]) -> T:
+        """Call `work`, which may use the module."""
+        return work()
+
+    def backward(self, loss: Tensor, last: bool) -> None:
+        """Add to the gradient. After the step's `last` call it is the sum over all ranks."""
+        loss.backward()
+
+    def gradients(self) -> list[Tensor]:
+        """This rank's piece of each parameter's gradient."""
+        for parameter in self.parameters.values():
+            if parameter.grad is None:  # ZeRO cannot tell unused from zero, so no engine does
+                parameter.grad = torch.zeros_like(parameter)
+        return [p.grad for p in self.parameters.values() if p.grad is not None]
+
+    def scale_gradients(self, factors: list[float]) -> None:
+        torch._foreach_mul_(self.gradients(), factors)
+
+    def step(self, learning_rate: float) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = learning_rate
+        self._step()
+
+    def _step(self) -> None:
+        self.optimizer.step()
+        self.module.zero_grad()
+
+    def skip(self) -> None:
+        """Drop the gradient, and change nothing else."""
+        self.module.zero_grad()
+
+    @contextmanager
+    def edit(self, parameters: Sequence[nn.Parameter]) -> Iterator[None]:
+        with torch.no_grad():
+            yield
+
+    def weights(self) -> Tensors:
+        """Parameters and buffers. Every rank calls this, and rank 0 gets them."""
+        return {name: copied(tensor) for name, tensor in self.module.state_dict().items()}
+
+    def optimizer_state(self) -> Tensors:
+        """Every rank calls this, and rank 0 gets it."""
+        return {
+            f"{name}/{key}": copied(self.optimizer.state[parameter][key])
+            for name, parameter in self.parameters.items()
+            for key in self.state_names
+        }
+
+    def restore_optimizer(self, state: Tensors | None, updates: int) -> None:
+        """Set the state after `updates` applied steps. Without one, it starts at zero."""
+        self._start_state(list(self.parameters.values()), updates)
+        for name, parameter in self.parameters.items():
+            for key in self.state_names if state else ():
+                assert state is not None
+                self._set_state(parameter, key, state[f"{name}/{key}"])
+
+    def _start_state(self, tensors: Sequence[Tensor], updates: int) -> None:
+        for tensor in tensors:
+            state = {key: torch.zeros_like(tensor) for key in self.state_names}
+            if isinstance(self.optimizer, torch.optim.AdamW):
+                state["step"] = torch.tensor(float(updates), device=tensor.device)
+            self.optimizer.state[tensor] = state
+
+    def _set_state(self, parameter: nn.Parameter, key: str, value: Tensor) -> None:
+        self.optimizer.state[parameter][key].copy_(value)
+
+
+def copied(tensor: Tensor) -> Tensor:
+    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)

@@ -1,0 +1,88 @@
+"""Signals that ask a run to stop, damaged samples, and the failures of other processes."""
+
+import signal
+import threading
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from types import FrameType
+
+import torch
+import torch.distributed as dist
+
+from vlp import console, ranks
+from vlp.data.loader import STOP_SIGNALS
+from vlp.data.shards.index import Shard
+from vlp.data.stream import Damage
+from vlp.errors import InputError, VlpError, first_line
+
+_SAMPLES_BEFORE_JUDGING = 1000
+
+
+@contextmanager
+def stop_requests() -> Iterator[list[int]]:
+    """Collects SIGTERM, SIGUSR1 and Ctrl-C for the loop to act on. A second Ctrl-C stops at once."""
+    received: list[int] = []
+
+    def handle(number: int, _: FrameType | None) -> None:
+        if number == signal.SIGINT and number in received:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    may_handle = threading.current_thread() is threading.main_thread()
+    earlier = {number: signal.signal(number, handle) for number in STOP_SIGNALS if may_handle}
+    try:
+        yield received
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+
+
+@contextmanager
+def explained(timeout: float) -> Iterator[None]:
+    """Turn torch's errors about memory and other processes into a cause and a mend."""
+    again = "Run the same command to resume from the last checkpoint."
+    try:
+        yield
+    except RuntimeError as error:
+        text = str(error)
+        if isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in text:
+            cause = "Out of memory. Lower train.micro_batch_size, or set it to auto."
+        elif "DataLoader timed out" in text:
+            cause = f"A loader worker gave no data for {timeout:g} s (engine.timeout)."
+        elif "DataLoader worker" in text and "Traceback" not in text:
+            cause = f"A loader worker died: {first_line(error)}."
+        elif isinstance(error, dist.DistError) or "gloo" in text.lower():
+            timed_out = "timed out" in text.lower()
+            how = f"was silent for {timeout:g} s (engine.timeout)" if timed_out else "died or left"
+            cause = f"Another rank {how}."
+        else:
+            raise
+        raise VlpError(f"{cause} {again}") from None
+
+
+class DamageWatch:
+    """Says when a shard first gives a damaged sample, and stops the run when there are too many."""
+
+    def __init__(self, shards: Sequence[Shard], max_share: float) -> None:
+        self.shards, self.max_share = shards, max_share
+        self.by_shard: Counter[int] = Counter()
+
+    def report(self, own: list[Damage], damaged: int, seen: int) -> None:
+        """Every rank calls this after a step in which any met damage."""
+        found = [damage for part in ranks.gather_objects(own) for damage in part]
+        for damage in found:
+            if damage.shard not in self.by_shard:
+                console.warn(
+                    f"Sample {damage.row} of {self.shards[damage.shard]} is replaced: "
+                    f"{damage.problem}. Further ones are counted in metrics.jsonl."
+                )
+            self.by_shard[damage.shard] += 1
+        # One bad sample in the first batch says little of the share.
+        if damaged > self.max_share * max(seen, _SAMPLES_BEFORE_JUDGING):
+            worst = self.shards[self.by_shard.most_common(1)[0][0]]
+            raise InputError(
+                f"{damaged:,} of {seen:,} samples were damaged, most in {worst} (the last: "
+                f"{found[-1].problem}). Run `vlp shards verify` and mend them, or raise "
+                f"data.max_damaged from {self.max_share:g}."
+            )

@@ -1,0 +1,175 @@
+"""The one training loop. It names no method."""
+
+import math
+import time
+from typing import Any
+
+from vlp import console, ranks
+from vlp.data.loader import load_steps
+from vlp.data.stream import Batch
+from vlp.errors import Interrupted, VlpError
+from vlp.evaluate.tasks import Evaluation
+from vlp.inference import Model
+from vlp.models.network import Network
+from vlp.objectives.base import Step
+from vlp.train.faults import DamageWatch
+from vlp.train.run_folder import RunFolder, network_weights
+from vlp.train.setup import Job
+from vlp.train.update import Outcome
+
+
+class Loop:
+    """`folder` and `evaluation` are used on rank 0 alone."""
+
+    def __init__(self, job: Job, folder: RunFolder, evaluation: Evaluation | None) -> None:
+        self.job, self.folder, self.evaluation = job, folder, evaluation
+        self.settings, self.state = job.recipe.train, job.state
+        self.damage = DamageWatch(job.stream.shards, job.recipe.data.max_damaged)
+        self.scores: dict[str, float] = {}
+        self._saved_at = time.monotonic()
+
+    def run(self, stop_requests: list[int]) -> None:
+        job, state, settings = self.job, self.state, self.settings
+        context, speed = job.objective.context, _Speed(settings.batch_size)
+        todo, timeout = range(state.step, job.steps), job.recipe.engine.timeout
+        with (
+            load_steps(
+                job.stream, job.layout, todo, context.device, context.workers, timeout
+            ) as data,
+            console.progress("training", job.steps, state.step) as bar,
+        ):
+            for batches in data:
+                speed.data_arrived()
+                step = Step(state.step + 1, job.steps, settings.batch_size)
+                tallies = self._tallies(batches, stop=bool(stop_requests))
+                outcome = job.updater.step(batches, step, state.loss_scale, tallies)
+                self._count(outcome, batches)
+                speed.step_done()
+                bar.advance(1, f"loss {outcome.loss:.3f}  {speed.recent:,.0f} samples/s")
+
+                scores = (
+                    self._evaluate() if job.recipe.eval and self._due(job.recipe.eval.every) else {}
+                )
+                if (
+                    self._due(settings.log_every)
+                    or step.number == 1
+                    or scores
+                    or not outcome.applied
+                ):
+                    self._log(outcome, speed.report() | scores)
+                self._refuse_divergence()
+                stop = outcome.tallies["stop"] and state.step < job.steps
+                if stop or outcome.tallies["save"] or self._due(settings.checkpoint_every):
+                    self._save()
+                if stop:
+                    raise Interrupted(
+                        f"Stopped on request at step {state.step:,} of {job.steps:,}, and saved. "
+                        "The same command resumes."
+                    )
+                speed.restart()
+
+    def _due(self, every: int | None) -> bool:
+        return self.state.step == self.job.steps or bool(every and self.state.step % every == 0)
+
+    def _tallies(self, batches: list[Batch], stop: bool) -> dict[str, int]:
+        minutes = self.settings.checkpoint_minutes or math.inf
+        return {
+            "damaged": sum(len(batch.damage) for batch in batches),
+            "cut": sum(batch.tokens.cut for batch in batches if batch.tokens is not None),
+            "stop": stop,
+            "save": time.monotonic() - self._saved_at > 60 * minutes,
+        }
+
+    def _count(self, outcome: Outcome, batches: list[Batch]) -> None:
+        state = self.state
+        state.step += 1
+        state.damaged += outcome.tallies["damaged"]
+        state.captions_cut += outcome.tallies["cut"]
+        scale_was_too_high = state.loss_scale.update(outcome.applied)
+        if outcome.applied:
+            state.updates, state.skipped_in_a_row, state.loss = state.updates + 1, 0, outcome.loss
+        elif not scale_was_too_high:
+            state.skipped_in_a_row += 1
+            console.warn(f"Step {state.step:,} is skipped: its loss or gradient is not finite.")
+        if outcome.tallies["damaged"]:
+            own = [damage for batch in batches for damage in batch.damage]
+            self.damage.report(own, state.damaged, state.step * self.settings.batch_size)
+
+    def _refuse_divergence(self) -> None:
+        if self.state.skipped_in_a_row >= self.settings.max_skipped:
+            raise VlpError(
+                f"The loss or its gradient was not finite for {self.state.skipped_in_a_row} steps "
+                f"in a row, up to step {self.state.step:,}. Lower optimizer.lr or set "
+                "optimizer.clip_norm, in a new run_dir."
+            )
+
+    def _log(self, outcome: Outcome, extra: dict[str, float]) -> None:
+        state = self.state
+        line: dict[str, Any] = {
+            "step": state.step,
+            "loss": outcome.loss,
+            "lr": outcome.learning_rate,
+            "grad_norm": outcome.gradient_norm,
+            "samples": state.step * self.settings.batch_size,
+            "damaged": state.damaged,
+            "captions_cut": state.captions_cut,
+        }
+        if len(outcome.losses) > 1:
+            line |= {f"loss/{name}": value for name, value in outcome.losses.items()}
+        line |= {name: v.item() for name, v in outcome.statistics.items() if v.numel() == 1}
+        if state.loss_scale.dynamic:
+            line["loss_scale"] = state.loss_scale.value
+        if not outcome.applied:
+            line["skipped"] = True
+        if ranks.rank() == 0:
+            self.folder.log(line | extra)
+
+    def _save(self) -> None:
+        engine, spec = self.job.engine, self.job.objective.network.spec
+        weights, optimizer = engine.weights(), engine.optimizer_state()
+        ranks.on_leader(lambda: self.folder.save(self.state, spec, weights, optimizer))
+        self._saved_at = time.monotonic()
+
+    def _evaluate(self) -> dict[str, float]:
+        """On a copy of the weights, so that it cannot touch the run."""
+        objective, weights = self.job.objective, self.job.engine.weights()
+
+        def score() -> dict[str, float]:
+            assert self.evaluation is not None
+            network = Network.from_weights(objective.network.spec, network_weights(weights))
+            return self.evaluation.run(Model(network, objective.context.device))["metrics"]
+
+        self.scores = ranks.on_leader(score)
+        console.note(
+            f"Step {self.state.step:,}: "
+            + ", ".join(f"{k} {v:.1%}" for k, v in self.scores.items())
+        )
+        return {f"eval/{name}": value for name, value in self.scores.items()}
+
+
+class _Speed:
+    """Samples a second, and the share of the time spent on getting data. Saving does not count."""
+
+    def __init__(self, batch_size: int) -> None:
+        self.batch_size = batch_size
+        self.recent = self._step_seconds = 0.0
+        self._steps, self._seconds, self._waited = 0, 0.0, 0.0
+        self.restart()
+
+    def restart(self) -> None:
+        self._started = time.perf_counter()
+
+    def data_arrived(self) -> None:
+        self._waited += time.perf_counter() - self._started
+
+    def step_done(self) -> None:
+        seconds = time.perf_counter() - self._started
+        self._steps, self._seconds = self._steps + 1, self._seconds + seconds
+        self._step_seconds += (seconds - self._step_seconds) * (0.1 if self.recent else 1.0)
+        self.recent = self.batch_size / self._step_seconds
+
+    def report(self) -> dict[str, float]:
+        """Since the last report."""
+        rate, wait = self._steps * self.batch_size / self._seconds, self._waited / self._seconds
+        self._steps, self._seconds, self._waited = 0, 0.0, 0.0
+        return {"samples_per_s": round(rate, 1), "data_wait": round(wait, 3)}

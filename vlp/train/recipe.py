@@ -1,0 +1,144 @@
+"""The recipe's schema. Each key's documentation is the string below it."""
+
+from typing import Any, Literal
+
+from pydantic import Field, PositiveInt, SerializeAsAny, model_validator
+
+from vlp.data.corpus import DataSettings
+from vlp.evaluate.tasks import EvalSettings
+from vlp.objectives.base import ModelSettings, ObjectiveSettings
+from vlp.recipe_files import LENGTH_KEYS
+from vlp.settings import Settings
+from vlp.train.optimizers import OptimizerSettings
+
+VERSION = 1
+
+
+FREE_KEYS = (
+    "version",
+    "run_dir",
+    "data.train",  # the shards are compared by their content, so they may move
+    "data.workers",
+    "data.max_damaged",
+    "train.micro_batch_size",
+    "train.activation_checkpointing",
+    "train.log_every",
+    "train.checkpoint_every",
+    "train.checkpoint_minutes",
+    "train.keep_checkpoints",
+    "train.mirror",
+    "train.max_skipped",
+    "train.lengthen",
+    "engine.name",
+    "engine.device",
+    "engine.zero_stage",
+    "engine.deepspeed",
+    "engine.timeout",
+    "eval",
+    "log",
+)
+"""Keys that cannot alter the result, and so may change when a run resumes."""
+
+
+class TrainSettings(Settings):
+    steps: PositiveInt | None = None
+    """The run's length. Give one of `steps`, `samples` and `epochs`."""
+    samples: PositiveInt | None = None
+    """The length in samples seen, rounded up to whole steps."""
+    epochs: float | None = Field(None, gt=0)
+    """The length in passes over the data, rounded up to whole steps."""
+    batch_size: PositiveInt = 256
+    """Over all ranks."""
+    micro_batch_size: PositiveInt | Literal["auto"] | None = None
+    """The most samples in one pass on one rank. `auto` finds what fits in memory."""
+    activation_checkpointing: bool = False
+    """Compute activations again in the backward pass, to save memory."""
+    seed: int = 0
+    log_every: PositiveInt = 10
+    """Steps between the lines of `metrics.jsonl`. The first and the last step are logged too."""
+    checkpoint_every: PositiveInt | None = 1000
+    """Steps between checkpoints. The last step is always saved."""
+    checkpoint_minutes: float | None = Field(None, gt=0)
+    """Also save when the last checkpoint is this old."""
+    keep_checkpoints: PositiveInt = 2
+    mirror: str | None = None
+    """An fsspec URL that gets a copy of each checkpoint, and that a fresh machine resumes from."""
+    max_skipped: PositiveInt = 5
+    """The run stops after this many non-finite steps in a row."""
+    lengthen: bool = False
+    """Allow a longer length on resume. The schedule is then that of the longer run."""
+
+    @model_validator(mode="after")
+    def _one_length(self) -> "TrainSettings":
+        if sum(getattr(self, key) is not None for key in LENGTH_KEYS) != 1:
+            raise ValueError("give exactly one of steps, samples and epochs")
+        return self
+
+    def total_steps(self, data_samples: int) -> int:
+        samples = self.samples or max(1, round((self.epochs or 0) * data_samples))
+        return self.steps or -(-samples // self.batch_size)
+
+
+class EngineSettings(Settings):
+    name: Literal["auto", "deepspeed", "torch"] = "auto"
+    """DeepSpeed where it is installed. The plain `torch` engine runs one process."""
+    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    zero_stage: int = Field(0, ge=0, le=3)
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """Of the forward pass; weights stay fp32. `auto` is bf16 on a GPU that has it, else fp32."""
+    deepspeed: str | None = None
+    """A DeepSpeed JSON file to merge in, for offload or bucket sizes."""
+    timeout: float = Field(600, gt=0)
+    """Seconds to wait for a silent rank or loader worker before the job ends."""
+
+
+class PeriodicEval(EvalSettings):
+    every: PositiveInt = 1000
+    """Steps between evaluations. The last step is evaluated too."""
+
+
+class LogSettings(Settings):
+    tensorboard: bool = False
+    """Also write TensorBoard events, to `tensorboard/` in the run folder."""
+    wandb: str | None = None
+    """A Weights & Biases project to log to."""
+
+
+class Recipe(Settings):
+    version: int = Field(VERSION, ge=1)
+    """Of the recipe format."""
+    run_dir: str | None = None
+    """Where the run is written. The same command with the same folder resumes."""
+    init_from: str | None = None
+    """A model whose image tower the run starts from."""
+    data: DataSettings = Field(default_factory=DataSettings)
+    model: ModelSettings = Field(default_factory=ModelSettings)
+    objective: SerializeAsAny[ObjectiveSettings]
+    optimizer: OptimizerSettings = Field(default_factory=OptimizerSettings)
+    train: TrainSettings
+    engine: EngineSettings = Field(default_factory=EngineSettings)
+    eval: PeriodicEval | None = None
+    log: LogSettings = Field(default_factory=LogSettings)
+
+    def as_dict(self) -> dict[str, Any]:
+        return self.model_dump(mode="json")
+
+    def differences(self, other: "Recipe") -> dict[str, tuple[Any, Any]]:
+        """The keys that can alter the result and differ, but for the run's length."""
+        ours, theirs = _flat(self.as_dict()), _flat(other.as_dict())
+        free = (*FREE_KEYS, *(f"train.{key}" for key in LENGTH_KEYS))
+        keys = sorted(ours | theirs, key=lambda key: key != "objective.name")
+        return {
+            key: (ours.get(key), theirs.get(key))
+            for key in keys
+            if ours.get(key) != theirs.get(key) and not {key, key.partition(".")[0]} & set(free)
+        }
+
+
+def _flat(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in tree.items():
+        flat |= (
+            _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+        )
+    return flat

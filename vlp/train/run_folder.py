@@ -1,0 +1,183 @@
+"""The run folder: whether this run may use it, what to resume from, and saving. Rank 0 only."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+from torch import Tensor
+
+from vlp import __version__, files, recipe_files
+from vlp.data.corpus import Corpus
+from vlp.errors import InputError, some
+from vlp.models.network import NetworkSpec, save_folder
+from vlp.train import checkpoints, metrics
+from vlp.train.checkpoints import Checkpoint, State
+from vlp.train.lease import Lease
+from vlp.train.metrics import Metrics
+from vlp.train.mirror import Mirror
+from vlp.train.recipe import Recipe
+from vlp.train.resolve import from_tree
+
+CONFIG_FILE = "config.yaml"
+_NETWORK = "network."
+
+
+def network_weights(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {k.removeprefix(_NETWORK): v for k, v in weights.items() if k.startswith(_NETWORK)}
+
+
+class RunFolder:
+    def __init__(self, recipe: Recipe) -> None:
+        assert recipe.run_dir is not None
+        self.recipe, self.path = recipe, Path(recipe.run_dir).expanduser()
+        self.checkpoints = self.path / "checkpoints"
+        self.mirror = Mirror(recipe.train.mirror) if recipe.train.mirror else None
+        self.metrics: Metrics | None = None
+        self._run: dict[str, Any] = {}
+        self._fetched: Checkpoint | None = None
+
+    def check(self) -> None:
+        """Refuse a folder that holds something else. Writes nothing."""
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"run_dir={self.path} is a file. Name a folder.")
+        if (self.path / CONFIG_FILE).exists():
+            try:
+                stored = from_tree(recipe_files.read(str(self.path / CONFIG_FILE)))
+            except files.NewerFormat:
+                raise
+            except InputError as error:
+                raise InputError(
+                    f"{self.path / CONFIG_FILE} is not that of a run ({error}) Choose another run_dir."
+                ) from None
+            self._refuse_other_recipe(stored, self.path)
+        elif taken := [n for n in ("model", metrics.FILE) if (self.path / n).exists()]:
+            if not checkpoints.listed(self.checkpoints):
+                raise InputError(
+                    f"{self.path} holds {some(taken)} and is not a run. Choose another run_dir."
+                )
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        is_new = not self.path.exists()
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            with Lease(self.path) as self._lease:
+                try:
+                    yield
+                finally:
+                    if self.metrics:
+                        self.metrics.close()
+                    files.remove_partials(self.path)
+        finally:
+            if is_new:
+                with suppress(OSError):
+                    self.path.rmdir()  # only if the run was refused, and so left it empty
+
+    def find_checkpoint(self, corpus: Corpus, steps: int, fetch: bool = True) -> Checkpoint | None:
+        """The newest whole checkpoint, here or at the mirror, if this run can go on from it."""
+        self._run = {"recipe": self.recipe.as_dict(), "steps": steps, "shards": _identities(corpus)}
+        found = checkpoints.newest_whole(self.checkpoints)
+        if self.mirror and fetch:
+            self.mirror.check_writable()
+            scratch = self.path / f".mirror{files.PARTIAL}"
+            self._fetched = self.mirror.download(scratch, found.state.step if found else 0)
+            found = self._fetched or found
+        if found is None:
+            if checkpoints.listed(self.checkpoints):
+                raise InputError(
+                    f"Every checkpoint in {self.checkpoints} is damaged. Restore one, or remove "
+                    "that folder to start again."
+                )
+            return None
+        where = self.mirror.url if self.mirror and self._fetched else self.path
+        self._refuse_other_recipe(from_tree(found.run["recipe"]), where)
+        self._refuse_other_shards(found.run["shards"], where)
+        before = found.run["steps"]
+        if steps < before or (steps > before and not self.recipe.train.lengthen):
+            mend = (
+                "Add train.lengthen=true to go on" if steps > before else "Choose another run_dir"
+            )
+            raise InputError(
+                f"{where} holds a run of {before:,} steps, and train.steps is now {steps:,}. {mend}."
+            )
+        return found
+
+    def begin(self, step: int) -> None:
+        """Everything has been checked: from here on the folder is written."""
+        files.write_text(
+            self.path / CONFIG_FILE, yaml.safe_dump(self._run["recipe"], sort_keys=False)
+        )
+        files.remove_partials(self.checkpoints)
+        if self._fetched:
+            (self._fetched.folder / metrics.FILE).replace(self.path / metrics.FILE)
+            with files.atomic(self.checkpoints / f"step-{step:08d}") as scratch:
+                self._fetched.folder.rename(scratch)
+        files.remove_partials(self.path)
+        self.metrics = Metrics(self.path, self.recipe, step)
+
+    def log(self, line: dict[str, Any]) -> None:
+        assert self.metrics is not None
+        self.metrics.write(line)
+
+    def save(
+        self,
+        state: State,
+        spec: NetworkSpec,
+        weights: dict[str, Tensor],
+        optimizer: dict[str, Tensor],
+    ) -> None:
+        assert self.metrics is not None
+        self._lease.check()
+        self.metrics.sync()
+        keep = self.recipe.train.keep_checkpoints
+        folder = checkpoints.save(self.checkpoints, state, self._run, (weights, optimizer))
+        checkpoints.prune(self.checkpoints, folder, keep)
+        self.save_model(state, spec, weights)
+        if self.mirror:
+            self.mirror.upload(folder, self.metrics.path, keep)
+
+    def save_model(self, state: State, spec: NetworkSpec, weights: dict[str, Tensor]) -> None:
+        training = {
+            "objective": self.recipe.objective.name,
+            "step": state.step,
+            "steps": self._run["steps"],
+            "batch_size": self.recipe.train.batch_size,
+            "vlp": __version__,
+        }
+        save_folder(self.path / "model", spec, network_weights(weights), training)
+
+    def _refuse_other_recipe(self, stored: Recipe, where: object) -> None:
+        if changed := stored.differences(self.recipe):
+            listed = some(
+                f"{k} was {json.dumps(a)}, now {json.dumps(b)}" for k, (a, b) in changed.items()
+            )
+            raise InputError(
+                f"{where} holds a run of another recipe: {listed}. Restore those values to resume, "
+                "or choose another run_dir."
+            )
+
+    def _refuse_other_shards(self, stored: list[list[Any]], where: object) -> None:
+        now = self._run["shards"]
+        changed = [
+            name
+            for (name, size, count, checksum), (_, *before) in zip(now, stored, strict=False)
+            if [size, count] != before[:2] or (checksum and before[2] and checksum != before[2])
+        ]
+        names, earlier = ([shard[0] for shard in shards] for shards in (now, stored))
+        if len(now) != len(stored):
+            changed = sorted(set(names) ^ set(earlier)) or changed
+        if changed or len(now) != len(stored):
+            raise InputError(
+                f"The shards are not those that {where} was trained on ({len(stored):,} then, "
+                f"{len(now):,} now; changed: {some(changed)}). Restore data.train to resume, or "
+                "choose another run_dir."
+            )
+
+
+def _identities(corpus: Corpus) -> list[list[Any]]:
+    return [
+        [s.file.name, s.file.size, s.contents.samples, s.contents.checksum] for s in corpus.shards
+    ]

@@ -1,0 +1,158 @@
+"""From a recipe to everything that a step needs. Cheap checks come first."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from vlp import console, draws, ranks
+from vlp.data.corpus import Corpus
+from vlp.data.loader import Layout
+from vlp.data.stream import Stream
+from vlp.errors import InputError, first_line
+from vlp.models.image import load_exactly
+from vlp.objectives import objective_class
+from vlp.objectives.base import Context, Objective
+from vlp.train import memory
+from vlp.train.checkpoints import Checkpoint, State
+from vlp.train.engine import Engine, choose_engine
+from vlp.train.layers import Layers
+from vlp.train.metrics import check_dashboards
+from vlp.train.optimizers import LossScale
+from vlp.train.recipe import Recipe
+from vlp.train.update import Updater
+
+_FIRST_LOSS_SCALE = 2.0**16
+_MAX_DEFAULT_WORKERS = 12
+
+
+@dataclass
+class Job:
+    recipe: Recipe
+    steps: int
+    state: State
+    objective: Objective
+    engine: Engine
+    updater: Updater
+    stream: Stream
+    layout: Layout
+    estimate: memory.Estimate | None
+
+
+def check_and_join(recipe: Recipe) -> tuple[Recipe, torch.device]:
+    """Refuse what cannot run here, and join the other ranks. Returns the recipe as it will run."""
+    place, recipe = ranks.Place.from_environment(), recipe.model_copy(deep=True)
+    if recipe.train.batch_size < place.world:
+        raise InputError(
+            f"train.batch_size={recipe.train.batch_size} is smaller than the {place.world} ranks "
+            "that share it. Raise it, or start fewer ranks."
+        )
+    device = ranks.pick_device(recipe.engine.device)
+    if recipe.engine.precision == "auto":
+        has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        recipe.engine.precision = "bf16" if has_bf16 else "fp32"
+    if recipe.engine.precision == "fp16" and device.type != "cuda":
+        raise InputError("engine.precision=fp16 needs a CUDA device. Use bf16 or fp32.")
+    choose_engine(recipe.engine, device, place.world).check(recipe)
+    check_dashboards(recipe.log)
+    if place.local_world > 1:
+        torch.set_num_threads(place.cores)
+    if place.world > 1:
+        ranks.join(device, recipe.engine.timeout)
+    return recipe, device
+
+
+def open_corpus(recipe: Recipe) -> Corpus:
+    needs_captions = objective_class(recipe.objective.name).needs_captions
+    corpus = ranks.on_leader(lambda: Corpus.open(recipe.data, needs_captions))
+    place = ranks.Place.from_environment()
+    machines, lanes = place.world // place.local_world, corpus.order(0).orders[0].lanes
+    if machines > lanes and any(shard.file.is_remote for shard in corpus.shards):
+        console.warn(
+            f"{machines} machines share {lanes} lanes, so each shard is fetched more than once. "
+            "Raise data.lanes; a lane needs 8 shards."
+        )
+    return corpus
+
+
+def build_objective(recipe: Recipe, corpus: Corpus, device: torch.device) -> Objective:
+    """With the same weights on every rank, still on the CPU."""
+    spare = min(_MAX_DEFAULT_WORKERS, ranks.Place.from_environment().cores - 1)
+    context = Context(
+        model=recipe.model,
+        init_from=recipe.init_from,
+        corpus=corpus,
+        samples=recipe.train.total_steps(corpus.samples) * recipe.train.batch_size,
+        device=device,
+        precision=recipe.engine.precision,
+        workers=(0 if device.type == "cpu" else spare)
+        if recipe.data.workers is None
+        else recipe.data.workers,
+    )
+    torch.manual_seed(draws.key(recipe.train.seed, "weights"))
+    return objective_class(recipe.objective.name)(recipe.objective, context).train()
+
+
+def restore_weights(objective: Objective, checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """Returns the optimiser's state, which has to wait for the engine."""
+    # Machines that do not share rank 0's disk get the tensors from it.
+    shared = all(ranks.gather_objects(checkpoint.folder.is_dir()))
+    weights, optimizer = checkpoint.tensors() if shared else ranks.on_leader(checkpoint.tensors)
+    load_exactly(objective, weights, f"this recipe's model, from {checkpoint.folder}")
+    return optimizer
+
+
+def start(
+    recipe: Recipe,
+    objective: Objective,
+    resumed: tuple[State, dict[str, Tensor]] | None = None,
+    dry_run: bool = False,
+) -> Job:
+    context, train = objective.context, recipe.train
+    objective.to(context.device)
+    if not dry_run:
+        objective.prepare()
+    if train.activation_checkpointing:
+        _checkpoint_activations(objective)
+    layers, stream = (
+        Layers(objective, train.seed),
+        Stream(context.corpus, objective.inputs, train.seed),
+    )
+
+    size, estimate = train.micro_batch_size, None
+    if size == "auto" or dry_run:
+        with ranks.together():
+            estimate = memory.estimate(objective, layers, stream, recipe)
+            fits = estimate.largest_micro_batch() if size == "auto" else 0
+        size = min(ranks.gather_objects(fits)) if size == "auto" else size
+    assert size != "auto"
+    layout = Layout(train.batch_size, ranks.world(), ranks.rank(), size)
+    if layers.batch_norms and layout.passes > 1:
+        console.warn(
+            f"BatchNorm takes its statistics from each of the {layout.passes} micro-batches in "
+            "turn, so the result differs from that of one pass over the whole batch."
+        )
+
+    engine = choose_engine(recipe.engine, context.device, ranks.world())(
+        objective, recipe, context.device
+    )
+    fp16 = recipe.engine.precision == "fp16"
+    fresh = State(loss_scale=LossScale(_FIRST_LOSS_SCALE if fp16 else 1.0, dynamic=fp16))
+    state, optimizer_state = resumed or (fresh, None)
+    engine.restore_optimizer(optimizer_state, state.updates)
+    updater = Updater(objective, engine, layers, layout, recipe.optimizer)
+    steps = train.total_steps(context.corpus.samples)
+    return Job(recipe, steps, state, objective, engine, updater, stream, layout, estimate)
+
+
+def _checkpoint_activations(objective: Objective) -> None:
+    for module in objective.modules():
+        enable = getattr(module, "checkpoint_activations", None)
+        if enable and any(parameter.requires_grad for parameter in module.parameters()):
+            try:
+                enable()
+            except (AssertionError, ValueError, NotImplementedError) as error:
+                raise InputError(
+                    f"This tower cannot checkpoint its activations: {first_line(error)}. "
+                    "Set train.activation_checkpointing=false."
+                ) from None
