@@ -6,17 +6,23 @@ from torch import Tensor
 _CHUNK_SCORES = 2**24
 
 
-def ranks_of_truth(queries: Tensor, owners: Tensor, candidates: Tensor, keys: Tensor) -> Tensor:
+def ranks_of_truth(
+    queries: Tensor, owners: Tensor, candidates: Tensor, keys: Tensor, first_wins: bool = False
+) -> Tensor:
     """For each query, how many wrong candidates score at least as high as its best right one.
 
     A candidate is right where its key equals the query's owner. A tie counts as a loss, so a
-    model that scores everything alike, or NaN, gets no credit.
+    model that scores everything alike, or NaN, gets no credit. With `first_wins` it goes to the
+    lower key, as in an argmax.
     """
     rows, found = max(1, _CHUNK_SCORES // len(candidates)), []
     for part, owner in zip(queries.split(rows), owners.split(rows), strict=True):
         scores, right = part @ candidates.T, owner[:, None] == keys
         best = scores.where(right, -torch.inf).amax(1, keepdim=True)
-        found.append((~(scores < best) & ~right).sum(1))
+        beaten = scores < best
+        if first_wins:
+            beaten |= (scores == best) & (keys > owner[:, None])
+        found.append((~beaten & ~right).sum(1))
     return torch.cat(found)
 
 

@@ -11,6 +11,7 @@ from pydantic import PositiveInt
 from vlp import console
 from vlp.data.examples import Examples
 from vlp.data.sources import SourceOptions
+from vlp.data.sources.records import plain_class_name
 from vlp.data.sources.text_files import read_lines
 from vlp.errors import InputError, some
 from vlp.evaluate import fewshot, retrieval, zeroshot
@@ -142,7 +143,7 @@ class Evaluation:
                     f"The classes of {self.test.source} are numbers ({some(self.classes)}), which "
                     "make no prompts. Give their names with --classnames FILE."
                 )
-            return [name.replace("_", " ") for name in self.classes]
+            return [plain_class_name(name).replace("_", " ") for name in self.classes]
         if not Path(file).is_file():
             raise InputError(f"--classnames {file} does not exist. Check the path.")
         names = [line.strip() for line in read_lines(Path(file)) if line.strip()]

@@ -36,7 +36,7 @@ def class_vectors(model: Model, names: Sequence[str], templates: Sequence[str]) 
 
 
 def accuracy(images: Tensor, labels: Tensor, classes: Tensor) -> dict[str, float]:
-    ranks = ranks_of_truth(images, labels, classes, torch.arange(len(classes)))
+    ranks = ranks_of_truth(images, labels, classes, torch.arange(len(classes)), first_wins=True)
     recalls = [share_within(ranks[labels == label], 1) for label in labels.unique()]
     return {
         "top1": share_within(ranks, 1),

@@ -53,11 +53,12 @@ class RunFolder:
                     f"{self.path / CONFIG_FILE} is not that of a run ({error}) Choose another run_dir."
                 ) from None
             self._refuse_other_recipe(stored, self.path)
-        elif taken := [n for n in ("model", metrics.FILE) if (self.path / n).exists()]:
-            if not checkpoints.listed(self.checkpoints):
-                raise InputError(
-                    f"{self.path} holds {some(taken)} and is not a run. Choose another run_dir."
-                )
+        elif not checkpoints.listed(self.checkpoints):
+            for name in ("model", metrics.FILE):
+                if (self.path / name).exists():
+                    raise InputError(
+                        f"{self.path} holds {name} and is no run. Choose another run_dir."
+                    )
 
     @contextmanager
     def held(self) -> Iterator[None]:

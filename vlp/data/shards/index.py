@@ -189,9 +189,10 @@ def _index_one(file: File, beside: bool, side_files: bool, strict: bool) -> Cont
     stored = index_files.read_spans(place)
     if beside and _can_write(storage.split(file.url)[0]):
         place = index_files.beside(file)
-        if (own := index_files.read_spans(place)) and _is_fresh(file, own[0]):
-            if not strict or int(file.stamp) <= os.stat(place).st_mtime_ns:
-                return own[0]
+        own = index_files.read_spans(place)
+        trusted = own and (not strict or int(file.stamp) <= os.stat(place).st_mtime_ns)
+        if own and trusted and _is_fresh(file, own[0]):
+            return own[0]
     elif stored:
         return stored[0]
     with naming(file):

@@ -12,6 +12,7 @@ from vlp.data.shards import index_files, storage
 from vlp.data.shards.journal import Journal
 from vlp.data.shards.locate import is_shard_name
 from vlp.data.sources.from_shards import CLASS_NAMES_FILE
+from vlp.data.sources.records import plain_class_name
 from vlp.errors import InputError, VlpError, some
 
 VERSION = 1
@@ -113,7 +114,9 @@ class Output:
                 text = index_files.manifest_text(entries)
                 files.write_text(self.path / part / index_files.MANIFEST, text)
             if entries and classes:
-                lines = "".join(" ".join(name.splitlines()) + "\n" for name in classes)
+                lines = "".join(
+                    " ".join(plain_class_name(name).splitlines()) + "\n" for name in classes
+                )
                 files.write_text(self.path / part / CLASS_NAMES_FILE, lines)
         record = {"plan": plan, "shards": self._shards(), "summary": summary}
         files.write_json(self.path / RECORD_FILE, "vlp-build", VERSION, record)

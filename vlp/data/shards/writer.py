@@ -82,13 +82,16 @@ def write_shard(
     from webdataset import TarWriter
 
     written = 0
-    with files.atomic(path) as scratch, scratch.open("wb") as file:
-        with TarWriter(file, encoder=False, mtime=0, compress=False, user="", group="") as writer:
-            for members in islice(samples, count):
-                size -= writer.write({"__key__": f"{first_key + written:09d}", **members})
-                written += 1
-                if size <= 0:
-                    break
+    with (
+        files.atomic(path) as scratch,
+        scratch.open("wb") as file,
+        TarWriter(file, encoder=False, mtime=0, compress=False, user="", group="") as writer,
+    ):
+        for members in islice(samples, count):
+            size -= writer.write({"__key__": f"{first_key + written:09d}", **members})
+            written += 1
+            if size <= 0:
+                break
     stored = storage.stat(str(path))
     with tar.mapped(path) as buffer:
         index_files.write_spans(index_files.beside(stored), *scan(buffer, stored.size))

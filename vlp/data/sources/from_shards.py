@@ -16,6 +16,7 @@ from vlp.data.sources.records import (
     Rows,
     Source,
     SourceOptions,
+    distinct_classes,
     tidy_captions,
 )
 from vlp.data.sources.tables import json_safe
@@ -42,9 +43,9 @@ def _class_names(file: File) -> list[str] | None:
     """Beside the shards, or one folder up as CLIP_benchmark has it."""
     folder = storage.split(file.url)[0]
     for place in (folder, storage.split(folder)[0]):
-        if "://" in place or not file.is_remote:
-            if text := storage.read_small(f"{place}/{CLASS_NAMES_FILE}"):
-                return text.decode("utf-8-sig", "replace").strip().splitlines()
+        exists = "://" in place or not file.is_remote
+        if exists and (text := storage.read_small(f"{place}/{CLASS_NAMES_FILE}")):
+            return distinct_classes(text.decode("utf-8-sig", "replace").strip().splitlines())
     return None
 
 

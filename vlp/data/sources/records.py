@@ -1,6 +1,8 @@
 """What every source yields: a record, or a rejection, for each of its rows."""
 
+import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -71,6 +73,20 @@ class Source:
     rows: Rows
     classes: list[str] | None = None  # in label order, where the source fixes that
     files: tuple[str, ...] = ()  # shards that it reads, which a build must not replace
+
+
+def distinct_classes(names: Iterable[str]) -> list[str]:
+    """ImageNet has two classes called "missile", which stay apart as "missile" and "missile #2"."""
+    seen: Counter[str] = Counter()
+    distinct = []
+    for name in names:
+        seen[name] += 1
+        distinct.append(name if seen[name] == 1 else f"{name} #{seen[name]}")
+    return distinct
+
+
+def plain_class_name(name: str) -> str:
+    return re.sub(r" #\d+$", "", name)
 
 
 def tidy_captions(texts: Iterable[str]) -> list[str]:

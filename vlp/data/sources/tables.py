@@ -15,7 +15,15 @@ from vlp.data.sources import columns
 from vlp.data.sources.columns import Columns, Row
 from vlp.data.sources.grids import Grid
 from vlp.data.sources.image_finder import ImageFinder
-from vlp.data.sources.records import Record, Rejected, Rows, Source, SourceOptions, tidy_captions
+from vlp.data.sources.records import (
+    Record,
+    Rejected,
+    Rows,
+    Source,
+    SourceOptions,
+    distinct_classes,
+    tidy_captions,
+)
 from vlp.errors import InputError, first_line
 
 NumberedRows = Iterator[tuple[int, Row | Unusable]]
@@ -136,7 +144,7 @@ def from_parquet(paths: list[Path]) -> Table:
     described = json.loads((schema.metadata or {}).get(b"huggingface", b"{}"))
     features = described.get("info", {}).get("features", {})
     class_names = {
-        name: feature["names"]
+        name: distinct_classes(feature["names"])
         for name, feature in features.items()
         if isinstance(feature, dict) and "names" in feature
     }

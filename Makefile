@@ -1,0 +1,50 @@
+VENV ?= .venv
+PYTHON ?= python3
+# Real data sets as .tar.gz files. Tests that need one skip where it is absent.
+DATA ?= ../shared/data
+
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.vlp-installed
+# With none of DeepSpeed's ops built, an install needs no compiler.
+PIP := DS_BUILD_OPS=0 $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test lint install reference
+
+demo: $(INSTALLED)
+	@$(BIN)/vlp demo
+
+test: $(INSTALLED)-dev $(VENV)/img2dataset/bin/img2dataset
+	VLP_TEST_DATA=$(DATA) $(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+lint: $(INSTALLED)-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+install: $(INSTALLED)
+
+reference: $(INSTALLED)
+	$(BIN)/python docs/make_reference.py > docs/reference.md.new && mv docs/reference.md.new docs/reference.md
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# An environment that another checkout installed into must point here again.
+ifneq ($(shell cat $(INSTALLED) 2>/dev/null),$(CURDIR))
+.PHONY: $(INSTALLED)
+endif
+
+$(INSTALLED): pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing into $(VENV); the first time, PyTorch takes a few minutes."
+	$(PIP) --editable .
+	@echo "$(CURDIR)" > $@
+
+$(INSTALLED)-dev: $(INSTALLED)
+	$(PIP) --editable ".[dev]"
+	@touch $@
+
+# The tests train on its real output. It needs an older webdataset, so it lives apart.
+$(VENV)/img2dataset/bin/img2dataset: | $(BIN)/python
+	$(BIN)/python -m venv $(VENV)/img2dataset
+	$(VENV)/img2dataset/bin/python -m pip install --quiet img2dataset==1.47.0

@@ -1,0 +1,67 @@
+"""What the scripts share: their command line, records, and building each split."""
+
+import argparse
+import io
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from vlp.cli.parsing import positive
+from vlp.cli.shards import build_text
+from vlp.data.shards.build import BuildOptions, build_shards
+from vlp.data.shards.encode import ImageOptions
+from vlp.data.sources import Record, Rejected, Source
+from vlp.data.sources.records import FileSlice
+from vlp.errors import InputError, VlpError
+
+Splits = Iterator[tuple[str, Source]]
+
+
+def parser(about: str | None, resizes: bool = True) -> argparse.ArgumentParser:
+    result = argparse.ArgumentParser(
+        description=about, formatter_class=argparse.RawTextHelpFormatter
+    )
+    result.add_argument("root", type=Path, help="the data set, unpacked as it is published")
+    result.add_argument("--out", type=Path, required=True, help="gets a folder for each split")
+    if resizes:
+        result.add_argument("--shortest-side", type=positive, metavar="PX", help="shrink images")
+    return result
+
+
+def run(arguments: argparse.ArgumentParser, splits: Callable[[argparse.Namespace], Splits]) -> None:
+    options = arguments.parse_args()
+    build = BuildOptions(ImageOptions(shortest_side=getattr(options, "shortest_side", None)))
+    try:
+        found = list(splits(options))
+        if not found:
+            raise InputError(f"{options.root} does not have the layout that --help shows.")
+        for name, source in found:
+            print(build_text(build_shards(source, options.out / name, build), options.out / name))
+    except FileNotFoundError as error:
+        print(f"{error.filename} is missing. --help shows the layout.", file=sys.stderr)
+        sys.exit(InputError.exit_code)
+    except VlpError as error:
+        print(error, file=sys.stderr)
+        sys.exit(error.exit_code)
+
+
+def file_record(
+    path: Path, label: str | None = None, masks: dict[str, Path] | None = None, **extras: Any
+) -> Record | Rejected:
+    """Each mask is stored unchanged, as the member `KEY.NAME.png`."""
+    files = {"image": path} | {f"{name}.png": mask for name, mask in (masks or {}).items()}
+    if missing := [kind for kind, file in files.items() if not file.is_file()]:
+        return Rejected(None, path.name, f"missing {missing[0].removesuffix('.png')}")
+    slices: dict[str, Any] = {k: FileSlice(str(f), 0, f.stat().st_size) for k, f in files.items()}
+    return Record(path.name, slices.pop("image"), label=label, extras=extras, members=slices)
+
+
+def pixel_record(name: str, pixels: np.ndarray, label: str | None) -> Record:
+    """From (height, width, 3) pixels, without loss. Equal images stay separate samples."""
+    png = io.BytesIO()
+    Image.fromarray(pixels).save(png, "PNG")
+    return Record(name, png.getvalue(), label=label, identity=name)

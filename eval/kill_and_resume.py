@@ -1,0 +1,101 @@
+"""Kill a run with SIGKILL again and again, and compare its end with that of an unbroken run.
+
+python eval/kill_and_resume.py SHARDS --out DIR [--kills 20] [--ranks 2] [key=value ...]
+
+Every second kill is timed to land while a checkpoint is being written. Exits 1 on any difference.
+"""
+
+import argparse
+import json
+import random
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("shards")
+    parser.add_argument("overrides", nargs="*")
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--recipe", default="tiny/superclass")
+    parser.add_argument("--kills", type=int, default=20)
+    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--ranks", type=int, default=1)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_intermixed_args()
+    unbroken, killed = options.out / "unbroken", options.out / "killed"
+    if unbroken.exists() or killed.exists():
+        parser.error(f"{options.out} holds an earlier trial; choose another --out")
+
+    def command(run_dir: Path) -> list[str]:
+        keys = [
+            f"data.train={options.shards}",
+            f"run_dir={run_dir}",
+            f"train.steps={options.steps}",
+        ]
+        keys += ["train.log_every=1", "train.checkpoint_every=3", *options.overrides]
+        return [*launcher(options.ranks), options.recipe, *keys]
+
+    subprocess.run(command(unbroken), check=True, stdout=sys.stderr)
+    generator, during_a_save = random.Random(options.seed), 0
+    moments = sorted(generator.sample(range(1, options.steps - 6), options.kills))
+    for number, step in enumerate(moments):
+        began = time.time()
+        with subprocess.Popen(command(killed), stdout=sys.stderr) as process:
+            wait_until(lambda: reached(killed, step, began), process)  # noqa: B023
+            job = [psutil.Process(process.pid), *psutil.Process(process.pid).children(True)]
+            if number % 2:
+                wait_until(lambda: is_saving(killed), process)
+            time.sleep(generator.uniform(0, 0.01 if number % 2 else 0.2))
+            for member in reversed(job):
+                with suppress(psutil.NoSuchProcess):
+                    member.kill()
+        during_a_save += is_saving(killed)
+    subprocess.run(command(killed), check=True, stdout=sys.stderr)
+
+    models = [(run / "model/model.safetensors").read_bytes() for run in (unbroken, killed)]
+    same = {"same_weights": models[0] == models[1], "same_log": log(unbroken) == log(killed)}
+    print(json.dumps({"kills": len(moments), "kills_during_a_save": during_a_save, **same}))
+    return 0 if all(same.values()) else 1
+
+
+def launcher(ranks: int) -> list[str]:
+    if ranks == 1:
+        return [sys.executable, "-m", "vlp.train"]
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        flags = [f"--num_accelerators={ranks}", f"--master_port={probe.getsockname()[1]}"]
+    return [str(Path(sys.executable).with_name("deepspeed")), *flags, "--module", "vlp.train"]
+
+
+def log(run_dir: Path) -> list[tuple[int, float]]:
+    lines = map(json.loads, (run_dir / "metrics.jsonl").read_text().split("\n")[:-1])
+    return [(line["step"], line["loss"]) for line in lines]
+
+
+def reached(run_dir: Path, step: int, began: float) -> bool:
+    """By the job that `began` then, and not by an earlier one."""
+    path = run_dir / "metrics.jsonl"
+    return path.exists() and path.stat().st_mtime > began and len(log(run_dir)) >= step
+
+
+def is_saving(run_dir: Path) -> bool:
+    return any(run_dir.glob("checkpoints/.step-*")) or any(run_dir.glob(".model.*"))
+
+
+def wait_until(condition: Callable[[], bool], process: subprocess.Popen[bytes]) -> None:
+    while not condition():
+        if process.poll() is not None:
+            sys.exit(f"The run ended by itself, with code {process.returncode}.")
+        time.sleep(0.002)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,76 @@
+"""The fused SuperClass head beside a dense one: forward and backward, in fp32, on a GPU if any."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from measure import Row, Settings, in_new_process, megabytes, race, reset_peak
+from torch import Tensor
+
+from vlp.losses.bag_softmax import SparseTargets, bag_softmax_loss
+from vlp.text.tokenizer import VOCABULARY_SIZE
+
+TOKENS_IN_A_CAPTION = 12
+
+
+def dense_loss(features: Tensor, weight: Tensor, bias: Tensor, sparse: SparseTargets) -> Tensor:
+    """Full logits against a batch x vocabulary target. Its weights come ready, as ours do."""
+    targets = features.new_zeros(len(features), len(weight))
+    targets[sparse.rows, sparse.columns] = sparse.weights
+    return F.cross_entropy(F.linear(features, weight, bias), targets, reduction="sum")
+
+
+def problem(batch: int, width: int) -> tuple[list[Tensor], SparseTargets]:
+    torch.manual_seed(0)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    weight = torch.randn(VOCABULARY_SIZE, width).mul_(width**-0.5)
+    inputs = [torch.randn(batch, width), weight, torch.zeros(VOCABULARY_SIZE)]
+    rows = torch.arange(batch).repeat_interleave(TOKENS_IN_A_CAPTION)
+    columns = torch.cat(
+        [torch.randperm(VOCABULARY_SIZE)[:TOKENS_IN_A_CAPTION].clone() for _ in range(batch)]
+    )
+    shares = torch.rand(batch, TOKENS_IN_A_CAPTION).softmax(1).flatten()
+    targets = SparseTargets(*(tensor.to(device) for tensor in (rows, columns, shares)))
+    return [tensor.to(device).requires_grad_() for tensor in inputs], targets
+
+
+def step(
+    loss_of: Callable[..., Tensor], inputs: list[Tensor], targets: SparseTargets
+) -> list[Tensor]:
+    loss = loss_of(*inputs, targets) / len(inputs[0])
+    gradients = torch.autograd.grad(loss, inputs)
+    loss.item()  # waits for a GPU
+    return [loss.detach(), *gradients]
+
+
+def speed(settings: Settings) -> list[Row]:
+    inputs, targets = problem(256, 128)
+    ours, peer = (
+        lambda: step(bag_softmax_loss, inputs, targets),
+        lambda: step(dense_loss, inputs, targets),
+    )
+    torch.testing.assert_close(ours(), peer(), rtol=1e-3, atol=1e-6)
+    return [race("head_small", "a dense head", 256, ours, peer, 5 if settings.quick else 25)]
+
+
+def _extra_megabytes(loss_of: Callable[..., Tensor]) -> float:
+    """The peak beyond inputs, weights and their gradients."""
+    step(loss_of, *problem(8, 8))  # the libraries' own buffers are not the head's
+    inputs, targets = problem(2048, 768)
+    gradients = sum(tensor.nbytes for tensor in inputs) / 1e6
+    if torch.cuda.is_available():
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated() / 1e6
+        step(loss_of, inputs, targets)
+        return torch.cuda.max_memory_allocated() / 1e6 - before - gradients
+    before = reset_peak()
+    step(loss_of, inputs, targets)
+    return megabytes("VmHWM") - before - gradients
+
+
+def memory(_: Settings) -> list[Row]:
+    ours, peer = (in_new_process(_extra_megabytes, each) for each in (bag_softmax_loss, dense_loss))
+    return [Row("head_memory", "a dense head", "MB", ours, peer)]
+
+
+ROWS = {"head_small": speed, "head_memory": memory}

@@ -1,0 +1,80 @@
+import os
+import tarfile
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from tests.support.data import captioned_shards
+from tests.support.running import train
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "gpu" in item.keywords and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_environment(tmp_path_factory):
+    """The user's cache stays untouched, and parallel tests do not fight over cores."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("VLP_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("OMP_NUM_THREADS", "1")
+        patch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
+        torch.set_num_threads(1)
+        yield
+
+
+@pytest.fixture
+def fresh_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLP_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture(scope="session")
+def shards(tmp_path_factory):
+    """90 drawn pictures with three captions each, in uneven shards. `train.csv` is beside them."""
+    return captioned_shards(tmp_path_factory.mktemp("data"), count=90, shard_samples=25)
+
+
+@pytest.fixture(scope="session")
+def tower(shards, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tower") / "run"
+    train("tiny/superclass", shards, folder, "train.steps=60")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def lit(shards, tower, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("lit") / "run"
+    train("tiny/lit", shards, folder, f"init_from={tower}")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def real_data(tmp_path_factory):
+    """Unpacks a data set by name, or skips the test."""
+
+    def unpack(name):
+        archive = Path(os.environ.get("VLP_TEST_DATA", "data"), f"{name}.tar.gz")
+        if not archive.exists():
+            pytest.skip(f"{archive} is absent; `make test DATA=DIR` names its folder")
+        root = tmp_path_factory.getbasetemp() / "real"
+        if not (root / name).exists():
+            with tarfile.open(archive) as packed:
+                packed.extractall(root, filter="data")
+        return root / name
+
+    return unpack

@@ -1,0 +1,96 @@
+import pickle
+from collections import Counter
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from vlp import draws
+from vlp.data.loader import Layout
+from vlp.data.order import Mixture
+
+SIZES = st.lists(st.integers(0, 12), min_size=1, max_size=40).filter(any)
+
+
+def places(order, positions):
+    return list(zip(*(part.tolist() for part in order.locate(np.asarray(positions))), strict=True))
+
+
+def every_sample(sizes):
+    return [(shard, row) for shard, size in enumerate(sizes) for row in range(size)]
+
+
+@given(SIZES, st.integers(0, 9), st.integers(1, 5), st.integers(2, 20))
+def test_each_epoch_holds_each_sample_once(sizes, seed, lanes, open_shards):
+    order, total = Mixture([sizes], seed, lanes=lanes, open_shards=open_shards), sum(sizes)
+    for epoch in (0, 1, 10**9):
+        assert sorted(places(order, range(epoch * total, (epoch + 1) * total))) == every_sample(
+            sizes
+        )
+
+
+@given(SIZES, st.integers(1, 40), st.data())
+def test_no_layout_or_stop_loses_or_repeats_a_sample(sizes, batch, data):
+    """After each stop a new job, with other ranks, micro-batches and workers, seeks its place."""
+    total = sum(sizes)
+    steps = -(-2 * total // batch)
+    stops = sorted(data.draw(st.sets(st.integers(1, steps), max_size=3)) | {steps})
+    met = {}
+    for start, stop in zip([0, *stops], stops, strict=False):
+        world, workers = data.draw(st.integers(1, min(batch, 5))), data.draw(st.integers(1, 3))
+        micro = data.draw(st.none() | st.integers(1, batch))
+        for rank in range(world):
+            layout, order = Layout(batch, world, rank, micro), Mixture([sizes], 7, open_shards=4)
+            copies = [pickle.loads(pickle.dumps(order)) for _ in range(workers)]
+            for number in range(start * layout.real_passes, stop * layout.real_passes):
+                (step, index), own = divmod(number, layout.real_passes), copies[number % workers]
+                positions = layout.micro_batch(own.batch(step, batch), index)
+                assert 0 < len(positions) <= (micro or batch)
+                assert met.keys().isdisjoint(positions.tolist())
+                met |= zip(positions.tolist(), places(own, positions), strict=True)
+    stream = [met[position] for position in range(steps * batch)]
+    assert stream == places(Mixture([sizes], 7, open_shards=4), range(steps * batch))
+    assert sorted(stream[:total]) == sorted(stream[total : 2 * total]) == every_sample(sizes)
+
+
+def test_batches_mix_many_shards_and_epochs_and_seeds_differ():
+    order, other = (Mixture([[500] * 200], seed) for seed in (0, 1))
+    for step in (0, 150, 389):
+        assert len({shard for shard, _ in places(order, order.batch(step, 256))}) >= 45
+    first = set(places(order, range(1000)))
+    assert len(first & set(places(order, range(100_000, 101_000)))) < 100
+    assert len(first & set(places(other, range(1000)))) < 100
+
+
+def test_machines_that_keep_to_their_lanes_share_few_shards():
+    order, needed = Mixture([[64] * 128], 0), [set() for _ in range(4)]
+    for step in range(128):
+        for rank, shards in enumerate(needed):
+            own = order.batch(step, 64)[Layout(64, 4, rank).own]
+            assert set(order.locate(own)[0]) <= set(order.shards_near(own))
+            shards.update(order.locate(own)[0])
+    assert sum(map(len, needed)) <= 1.2 * 128
+
+
+def test_sources_take_their_weights_share_and_keep_their_own_epochs():
+    stream = places(Mixture([[5, 5], [30]], 0, weights=[3, 1]), range(120))
+    for start in range(0, 120, 8):
+        assert sum(shard == 2 for shard, _ in stream[start : start + 8]) == 2
+    counts = Counter(stream)
+    assert {counts[place] for place in every_sample([5, 5])} == {9}
+    assert {counts[2, row] for row in range(30)} == {1}
+
+
+def test_a_rank_seeks_in_a_billion_samples():
+    order = Mixture([[10_000] * 128_000], 0, lanes=64)
+    own = order.batch(70_000, 16_384)[Layout(16_384, 1024, 1000).own]
+    assert len(set(places(order, own))) == 16
+    assert len(order.shards_near(own)) <= 3
+
+
+def test_draws_are_uniform_and_are_splitmix64():
+    numbers = draws.uniform(draws.key(0, "test"), np.arange(20_000), 3)
+    assert np.abs(np.histogram(numbers, 10, (0, 1))[0] / 6000 - 1).max() < 0.05
+    assert np.abs(np.corrcoef(numbers.T) - np.eye(3)).max() < 0.03
+    # SplitMix64's first output from state 0. A change here would change every stored run.
+    assert draws.uniform(0, [0])[0, 0] == (0xE220A8397B1DCDAF >> 11) / 2**53

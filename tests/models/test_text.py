@@ -1,0 +1,45 @@
+import torch
+from open_clip import SimpleTokenizer
+from open_clip.transformer import TextTransformer
+from torch.utils.flop_counter import FlopCounterMode
+
+from vlp.models.text import TextEncoder, TextSettings
+from vlp.text.tokens import TextForm
+
+SETTINGS = TextSettings(width=32, heads=4, layers=3)
+TEXTS = ["a dog runs on the grass", "", "!$ cat", "one two three", "long " * 100, "a red cube"]
+
+
+def test_packed_captions_give_open_clips_padded_outputs_and_gradients():
+    torch.manual_seed(0)
+    ours = TextEncoder(SETTINGS, embed_dim=16).double()
+    peer = TextTransformer(width=32, heads=4, layers=3, output_dim=16).double()
+    peer.load_state_dict(ours.state_dict())
+    found, expected = ours(TextForm("sequence")(TEXTS)), peer(SimpleTokenizer()(TEXTS))
+    torch.testing.assert_close(found, expected)
+    probe = torch.randn_like(found)
+    for output in (found, expected):
+        (output * probe).sum().backward()
+    gradients = [{name: p.grad for name, p in each.named_parameters()} for each in (ours, peer)]
+    torch.testing.assert_close(*gradients)
+
+
+def test_a_long_caption_adds_no_work_to_the_short_ones():
+    encoder = TextEncoder(SETTINGS, embed_dim=16)
+
+    def work(texts):
+        with FlopCounterMode(display=False) as counter:
+            encoder(TextForm("sequence")(texts))
+        return counter.get_total_flops()
+
+    assert work(TEXTS) == sum(work([text]) for text in TEXTS) > 0
+
+
+def test_tokens_outside_a_cut_vocabulary_share_one_embedding():
+    form = TextForm("sequence")
+    known = form(["a dog"]).ids.unique()
+    encoder = TextEncoder(SETTINGS, embed_dim=16, rows=len(known))
+    encoder.vocabulary.choose(known)
+    dog, cat, cow = encoder(form(["a dog", "a cat", "a cow"]))
+    torch.testing.assert_close(cat, cow)
+    assert not torch.allclose(dog, cat, atol=1e-3)

@@ -1,0 +1,62 @@
+"""Objectives that use the hooks of the loop which the built-in ones leave alone."""
+
+import torch
+from torch import nn
+
+from vlp.data.stream import Inputs
+from vlp.models.network import Network
+from vlp.objectives.base import Objective, ObjectiveSettings, Output, Term
+
+
+class EveryHookSettings(ObjectiveSettings):
+    poisoned_steps: list[int] = []  # noqa: RUF012
+    poison: str = "loss"
+
+
+class EveryHook(Objective):
+    """A term over some samples only, a coupled term with parameters and a BatchNorm of its own,
+    per-tensor clipping, a teacher, a centre, and an edit of a trained weight."""
+
+    Settings = EveryHookSettings
+    needs_captions = False
+
+    def __init__(self, settings, context):
+        super().__init__(settings, context)
+        self.settings = settings
+        self.network = Network(context.image_encoder())
+        width = self.network.image.width
+        self.inputs = Inputs((context.corpus.settings.training_view(self.network.spec.image.size),))
+        self.student = nn.Linear(width, 5)
+        self.teacher = nn.Linear(width, 5).requires_grad_(False)
+        self.projector = nn.Sequential(nn.Linear(width, 7, bias=False), nn.BatchNorm1d(7))
+        self.register_buffer("centre", torch.zeros(5))
+
+    def before_step(self, batches, step):
+        # The step's last position is in one micro-batch of one rank.
+        poisoned = step.number in self.settings.poisoned_steps
+        self.poisoned_position = step.number * step.batch_size - 1 if poisoned else -1
+
+    def forward(self, batch):
+        features = self.network.image(batch.views[0])
+        target = self.teacher(features.detach())
+        chosen = torch.from_numpy(batch.positions % 3 == 0).to(features.device)
+        errors = ((self.student(features) - target + self.centre).square().sum(1) * chosen).sum()
+        if self.poisoned_position in batch.positions:
+            # The root of 0 is finite, and its gradient is not.
+            bad = errors * torch.nan if self.settings.poison == "loss" else (errors * 0).sqrt()
+            errors = errors + bad
+        statistics = {"centre": Term(target.sum(0), len(batch))}
+        return Output({"some": Term(errors, chosen.sum())}, {"all": features}, statistics)
+
+    def batch_loss(self, features, own):
+        z = self.projector(features["all"])
+        return {"spread": Term((z[own] @ z.T / 7).logsumexp(1).sum(), len(z[own]))}
+
+    def before_update(self, norms, step):
+        return {name: 0.5 / norm for name, norm in norms.items() if norm > 0.5}
+
+    def after_step(self, step, statistics, edit):
+        self.centre.lerp_(statistics["centre"], 0.1)
+        with edit([self.teacher.weight, self.student.weight]):
+            self.teacher.weight.lerp_(self.student.weight, 0.1)
+            self.student.weight.clamp_(-0.1, 0.1)

@@ -1,0 +1,83 @@
+"""Servers on loopback that the tests start and stop."""
+
+import re
+import threading
+import time
+import urllib.request
+from collections import Counter
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from subprocess import DEVNULL
+
+from tests.support.running import BIN, free_port, started
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def do_HEAD(self):
+        self._answer(body=False)
+
+    def do_GET(self):
+        self._answer(body=True)
+
+    def _answer(self, body):
+        server, name = self.server, self.path.lstrip("/").partition("?")[0]
+        server.requests[name] += 1
+        path = server.root / name
+        if server.requests[name] <= server.busy_answers or not path.is_file():
+            return self.send_error(503 if path.is_file() else 404)
+        data = path.read_bytes()
+        asked = server.ranges and re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
+        self.send_response(206 if asked else 200)
+        if asked:
+            start, stop = int(asked[1]), int(asked[2] or len(data) - 1) + 1
+            self.send_header("Content-Range", f"bytes {start}-{stop - 1}/{len(data)}")
+            data = data[start:stop]
+        self.send_header("Content-Length", str(len(data)))
+        self.send_header("ETag", f'"{path.stat().st_mtime_ns}"')
+        self.end_headers()
+        if body:
+            part = data[: server.drop_after] if name.endswith(".tar") else data
+            server.sent[name] += len(part)
+            self.wfile.write(part)
+
+
+@contextmanager
+def http_server(root, drop_after=None, busy_answers=0, ranges=True):
+    """Serves `root`. It drops a shard's connection after `drop_after` bytes, and answers each
+    file's first `busy_answers` requests with 503."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
+        server.root, server.drop_after = root, drop_after
+        server.busy_answers, server.ranges = busy_answers, ranges
+        server.requests, server.sent = Counter(), Counter()
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.02}).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
+
+
+@contextmanager
+def s3_server(log):
+    """moto's S3 server. Yields the environment that points clients at it; it logs to `log`."""
+    port = free_port()
+    url = f"http://127.0.0.1:{port}"
+    command = [BIN / "moto_server", "-H", "127.0.0.1", "-p", port]
+    with log.open("w") as file, started(command, stdout=DEVNULL, stderr=file) as process:
+        while True:
+            try:
+                urllib.request.urlopen(urllib.request.Request(f"{url}/bucket", method="PUT"))
+                break
+            except OSError:
+                assert process.poll() is None
+                time.sleep(0.2)
+        yield {
+            "AWS_ENDPOINT_URL": url,
+            "AWS_ACCESS_KEY_ID": "test",
+            "AWS_SECRET_ACCESS_KEY": "test",
+            "AWS_DEFAULT_REGION": "us-east-1",
+            "AWS_EC2_METADATA_DISABLED": "true",
+        }

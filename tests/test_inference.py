@@ -1,0 +1,83 @@
+import json
+import shutil
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from PIL import Image
+
+import vlp
+from tests.support.running import run, train, weights
+from vlp.text import tokenizer
+
+
+@pytest.fixture
+def paths(shards):
+    return sorted((shards.parent / "images").iterdir())[:70]
+
+
+def test_a_model_folder_alone_gives_float32_rows(lit, paths, tmp_path):
+    model = vlp.load(shutil.copytree(lit / "model", tmp_path / "moved"))
+    images, texts = model.encode_images(paths), model.encode_texts(["a red ring", "", "x " * 99])
+    assert (images.shape, texts.shape) == ((70, 32), (3, 32))
+    assert images.dtype == texts.dtype == torch.float32
+    assert not images.requires_grad
+    torch.testing.assert_close(torch.cat([images, texts]).norm(dim=1), torch.ones(73))
+    torch.testing.assert_close(model.encode_images([Image.open(p) for p in paths]), images)
+    torch.testing.assert_close(model.encode_images(str(paths[3])), images[3:4])
+    torch.testing.assert_close(model.score(paths, "a red ring"), images @ texts[:1].T)
+    assert model.encode_images([]).shape == model.encode_texts([]).shape == (0, 32)
+
+
+@pytest.mark.parametrize("vocabulary", ["full", "seen"])
+def test_the_heads_score_is_the_published_formula(vocabulary, shards, paths, tmp_path):
+    overrides = ["train.steps=3", f"objective.vocabulary={vocabulary}", "objective.prior_bias=true"]
+    train("tiny/superclass", shards, tmp_path, *overrides)
+    model, stored = vlp.load(tmp_path), {k: v.double() for k, v in weights(tmp_path).items()}
+    texts = ["a red star", "blue blue circle zebra", "dark picture"]
+
+    x = F.layer_norm(
+        model.encode_images(paths).double(),
+        [64],
+        stored["head.norm.weight"],
+        stored["head.norm.bias"],
+    )
+    log_p = (x @ stored["head.weight"].T + stored["head.bias"]).log_softmax(1)
+    column = {int(t): c for c, t in enumerate(stored.get("head.vocabulary.ids", range(49_408)))}
+    frequency = stored["head.idf.frequency"]
+    idf = ((stored["head.idf.captions"] + 1) / (frequency + 1)).log()
+    prior = frequency * idf / (frequency * idf).sum()
+    expected = torch.zeros(len(paths), 3, dtype=torch.float64)
+    for index, ids in enumerate(tokenizer.encode(texts)):
+        seen = [token for token in set(ids) if frequency[token] > 0 and idf[token] > 0]
+        for token in seen:
+            share = idf[token] / idf[seen].sum()
+            expected[:, index] += share * (log_p[:, column[token]] - prior[token].log())
+    torch.testing.assert_close(model.score(paths, texts).double(), expected, atol=1e-4, rtol=0)
+    with pytest.raises(vlp.InputError, match="no text encoder"):
+        model.encode_texts(texts)
+
+
+def test_a_bad_image_is_named(tower, tmp_path):
+    (tmp_path / "note.jpg").write_text("not a picture")
+    with pytest.raises(vlp.InputError, match=r"note\.jpg cannot be used"):
+        vlp.load(tower).encode_images([tmp_path / "note.jpg"])
+
+
+def test_a_damaged_or_newer_model_is_refused(tower, tmp_path):
+    folder = shutil.copytree(tower / "model", tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    for changed, cause in [({"version": 99}, "Upgrade vlp"), ({"head": None}, "left over: head")]:
+        (folder / "config.json").write_text(json.dumps(config | changed))
+        with pytest.raises(vlp.InputError, match=cause):
+            vlp.load(folder)
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "model.safetensors").write_bytes(b"cut")
+    with pytest.raises(vlp.InputError, match="damaged"):
+        vlp.load(folder)
+
+
+def test_inference_does_not_import_deepspeed(lit):
+    code = f"import sys, vlp; vlp.load({str(lit)!r}).encode_texts('a'); print('deepspeed' in sys.modules)"
+    assert run([sys.executable, "-c", code]).stdout == "False\n"

@@ -1,0 +1,400 @@
+"""A run in one process: its folder, what it refuses, and its options."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.support.data import pairs, tree, write, write_tar
+from tests.support.many_runs import train_until
+from tests.support.running import (
+    assert_close_losses,
+    assert_identical,
+    logged,
+    losses,
+    refused,
+    train,
+    train_words,
+    vlp,
+    weights,
+)
+from vlp.errors import VlpError
+from vlp.text import tokenizer
+from vlp.train import memory, setup
+from vlp.train.optimizers import LossScale
+
+EVERY_HOOK = "objective.name=tests.support.objectives:EveryHook"
+BATCH_NORM = [
+    "model.image=timm:resnet10t",
+    "model.image.args={channels: [8, 8, 8, 8], stem_width: 8}",
+]
+SHORT = [
+    "train.steps=8",
+    "train.batch_size=8",
+    "train.checkpoint_every=2",
+    "objective.vocabulary=seen",
+]
+
+
+@pytest.fixture
+def short(shards, tmp_path):
+    def words(name, *overrides):
+        return train_words("tiny/superclass", shards, tmp_path / name, *SHORT, *overrides)
+
+    return words
+
+
+@pytest.fixture(scope="module")
+def reference(shards, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("reference") / "run"
+    train("tiny/superclass", shards, folder, *SHORT)
+    return folder
+
+
+def test_the_run_folder(reference, tower):
+    assert {path.name for path in reference.iterdir()} == {
+        "config.yaml",
+        "metrics.jsonl",
+        "checkpoints",
+        "model",
+    }
+    assert sorted(path.name for path in (reference / "checkpoints").iterdir()) == [
+        "step-00000006",
+        "step-00000008",
+    ]
+    assert [step for step, _ in losses(reference)] == list(range(1, 9))
+    assert losses(tower)[-1][1] < losses(tower)[0][1] / 3
+
+
+def test_a_cut_head_starts_at_the_prior_of_the_tokens_that_occur(tmp_path):
+    captions = ["dog", "dog cat", "dog cat cow", "pig"]
+    members = [m for n, text in enumerate(captions) for m in (pairs([n])[0], (f"{n}.txt", text))]
+    switches = ["objective.vocabulary=seen", "objective.prior_bias=true", "optimizer.lr=1e-9"]
+    train(
+        "tiny/superclass",
+        write_tar(tmp_path / "a.tar", members),
+        tmp_path / "run",
+        "train.steps=1",
+        *switches,
+    )
+    stored = weights(tmp_path / "run")
+    names = [tokenizer.decode([token]) for token in stored["head.vocabulary.ids"].tolist()]
+    frequency = torch.tensor([{"dog": 3, "cat": 2, "cow": 1, "pig": 1}[name] for name in names])
+    mass = frequency * (5 / (frequency + 1)).log()
+    torch.testing.assert_close(stored["head.bias"].softmax(0), mass / mass.sum())
+
+
+@pytest.mark.parametrize(
+    ("override", "cause"),
+    [
+        ("optimizer.lr=0.1", "optimizer.lr was 0.002, now 0.1"),
+        ("train.seed=1", "train.seed was 0, now 1"),
+        ("objective.name=lit", 'objective.name was "superclass", now "lit"'),
+        ("engine.precision=bf16", "engine.precision"),
+        ("train.steps=9", "train.lengthen=true"),
+        ("train.steps=7", "a run of 8 steps"),
+    ],
+)
+def test_another_recipe_is_refused_and_nothing_is_overwritten(reference, shards, override, cause):
+    before = tree(reference)
+    words = train_words("tiny/superclass", shards, reference, *SHORT, override)
+    assert cause in refused("train", *words)
+    assert tree(reference) == before
+
+
+def test_shards_may_move_but_not_change(short, shards, reference, tmp_path):
+    train_until([*short("run"), "stop_at=4"])
+    moved = shutil.copytree(shards, tmp_path / "moved")
+    other = shutil.copytree(shards, tmp_path / "other", ignore=shutil.ignore_patterns("vlp-*"))
+    shutil.copy(other / "shard-000000.tar", other / "shard-000001.tar")
+    assert "changed: shard-000001.tar" in refused("train", *short("run", f"data.train={other}"))
+    vlp("train", *short("run", f"data.train={moved}", "train.keep_checkpoints=5"))
+    assert_identical(tmp_path / "run", reference)
+
+
+def test_a_finished_run_stays_and_can_be_lengthened(short, reference, tmp_path):
+    run_dir = shutil.copytree(reference, tmp_path / "run")
+    shutil.rmtree(run_dir / "model")
+    assert vlp("train", *short("run"))["steps"] == 8
+    assert_identical(run_dir, reference)
+    vlp("train", *short("run", "train.steps=12", "train.lengthen=true"))
+    assert losses(run_dir)[:8] == losses(reference)
+    assert len(losses(run_dir)) == 12
+
+
+@pytest.mark.parametrize("file", ["weights.safetensors", "optimizer.safetensors", "state.json"])
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(
+    short, reference, tmp_path, file, capsys
+):
+    run_dir = shutil.copytree(reference, tmp_path / "run")
+    path = run_dir / "checkpoints/step-00000008" / file
+    data = path.read_bytes()
+    path.write_bytes(
+        data.replace(b'"updates": 8', b'"updates": 7') if file == "state.json" else data[:-1] + b"!"
+    )
+    with (run_dir / "metrics.jsonl").open("a") as metrics:
+        metrics.write('{"step": 9, "lo')
+    vlp("train", *short("run"))
+    assert "step-00000008 is damaged" in capsys.readouterr().err
+    assert_identical(run_dir, reference)
+
+
+def test_with_no_whole_checkpoint_the_run_does_not_start_over_unasked(short, reference, tmp_path):
+    for state in shutil.copytree(reference, tmp_path / "run").glob("checkpoints/*/state.json"):
+        state.unlink()
+    assert "Every checkpoint" in refused("train", *short("run"))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "cause"),
+    [
+        (["data.train=nowhere"], "nowhere does not exist"),
+        (["data.train=null"], "data.train=SHARDS"),
+        (["run_dir=null"], "run_dir=FOLDER"),
+        (["objective.name=lit"], "init_from"),
+        (["engine.precision=fp16"], "CUDA"),
+        (["optimizer.name=lars", "engine.zero_stage=1"], "tensor by tensor"),
+        (["engine.name=torch", "engine.zero_stage=1"], "without ZeRO"),
+        (["eval.data=nowhere"], "nowhere does not exist"),
+    ],
+)
+def test_bad_input_is_refused_before_anything_is_written(short, tmp_path, overrides, cause):
+    assert cause in refused("train", *short("run", *overrides))
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_folder_that_is_no_run_is_left_alone(short, tmp_path):
+    write(tmp_path / "a/config.yaml", "mine: true\n")
+    write(tmp_path / "b/model/mine.bin", "x")
+    before = tree(tmp_path)
+    assert all("another run_dir" in refused("train", *short(name)) for name in "ab")
+    assert tree(tmp_path) == before
+
+
+@pytest.mark.parametrize("poison", ["loss", "gradient"])
+def test_a_non_finite_step_is_skipped_and_changes_nothing(shards, tmp_path, poison):
+    every = ["train.steps=4", "train.checkpoint_every=1", "train.keep_checkpoints=4"]
+    poisoned = [EVERY_HOOK, "objective.poisoned_steps=[3]", f"objective.poison={poison}"]
+    assert (
+        train("tiny/superclass", shards, tmp_path, *every, *poisoned, *BATCH_NORM)["skipped"] == 1
+    )
+    assert [line.get("skipped") for line in logged(tmp_path)] == [None, None, True, None]
+    for file in ("weights", "optimizer"):
+        two, three, four = (
+            load_file(tmp_path / f"checkpoints/step-0000000{n}/{file}.safetensors")
+            for n in (2, 3, 4)
+        )
+        torch.testing.assert_close(three, two, rtol=0, atol=0)
+        assert all(tensor.isfinite().all() for tensor in four.values())
+        assert not all(torch.equal(four[name], two[name]) for name in two)
+
+
+def test_several_non_finite_steps_in_a_row_stop_the_run(shards, tmp_path):
+    with pytest.raises(VlpError, match="not finite for 5 steps in a row, up to step 8"):
+        train(
+            "tiny/superclass",
+            shards,
+            tmp_path,
+            EVERY_HOOK,
+            "objective.poisoned_steps=[2,4,5,6,7,8]",
+        )
+
+
+def test_batch_norm_statistics_move_once_for_each_micro_batch(shards, tmp_path, capsys):
+    train(
+        "tiny/superclass",
+        shards,
+        tmp_path,
+        EVERY_HOOK,
+        *BATCH_NORM,
+        "train.steps=3",
+        "train.micro_batch_size=16",
+        "train.activation_checkpointing=true",
+    )
+    assert "BatchNorm takes its statistics from each" in capsys.readouterr().err
+    assert {v.item() for k, v in weights(tmp_path).items() if "num_batches_tracked" in k} == {6}
+
+
+def test_dropout_repeats_on_replay_and_after_a_resume(shards, tower, tmp_path, monkeypatch):
+    from vlp.objectives.lit import Lit
+
+    seen, forward = {}, Lit.forward
+
+    def watching(objective, batch):
+        output = forward(objective, batch)
+        seen.setdefault(batch.positions[0], []).append(output.features["texts"].detach())
+        return output
+
+    monkeypatch.setattr(Lit, "forward", watching)
+    overrides = [
+        f"init_from={tower}",
+        "model.text.dropout=0.3",
+        "train.steps=6",
+        "train.micro_batch_size=16",
+    ]
+    train("tiny/lit", shards, tmp_path / "a", *overrides)
+    torch.testing.assert_close(*seen[16])
+    train_until([*train_words("tiny/lit", shards, tmp_path / "b", *overrides), "stop_at=3"])
+    train("tiny/lit", shards, tmp_path / "b", *overrides)
+    assert_identical(tmp_path / "a", tmp_path / "b")
+
+
+def test_clipping_scales_the_whole_gradient_to_its_limit(short, tmp_path):
+    vlp(
+        "train",
+        *short(
+            "run",
+            "train.steps=1",
+            "optimizer.name=sgd",
+            "optimizer.weight_decay=0",
+            "optimizer.clip_norm=0.25",
+        ),
+    )
+    momentum = load_file(tmp_path / "run/checkpoints/step-00000001/optimizer.safetensors")
+    assert logged(tmp_path / "run")[0]["grad_norm"] > 1
+    assert torch.cat([t.flatten() for t in momentum.values()]).norm() == pytest.approx(
+        0.25, rel=1e-4
+    )
+
+
+def test_a_loss_scale_is_undone_survives_a_resume_and_falls_on_overflow(
+    short, reference, tmp_path, monkeypatch
+):
+    """fp16's scaling, driven in fp32, where a power of two changes no bit."""
+    monkeypatch.setattr(setup, "LossScale", lambda *_, **__: LossScale(2.0**16, dynamic=True))
+    train_until([*short("a", "train.micro_batch_size=8"), "stop_at=3"])
+    monkeypatch.setattr(setup, "LossScale", lambda *_, **__: LossScale(2.0**134, dynamic=True))
+    vlp("train", *short("a"))
+    assert_identical(tmp_path / "a", reference)
+    assert logged(tmp_path / "a")[-1]["loss_scale"] == 2**16
+    assert vlp("train", *short("b", "train.steps=30"))["skipped"] in range(7, 30)
+
+
+def test_bf16_ends_within_two_percent_of_fp32(shards, tmp_path):
+    ends = []
+    for precision in ("fp32", "bf16"):
+        sizes = ["train.steps=200", "train.batch_size=8", "objective.vocabulary=seen"]
+        train(
+            "tiny/superclass", shards, tmp_path / precision, *sizes, f"engine.precision={precision}"
+        )
+        ends.append(losses(tmp_path / precision)[-1][1])
+    assert ends[0] != ends[1] == pytest.approx(ends[0], rel=0.02)
+    assert weights(tmp_path / "bf16")["head.weight"].dtype == torch.float32
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize("stage", [0, 2, 3])
+def test_a_gpu_follows_the_cpus_losses(short, reference, tmp_path, precision, stage):
+    from tests.support.running import VLP, run
+
+    run(
+        [
+            *VLP,
+            "train",
+            *short(
+                "run",
+                "engine.device=cuda",
+                f"engine.precision={precision}",
+                f"engine.zero_stage={stage}",
+            ),
+        ]
+    )
+    assert losses(tmp_path / "run")[0][1] == pytest.approx(losses(reference)[0][1], rel=0.02)
+    assert losses(tmp_path / "run")[-1][1] < losses(tmp_path / "run")[0][1]
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_users_deepspeed_json_is_merged(short, tmp_path, stage):
+    zero = {"reduce_bucket_size": 5000, "offload_optimizer": {"device": "cpu"}}
+    path = write(tmp_path / "ds.json", json.dumps({"zero_optimization": zero}))
+    clipped = "optimizer.clip_norm=0.5"
+    merged = short(
+        "run",
+        clipped,
+        f"engine.deepspeed={path}",
+        f"engine.zero_stage={stage}",
+        "train.micro_batch_size=3",
+    )
+    train_until([*merged, "stop_at=4"])
+    vlp("train", *merged)
+    vlp("train", *short("plain", clipped))
+    assert_close_losses(tmp_path / "run", tmp_path / "plain")
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ({"bf16": {"enabled": True}}, "use engine.precision"),
+        ({"train_batch_size": 4}, "use train.batch_size"),
+        ({"zero_optimization": {"stage": 3}}, "engine.zero_stage=3"),
+        ({"zero_optimization": {"no_such_key": 1}}, "no_such_key"),
+    ],
+)
+def test_a_clash_with_the_recipe_is_an_error(short, tmp_path, config, cause):
+    path = write(tmp_path / "ds.json", json.dumps(config))
+    assert cause in refused(
+        "train", *short("run", f"engine.deepspeed={path}", "engine.zero_stage=1")
+    )
+
+
+def test_evaluation_during_training_changes_nothing(short, shards, reference, tmp_path):
+    found = vlp("train", *short("run", f"eval.data={shards}", "eval.every=3"))
+    assert_identical(tmp_path / "run", reference)
+    assert [
+        line["step"] for line in logged(tmp_path / "run") if "eval/text_to_image_r1" in line
+    ] == [3, 6, 8]
+    assert (
+        found["metrics"]
+        == vlp("eval", "retrieval", tmp_path / "run", shards, "--device", "cpu")["metrics"]
+    )
+
+
+def test_checkpoints_by_the_clock(short, tmp_path):
+    timed = [
+        "train.checkpoint_every=null",
+        "train.checkpoint_minutes=1e-9",
+        "train.keep_checkpoints=99",
+    ]
+    vlp("train", *short("run", *timed))
+    assert len(list((tmp_path / "run/checkpoints").iterdir())) == 8
+
+
+def test_dashboards_get_the_logged_losses(short, tmp_path, monkeypatch):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    for name, value in {
+        "MODE": "offline",
+        "ERROR_REPORTING": "false",
+        "CACHE_DIR": tmp_path,
+    }.items():
+        monkeypatch.setenv(f"WANDB_{name}", str(value))
+    vlp("train", *short("run", "log.tensorboard=true", "log.wandb=test"))
+    events = EventAccumulator(str(tmp_path / "run/tensorboard")).Reload().Scalars("loss")
+    assert [(event.step, event.value) for event in events] == losses(tmp_path / "run")
+    (record,) = (tmp_path / "run/wandb").glob("offline-run-*/*.wandb")
+    assert repr(losses(tmp_path / "run")[-1][1]).encode() in record.read_bytes()
+
+
+def test_a_dry_run_takes_the_first_step_and_writes_nothing(short, reference, tmp_path):
+    found = vlp("train", *short("run"), "--dry-run")
+    assert found["loss"] == losses(reference)[0][1]
+    assert found["estimated_memory_bytes"] > 16 * found["parameters"]
+    assert found["estimated_seconds"] == pytest.approx(8 * found["seconds_per_step"])
+    assert not (tmp_path / "run").exists()
+
+
+def test_auto_finds_a_micro_batch_that_fits(short, reference, tmp_path, monkeypatch):
+    three = vlp("train", *short("run", "train.micro_batch_size=3"), "--dry-run")
+    spare = int(three["estimated_memory_bytes"] / 0.85) - 4 * three["parameters"] + 100
+    monkeypatch.setattr(memory, "_free_bytes", lambda _: spare)
+    assert (
+        vlp("train", *short("run", "train.micro_batch_size=auto"), "--dry-run")["micro_batch_size"]
+        == 3
+    )
+    vlp("train", *short("run", "train.micro_batch_size=auto"))
+    assert_close_losses(tmp_path / "run", reference)
+    monkeypatch.setattr(memory, "_free_bytes", lambda _: 0)
+    assert "One sample needs" in refused("train", *short("other", "train.micro_batch_size=auto"))
