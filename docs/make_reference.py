@@ -18,7 +18,8 @@ def commands(parser: argparse.ArgumentParser) -> Iterator[str]:
         for child in group.choices.values():
             yield from commands(child)
     if not groups:
-        yield f"\n### `{parser.prog}`\n\n{parser.description}\n\n| argument | meaning |\n| --- | --- |"
+        yield f"\n### `{parser.prog}`\n\n{parser.description}\n"
+        yield "| argument | meaning |\n| --- | --- |"
         for action in parser._actions:
             if action.dest not in ("help", "json") and action.help != argparse.SUPPRESS:
                 spelled = " ".join([*action.option_strings[:1], str(action.metavar or "")]).strip()

@@ -2,6 +2,10 @@ import os
 import tarfile
 from pathlib import Path
 
+# Set before torch loads: parallel tests must not fight over cores, and a result repeats bit for
+# bit only in processes that have the same number of threads.
+os.environ["OMP_NUM_THREADS"] = "1"
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -28,12 +32,10 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session", autouse=True)
 def own_environment(tmp_path_factory):
-    """The user's cache stays untouched, and parallel tests do not fight over cores."""
+    """The user's cache stays untouched."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("VLP_CACHE", str(tmp_path_factory.mktemp("cache")))
-        patch.setenv("OMP_NUM_THREADS", "1")
         patch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
-        torch.set_num_threads(1)
         yield
 
 

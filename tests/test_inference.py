@@ -79,5 +79,6 @@ def test_a_damaged_or_newer_model_is_refused(tower, tmp_path):
 
 
 def test_inference_does_not_import_deepspeed(lit):
-    code = f"import sys, vlp; vlp.load({str(lit)!r}).encode_texts('a'); print('deepspeed' in sys.modules)"
+    use = f"import sys, vlp; vlp.load({str(lit)!r}).encode_texts('a')"
+    code = f"{use}; print('deepspeed' in sys.modules)"
     assert run([sys.executable, "-c", code]).stdout == "False\n"

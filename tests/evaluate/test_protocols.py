@@ -1,16 +1,19 @@
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
-from open_clip import OPENAI_IMAGENET_TEMPLATES, SimpleTokenizer, build_zero_shot_classifier
+from open_clip import (
+    OPENAI_IMAGENET_TEMPLATES,
+    CustomTextCLIP,
+    SimpleTokenizer,
+    build_zero_shot_classifier,
+)
 
 import vlp as library
 from tests.support.data import class_folders, write
 from tests.support.running import refused, vlp
 from vlp.evaluate import fewshot, retrieval, zeroshot
-from vlp.text.tokens import Tokens
 
 PAIRS = [("red", "star"), ("blue", "circle"), ("green", "cross")]
 
@@ -68,16 +71,13 @@ def test_the_ridge_probe_solves_its_least_squares_problem(width):
 def test_zeroshot_agrees_with_open_clips_classifier(lit, classes):
     model = library.load(lit, "cpu")
 
-    class Peer:
-        def encode_text(self, padded, normalize):
-            rows = [row[: row.argmax() + 1].tolist() for row in padded]
-            return F.normalize(model.network.joint.text(Tokens.pack(rows)), dim=1)
+    text = {"width": 32, "heads": 2, "layers": 2}
+    peer = CustomTextCLIP(32, {"layers": 1, "width": 64, "image_size": 16}, text).eval()
+    peer.text.load_state_dict(model.network.joint.text.state_dict())
 
     folders = sorted(classes.iterdir())
     names = [folder.name.replace("_", " ") for folder in folders]
-    weights = build_zero_shot_classifier(
-        Peer(), SimpleTokenizer(), names, OPENAI_IMAGENET_TEMPLATES
-    )
+    weights = build_zero_shot_classifier(peer, SimpleTokenizer(), names, OPENAI_IMAGENET_TEMPLATES)
     ours = zeroshot.class_vectors(model, names, zeroshot.default_templates(model))
     torch.testing.assert_close(ours, weights.T)
     guesses = [(model.encode_images(list(f.iterdir())) @ weights).argmax(1) for f in folders]

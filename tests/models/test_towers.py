@@ -24,7 +24,7 @@ def assert_same_features(name, expected, shards, run_dir):
     train("tiny/lit", shards, run_dir, f"init_from={name}", "train.steps=1")
     for model in (name, run_dir):
         found = vlp.load(model, "cpu").image_features(PICTURES)
-        torch.testing.assert_close(found, expected.detach(), atol=5e-3, rtol=1e-2)
+        torch.testing.assert_close(found, expected.detach(), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("kind", ["dinov2", "siglip", "resnet"])
@@ -32,17 +32,17 @@ def test_transformers(kind, shards, tmp_path):
     torch.manual_seed(0)
     if kind == "dinov2":
         net = hf.Dinov2Model(hf.Dinov2Config(image_size=64, **SMALL))
-        processor = hf.BitImageProcessor(size={"shortest_edge": 36}, crop_size=SQUARE)
+        processor = hf.BitImageProcessorPil(size={"shortest_edge": 36}, crop_size=SQUARE)
     elif kind == "siglip":
         text = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
         net = hf.SiglipModel(
             hf.SiglipConfig(text_config=text, vision_config=SMALL | {"image_size": 32})
         )
-        processor = hf.SiglipImageProcessor(size=SQUARE)
+        processor = hf.SiglipImageProcessorPil(size=SQUARE)
     else:
         config = hf.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1])
         net = hf.ResNetForImageClassification(config)
-        processor = hf.ConvNextImageProcessor(size={"shortest_edge": 28})
+        processor = hf.ConvNextImageProcessorPil(size={"shortest_edge": 28})
     net.save_pretrained(tmp_path / "hf")
     processor.save_pretrained(tmp_path / "hf")
     vision = getattr(net, "vision_model", net.base_model).eval()

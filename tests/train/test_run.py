@@ -265,7 +265,7 @@ def test_a_loss_scale_is_undone_survives_a_resume_and_falls_on_overflow(
     """fp16's scaling, driven in fp32, where a power of two changes no bit."""
     monkeypatch.setattr(setup, "LossScale", lambda *_, **__: LossScale(2.0**16, dynamic=True))
     train_until([*short("a", "train.micro_batch_size=8"), "stop_at=3"])
-    monkeypatch.setattr(setup, "LossScale", lambda *_, **__: LossScale(2.0**134, dynamic=True))
+    monkeypatch.setattr(setup, "LossScale", lambda *_, **__: LossScale(2.0**70, dynamic=True))
     vlp("train", *short("a"))
     assert_identical(tmp_path / "a", reference)
     assert logged(tmp_path / "a")[-1]["loss_scale"] == 2**16

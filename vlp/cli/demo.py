@@ -52,7 +52,7 @@ def _demo(run: Run, options: Options) -> Result:
     ]
     rows = [(name, f"{score:.1%}", f"{by_luck:.1%}") for name, score, by_luck in scores]
     text = (
-        f"\nSynthetic pictures of {len(synthetic.UNSEEN)} colour-shape pairs that training never saw\n"
+        f"\nSynthetic pictures: {len(synthetic.UNSEEN)} colour-shape pairs held out of training\n"
         f"{table([('', 'score', 'chance'), *rows])}\n"
         f"Colour alone, or shape alone, could score {ceiling:.1%} top-1 at most."
     )

@@ -151,7 +151,8 @@ def build_text(summary: dict[str, Any], out: str | Path) -> str:
         text += " (" + ", ".join(f"{part}: {n:,}" for part, n in summary["splits"].items()) + ")"
     if summary["rejected"]:
         reasons = ", ".join(f"{name}: {n:,}" for name, n in summary["rejected_by_reason"].items())
-        text += f"\nRejected rows: {summary['rejected']:,} ({reasons}), listed in {Path(out, 'rejected.jsonl')}"
+        listed = Path(out, "rejected.jsonl")
+        text += f"\nRejected rows: {summary['rejected']:,} ({reasons}), listed in {listed}"
     return text
 
 

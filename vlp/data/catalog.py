@@ -1,4 +1,4 @@
-"""A source's rows, joined into one entry for each image and kept on disk, so that memory is flat."""
+"""A source's rows, joined into one entry for each image and kept on disk to spare memory."""
 
 import hashlib
 import json

@@ -68,7 +68,7 @@ class FeatureCache:
     def fill(
         self, shards: Sequence[Shard], encode: Callable[[Tensor], Tensor], workers: int
     ) -> None:
-        """Every rank calls this. They share the work; machines with caches of their own then finish theirs."""
+        """All ranks share the work; machines with caches of their own then finish theirs."""
         place = ranks.Place.from_environment()
         for member, members in ((place.rank, place.world), (place.local_rank, place.local_world)):
             with ranks.together():

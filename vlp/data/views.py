@@ -25,13 +25,16 @@ class CentreView:
     crop_fraction: float = 1.0
     resize: Literal["shortest", "squash"] = "shortest"
     interpolation: Literal["bicubic", "bilinear"] = "bicubic"
+    rounds_down: bool = False  # where the margin is odd, as transformers does
 
     draws = 0
 
     @classmethod
     def of(cls, spec: Any) -> "CentreView":
         """The view that a tower's spec asks for."""
-        return cls(spec.size, spec.crop_fraction, spec.resize, spec.interpolation)
+        return cls(
+            spec.size, spec.crop_fraction, spec.resize, spec.interpolation, spec.library == "hf"
+        )
 
     def __call__(self, picture: Picture, draws: NDArray[np.float64] | None = None) -> Tensor:
         """(size, size, 3)."""
@@ -42,7 +45,8 @@ class CentreView:
             side if self.resize == "squash" else int(side * length / shorter)
             for length in image.size
         )
-        left, top = (round((length - self.size) / 2) for length in (width, height))
+        whole = math.floor if self.rounds_down else round
+        left, top = (whole((length - self.size) / 2) for length in (width, height))
         box = (left, top, left + self.size, top + self.size)
         method = Image.Resampling[self.interpolation.upper()]
         if max(width, height) > 64 * side:

@@ -149,8 +149,8 @@ class Evaluation:
         names = [line.strip() for line in read_lines(Path(file)) if line.strip()]
         if len(names) != len(self.classes):
             raise InputError(
-                f"{file} has {len(names):,} names, and {self.test.source} has {len(self.classes):,} "
-                f"classes. Give one line for each, in this order: {some(self.classes)}."
+                f"{file} has {len(names):,} names, and {self.test.source} has "
+                f"{len(self.classes):,} classes. Give one for each: {some(self.classes)}."
             )
         return names
 
@@ -165,7 +165,7 @@ class Evaluation:
             raise InputError(f"{self.train.source} has no images of the classes {some(absent)}.")
         if short := [f"{name} ({sizes[name]})" for name in classes if sizes[name] < shots]:
             raise InputError(
-                f"{self.train.source} has fewer than {shots} images of {some(short)}. Lower --shots."
+                f"{self.train.source} has fewer than {shots} of {some(short)}. Lower --shots."
             )
         return classes
 

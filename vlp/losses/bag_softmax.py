@@ -81,7 +81,7 @@ class _BagSoftmax(torch.autograd.Function):
             if not wants_gradient:
                 continue
 
-            # d loss / d logits = mass x (softmax - target / mass); the mass joins the small factors.
+            # d loss / d logits = mass x (softmax - target / mass); the mass joins the features.
             scores.exp_().index_put_((own, columns), -unit_shares * inside, accumulate=True)
             scaled = inputs * mass[part, None]
             d_bias.addmv_(scores.T, mass[part])

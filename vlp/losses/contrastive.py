@@ -11,7 +11,7 @@ def clip_loss(
     scale: Tensor,
     own: slice = slice(None),
 ) -> Tensor:
-    """The loss of the `own` pairs against the whole batch, summed. Over all pairs, its mean is CLIP's."""
+    """The summed loss of the `own` pairs against the whole batch. CLIP's is its mean over all."""
     pairs = torch.arange(len(images), device=images.device)[own]
     by_image = (scale * images[own]) @ texts.T
     by_text = by_image.T if len(pairs) == len(images) else (scale * texts[own]) @ images.T

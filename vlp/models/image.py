@@ -63,7 +63,7 @@ class ImageEncoder(nn.Module):
         return self.tower(pixels.mul_(self._scale).add_(self._shift))
 
     def load_tower(self, weights: dict[str, Tensor]) -> None:
-        """Load weights that may be for another image size, whose positions are then interpolated."""
+        """Load weights; those for another image size get their positions interpolated."""
         own = self.tower.state_dict()
         fitted = dict(weights)
         for name in ("net.pos_embed", "net.positional_embedding"):

@@ -44,5 +44,4 @@ class Idf(nn.Module):
         """(vocabulary,) the log of each token's share of the target mass, which goes as df x w."""
         mass = self.frequency * self.weights()
         # A floor far below one occurrence keeps the logarithm finite for a token with no mass.
-        mass = mass.clamp_min(1e-3)
-        return mass.log() - mass.sum().log()
+        return mass.clamp_min(1e-3).log() - mass.sum().clamp_min(1e-3).log()

@@ -21,7 +21,7 @@ _SAMPLES_BEFORE_JUDGING = 1000
 
 @contextmanager
 def stop_requests() -> Iterator[list[int]]:
-    """Collects SIGTERM, SIGUSR1 and Ctrl-C for the loop to act on. A second Ctrl-C stops at once."""
+    """Collects SIGTERM, SIGUSR1 and Ctrl-C for the loop. A second Ctrl-C stops at once."""
     received: list[int] = []
 
     def handle(number: int, _: FrameType | None) -> None:

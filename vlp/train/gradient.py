@@ -38,6 +38,7 @@ class Gradient:
     def accumulate(self, batches: list[Batch], step: Step, loss_scale: float) -> StepSums:
         """Leave the reduced gradient of `loss_scale` x the step's loss in the engine."""
         engine, real = self.engine, len(batches)
+        loss_scale *= self.layout.world  # the engine averages the ranks' parts, which should add up
         self.sums = StepSums()
         counts = self.objective.before_step(batches, step)
         self._counts: dict[str, Tensor | float] = dict(counts or {})

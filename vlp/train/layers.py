@@ -79,10 +79,9 @@ class Layers:
                 x, layer.running_mean, layer.running_var, layer.weight, layer.bias, eps=layer.eps
             )
         else:
-            running, momentum = (None, None), 0.0
+            running, momentum = (layer.running_mean, layer.running_var), 0.0
             if self.tracks_statistics and layer.track_running_stats:
                 layer.num_batches_tracked += 1
-                running = layer.running_mean, layer.running_var
                 momentum = layer.momentum or 1 / layer.num_batches_tracked.item()
             if ranks.world() > 1 and self.synchronises:
                 y = _SyncBatchNorm.apply(x, layer.weight, layer.bias, *running, momentum, layer.eps)

@@ -18,7 +18,7 @@ def resolve(name: str, overrides: Sequence[str] = ()) -> Recipe:
 
 
 def from_tree(tree: dict[str, Any]) -> Recipe:
-    if isinstance(version := tree.get("version"), int) and version > VERSION:
+    if (version := str(tree.get("version"))).isdecimal() and int(version) > VERSION:
         raise files.NewerFormat(
             f"The recipe has version {version}, and this vlp reads up to {VERSION}. Upgrade vlp."
         )

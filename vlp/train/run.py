@@ -55,7 +55,7 @@ def train(recipe: Recipe) -> dict[str, Any]:
 
 
 def dry_run(recipe: Recipe) -> dict[str, Any]:
-    """Check the recipe and the data, take real steps, and estimate. The run folder is not written."""
+    """Check the recipe and the data, take real steps, and estimate. No run folder is made."""
     with faults.explained(recipe.engine.timeout):
         recipe, device = setup.check_and_join(recipe)
         corpus = setup.open_corpus(recipe)

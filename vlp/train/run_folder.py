@@ -50,7 +50,8 @@ class RunFolder:
                 raise
             except InputError as error:
                 raise InputError(
-                    f"{self.path / CONFIG_FILE} is not that of a run ({error}) Choose another run_dir."
+                    f"{self.path / CONFIG_FILE} is not that of a run ({error}) "
+                    "Choose another run_dir."
                 ) from None
             self._refuse_other_recipe(stored, self.path)
         elif not checkpoints.listed(self.checkpoints):
@@ -102,7 +103,8 @@ class RunFolder:
                 "Add train.lengthen=true to go on" if steps > before else "Choose another run_dir"
             )
             raise InputError(
-                f"{where} holds a run of {before:,} steps, and train.steps is now {steps:,}. {mend}."
+                f"{where} holds a run of {before:,} steps, and train.steps is now {steps:,}. "
+                f"{mend}."
             )
         return found
 

@@ -45,7 +45,7 @@ def encode_image(data: bytes, options: ImageOptions) -> tuple[str, bytes]:
     if (scale == 1 and kind in _LOSSLESS) or max(target) > _MAX_JPEG_SIDE:
         image.save(output, "PNG", compress_level=3)
         return "png", output.getvalue()
-    image.save(output, "JPEG", quality=options.quality)
+    image.save(output, "JPEG", quality=options.quality, subsampling=0 if scale == 1 else 2)
     return "jpg", output.getvalue()
 
 

@@ -66,7 +66,7 @@ def filesystem(url: str) -> Any:
 
     protocol = url.partition("://")[0]
     try:
-        return fsspec.filesystem(protocol, use_listings_cache=False)
+        return fsspec.filesystem(protocol, use_listings_cache=False, **_options(url))
     except ImportError as error:
         mend = "Run: pip install s3fs" if protocol == "s3" else f"{first_line(error)}."
         raise InputError(f"{protocol}:// needs a package that is not installed. {mend}") from None
@@ -79,8 +79,9 @@ def _options(url: str) -> dict[str, Any]:
         return {}
     import aiohttp
 
+    # aiohttp's default limits a whole request, which a large shard on a slow link would pass.
     limit = aiohttp.ClientTimeout(sock_connect=_SILENCE_SECONDS, sock_read=_SILENCE_SECONDS)
-    return {"timeout": limit}
+    return {"client_kwargs": {"timeout": limit, "trust_env": True}}
 
 
 def _is_final(error: BaseException) -> bool:
@@ -126,7 +127,7 @@ def retrying(url: str, action: Callable[[], T]) -> T:
 
 
 def describe(url: str, details: dict[str, Any]) -> File:
-    names = ("ETag", "etag", "LastModified", "mtime", "updated")
+    names = ("ETag", "etag", "LastModified", "Last-Modified", "mtime", "updated")
     stamp = next((str(details[name]) for name in names if details.get(name)), "")
     if details.get("size") is None:
         raise InputError(f"The server does not give the size of {shown(url)}. Download it first.")
@@ -136,7 +137,7 @@ def describe(url: str, details: dict[str, Any]) -> File:
 def stat(url: str) -> File:
     """Raises FileNotFoundError."""
     if is_remote(url):
-        return describe(url, retrying(url, lambda: filesystem(url).info(url, **_options(url))))
+        return describe(url, retrying(url, lambda: filesystem(url).info(url)))
     status = os.stat(url)
     return File(url, status.st_size, str(status.st_mtime_ns))
 
@@ -145,7 +146,7 @@ def read_small(url: str) -> bytes | None:
     """A side file, or None where there is none."""
     try:
         if is_remote(url):
-            return retrying(url, lambda: filesystem(url).cat_file(url, **_options(url)))
+            return retrying(url, lambda: filesystem(url).cat_file(url))
         return Path(url).read_bytes()
     except (FileNotFoundError, NotADirectoryError, Refused):  # a bucket may say 403 for "absent"
         return None
@@ -191,14 +192,22 @@ def _chunks(file: File, start: int, stop: int) -> Iterator[bytes]:
             yield chunk
         return
     headers = remote.kwargs.get("headers", {}) | {"Range": f"bytes={start}-{stop - 1}"}
-    # aiohttp discards its buffer when a connection drops; with none, every byte sent is kept.
-    options = {"headers": headers, "read_bufsize": 1, **_options(file.url)}
-    with remote.open(file.url, block_size=0, size=file.size, **options) as response:
+    with remote.open(file.url, block_size=0, size=file.size, headers=headers) as response:
         at = start if response.r.status == 206 else 0  # a server may ignore the range
         while at < stop:
-            chunk = response.read(2**20)
+            chunk = _read(response)
             if not chunk:
                 raise ConnectionError("the connection closed early")
             if wanted := chunk[max(0, start - at) : stop - at]:
                 yield wanted
             at += len(chunk)
+
+
+def _read(response: Any) -> bytes:
+    try:
+        return response.read(2**20)
+    except Exception:
+        # When a connection drops, aiohttp raises at once and withholds what had arrived.
+        if arrived := getattr(response.r.content, "_read_nowait", lambda _: b"")(-1):
+            return arrived
+        raise

@@ -60,7 +60,7 @@ def mapped(path: Path) -> Iterator[Buffer]:
 
 
 def members(buffer: Buffer, whole: bool = True) -> Iterator[Member]:
-    """The files in a `whole` tar, which is checked, or in a piece of one that starts on a header."""
+    """The files in a `whole` tar, which is checked, or in a piece that starts on a header."""
     header = offset = 0
     long_name = None
     while whole or offset < len(buffer):

@@ -78,7 +78,7 @@ def _prepare(entry: Entry, options: ImageOptions) -> Prepared:
 def write_shard(
     path: Path, samples: Iterator[dict[str, bytes]], first_key: int, count: int, size: int
 ) -> int:
-    """Write up to `count` samples or about `size` bytes, and the shard's spans. Returns how many."""
+    """Write up to `count` samples or about `size` bytes, and their spans. Returns how many."""
     from webdataset import TarWriter
 
     written = 0

@@ -31,16 +31,16 @@ def delimited(text: Iterator[str]) -> Grid:
     return _rows(chain(head, lines), separator)
 
 
-def _fit(head: list[tuple[int, str]], separator: str) -> tuple[bool, float]:
+def _fit(head: list[tuple[int, str]], separator: str) -> tuple[bool, int, int]:
     """How well a separator fits: it sets image names apart, and gives rows of one width."""
     rows = [cells for _, cells in _rows(iter(head), separator) if any(cells)]
     widths = [len(cells) for cells in rows]
     usual = max(set(widths) - {1}, key=lambda width: (widths.count(width), -width), default=None)
     if usual is None:
-        return False, 0
+        return False, 0, 0
     named = sum(len(cells) > 1 and _names_image(cells, strictly=True) for cells in rows)
     split = sum(width > 1 for width in widths)
-    return split >= len(rows) / 2, named + split + widths.count(usual)
+    return split >= len(rows) / 2, named, split + widths.count(usual)
 
 
 def _names_image(cells: list[str], strictly: bool = False) -> bool:
@@ -52,48 +52,38 @@ def _names_image(cells: list[str], strictly: bool = False) -> bool:
 
 def _rows(lines: Iterator[tuple[int, str]], separator: str) -> Grid:
     """CSV's quoting where it parses. Where it does not, quotes are text and a line is a row."""
-    waiting: deque[tuple[int, str]] = deque()
-    taken: list[tuple[int, str]] = []
+    ahead: deque[tuple[int, str]] = deque()
+    padding = re.compile(rf'" +(?={re.escape(separator)}|[\r\n]*$)')
 
-    def feed() -> Iterator[str]:
-        while len(taken) < _MAX_LINES_IN_A_CELL:
-            item = waiting.popleft() if waiting else next(lines, None)
-            if item is None:
+    def upcoming() -> Iterator[str]:
+        for index in range(_MAX_LINES_IN_A_CELL):
+            if index == len(ahead):
+                ahead.extend(islice(lines, 1))
+            if index == len(ahead):
                 return
-            taken.append(item)
-            yield item[1]
+            yield ahead[index][1]
 
-    while item := waiting.popleft() if waiting else next(lines, None):
-        number, line = item
-        bare = line.rstrip("\r\n").split(separator)
-        if '"' not in line:
-            yield number, bare
-            continue
-        taken[:] = [item]
-        reader = csv.reader(
-            chain([line], feed()), delimiter=separator, strict=True, skipinitialspace=True
-        )
+    def quoted(texts: Iterator[str], bare: list[str]) -> tuple[list[str], int] | None:
+        """The cells, and how many lines they take."""
+        reader = csv.reader(texts, delimiter=separator, strict=True, skipinitialspace=True)
         try:
             cells = next(reader)
-            # A stray quote must not swallow the rows below it.
-            if _names_image(bare) and any(
-                len(later := text.split(separator)) >= len(bare) and _names_image(later)
-                for _, text in taken[1:]
-            ):
-                raise csv.Error
         except csv.Error:
-            waiting.extendleft(reversed(taken[1:]))
-            cells = _padded_quotes(line, separator) or bare
+            return None
+        # A stray quote must not swallow the rows below it.
+        below = (text.split(separator) for _, text in islice(ahead, 1, reader.line_num))
+        if _names_image(bare) and any(len(row) > 1 and _names_image(row) for row in below):
+            return None
+        return cells, reader.line_num
+
+    while (line := next(upcoming(), None)) is not None:
+        number, cells, taken = ahead[0][0], line.rstrip("\r\n").split(separator), 1
+        if '"' in line:
+            unpadded = (padding.sub('"', text) for text in upcoming())
+            cells, taken = quoted(upcoming(), cells) or quoted(unpadded, cells) or (cells, 1)
+        for _ in range(taken):
+            ahead.popleft()
         yield number, cells
-
-
-def _padded_quotes(line: str, separator: str) -> list[str] | None:
-    """A row that is good CSV but for spaces after a closing quote."""
-    trimmed = re.sub(rf'" +(?={re.escape(separator)}|[\r\n]*$)', '"', line)
-    try:
-        return next(csv.reader([trimmed], delimiter=separator, strict=True, skipinitialspace=True))
-    except csv.Error:
-        return None
 
 
 def sheet(path: Path, name: str | None) -> Grid:

@@ -79,7 +79,7 @@ def _trimmed(cells: list[str]) -> list[str]:
 
 
 def _header_index(rows: list[list[str]], options: SourceOptions) -> int | None:
-    """The row of column names, which may stand below a title; None if the table starts with data."""
+    """The row of column names, which may stand below a title; None where there is none."""
     flags = (options.image_column, options.caption_column, options.label_column)
     asked = {columns.simplified(flag) for flag in flags if flag and not flag.isdecimal()}
 

@@ -2,12 +2,17 @@
 
 import logging
 import os
+import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar
 from unittest.mock import patch
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -34,15 +39,17 @@ class _Caller(nn.Module):
 
 def _import_deepspeed(device: torch.device) -> Any:
     os.environ.setdefault("DS_ACCELERATOR", device.type)
+    os.environ.setdefault("LOCAL_RANK", "0")  # it asks for one even with no launcher
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     quiet = logging.Filter()
     quiet.filter = lambda record: record.levelno >= logging.ERROR  # type: ignore[method-assign]
     if not os.environ.get("VLP_DEBUG"):
         logging.getLogger("DeepSpeed").addFilter(quiet)
     import deepspeed
 
-    # On a CPU it would compile these two at the first start, and die without a compiler.
-    for op in ("deepspeed_shm_comm", "pin_memory"):
-        deepspeed.ops.__compatible_ops__[op] = False
+    if device.type == "cpu":
+        # Or it would probe the compiler, spend a minute on a C++ op, and die without one.
+        deepspeed.ops.__compatible_ops__ = defaultdict(bool)
     return deepspeed
 
 
@@ -57,9 +64,10 @@ class DeepSpeedEngine(Engine):
         self._utils = self._deepspeed.utils
         ranks.join(device, recipe.engine.timeout)
         config = deepspeed_config(recipe.engine)
-        local_rank = str(ranks.Place.from_environment().local_rank)
+        # DeepSpeed makes process groups of its own, which would wait half an hour for a rank.
+        new_group = partial(dist.new_group, timeout=timedelta(seconds=recipe.engine.timeout))
         try:
-            with patch.dict(os.environ, LOCAL_RANK=local_rank):
+            with patch.object(dist, "new_group", new_group):
                 self._engine, self._zero, _, _ = self._deepspeed.initialize(
                     model=_Caller(module), optimizer=self.optimizer, config=config
                 )
@@ -85,7 +93,7 @@ class DeepSpeedEngine(Engine):
 
     def backward(self, loss: Tensor, last: bool) -> None:
         self._engine.set_gradient_accumulation_boundary(last)
-        self._engine.backward(loss * ranks.world())  # DeepSpeed averages over ranks
+        self._engine.backward(loss)
 
     def gradients(self) -> list[Tensor]:
         if self.stage == 0:

@@ -36,7 +36,7 @@ class Engine:
         return work()
 
     def backward(self, loss: Tensor, last: bool) -> None:
-        """Add to the gradient. After the step's `last` call it is the sum over all ranks."""
+        """Add to the gradient. After the step's `last` call it is the mean over all ranks."""
         loss.backward()
 
     def gradients(self) -> list[Tensor]:
