@@ -22,6 +22,7 @@ from vlp.models.token_head import TokenHead
 
 T = TypeVar("T")
 ImageLike = str | os.PathLike[str] | bytes | Image.Image
+Images = ImageLike | Iterable[ImageLike]
 
 _IMAGE_BATCH, _TEXT_BATCH = 64, 512
 
@@ -42,7 +43,7 @@ class Model:
         self.device, self.name = device, name
         self.view = CentreView.of(network.spec.image)
 
-    def encode_images(self, images: Iterable[ImageLike]) -> Tensor:
+    def encode_images(self, images: Images) -> Tensor:
         """Unit vectors in the space of `encode_texts`; without a text encoder, pooled features."""
         features = self.image_features(images)
         return self.image_vectors(features) if self.network.joint else features
@@ -56,15 +57,16 @@ class Model:
             )
         return self.text_vectors(texts)
 
-    def score(self, images: Iterable[ImageLike], texts: Iterable[str]) -> Tensor:
+    def score(self, images: Images, texts: Iterable[str]) -> Tensor:
         """(images, texts): cosines, or without a text encoder the SuperClass head's scores."""
         by_text = self.text_vectors(texts)
         return self.image_vectors(self.image_features(images)) @ by_text.T
 
-    def image_features(self, images: Iterable[ImageLike]) -> Tensor:
+    def image_features(self, images: Images) -> Tensor:
         """The tower's pooled features, before any head or projection."""
-        one = isinstance(images, str | os.PathLike | bytes | Image.Image)
-        return self.encode_pixels(self.decode([images] if one else images, self._pixels))  # type: ignore[list-item]
+        if isinstance(images, str | os.PathLike | bytes | Image.Image):
+            images = [images]
+        return self.encode_pixels(self.decode(images, self._pixels))
 
     def decode(
         self, items: Iterable[T], to_pixels: Callable[[T], Tensor | None]

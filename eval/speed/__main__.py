@@ -5,6 +5,7 @@ import json
 import sys
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import build_rows
 import head_rows
@@ -13,7 +14,7 @@ from measure import Settings, Skipped, machine
 
 from vlp.cli.parsing import table
 
-ROWS = {**head_rows.ROWS, **build_rows.ROWS, **stream_rows.ROWS}
+ROWS: dict[str, Any] = {**head_rows.ROWS, **build_rows.ROWS, **stream_rows.ROWS}
 
 
 def main() -> None:

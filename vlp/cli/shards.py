@@ -14,8 +14,11 @@ from vlp.cli.parsing import (
     table,
 )
 
-_SHARDS = {"metavar": "SHARDS", "help": "a folder, a tar, a glob, a brace pattern or a URL"}
-_FIELD = {"metavar": "NAME", "help": "the JSON field that holds the captions"}
+_SHARDS: dict[str, Any] = {
+    "metavar": "SHARDS",
+    "help": "a folder, a tar, a glob, a brace pattern or a URL",
+}
+_FIELD: dict[str, Any] = {"metavar": "NAME", "help": "the JSON field that holds the captions"}
 
 
 def add_commands(commands: Any) -> None:

@@ -6,7 +6,12 @@ from typing import Any
 from vlp.cli.parsing import Options, Result, command, table
 
 _RECIPE = "a YAML file, or a built-in name such as tiny/superclass"
-_OVERRIDES = {"nargs": "*", "default": [], "metavar": "key=value", "help": "changes to the recipe"}
+_OVERRIDES: dict[str, Any] = {
+    "nargs": "*",
+    "default": [],
+    "metavar": "key=value",
+    "help": "changes to the recipe",
+}
 
 
 def add_commands(commands: Any) -> None:

@@ -31,13 +31,13 @@ class DataSettings(Settings):
     """The least and the most of an image's area that a training crop keeps."""
     flip: bool = False
     """Mirror half of the training crops."""
-    workers: int | None = Field(None, ge=0)
+    workers: int | None = Field(default=None, ge=0)
     """Loader processes for each rank. By default none on a CPU, and the rank's cores on a GPU."""
-    lanes: int = Field(8, ge=1)
+    lanes: int = Field(default=8, ge=1)
     """Up to this many machines read remote shards without fetching the same one."""
-    open_shards: int = Field(64, ge=2)
+    open_shards: int = Field(default=64, ge=2)
     """How many shards the shuffle draws from at a time."""
-    max_damaged: float = Field(0.01, ge=0, le=1)
+    max_damaged: float = Field(default=0.01, ge=0, le=1)
     """The share of damaged samples above which the run stops."""
 
     @property

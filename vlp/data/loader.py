@@ -83,20 +83,14 @@ def load_steps(
         _MicroBatches(stream, layout),
         batch_size=None,
         sampler=range(steps.start * passes, steps.stop * passes),
-        collate_fn=_as_it_is,  # type: ignore[arg-type]
+        collate_fn=_as_it_is,
         num_workers=workers,
         pin_memory=device.type == "cuda",
         generator=torch.Generator(),
-        **(
-            {
-                "timeout": timeout,
-                "worker_init_fn": _start_worker,
-                "multiprocessing_context": parallel.START_METHOD,
-                "prefetch_factor": max(2, -(-2 * passes // workers)),
-            }
-            if workers
-            else {}
-        ),
+        worker_init_fn=_start_worker,
+        timeout=timeout if workers else 0,
+        multiprocessing_context=parallel.START_METHOD if workers else None,
+        prefetch_factor=max(2, -(-2 * passes // workers)) if workers else None,
     )
     batches = iter(loader)
     fetcher = _Fetcher(stream, layout, steps.stop)

@@ -19,11 +19,11 @@ class ImageSettings(Settings):
     """The architecture, with fresh weights: `open_clip:NAME`, `timm:NAME` or `hf:NAME`."""
     args: dict[str, Any] = Field(default_factory=dict)
     """Changes to the architecture, in its library's own terms."""
-    size: int | None = Field(None, ge=8)
+    size: int | None = Field(default=None, ge=8)
     """The side of the input in pixels. By default, the tower's own."""
     pooling: Pooling | None = None
     """`mean` of the patches, `class` token, `class+mean`, or the tower's `own` (the default)."""
-    crop_fraction: float | None = Field(None, gt=0, le=1)
+    crop_fraction: float | None = Field(default=None, gt=0, le=1)
     """The share of the shorter side that evaluation's centre crop keeps."""
 
     @model_validator(mode="before")

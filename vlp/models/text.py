@@ -21,12 +21,12 @@ Groups = list[tuple[int, int]]  # a length, and how many captions have it
 
 
 class TextSettings(Settings):
-    width: int = Field(512, gt=0)
-    heads: int = Field(8, gt=0)
-    layers: int = Field(12, gt=0)
-    context_length: int = Field(CONTEXT_LENGTH, ge=3)
+    width: int = Field(default=512, gt=0)
+    heads: int = Field(default=8, gt=0)
+    layers: int = Field(default=12, gt=0)
+    context_length: int = Field(default=CONTEXT_LENGTH, ge=3)
     """Longer captions are cut, and counted. It includes the start and end tokens."""
-    dropout: float = Field(0.0, ge=0, lt=1)
+    dropout: float = Field(default=0.0, ge=0, lt=1)
     """Element-wise, on the embeddings and on each block's two branches."""
 
     @model_validator(mode="after")

@@ -33,7 +33,7 @@ _DISK_SHARE = 0.9
 
 
 class LitSettings(ObjectiveSettings):
-    embed_dim: int = Field(512, gt=0)
+    embed_dim: int = Field(default=512, gt=0)
     """The width of the space that images and texts share."""
     vocabulary: Literal["full", "seen"] = "full"
     """An embedding for all 49,408 tokens, or only for those that occur in the training captions."""

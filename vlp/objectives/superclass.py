@@ -20,7 +20,7 @@ class SuperClassSettings(ObjectiveSettings):
     """A head over all 49,408 tokens, or only over those that occur in the training captions."""
     prior_bias: bool = False
     """Start the head's bias at the log of the token prior, and not at 0."""
-    head_init: float = Field(1.0, ge=0)
+    head_init: float = Field(default=1.0, ge=0)
     """The head's weights start at this multiple of their published deviation."""
     stop_words: str | None = None
     """A language, such as `english`: its nltk stop words and all punctuation are not labels."""

@@ -52,10 +52,10 @@ def save(
     folder = root / f"step-{state.step:08d}"
     with files.atomic(folder) as scratch:
         scratch.mkdir()
-        for name, content in zip(TENSOR_FILES, tensors, strict=True):
-            save_weights(content, scratch / name)
+        for name, part in zip(TENSOR_FILES, tensors, strict=True):
+            save_weights(part, scratch / name)
         checksums = {name: files.file_digest(scratch / name) for name in TENSOR_FILES}
-        content = {"state": asdict(state), "run": run, "sha256": checksums}
+        content: dict[str, Any] = {"state": asdict(state), "run": run, "sha256": checksums}
         content |= {"digest": files.digest(content)}
         files.write_json(scratch / STATE_FILE, "vlp-checkpoint", VERSION, content)
     return folder

@@ -30,7 +30,7 @@ class Layers:
                 layer.forward = partial(self._batch_norm, layer)  # type: ignore[method-assign]
             elif type(layer).__name__.endswith("DropPath"):  # timm's, and transformers' copies
                 stream = draws.key(seed, "drop path", name)
-                layer.forward = partial(self._drop_path, layer, stream)  # type: ignore[method-assign]
+                layer.forward = partial(self._drop_path, layer, stream)
 
     def running_statistics(self) -> list[Tensor]:
         return [buffer for layer in self.batch_norms for buffer in layer.buffers(recurse=False)]

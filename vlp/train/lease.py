@@ -35,7 +35,7 @@ def _host() -> str:
 class Lease:
     def __init__(self, folder: Path) -> None:
         self._path = folder / FILE
-        self._holder = {
+        self._holder: dict[str, Any] = {
             "host": _host(),
             "pid": os.getpid(),
             "started": psutil.Process().create_time(),

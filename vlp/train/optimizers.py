@@ -23,17 +23,17 @@ TENSOR_BY_TENSOR = ("lars",)
 
 class OptimizerSettings(Settings):
     name: Literal["adamw", "sgd", "lars"] = "adamw"
-    lr: float = Field(5e-4, gt=0)
+    lr: float = Field(default=5e-4, gt=0)
     """The peak learning rate, which then follows a cosine to 0."""
-    warmup: float = Field(0.016, ge=0, le=1)
+    warmup: float = Field(default=0.016, ge=0, le=1)
     """The share of the run over which the learning rate rises."""
-    weight_decay: float = Field(0.2, ge=0)
+    weight_decay: float = Field(default=0.2, ge=0)
     """On tensors of two dimensions or more."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.98)
-    eps: float = Field(1e-6, gt=0)
-    momentum: float = Field(0.9, gt=0, lt=1)
+    eps: float = Field(default=1e-6, gt=0)
+    momentum: float = Field(default=0.9, gt=0, lt=1)
     """For `sgd` and `lars`."""
-    clip_norm: float | None = Field(None, gt=0)
+    clip_norm: float | None = Field(default=None, gt=0)
     """Scale the whole gradient down to this norm."""
 
     def learning_rate(self, step: int, steps: int) -> float:

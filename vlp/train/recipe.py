@@ -45,7 +45,7 @@ class TrainSettings(Settings):
     """The run's length. Give one of `steps`, `samples` and `epochs`."""
     samples: PositiveInt | None = None
     """The length in samples seen, rounded up to whole steps."""
-    epochs: float | None = Field(None, gt=0)
+    epochs: float | None = Field(default=None, gt=0)
     """The length in passes over the data, rounded up to whole steps."""
     batch_size: PositiveInt = 256
     """Over all ranks."""
@@ -58,7 +58,7 @@ class TrainSettings(Settings):
     """Steps between the lines of `metrics.jsonl`. The first and the last step are logged too."""
     checkpoint_every: PositiveInt | None = 1000
     """Steps between checkpoints. The last step is always saved."""
-    checkpoint_minutes: float | None = Field(None, gt=0)
+    checkpoint_minutes: float | None = Field(default=None, gt=0)
     """Also save when the last checkpoint is this old."""
     keep_checkpoints: PositiveInt = 2
     mirror: str | None = None
@@ -83,12 +83,12 @@ class EngineSettings(Settings):
     name: Literal["auto", "deepspeed", "torch"] = "auto"
     """DeepSpeed where it is installed. The plain `torch` engine runs one process."""
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
-    zero_stage: int = Field(0, ge=0, le=3)
+    zero_stage: int = Field(default=0, ge=0, le=3)
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """Of the forward pass; weights stay fp32. `auto` is bf16 on a GPU that has it, else fp32."""
     deepspeed: str | None = None
     """A DeepSpeed JSON file to merge in, for offload or bucket sizes."""
-    timeout: float = Field(600, gt=0)
+    timeout: float = Field(default=600, gt=0)
     """Seconds to wait for a silent rank or loader worker before the job ends."""
 
 
@@ -105,7 +105,7 @@ class LogSettings(Settings):
 
 
 class Recipe(Settings):
-    version: int = Field(VERSION, ge=1)
+    version: int = Field(default=VERSION, ge=1)
     """Of the recipe format."""
     run_dir: str | None = None
     """Where the run is written. The same command with the same folder resumes."""
@@ -136,7 +136,7 @@ class Recipe(Settings):
 
 
 def _flat(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in tree.items():
         flat |= (
             _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}

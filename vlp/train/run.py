@@ -33,7 +33,7 @@ def train(recipe: Recipe) -> dict[str, Any]:
 
         objective = setup.build_objective(recipe, corpus, device)
         evaluation = _open_evaluation(recipe, objective)
-        resumed = checkpoint and (checkpoint.state, setup.restore_weights(objective, checkpoint))
+        resumed = setup.restore(objective, checkpoint) if checkpoint else None
         if checkpoint and checkpoint.state.step == steps:
             console.note(f"{folder.path} has finished its {steps:,} steps.")
             state, spec, weights = checkpoint.state, objective.network.spec, objective.state_dict()

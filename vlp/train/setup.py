@@ -93,13 +93,13 @@ def build_objective(recipe: Recipe, corpus: Corpus, device: torch.device) -> Obj
     return objective_class(recipe.objective.name)(recipe.objective, context).train()
 
 
-def restore_weights(objective: Objective, checkpoint: Checkpoint) -> dict[str, Tensor]:
-    """Returns the optimiser's state, which has to wait for the engine."""
+def restore(objective: Objective, checkpoint: Checkpoint) -> tuple[State, dict[str, Tensor]]:
+    """Load the weights. Returns the run's and the optimiser's state, which wait for the engine."""
     # Machines that do not share rank 0's disk get the tensors from it.
     shared = all(ranks.gather_objects(checkpoint.folder.is_dir()))
     weights, optimizer = checkpoint.tensors() if shared else ranks.on_leader(checkpoint.tensors)
     load_exactly(objective, weights, f"this recipe's model, from {checkpoint.folder}")
-    return optimizer
+    return checkpoint.state, optimizer
 
 
 def start(

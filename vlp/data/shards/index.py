@@ -41,7 +41,7 @@ def open_shards(pattern: str) -> list[Shard]:
     """The shards that `pattern` names. Those that no fresh index covers are indexed now."""
     found = find_shards(pattern)
     manifests = {folder: index_files.read_manifest(folder) for folder in _by_folder(found)}
-    known, stale, new = {}, [], []
+    known, stale, new = {}, list[File](), list[File]()
     for file in found:
         entry = manifests[storage.split(file.url)[0]].get(file.name)
         if entry and _is_fresh(file, entry, look=len(found) <= _PROBED_AT_START):

@@ -23,7 +23,7 @@ class ImageSpec(Settings):
     pooling: Pooling = "own"
     mean: Triple
     std: Triple
-    crop_fraction: float = Field(1.0, gt=0, le=1)
+    crop_fraction: float = Field(default=1.0, gt=0, le=1)
     resize: Literal["shortest", "squash"] = "shortest"
     interpolation: Literal["bicubic", "bilinear"] = "bicubic"
 
