@@ -5,5 +5,7 @@ base: cpu/lit
 init_from: hf:facebook/dinov2-small
 model:
   image: {size: 112, crop_fraction: 1.0, pooling: class+mean}
-  text: {layers: 2, width: 256, heads: 4}
+  text: {layers: 2, width: 256, heads: 4, dropout: 0.1}
 objective: {embed_dim: 256}
+optimizer: {weight_decay: 1.0}
+train: {steps: 800}

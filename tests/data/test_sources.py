@@ -112,6 +112,8 @@ FORMS = {
     },
     "lines.jsonl": JSON_LINES,
     "lines.json": "\ufeff" + JSON_LINES.replace("\n", "\r\n\r\n"),
+    "comma-after-line.jsonl": JSON_LINES.replace("}\n", "},\n", 1),
+    "comma-after-value.jsonl": JSON_LINES.replace("}\n", ",}\n", 1),
     "pretty.jsonl": "\n".join(json.dumps(row, indent=2) for row in OBJECTS),
     "array.json": json.dumps(OBJECTS, indent=1).encode("utf-16"),
     "wrapped.json": json.dumps({"version": 1, "data": OBJECTS}),
@@ -249,6 +251,23 @@ def test_urls_are_img2datasets_job(tmp_path, content):
     assert f"img2dataset --url_list '{tmp_path}/my urls.csv'" in refusal(
         write(tmp_path / "my urls.csv", content)
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "extra"),
+    [
+        ("fenced.csv", f"```csv\n{CLEAN}```\n", 1),
+        ("total.csv", CLEAN + "Total,5\n", 1),
+        ("units.csv", CLEAN.replace("caption\n", "caption\n,(text)\n"), 1),
+        ("fenced.jsonl", f"```json\n{JSON_LINES}```\n", 2),
+        ("comment.jsonl", "// exported today\n" + JSON_LINES, 1),
+    ],
+    ids=lambda value: str(value)[:12],
+)
+def test_a_row_that_is_no_sample_is_rejected_and_harms_no_other(folder, name, content, extra):
+    examples = read(write(folder / name, content))
+    assert {entry.name: entry.captions for entry in examples.entries} == EXPECTED
+    assert len(examples.rejections) == extra
 
 
 def test_a_bad_row_is_rejected_with_its_line_and_reason(folder):

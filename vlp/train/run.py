@@ -44,6 +44,7 @@ def train(recipe: Recipe) -> dict[str, Any]:
 
         job = setup.start(recipe, objective, resumed)
         del resumed
+        stack.callback(job.engine.close)
         stop_requests = stack.enter_context(faults.stop_requests())
         ranks.on_leader(lambda: folder.begin(job.state.step))
         _announce(job)
@@ -56,7 +57,7 @@ def train(recipe: Recipe) -> dict[str, Any]:
 
 def dry_run(recipe: Recipe) -> dict[str, Any]:
     """Check the recipe and the data, take real steps, and estimate. No run folder is made."""
-    with faults.explained(recipe.engine.timeout):
+    with faults.explained(recipe.engine.timeout), ExitStack() as stack:
         recipe, device = setup.check_and_join(recipe)
         corpus = setup.open_corpus(recipe)
         steps, done = recipe.train.total_steps(corpus.samples), 0
@@ -69,6 +70,7 @@ def dry_run(recipe: Recipe) -> dict[str, Any]:
         _open_evaluation(recipe, objective)
         parameters = sum(parameter.numel() for parameter in objective.parameters())
         job = setup.start(recipe, objective, dry_run=True)
+        stack.callback(job.engine.close)
         _announce(job)
         timeout, losses, ends = recipe.engine.timeout, [], []
         # The first step pays for warming up, so the second is the one that is timed.

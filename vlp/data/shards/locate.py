@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from vlp.data.shards import index_files, storage
 from vlp.data.shards.storage import File
@@ -63,7 +63,7 @@ def _expand(pattern: str) -> list[str]:
         # `::` joins patterns in webdataset and open_clip.
         parts = [pattern] if "[::" in pattern else pattern.split("::")
         return [url.removeprefix("file://") for p in parts for url in braceexpand(p, escape=False)]
-    except UnbalancedBracesError:
+    except ValueError:
         raise InputError(f"'{pattern}' has an unclosed brace. Write {{000..099}}.") from None
 
 

@@ -29,6 +29,7 @@ from vlp.errors import InputError, first_line
 NumberedRows = Iterator[tuple[int, Row | Unusable]]
 
 _HEAD_ROWS = 200
+_TRAILING_COMMA = re.compile(r",\s*\}\s*,?\s*$|\}\s*,\s*$")
 _SPREADSHEET_ERRORS = {"#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!", "#NULL!"}
 
 
@@ -118,7 +119,7 @@ def json_lines(lines: Iterator[str]) -> Iterator[tuple[int, Any]]:
     for number, line in enumerate(lines, 1):
         if line.strip():
             try:
-                yield number, json.loads(line, strict=False)
+                yield number, json.loads(_TRAILING_COMMA.sub("}", line), strict=False)
             except ValueError as error:
                 yield number, Unusable("bad JSON", getattr(error, "msg", ""))
             except RecursionError:

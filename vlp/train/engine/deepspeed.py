@@ -61,6 +61,7 @@ class DeepSpeedEngine(Engine):
         self.stage = recipe.engine.zero_stage
         self.splits_gradients = self.stage > 0
         self._deepspeed = _import_deepspeed(device)
+        self._linear = F.linear  # ZeRO-3 replaces it for the whole process
         self._utils = self._deepspeed.utils
         ranks.join(device, recipe.engine.timeout)
         config = deepspeed_config(recipe.engine)
@@ -87,6 +88,9 @@ class DeepSpeedEngine(Engine):
                 f"{recipe.optimizer.name} works tensor by tensor, and ZeRO hands it flat pieces of "
                 "many. Set engine.zero_stage=0."
             )
+
+    def close(self) -> None:
+        F.linear = self._linear
 
     def run(self, work: Callable[[], T]) -> T:
         return self._engine(work)

@@ -31,6 +31,9 @@ class Engine:
     def check(cls, recipe: Recipe) -> None:
         """Refuse what this engine cannot do, before any long work."""
 
+    def close(self) -> None:
+        """Leave the process as it was found."""
+
     def run(self, work: Callable[[], T]) -> T:
         """Call `work`, which may use the module."""
         return work()
