@@ -18,6 +18,9 @@ T = TypeVar("T")
 _patient_group: Any = None
 """Waits on work of unknown length (indexing, a download), which the step timeout must not end."""
 
+_saving_group: Any = None
+_SAVING_TIMEOUTS = 6
+
 
 @dataclass(frozen=True)
 class Place:
@@ -75,7 +78,7 @@ def pick_device(name: str = "auto") -> torch.device:
 
 def join(device: torch.device, timeout: float) -> None:
     """Join the launcher's job, or form a job of one. Joining again does nothing."""
-    global _patient_group
+    global _patient_group, _saving_group
     place = Place.from_environment()
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -88,6 +91,19 @@ def join(device: torch.device, timeout: float) -> None:
     else:
         dist.init_process_group(backend, timeout=timedelta(seconds=timeout))
         _patient_group = dist.new_group(backend="gloo", timeout=timedelta(days=2))
+        limit = timedelta(seconds=_SAVING_TIMEOUTS * timeout)
+        _saving_group = dist.new_group(backend="gloo", timeout=limit)
+
+
+@contextmanager
+def less_patient() -> Iterator[None]:
+    """Once training has begun, rank 0's saving and evaluating get a few step timeouts at most."""
+    global _patient_group
+    patient, _patient_group = _patient_group, _saving_group
+    try:
+        yield
+    finally:
+        _patient_group = patient
 
 
 def leave() -> None:

@@ -1,7 +1,9 @@
 import csv
 import io
 import json
+import os
 import sys
+import time
 
 import pytest
 import webdataset
@@ -10,7 +12,9 @@ from PIL import Image
 from tests.support.data import (
     captioned_table,
     captions_by_source,
+    encoded,
     jpeg,
+    noise,
     pairs,
     read_samples,
     tree,
@@ -102,7 +106,8 @@ def test_a_killed_build_carries_on_to_the_same_bytes(table, unbroken, tmp_path):
         with started(command) as process:
             wait_for((tmp_path / shard).exists, process)
             kill_tree(process)
-        assert "unfinished" in refused("shards", "inspect", tmp_path / "train")
+        for pattern in ("train", "train/*.tar"):
+            assert "unfinished" in refused("shards", "inspect", tmp_path / pattern)
         assert all(
             data == unbroken[name] for name, data in tree(tmp_path).items() if name.endswith(".tar")
         )
@@ -200,3 +205,80 @@ def test_building_imports_no_model_code(shards, tmp_path):
     heavy = {"timm", "open_clip", "transformers", "deepspeed", "vlp.models"}
     code = f"import sys, vlp.cli; vlp.cli.run({words}); print({heavy} & set(sys.modules))"
     assert run([sys.executable, "-c", code]).stdout == "set()\n"
+
+
+def test_overwrite_mends_damage_and_follows_an_edited_image(tmp_path):
+    image = write(tmp_path / "in/a.bmp", encoded(noise(0), "BMP"))
+    command = ["shards", "build", image.parent, "--out", tmp_path / "out"]
+    vlp(*command)
+    whole = tree(tmp_path / "out")
+    write(tmp_path / "out/shard-000000.tar", "cut")
+    assert "--overwrite" in refused(*command)
+    vlp(*command, "--overwrite")
+    assert tree(tmp_path / "out") == whole
+
+    write(image, encoded(noise(1), "BMP"))
+    os.utime(image, (time.time() + 5,) * 2)
+    assert "changed after" in refused(*command)
+    vlp(*command, "--overwrite")
+    assert tree(tmp_path / "out") != whole
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_split_leaks_through_no_shared_image_and_no_copy(tmp_path, seed):
+    write_images(tmp_path, *(f"{n}.jpg" for n in range(20)))
+    rows = [f"{n}.jpg,x,s{n // 2}" for n in range(20)] + [
+        f"{n}.jpg,x,s{n // 2 + 1}" for n in (0, 2, 8, 14)
+    ]
+    for n in range(10):
+        write(tmp_path / f"copy{n}.jpg", jpeg(n))
+        rows.append(f"copy{n}.jpg,x,c{n}")
+    path = write(tmp_path / "t.csv", "image,caption,sku\n" + "\n".join(rows))
+    build(path, tmp_path / "out", "--val-fraction", 0.5, "--group-column", "sku", "--seed", seed)
+    sides = []
+    for part in ("train", "val"):
+        samples = read_samples(tmp_path / "out" / part)
+        skus = [sample["json"]["sku"] for sample in samples]
+        sides.append(
+            {s["jpg"] for s in samples}
+            | {k for v in skus for k in (v if isinstance(v, list) else [v])}
+        )
+    assert sides[0].isdisjoint(sides[1])
+
+
+def test_merged_shard_sets_keep_their_own_class_names_and_columns(tmp_path):
+    write_images(tmp_path, "a/cat/1.jpg", "a/dog/1.jpg", "b/bus/1.jpg", "b/dog/2.jpg")
+    for name in "ab":
+        build(tmp_path / name, tmp_path / f"s{name}")
+    build(f"{tmp_path}/s{{a,b}}", tmp_path / "both")
+    names = (tmp_path / "both/classnames.txt").read_text().split()
+    assert [
+        s["json"]["source"][:3] == names[int(s["cls"])] for s in read_samples(tmp_path / "both")
+    ] == [True] * 4
+
+    build(
+        write(tmp_path / "t.csv", "image,caption,label,long\na/cat/1.jpg,x,cat,y\n"), tmp_path / "c"
+    )
+    build(tmp_path / "c", tmp_path / "d", "--caption-column", "long")
+    told = read_samples(tmp_path / "d")[0]["json"]
+    assert (told["label"], told["captions"], told["earlier_captions"]) == ("cat", ["y"], ["x"])
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        (
+            "0.jpg 0.mask.png 0.txt README.md 1.jpg 1.mask.png 1.txt",
+            {"0.jpg": "0.txt", "1.jpg": "1.txt"},
+        ),
+        ("0.jpg 1.jpg 0.jpg.txt 1.jpg.txt", {"0.jpg": "0.jpg.txt", "1.jpg": "1.jpg.txt"}),
+        ("a.jpg a.txt a.v2.jpg a.v2.txt", {"a.jpg": "a.txt", "a.v2.jpg": "a.v2.txt"}),
+    ],
+)
+def test_a_tars_members_are_paired_by_name(tmp_path, names, expected):
+    members = [(name, jpeg(0) if name.endswith("g") else name) for name in names.split()]
+    build(write_tar(tmp_path / "t.tar", members), tmp_path / "out")
+    assert captions_by_source(tmp_path / "out") == {f"t.tar/{k}": [v] for k, v in expected.items()}
+    assert all(
+        ("mask.png" in sample) == ("mask" in names) for sample in read_samples(tmp_path / "out")
+    )

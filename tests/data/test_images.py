@@ -176,3 +176,11 @@ def test_a_crop_decoded_at_reduced_scale_shows_its_box(orientation):
         assert found.dtype == torch.uint8
         assert max(picture.image.size) <= 160
         assert np.abs(found.numpy() - expected[:, :: -1 if numbers[2] < 0.5 else 1]).max() <= 8
+
+
+def test_exif_after_a_pngs_pixels_is_applied():
+    data = stored_with_orientation(quadrants(), 6, "PNG")
+    start = data.index(b"eXIf") - 4
+    stop = start + 12 + struct.unpack(">I", data[start : start + 4])[0]
+    moved = data[:start] + data[stop:-12] + data[start:stop] + data[-12:]
+    assert np.array_equal(pixels(moved), quadrants())

@@ -117,6 +117,8 @@ FORMS = {
     "pretty.jsonl": "\n".join(json.dumps(row, indent=2) for row in OBJECTS),
     "array.json": json.dumps(OBJECTS, indent=1).encode("utf-16"),
     "wrapped.json": json.dumps({"version": 1, "data": OBJECTS}),
+    "columns.json": json.dumps({"image": [n for n, _ in ROWS], "caption": [t for _, t in ROWS]}),
+    "pandas.json": json.dumps({k: dict(enumerate(row[k] for row in OBJECTS)) for k in OBJECTS[0]}),
     "mapping.json": json.dumps(EXPECTED),
     "lists.jsonl": "\n".join(json.dumps({"file_name": n, "text": t}) for n, t in EXPECTED.items()),
 }
@@ -309,3 +311,45 @@ def test_an_unreadable_file_is_refused(folder, name, content, cause):
 def test_a_relative_path_never_falls_back_to_a_namesake(folder):
     rows = open_source(str(write(folder / "t.csv", "image,caption\ncats/a.jpg,x\n"))).rows
     assert not any(isinstance(row, Record) for row in rows)
+
+
+def test_two_folders_of_another_machine_never_share_one_here(folder):
+    rows = "image,caption\n/old/train/a.jpg,x\n/old/train/c.jpg,y\n/old/val/a.jpg,z\n"
+    assert rejected(write(folder / "t.csv", rows)) == [(4, "missing image")]
+
+
+def test_a_parquet_folders_splits_are_not_merged(folder):
+    for name, row in (
+        ("train-00000-of-00002", 0),
+        ("train-00001-of-00002", 2),
+        ("test-00000-of-00001", 3),
+    ):
+        pq.write_table(pa.Table.from_pylist([OBJECTS[row]]), folder / f"{name}.parquet")
+    assert "test, train. Choose with --split" in refusal(folder)
+    assert captions(folder, split="train").keys() == {"a.jpg", "b.png"}
+
+
+def test_no_data_row_is_taken_for_the_header(tmp_path):
+    write_images(tmp_path, "0.jpg", "1.jpg", "2.jpg")
+    ids = write(tmp_path / "ids.csv", '0,"open quote\n1,plain\n2,size 12"\n')
+    expected = {"0.jpg": ['"open quote'], "1.jpg": ["plain"], "2.jpg": ['size 12"']}
+    assert captions(ids, image_column="1", caption_column="2") == expected
+    assert rejected(write(tmp_path / "a.csv", "x.heic,a car\n0.jpg,a bus\n1.jpg,a cat\n")) == [
+        (1, "missing image")
+    ]
+    german = write(tmp_path / "b.csv", "Bild,Beschreibung,Preis\n,kein Foto,3\n0.jpg,ein Bus,4\n")
+    assert read(german).entries[0].extras == {"Preis": "4"}
+
+
+def test_a_template_joins_a_list_as_text_and_local_images_win_over_urls(folder):
+    row = {"image_id": "a", "url": "http://127.0.0.1/a", "brand": "Ü", "tags": ["café", "thé"]}
+    path = write(folder / "t.jsonl", json.dumps(row))
+    assert captions(path, images=str(folder), caption_template="{brand} {tags}") == {
+        "a.jpg": ["Ü café, thé"]
+    }
+
+
+def test_a_metadata_file_wins_over_the_tar_that_its_images_came_from(folder):
+    write(folder / "images.tar", bytes(1024))
+    write(folder / "metadata.csv", CLEAN)
+    assert captions(folder) == EXPECTED

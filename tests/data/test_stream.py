@@ -142,3 +142,16 @@ class TestFeatureCache:
         assert not encoded_rows
         assert self.lit(rotten, tower, tmp_path / "b")["damaged"] == plain["damaged"] > 0
         np.testing.assert_allclose(losses(tmp_path / "a"), losses(tmp_path / "b"), rtol=1e-4)
+
+    def test_a_rotten_copy_does_not_spoil_the_healthy_shards_features(
+        self, tower, tmp_path, fresh_cache
+    ):
+        healthy = write_tar(tmp_path / "healthy/a.tar", pairs(range(200))).parent
+        vlp("shards", "index", healthy)
+        rotten = shutil.copytree(healthy, tmp_path / "rotten")
+        damage_images(
+            rotten / "a.tar", 1, skip=21
+        )  # between the places that staleness is probed at
+        assert self.lit(rotten, tower, tmp_path / "a")["damaged"] > 0
+        assert self.lit(healthy, tower, tmp_path / "b")["damaged"] == 0
+        assert len(list(fresh_cache.glob("features/*/*.npy"))) == 1

@@ -30,9 +30,11 @@ from vlp.train.resolve import resolve
 
 BATCH = 13  # odd, so that ranks take uneven shares
 EVERY_HOOK = "objective.name=tests.support.objectives:EveryHook"
+PATCH_DROPOUT = "model.image.args.patch_dropout=0.5"
 DROP_PATH = [
     "model.image=timm:vit_tiny_patch16_224",
     "model.image.args={depth: 3, embed_dim: 24, patch_size: 8, drop_path_rate: 0.5}",
+    "model.image.args.patch_drop_rate=0.25",
 ]
 BATCH_NORM = [
     "model.image=timm:resnet10t",
@@ -43,7 +45,7 @@ CASES = {name: [f"tiny/{name}"] for name in OBJECTIVES} | {
     "every-hook": ["tiny/superclass", EVERY_HOOK, "optimizer.clip_norm=0.7"],
     "skips": ["tiny/superclass", EVERY_HOOK, "objective.poisoned_steps=[1,5]"],
     "drop-path": ["tiny/superclass", *DROP_PATH],
-    "lars": ["tiny/superclass", "optimizer.name=lars", "optimizer.lr=2"],
+    "lars": ["tiny/superclass", "optimizer.name=lars", "optimizer.lr=2", PATCH_DROPOUT],
     "batch-norm": ["tiny/superclass", *BATCH_NORM],
     "fresh-crops": ["tiny/lit", "objective.fresh_crops=true", "optimizer.clip_norm=0.1"],
 }

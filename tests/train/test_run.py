@@ -398,3 +398,69 @@ def test_auto_finds_a_micro_batch_that_fits(short, reference, tmp_path, monkeypa
     assert_close_losses(tmp_path / "run", reference)
     monkeypatch.setattr(memory, "_free_bytes", lambda _: 0)
     assert "One sample needs" in refused("train", *short("other", "train.micro_batch_size=auto"))
+
+
+def test_auto_counts_a_locked_towers_memory(shards, tower, tmp_path):
+    def needed(size):
+        overrides = [f"init_from={tower}", "model.image.size=64", f"train.micro_batch_size={size}"]
+        words = train_words("tiny/lit", shards, tmp_path / "run", *overrides)
+        return vlp("train", *words, "--dry-run")["estimated_memory_bytes"]
+
+    hidden_layer = 65 * 256 * 4  # tokens x the MLP's width x 4 bytes
+    assert (needed(32) - needed(16)) / 16 > 2 * hidden_layer
+
+
+def test_a_resume_needs_init_from_no_more(shards, tower, lit, tmp_path):
+    copy = shutil.copytree(tower, tmp_path / "tower")
+    words = train_words("tiny/lit", shards, tmp_path / "run", f"init_from={copy}")
+    train_until([*words, "stop_at=4"])
+    shutil.rmtree(copy)
+    vlp("train", *words)
+    assert_identical(tmp_path / "run", lit)
+
+
+def test_a_model_whose_checkpoints_were_deleted_is_not_trained_over(short, reference, tmp_path):
+    shutil.copytree(reference, tmp_path / "run", ignore=shutil.ignore_patterns("checkpoints"))
+    assert "holds a trained model" in refused("train", *short("run", "train.steps=1"))
+    assert_identical(tmp_path / "run", reference)
+
+
+def test_a_mirror_is_caught_up_and_serves_one_run(short, reference, tmp_path):
+    shutil.copytree(reference, tmp_path / "run")
+    mirror = f"train.mirror={tmp_path / 'mirror'}"
+    vlp("train", *short("run", mirror))
+    before = tree(tmp_path / "mirror")
+    assert "step-00000008/state.json" in before
+    vlp("train", *short("other", "train.seed=1"))
+    assert "train.seed was 0" in refused("train", *short("other", "train.seed=1", mirror))
+    assert tree(tmp_path / "mirror") == before
+
+
+def test_a_damaged_checkpoint_does_not_count_as_a_kept_one(short, reference, tmp_path):
+    root = shutil.copytree(reference, tmp_path / "run") / "checkpoints"
+    (root / "step-00000008/weights.safetensors").write_bytes(b"")
+    longer = ["train.steps=9", "train.lengthen=true", "train.checkpoint_every=100"]
+    vlp("train", *short("run", *longer))
+    assert sorted(path.name[-1] for path in root.glob("step-*")) == ["6", "9"]
+
+
+def test_a_failed_evaluation_loses_no_training(short, reference, tmp_path):
+    write(tmp_path / "broken.jpg", "no")
+    table = write(tmp_path / "t.csv", "image,caption\nbroken.jpg,x\n")
+    vlp("train", *short("run", f"eval.data={table}"))
+    assert_identical(tmp_path / "run", reference)
+    assert "broken.jpg" in logged(tmp_path / "run")[-1]["eval_error"]
+
+
+def test_a_run_that_ends_diverged_fails_and_saves_no_model(short, tmp_path):
+    with pytest.raises(VlpError, match="not finite"):
+        vlp(
+            "train", *short("run", "optimizer.lr=1e30", "train.steps=3", "train.checkpoint_every=9")
+        )
+    assert not (tmp_path / "run/model").exists()
+
+
+def test_batch_norm_on_one_value_is_explained(short):
+    assert "micro_batch_size" in refused(
+        "train", *short("run", *BATCH_NORM, "train.micro_batch_size=1")
+    )

@@ -48,9 +48,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             raise
         error = error if isinstance(error, VlpError) else _explain(error)
         return _fail(str(error), error.exit_code, as_json="--json" in arguments)
-    finally:
-        if "vlp.ranks" in sys.modules:
-            sys.modules["vlp.ranks"].leave()
+    if "vlp.ranks" in sys.modules:
+        sys.modules["vlp.ranks"].leave()
     if os.environ.get("RANK", "0") == "0":
         _print(json.dumps(result.data) if options.json else result.text)
     return result.exit_code
@@ -88,6 +87,8 @@ def _fail(message: str, code: int, as_json: bool = False) -> int:
     print(f"{prefix}: {printable(message)}", file=sys.stderr, flush=True)
     if as_json and rank == "0":
         _print(json.dumps({"error": message, "exit_code": code}))
+    if os.environ.get("WORLD_SIZE", "1") != "1":
+        os._exit(code)  # an orderly end would wait for ranks that may be inside a collective
     return code
 
 

@@ -69,7 +69,11 @@ def add_source_flags(parser: Parser) -> Any:
     add("--label-column", metavar="C", help="the column of class labels")
     add("--encoding", metavar="NAME", help="of a text file, where the guess is wrong")
     add("--sheet", metavar="NAME", help="of an xlsx workbook")
-    add("--split", metavar="NAMES", help="of Karpathy's JSON, as in train,restval")
+    add(
+        "--split",
+        metavar="NAMES",
+        help="of Karpathy's JSON or a Parquet folder, as in train,restval",
+    )
     return group
 
 

@@ -2,11 +2,12 @@
 
 import hashlib
 import json
+import os
 import sqlite3
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
 
@@ -63,8 +64,12 @@ class Catalog:
                 bar.advance()
         self._database.commit()
         self.fingerprint = content.hexdigest()[:24]
-        self.classes = (source.classes or _class_order(labels)) if labels else []
+        fixed = source.classes or []
+        unlisted = sorted(labels - set(fixed))
+        self.classes = (fixed + unlisted if fixed else _class_order(labels)) if labels else []
         self._sql("CREATE INDEX by_identity ON rows (identity)")
+        if group:
+            self._join_groups_that_share_an_image()
         self._sql(
             "CREATE TABLE images AS SELECT identity, min(rowid) AS first, min(place) AS place, "
             "min(grouping) AS grouping, 0 AS held_out FROM rows GROUP BY identity"
@@ -106,6 +111,26 @@ class Catalog:
         for _, group in groupby(rows, key=lambda row: row[0]):
             yield _merge([json.loads(record) for _, record in group])
 
+    def changed_since(self, time_ns: int) -> bool:
+        """Whether an image file is newer; an edit can keep its size, and so the fingerprint."""
+        entries = chain(self.entries(), self.entries(held_out=True))
+        paths = (each.path for entry in entries for each in (entry.image, *entry.members.values()))
+        return any(os.stat(p).st_mtime_ns > time_ns for p in paths if p != str(self._spool_path))
+
+    def _join_groups_that_share_an_image(self) -> None:
+        self._sql("CREATE INDEX by_grouping ON rows (grouping)")
+        bridges = (
+            "SELECT DISTINCT min(grouping), max(grouping) FROM rows GROUP BY identity "
+            "HAVING min(grouping) < max(grouping)"
+        )
+        while pairs := self._sql(bridges).fetchall():
+            # Lowest first, so that no group moves to a name that an earlier update has retired.
+            moved: dict[int, int] = {}
+            for low, high in sorted(pairs):
+                moved.setdefault(high, moved.get(low, low))
+            update = "UPDATE rows SET grouping = ? WHERE grouping = ?"
+            self._database.executemany(update, [(low, high) for high, low in moved.items()])
+
     def _sql(self, statement: str, *values: object) -> sqlite3.Cursor:
         return self._database.execute(statement, values)
 
@@ -126,7 +151,9 @@ class Catalog:
             draws.key(self._seed, "split", self._group_of(record) or embedded or record.name),
             json.dumps([*told, record.line, image, members]),
         )
-        return json.dumps([*told, image.size, embedded]).encode()
+        return json.dumps(
+            [*told, embedded, [each.size for each in (image, *members.values())]]
+        ).encode()
 
     def _group_of(self, record: Record) -> str:
         if self._group is None:

@@ -18,12 +18,15 @@ from vlp import console, files, ranks
 from vlp.data.images import Picture
 from vlp.data.limits import Unusable
 from vlp.data.shards.index import Shard
-from vlp.data.shards.reader import ShardReader
+from vlp.data.shards.reader import CHANGED, ShardReader
 from vlp.data.views import CentreView
+from vlp.errors import VlpError
 
 VERSION = 1
 _FILE_ROWS, _BATCH_ROWS = 2048, 64
 _MAX_OPEN_FILES = 384
+_UNUSABLE = np.finfo(np.float32).min.item()  # not NaN, which a tower can give by itself
+_WORKER_TIMEOUT = 600
 
 Piece = tuple[int, int]  # a shard, and the first row of one file
 
@@ -46,7 +49,7 @@ class FeatureCache:
                 del self._open[next(iter(self._open))]
             self._open[key] = np.asarray(np.load(self._path(shard, first), mmap_mode="r"))
         features = self._open[key][row - first]
-        if np.isnan(features[0]):
+        if features[0] == _UNUSABLE:
             raise Unusable("unreadable image")
         return features
 
@@ -94,26 +97,38 @@ class FeatureCache:
             for i in range(0, len(rows), _BATCH_ROWS)
         ]
         decoder = _Decoder(ShardReader(shards), self.view, parts)
-        batches = iter(DataLoader(decoder, batch_size=None, num_workers=workers))
+        timeout = _WORKER_TIMEOUT if workers else 0
+        batches = iter(DataLoader(decoder, None, num_workers=workers, timeout=timeout))
         with console.progress("encoding images", sum(len(rows) for _, rows in jobs)) as bar:
             for shard, rows in jobs:
-                features = []
+                features, intact = [], True
                 for _ in range(0, len(rows), _BATCH_ROWS):
-                    pixels, usable = next(batches)
-                    features.append(encode(pixels).float().cpu().where(usable[:, None], torch.nan))
+                    if isinstance(batch := next(batches), Exception):
+                        raise batch
+                    pixels, usable, as_indexed = batch
+                    features.append(encode(pixels).float().cpu().where(usable[:, None], _UNUSABLE))
+                    intact &= as_indexed
                     bar.advance(len(pixels))
-                with (
-                    files.atomic(self._path(shards[shard], rows[0])) as scratch,
-                    scratch.open("wb") as file,
-                ):
-                    np.save(file, torch.cat(features).numpy())
+                self._store(self._path(shards[shard], rows[0]), torch.cat(features), intact)
+
+    @staticmethod
+    def _store(path: Path, features: Tensor, intact: bool) -> None:
+        """A copy of a shard that has rotted shares its name, so its file serves one run only."""
+        if not intact:
+            path.with_suffix(".again").touch()
+        with files.atomic(path) as scratch, scratch.open("wb") as file:
+            np.save(file, features.numpy())
+        if intact:
+            path.with_suffix(".again").unlink(missing_ok=True)
 
     def _path(self, shard: Shard, first: int) -> Path:
         return self.folder / f"{shard.identity}-{first}.npy"
 
     def _is_whole(self, shard: Shard, first: int) -> bool:
         path = self._path(shard, first)
-        return path.exists() and path.stat().st_size > len(_rows(shard, first)) * self.width * 4
+        if not path.exists() or path.with_suffix(".again").exists():
+            return False
+        return path.stat().st_size > len(_rows(shard, first)) * self.width * 4
 
 
 def _rows(shard: Shard, first: int) -> range:
@@ -129,13 +144,17 @@ class _Decoder(Dataset):
     def __len__(self) -> int:
         return len(self.parts)
 
-    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor, bool] | Exception:
+        """Pixels, which of them are usable, and whether all bytes were those that were indexed."""
         shard, rows = self.parts[index]
         pixels = torch.zeros(len(rows), self.view.size, self.view.size, 3, dtype=torch.uint8)
-        usable = torch.ones(len(rows), dtype=torch.bool)
+        usable, as_indexed = torch.ones(len(rows), dtype=torch.bool), True
         for slot, row in enumerate(rows):
             try:
                 pixels[slot] = self.view(Picture(self.reader.read(shard, row).image))
-            except Unusable:
+            except Unusable as problem:
                 usable[slot] = False  # the stream counts and replaces it when its turn comes
-        return pixels, usable
+                as_indexed &= problem.reason != CHANGED.reason
+            except (VlpError, OSError) as error:
+                return error  # torch would bury the message in a traceback
+        return pixels, usable, as_indexed

@@ -14,6 +14,7 @@ from vlp.errors import first_line
 EXTENSIONS = frozenset(
     {"jpg", "jpeg", "jpe", "jfif", "mpo", "png", "webp", "avif", "tif", "tiff", "bmp", "gif", "ppm"}
 )
+UNSUPPORTED = (".heic", ".heif", ".jxl", ".jp2", ".dng", ".svg", ".psd")
 # Content decides the format. Pillow knows more, some of which run outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "TIFF", "BMP", "GIF", "PPM")
 _ORIENTATION_TAG = 0x0112
@@ -57,10 +58,13 @@ class Picture:
 
     def __init__(self, image: bytes | Image.Image) -> None:
         with _decoder_errors():
+            late_exif = isinstance(image, bytes) and image[1:4] == b"PNG" and b"eXIf" in image
             if isinstance(image, bytes):
                 image = Image.open(io.BytesIO(image), formats=_FORMATS)
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
+            if late_exif and "exif" not in image.info:
+                image.load()  # a PNG may keep its EXIF after the pixels
             self.image = image
             self.orientation = _orientation(image)
         sideways = self.orientation in _SIDEWAYS

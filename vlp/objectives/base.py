@@ -17,6 +17,7 @@ from vlp.models import image
 from vlp.models.image import ImageEncoder, ImageSettings
 from vlp.models.network import Network, open_network
 from vlp.models.text import TextSettings
+from vlp.models.towers.base import ImageSpec
 from vlp.settings import Settings
 
 
@@ -41,9 +42,12 @@ class Context:
     device: torch.device
     precision: str
     workers: int
+    resumed_tower: ImageSpec | None = None
 
     def image_encoder(self) -> ImageEncoder:
         """The tower of `init_from`, or a fresh one as `model.image` describes it."""
+        if self.resumed_tower:  # the checkpoint has its weights, and `init_from` may have changed
+            return ImageEncoder(self.resumed_tower)
         settings = self.model.image
         if self.init_from is None:
             if settings.name is None:

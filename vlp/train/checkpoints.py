@@ -36,7 +36,13 @@ class State:
 class Checkpoint:
     folder: Path
     state: State
-    run: dict[str, Any]  # the recipe, the length and the shards that it was made with
+    run: dict[str, Any]  # the recipe, network, length and shards that it was made with
+    digest: str
+
+    def is_here(self) -> bool:
+        """Whether this machine sees the same checkpoint under that path."""
+        state = self.folder / STATE_FILE
+        return state.exists() and self.digest in state.read_text("utf-8", "replace")
 
     def tensors(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         weights, optimizer = (load_file(self.folder / name) for name in TENSOR_FILES)
@@ -71,10 +77,16 @@ def step_of(name: str) -> int:
     return int(name.removeprefix("step-"))
 
 
-def prune(root: Path, newest: Path, keep: int) -> None:
-    """Called once `newest` is safe. Any later ones are damaged, or it would not be the newest."""
-    older = [path for path in listed(root) if step_of(path.name) <= step_of(newest.name)]
-    for path in older[keep:]:
+def set_aside(root: Path, after_step: int) -> None:
+    """Later checkpoints than the one resumed from are damaged, and must not count as kept ones."""
+    for path in listed(root):
+        if step_of(path.name) > after_step:
+            files.remove(root / f"damaged-{path.name}")
+            path.rename(root / f"damaged-{path.name}")
+
+
+def prune(root: Path, keep: int) -> None:
+    for path in listed(root)[keep:]:
         # Renamed first, so that a kill cannot leave half a checkpoint under its name.
         files.remove(path.rename(path.with_name(f".{path.name}{files.PARTIAL}")))
 
@@ -82,13 +94,13 @@ def prune(root: Path, newest: Path, keep: int) -> None:
 def read(folder: Path) -> Checkpoint:
     """Raises InputError or OSError if any byte is not as it was written."""
     content = files.read_json(folder / STATE_FILE, "vlp-checkpoint", VERSION)
-    if content.pop("digest", None) != files.digest(content):
+    if (digest := content.pop("digest", None)) != files.digest(content):
         raise InputError(f"{STATE_FILE} does not match its checksum")
     for name in TENSOR_FILES:
         if files.file_digest(folder / name) != content["sha256"][name]:
             raise InputError(f"{name} does not match its checksum")
     state = content["state"] | {"loss_scale": LossScale(**content["state"]["loss_scale"])}
-    return Checkpoint(folder, State(**state), content["run"])
+    return Checkpoint(folder, State(**state), content["run"], digest)
 
 
 def newest_whole(root: Path) -> Checkpoint | None:

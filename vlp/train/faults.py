@@ -83,6 +83,6 @@ class DamageWatch:
             worst = self.shards[self.by_shard.most_common(1)[0][0]]
             raise InputError(
                 f"{damaged:,} of {seen:,} samples were damaged, most in {worst} (the last: "
-                f"{found[-1].problem}). Run `vlp shards verify` and mend them, or raise "
-                f"data.max_damaged from {self.max_share:g}."
+                f"{found[-1].problem}). Raise data.max_damaged from {self.max_share:g} to go on, "
+                "or find them with `vlp shards verify`; rebuilt shards need a new run_dir."
             )

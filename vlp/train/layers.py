@@ -1,4 +1,4 @@
-"""Make the layers that would tie a result to its layout independent of it: BatchNorm, drop-path."""
+"""Free BatchNorm, drop-path and patch dropout from the layout."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +13,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from vlp import draws, ranks
 from vlp.data.order import Integers
+from vlp.errors import InputError
 
 
 class Layers:
@@ -31,6 +32,9 @@ class Layers:
             elif type(layer).__name__.endswith("DropPath"):  # timm's, and transformers' copies
                 stream = draws.key(seed, "drop path", name)
                 layer.forward = partial(self._drop_path, layer, stream)
+            elif type(layer).__name__.startswith("PatchDropout"):  # open_clip's and timm's
+                stream = draws.key(seed, "drop patches", name)
+                layer.forward = partial(self._drop_patches, layer, stream)
 
     def running_statistics(self) -> list[Tensor]:
         return [buffer for layer in self.batch_norms for buffer in layer.buffers(recurse=False)]
@@ -73,6 +77,20 @@ class Layers:
         scale = 1 / keep if keep and getattr(layer, "scale_by_keep", True) else 1.0
         return x * torch.from_numpy(kept * scale).to(x).view(-1, *[1] * (x.ndim - 1))
 
+    def _drop_patches(self, layer: Any, stream: int, x: Tensor) -> Any:
+        kept = None
+        if layer.training and layer.prob:
+            prefix = int(
+                getattr(layer, "num_prefix_tokens", getattr(layer, "exclude_first_token", 0))
+            )
+            patches, views = x.shape[1] - prefix, -(-len(x) // len(self.positions))
+            noise = draws.uniform(stream, self.positions, views * patches)
+            noise = noise.reshape(-1, views, patches).swapaxes(0, 1).reshape(-1, patches)[: len(x)]
+            chosen = np.sort(noise.argsort(1)[:, : max(1, int(patches * (1 - layer.prob)))])
+            kept = torch.from_numpy(chosen).to(x.device)
+            x = torch.cat([x[:, :prefix], x[:, prefix:].take_along_dim(kept[..., None], 1)], 1)
+        return (x, kept) if type(layer).__name__.endswith("WithIndices") else x
+
     def _batch_norm(self, layer: Any, x: Tensor) -> Tensor:
         if not layer.training and layer.track_running_stats:
             y = F.batch_norm(
@@ -85,6 +103,11 @@ class Layers:
                 momentum = layer.momentum or 1 / layer.num_batches_tracked.item()
             if ranks.world() > 1 and self.synchronises:
                 y = _SyncBatchNorm.apply(x, layer.weight, layer.bias, *running, momentum, layer.eps)
+            elif x.numel() == x.shape[1]:
+                raise InputError(
+                    "BatchNorm got one value for each channel, which has no variance. Raise "
+                    "train.micro_batch_size."
+                )
             else:
                 y = F.batch_norm(x, *running, layer.weight, layer.bias, True, momentum, layer.eps)
         # timm's BatchNormAct2d carries its dropout and activation.

@@ -4,10 +4,12 @@ import math
 import time
 from typing import Any
 
+import torch
+
 from vlp import console, ranks
 from vlp.data.loader import load_steps
 from vlp.data.stream import Batch
-from vlp.errors import Interrupted, VlpError
+from vlp.errors import Interrupted, VlpError, first_line
 from vlp.evaluate.tasks import Evaluation
 from vlp.inference import Model
 from vlp.models.network import Network
@@ -47,9 +49,7 @@ class Loop:
                 speed.step_done()
                 bar.advance(1, f"loss {outcome.loss:.3f}  {speed.recent:,.0f} samples/s")
 
-                scores = (
-                    self._evaluate() if job.recipe.eval and self._due(job.recipe.eval.every) else {}
-                )
+                scores = self._evaluate()
                 if (
                     self._due(settings.log_every)
                     or step.number == 1
@@ -96,14 +96,16 @@ class Loop:
             self.damage.report(own, state.damaged, state.step * self.settings.batch_size)
 
     def _refuse_divergence(self) -> None:
-        if self.state.skipped_in_a_row >= self.settings.max_skipped:
+        # At the end no later step can show that the weights are sound, so two are enough.
+        most = self.settings.max_skipped
+        if self.state.skipped_in_a_row >= (min(2, most) if self._due(None) else most):
             raise VlpError(
                 f"The loss or its gradient was not finite for {self.state.skipped_in_a_row} steps "
                 f"in a row, up to step {self.state.step:,}. Lower optimizer.lr or set "
                 "optimizer.clip_norm, in a new run_dir."
             )
 
-    def _log(self, outcome: Outcome, extra: dict[str, float]) -> None:
+    def _log(self, outcome: Outcome, extra: dict[str, Any]) -> None:
         state = self.state
         line: dict[str, Any] = {
             "step": state.step,
@@ -130,21 +132,28 @@ class Loop:
         ranks.on_leader(lambda: self.folder.save(self.state, spec, weights, optimizer))
         self._saved_at = time.monotonic()
 
-    def _evaluate(self) -> dict[str, float]:
-        """On a copy of the weights, so that it cannot touch the run."""
+    def _evaluate(self) -> dict[str, Any]:
+        """When it is due. It works on a copy of the weights, so that it cannot touch the run."""
+        if not (self.job.recipe.eval and self._due(self.job.recipe.eval.every)):
+            return {}
         objective, weights = self.job.objective, self.job.engine.weights()
 
-        def score() -> dict[str, float]:
+        def score() -> dict[str, float] | str:
             assert self.evaluation is not None
-            network = Network.from_weights(objective.network.spec, network_weights(weights))
-            return self.evaluation.run(Model(network, objective.context.device))["metrics"]
+            try:
+                network = Network.from_weights(objective.network.spec, network_weights(weights))
+                return self.evaluation.run(Model(network, objective.context.device))["metrics"]
+            except (VlpError, OSError, torch.OutOfMemoryError) as error:
+                return first_line(error)
 
-        self.scores = ranks.on_leader(score)
-        console.note(
-            f"Step {self.state.step:,}: "
-            + ", ".join(f"{k} {v:.1%}" for k, v in self.scores.items())
-        )
-        return {f"eval/{name}": value for name, value in self.scores.items()}
+        found = ranks.on_leader(score)
+        self.scores = {} if isinstance(found, str) else found
+        if isinstance(found, str):
+            console.warn(f"Training goes on, but its evaluation failed: {found}.")
+            return {"eval_error": found}
+        listed = ", ".join(f"{name} {value:.1%}" for name, value in found.items())
+        console.note(f"Step {self.state.step:,}: {listed}")
+        return {f"eval/{name}": value for name, value in found.items()}
 
 
 class _Speed:

@@ -1,11 +1,14 @@
-"""How much memory a run needs, from the activations that a few real samples leave for backward."""
+"""How much memory a run needs, from the peak of a forward pass over a few real samples."""
 
 from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import psutil
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from vlp import ranks
 from vlp.data.stream import Stream
@@ -62,23 +65,36 @@ def estimate(objective: Objective, layers: Layers, stream: Stream, recipe: Recip
 
 def _activation_bytes(objective: Objective, layers: Layers, stream: Stream, count: int) -> int:
     batch = stream.batch(np.arange(count)).to(objective.context.device)
-    own = {parameter.untyped_storage().data_ptr() for parameter in objective.parameters()}
-    saved: dict[int, Tensor] = {}
-
-    def note(tensor: Tensor) -> Tensor:
-        saved[tensor.untyped_storage().data_ptr()] = tensor
-        return tensor.detach()
-
     with (
-        torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor),
         layers.forward_pass(batch.positions, final=False),
         layers.on_global_batch(),
         objective.context.autocast(),
+        _PeakBytes(objective) as watch,
     ):
         objective(batch)
-    total = sum(t.untyped_storage().nbytes() for address, t in saved.items() if address not in own)
-    saved.clear()
-    return total + sum(view.nbytes for view in batch.views)
+    return watch.peak
+
+
+class _PeakBytes(TorchDispatchMode):
+    """The most bytes that the tensors made inside it hold at one time, on any device."""
+
+    def __init__(self, objective: Objective) -> None:
+        super().__init__()
+        self.peak = 0
+        self._weights = {p.untyped_storage().data_ptr() for p in objective.parameters()}
+        self._live: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+
+    def __torch_dispatch__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = function(*args, **(kwargs or {}))
+        for tensor in result if isinstance(result, tuple | list) else [result]:
+            if isinstance(tensor, Tensor):
+                storage = tensor.untyped_storage()
+                if storage.data_ptr() not in self._weights:
+                    self._live[storage] = storage.nbytes()
+        self.peak = max(self.peak, sum(self._live.values()))
+        return result
 
 
 def _free_bytes(device: torch.device) -> int:

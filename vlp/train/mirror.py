@@ -1,7 +1,10 @@
 """A copy of the newest checkpoints at an fsspec URL, from which a fresh machine resumes."""
 
+import json
 import os
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from vlp import console, files
 from vlp.data.shards import storage
@@ -32,6 +35,14 @@ class Mirror:
         return sorted(
             filter(checkpoints.NAME.fullmatch, names), key=checkpoints.step_of, reverse=True
         )
+
+    def newest(self) -> tuple[int, dict[str, Any]] | None:
+        """The step of the newest readable copy, and what it says of its run."""
+        for name in self._names():
+            with suppress(ValueError, KeyError, TypeError):
+                state = json.loads(storage.read_small(f"{self.url}/{name}/{STATE_FILE}") or "")
+                return checkpoints.step_of(name), state["run"]
+        return None
 
     def check_writable(self) -> None:
         try:

@@ -31,7 +31,7 @@ def train(recipe: Recipe) -> dict[str, Any]:
         ranks.on_leader(lambda: stack.enter_context(folder.held()))
         checkpoint = ranks.on_leader(lambda: folder.find_checkpoint(corpus, steps))
 
-        objective = setup.build_objective(recipe, corpus, device)
+        objective = setup.build_objective(recipe, corpus, device, checkpoint)
         evaluation = _open_evaluation(recipe, objective)
         resumed = setup.restore(objective, checkpoint) if checkpoint else None
         if checkpoint and checkpoint.state.step == steps:
@@ -49,10 +49,10 @@ def train(recipe: Recipe) -> dict[str, Any]:
         ranks.on_leader(lambda: folder.begin(job.state.step))
         _announce(job)
         loop = Loop(job, folder, evaluation)
-        loop.run(stop_requests)
-        return _summary(folder, recipe, job.state, started) | (
-            {"metrics": loop.scores} if loop.scores else {}
-        )
+        with ranks.less_patient():
+            loop.run(stop_requests)
+        scores = {"metrics": loop.scores} if loop.scores else {}
+        return _summary(folder, recipe, job.state, started) | scores
 
 
 def dry_run(recipe: Recipe) -> dict[str, Any]:
@@ -60,13 +60,13 @@ def dry_run(recipe: Recipe) -> dict[str, Any]:
     with faults.explained(recipe.engine.timeout), ExitStack() as stack:
         recipe, device = setup.check_and_join(recipe)
         corpus = setup.open_corpus(recipe)
-        steps, done = recipe.train.total_steps(corpus.samples), 0
+        steps, found = recipe.train.total_steps(corpus.samples), None
         if recipe.run_dir:
             folder = RunFolder(recipe)
             ranks.on_leader(folder.check)
             found = ranks.on_leader(lambda: folder.find_checkpoint(corpus, steps, fetch=False))
-            done = found.state.step if found else 0
-        objective = setup.build_objective(recipe, corpus, device)
+        done = found.state.step if found else 0
+        objective = setup.build_objective(recipe, corpus, device, found)
         _open_evaluation(recipe, objective)
         parameters = sum(parameter.numel() for parameter in objective.parameters())
         job = setup.start(recipe, objective, dry_run=True)

@@ -38,6 +38,7 @@ class RunFolder:
         self.metrics: Metrics | None = None
         self._run: dict[str, Any] = {}
         self._fetched: Checkpoint | None = None
+        self._mirrored_step = 0
 
     def check(self) -> None:
         """Refuse a folder that holds something else. Writes nothing."""
@@ -83,6 +84,10 @@ class RunFolder:
         self._run = {"recipe": self.recipe.as_dict(), "steps": steps, "shards": _identities(corpus)}
         found = checkpoints.newest_whole(self.checkpoints)
         if self.mirror and fetch:
+            if mirrored := self.mirror.newest():
+                self._mirrored_step, run = mirrored
+                self._refuse_other_recipe(from_tree(run["recipe"]), self.mirror.url)
+                self._refuse_other_shards(run["shards"], self.mirror.url)
             self.mirror.check_writable()
             scratch = self.path / f".mirror{files.PARTIAL}"
             self._fetched = self.mirror.download(scratch, found.state.step if found else 0)
@@ -90,8 +95,13 @@ class RunFolder:
         if found is None:
             if checkpoints.listed(self.checkpoints):
                 raise InputError(
-                    f"Every checkpoint in {self.checkpoints} is damaged. Restore one, or remove "
-                    "that folder to start again."
+                    f"Every checkpoint in {self.checkpoints} is damaged. Restore one, or choose "
+                    "another run_dir."
+                )
+            if (self.path / "model").exists():
+                raise InputError(
+                    f"{self.path} holds a trained model and no checkpoint to go on from. Choose "
+                    "another run_dir."
                 )
             return None
         where = self.mirror.url if self.mirror and self._fetched else self.path
@@ -114,12 +124,16 @@ class RunFolder:
             self.path / CONFIG_FILE, yaml.safe_dump(self._run["recipe"], sort_keys=False)
         )
         files.remove_partials(self.checkpoints)
+        checkpoints.set_aside(self.checkpoints, step)
         if self._fetched:
             (self._fetched.folder / metrics.FILE).replace(self.path / metrics.FILE)
             with files.atomic(self.checkpoints / f"step-{step:08d}") as scratch:
                 self._fetched.folder.rename(scratch)
         files.remove_partials(self.path)
         self.metrics = Metrics(self.path, self.recipe, step)
+        if self.mirror and self._mirrored_step < step:
+            newest = checkpoints.listed(self.checkpoints)[0]
+            self.mirror.upload(newest, self.metrics.path, self.recipe.train.keep_checkpoints)
 
     def log(self, line: dict[str, Any]) -> None:
         assert self.metrics is not None
@@ -135,9 +149,11 @@ class RunFolder:
         assert self.metrics is not None
         self._lease.check()
         self.metrics.sync()
-        keep = self.recipe.train.keep_checkpoints
-        folder = checkpoints.save(self.checkpoints, state, self._run, (weights, optimizer))
-        checkpoints.prune(self.checkpoints, folder, keep)
+        run = self._run | {"network": spec.model_dump(mode="json")}
+        folder = checkpoints.save(self.checkpoints, state, run, (weights, optimizer))
+        # While steps are being skipped, the older checkpoints may be the last healthy ones.
+        keep = state.step if state.skipped_in_a_row else self.recipe.train.keep_checkpoints
+        checkpoints.prune(self.checkpoints, keep)
         self.save_model(state, spec, weights)
         if self.mirror:
             self.mirror.upload(folder, self.metrics.path, keep)

@@ -11,6 +11,7 @@ from vlp.data.loader import Layout
 from vlp.data.stream import Stream
 from vlp.errors import InputError, first_line
 from vlp.models.image import load_exactly
+from vlp.models.towers.base import ImageSpec
 from vlp.objectives import objective_class
 from vlp.objectives.base import Context, Objective
 from vlp.train import memory
@@ -75,9 +76,12 @@ def open_corpus(recipe: Recipe) -> Corpus:
     return corpus
 
 
-def build_objective(recipe: Recipe, corpus: Corpus, device: torch.device) -> Objective:
+def build_objective(
+    recipe: Recipe, corpus: Corpus, device: torch.device, checkpoint: Checkpoint | None = None
+) -> Objective:
     """With the same weights on every rank, still on the CPU."""
     spare = min(_MAX_DEFAULT_WORKERS, ranks.Place.from_environment().cores - 1)
+    usual_workers = 0 if device.type == "cpu" else spare
     context = Context(
         model=recipe.model,
         init_from=recipe.init_from,
@@ -85,9 +89,8 @@ def build_objective(recipe: Recipe, corpus: Corpus, device: torch.device) -> Obj
         samples=recipe.train.total_steps(corpus.samples) * recipe.train.batch_size,
         device=device,
         precision=recipe.engine.precision,
-        workers=(0 if device.type == "cpu" else spare)
-        if recipe.data.workers is None
-        else recipe.data.workers,
+        workers=usual_workers if recipe.data.workers is None else recipe.data.workers,
+        resumed_tower=ImageSpec(**checkpoint.run["network"]["image"]) if checkpoint else None,
     )
     torch.manual_seed(draws.key(recipe.train.seed, "weights"))
     return objective_class(recipe.objective.name)(recipe.objective, context).train()
@@ -95,9 +98,10 @@ def build_objective(recipe: Recipe, corpus: Corpus, device: torch.device) -> Obj
 
 def restore(objective: Objective, checkpoint: Checkpoint) -> tuple[State, dict[str, Tensor]]:
     """Load the weights. Returns the run's and the optimiser's state, which wait for the engine."""
-    # Machines that do not share rank 0's disk get the tensors from it.
-    shared = all(ranks.gather_objects(checkpoint.folder.is_dir()))
-    weights, optimizer = checkpoint.tensors() if shared else ranks.on_leader(checkpoint.tensors)
+    # Machines that do not see rank 0's very checkpoint get the tensors from it.
+    shared = all(ranks.gather_objects(checkpoint.is_here()))
+    with ranks.together():
+        weights, optimizer = checkpoint.tensors() if shared else ranks.on_leader(checkpoint.tensors)
     load_exactly(objective, weights, f"this recipe's model, from {checkpoint.folder}")
     return checkpoint.state, optimizer
 
@@ -114,10 +118,8 @@ def start(
         objective.prepare()
     if train.activation_checkpointing:
         _checkpoint_activations(objective)
-    layers, stream = (
-        Layers(objective, train.seed),
-        Stream(context.corpus, objective.inputs, train.seed),
-    )
+    layers = Layers(objective, train.seed)
+    stream = Stream(context.corpus, objective.inputs, train.seed)
 
     size, estimate = train.micro_batch_size, None
     if size == "auto" or dry_run:

@@ -60,17 +60,17 @@ def build_shards(
     console.note(f"Reading {source.kind}")
     try:
         with ExitStack() as stack:
-            output = stack.enter_context(Output.open(Path(out)))
+            output = stack.enter_context(Output.open(Path(out), overwrite))
             catalog = Catalog(source, output.scratch(), options.seed, options.group_column)
             stack.enter_context(closing(catalog))
             plan = {"source": catalog.fingerprint, "classes": catalog.classes, **asdict(options)}
-            if finished := output.finished(plan):
+            if not overwrite and (finished := output.finished(plan, catalog.changed_since)):
                 console.note(f"{out} already holds this build.")
                 return finished
             build = _Build(catalog, output, options, workers, max_rejected)
             build.check_rejects()
             parts = build.parts()
-            output.begin(plan, overwrite, reads=source.files)
+            output.begin(plan, reads=source.files)
             return output.finish(plan, build.run(parts), catalog.classes)
     except sqlite3.OperationalError as error:
         code = errno.ENOSPC if "full" in str(error) else errno.EIO
@@ -133,7 +133,7 @@ class _Build:
         workers = self.workers if len(self.catalog) > 64 else 1
         prepared = prepare_all(islice(entries, self.entries_done, None), options.image, workers)
         with closing(prepared):  # type: ignore[type-var]
-            samples = self._accepted(prepared, bar)
+            samples = self._accepted(prepared, part, bar)
             number = len(journal.shards(part))
             key = sum(sum(journal.shards(each).values()) for each in ("", "train", "val"))
             while True:
@@ -154,21 +154,24 @@ class _Build:
         journal.finish_shard(part, None, self.entries_done, 0)
 
     def _accepted(
-        self, prepared: Iterator[Prepared], bar: console.Progress
+        self, prepared: Iterator[Prepared], part: str, bar: console.Progress
     ) -> Iterator[dict[str, bytes]]:
+        # A copy of a training image never goes to the validation side.
+        drops = self.options.drop_duplicates or part == "val"
+        remembers = self.options.drop_duplicates or part == "train"
         for sample in prepared:
             self.entries_done += 1
             bar.advance()
             if sample.problem:
                 self._reject(sample, sample.problem.reason, sample.problem.detail)
-            elif self.options.drop_duplicates and (
-                twin := self.journal.earlier_copy(sample.digest, sample.name)
-            ):
+            elif drops and (twin := self.journal.earlier_copy(sample.digest)):
                 self._reject(sample, DUPLICATE, f"the same bytes as {twin}")
-            elif sample.label is None:
-                yield sample.members
             else:
-                yield sample.members | {"cls": str(self.class_index[sample.label]).encode()}
+                if remembers:
+                    self.journal.remember(sample.digest, sample.name)
+                if sample.label is not None:
+                    sample.members["cls"] = str(self.class_index[sample.label]).encode()
+                yield sample.members
 
     def _reject(self, sample: Prepared, reason: str, detail: str) -> None:
         for line in sample.lines:

@@ -70,11 +70,13 @@ class Journal:
     def reasons(self) -> Counter[str]:
         return Counter(dict(self._sql("SELECT reason, count(*) FROM rejected GROUP BY reason")))
 
-    def earlier_copy(self, digest: bytes, name: str) -> str | None:
-        """The name of an image with the same bytes; without one, this image is remembered."""
-        if self._sql("INSERT OR IGNORE INTO seen VALUES (?, ?)", digest, json.dumps(name)).rowcount:
-            return None
-        return json.loads(self._sql("SELECT name FROM seen WHERE digest = ?", digest).fetchone()[0])
+    def earlier_copy(self, digest: bytes) -> str | None:
+        """The name of a remembered image with the same bytes."""
+        row = self._sql("SELECT name FROM seen WHERE digest = ?", digest).fetchone()
+        return row and json.loads(row[0])
+
+    def remember(self, digest: bytes, name: str) -> None:
+        self._sql("INSERT OR IGNORE INTO seen VALUES (?, ?)", digest, json.dumps(name))
 
     def _sql(self, statement: str, *values: object) -> sqlite3.Cursor:
         return self._database.execute(statement, values)

@@ -34,6 +34,8 @@ def find_shards(pattern: str, missing: list[str] | None = None) -> list[File]:
     found: dict[str, File | None] = {}
     for part in _expand(pattern):
         found |= _remote(part) if storage.is_remote(part) else _local(part)
+    for folder in {storage.split(url)[0] for url in found if not storage.is_remote(url)}:
+        _refuse_unfinished(folder)
     unknown = [url for url, file in found.items() if file is None]
     with ThreadPoolExecutor(16 if any(map(storage.is_remote, unknown)) else 1) as pool:
         stats = pool.map if any(map(storage.is_remote, unknown)) else map
@@ -47,6 +49,14 @@ def find_shards(pattern: str, missing: list[str] | None = None) -> list[File]:
             "removed on purpose from an indexed folder, run `vlp shards index` on it."
         )
     return [file for file in found.values() if file is not None]
+
+
+def _refuse_unfinished(folder: str) -> None:
+    out = Path(folder).parent if Path(folder).name in ("train", "val") else Path(folder)
+    if any((each / index_files.UNFINISHED_BUILD).exists() for each in (out, Path(folder))):
+        raise InputError(
+            f"The build of {folder} is unfinished. Run the same `vlp shards build` again."
+        )
 
 
 def _stat(url: str) -> File | None:
@@ -81,10 +91,7 @@ def _in_folder(folder: str, names: Iterable[str]) -> dict[str, File | None]:
 def _local(part: str) -> dict[str, File | None]:
     path = os.path.abspath(os.path.expanduser(part))
     if os.path.isdir(path):
-        if any(Path(f, index_files.UNFINISHED_BUILD).exists() for f in (path, Path(path).parent)):
-            raise InputError(
-                f"The build of {part} is unfinished. Run the same `vlp shards build` again."
-            )
+        _refuse_unfinished(path)
         if found := _in_folder(path, os.listdir(path)):
             return found
         inner = [str(Path(part, f.name)) for f in Path(path).iterdir() if any(f.glob("*.tar"))]

@@ -1,6 +1,6 @@
 """The folder that a build writes: whose shards are in it, and whether the build is finished."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -22,8 +22,8 @@ _PARTS = ("", "train", "val")
 
 
 class Output:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, overwrite: bool) -> None:
+        self.path, self.overwrite = path, overwrite
         self._work = path / index_files.UNFINISHED_BUILD
         self.journal = Journal(self._work / "journal.sqlite")
         record = path / RECORD_FILE
@@ -33,7 +33,7 @@ class Output:
 
     @classmethod
     @contextmanager
-    def open(cls, path: Path) -> Iterator["Output"]:
+    def open(cls, path: Path, overwrite: bool) -> Iterator["Output"]:
         if path.exists() and not path.is_dir():
             raise InputError(f"--out {path} is a file. Name a folder.")
         work = path / index_files.UNFINISHED_BUILD
@@ -45,7 +45,7 @@ class Output:
             raise InputError(f"Another build is writing to {path}. Wait for it to end.") from None
         output = None
         try:
-            output = cls(path)
+            output = cls(path, overwrite)
             output._refuse_foreign_shards()
             yield output
         finally:
@@ -62,26 +62,36 @@ class Output:
         folder.mkdir()
         return folder
 
-    def finished(self, plan: dict[str, Any]) -> dict[str, Any] | None:
+    def finished(
+        self, plan: dict[str, Any], changed_since: Callable[[int], bool]
+    ) -> dict[str, Any] | None:
         """The summary, if this very build stands here whole."""
         record = self._record
         if record and record["plan"] == plan and self._shards() == record["shards"]:
+            if changed_since((self.path / RECORD_FILE).stat().st_mtime_ns):
+                raise InputError(
+                    f"The source's images changed after {self.path} was built. Choose another "
+                    "--out, or build again with --overwrite."
+                )
             self._unfinished = False
             return record["summary"]
         return None
 
-    def begin(self, plan: dict[str, Any], overwrite: bool, reads: Sequence[str]) -> None:
+    def begin(self, plan: dict[str, Any], reads: Sequence[str]) -> None:
         """Carry on with the same plan, or clear our own shards for a new one."""
         present = self._shards()
         if {Path(url).resolve() for url in reads} & {(self.path / n).resolve() for n in present}:
             raise InputError(f"--out {self.path} holds the source's shards. Choose another folder.")
         earlier = self.journal.plan() or (self._record or {}).get("plan") or plan
-        if present and earlier != plan and not overwrite:
+        if present and earlier != plan and not self.overwrite:
             changed = some(name for name in plan if plan[name] != earlier.get(name))
             raise InputError(
                 f"{self.path} holds shards of another build (what differs: {changed}). "
                 "Choose another --out, or replace them with --overwrite."
             )
+        names_file = self.path / CLASS_NAMES_FILE
+        if plan["classes"] and names_file.exists() and not (self._record or self._unfinished):
+            raise InputError(f"The build would replace {names_file}. Choose another --out.")
         done = {name for part in _PARTS for name in self.journal.shards(part)}
         self._unfinished = True
         if self.journal.plan() != plan or not done <= present.keys():
@@ -137,10 +147,12 @@ class Output:
         foreign = [
             name
             for name, size in self._shards().items()
-            if name not in claimed and recorded.get(name) != size
+            if name not in claimed
+            and (name not in recorded if self.overwrite else recorded.get(name) != size)
         ]
         if foreign:
+            mend = ", or if they are damaged, --overwrite" if set(foreign) <= set(recorded) else ""
             raise InputError(
                 f"{self.path} holds shards that `vlp shards build` did not leave there: "
-                f"{some(foreign)}. Choose another --out."
+                f"{some(foreign)}. Choose another --out{mend}."
             )

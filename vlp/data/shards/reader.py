@@ -10,6 +10,7 @@ from vlp.data.shards import tar
 from vlp.data.shards.index import Shard, load_spans, plain_tar
 from vlp.data.shards.scan import Spans
 
+CHANGED = Unusable("checksum mismatch", "its bytes changed after it was indexed")
 _MAX_OPEN_FILES = 512
 
 
@@ -41,7 +42,7 @@ class ShardReader:
         file.seek(start)
         data = file.read(length)
         if zlib.crc32(data) != checksum:
-            raise Unusable("checksum mismatch", "its bytes changed after it was indexed")
+            raise Unusable(*CHANGED.args)
         return tar.Sample(data, list(tar.members(data, whole=False)))
 
     def places(self) -> Iterator[tuple[int, int]]:

@@ -85,9 +85,11 @@ class NeedsRebuild(tar.DamagedTar):
 
 def _refuse_merged_samples(group: list[tar.Member], sample: tar.Sample) -> None:
     """`a.1.jpg` and `a.2.jpg` share the key `a`, so a reader would lose one of them."""
-    if sample.roles["image"].name.count(".") > sample.key.count(".") + 1:
-        pictures = [member.name for member in group if member.extension in images.EXTENSIONS]
-        if len(pictures) > 1:
+    pictures = [member.name for member in group if member.extension in images.EXTENSIONS]
+    if len(pictures) > 1:
+        captioned = {member.name[:-4] for member in group if member.extension == "txt"}
+        captioned &= {name.rpartition(".")[0] for name in pictures}
+        if len(captioned) > 1 or sample.roles["image"].name.count(".") > sample.key.count(".") + 1:
             raise NeedsRebuild(f"has several images under one key ({pictures[0]}, {pictures[1]})")
 
 

@@ -11,6 +11,7 @@ from vlp.data.limits import Unusable
 from vlp.data.shards import index_files, storage, tar
 from vlp.data.shards.local_copies import local_tar
 from vlp.data.shards.locate import find_shards
+from vlp.data.shards.reader import CHANGED
 from vlp.data.shards.scan import Contents, scan
 from vlp.data.shards.storage import File
 
@@ -51,9 +52,7 @@ def _verify_shard(job: tuple[File, Contents | None]) -> tuple[int, list[Damage]]
                 try:
                     length, checksum = spans.get(start, (0, 0))
                     if zlib.crc32(buffer[start : start + length]) != checksum:
-                        raise Unusable(
-                            "checksum mismatch", "its bytes changed after it was indexed"
-                        )
+                        raise Unusable(*CHANGED.args)
                     Picture(sample.image).decode(scale=1 / 8)
                     sample.captions()
                     sample.label()

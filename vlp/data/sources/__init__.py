@@ -1,6 +1,7 @@
 """Recognise what the user has, and read it as records."""
 
 import json
+import re
 import shlex
 from collections.abc import Iterator
 from dataclasses import replace
@@ -18,7 +19,7 @@ from vlp.data.sources.from_shards import read_shards
 from vlp.data.sources.records import Record, Rejected, Rows, Source, SourceOptions, tidy_captions
 from vlp.data.sources.tables import Table
 from vlp.data.sources.text_files import read_lines
-from vlp.errors import InputError, first_line
+from vlp.errors import InputError, first_line, nearest, some
 
 __all__ = ["Record", "Rejected", "Source", "SourceOptions", "open_source"]
 
@@ -43,6 +44,9 @@ def open_source(source: str, options: SourceOptions | None = None) -> Source:
 
 def _recognise(source: str, options: SourceOptions) -> Source:
     path = Path(source).expanduser()
+    names = {entry.name.lower(): entry for entry in path.iterdir()} if path.is_dir() else {}
+    if metadata := next((names[name] for name in _METADATA_FILES if name in names), None):
+        return _read_file(metadata, options)
     if looks_like_shards(source):
         _refuse_flags(source, "shards", replace(options, caption_column=None), "images", "split")
         return read_shards(source, options)
@@ -50,13 +54,25 @@ def _recognise(source: str, options: SourceOptions) -> Source:
         raise InputError(f"{source} does not exist. Check the path.")
     if not path.is_dir():
         return _read_file(path, options)
-    names = {entry.name.lower(): entry for entry in path.iterdir()}
-    if metadata := next((names[name] for name in _METADATA_FILES if name in names), None):
-        return _read_file(metadata, options)
     if parquet := sorted(entry for name, entry in names.items() if name.endswith(".parquet")):
+        parquet = _of_split(parquet, options.split)
         return tables.read_table(parquet[0], tables.from_parquet(parquet), options)
     _refuse_flags(source, "a folder of images", options, "split")
     return read_folder(path, options.encoding)
+
+
+def _of_split(paths: list[Path], wanted: str | None) -> list[Path]:
+    """Hugging Face names its files SPLIT-00000-of-00004.parquet."""
+    splits = {path: re.sub(r"(-\d+(-of-.*)?)?$", "", path.stem, count=1) for path in paths}
+    known = set(splits.values())
+    if wanted is None and len(known) > 1 and known & {"train", "test", "val", "validation"}:
+        raise InputError(
+            f"{paths[0].parent} holds the splits {some(sorted(known), 10)}. Choose with --split."
+        )
+    chosen = set(wanted.split(",")) if wanted else known
+    for split in chosen - known:
+        raise InputError(f"{paths[0].parent} has no split '{split}'. {nearest(split, known)}")
+    return [path for path in paths if splits[path] in chosen]
 
 
 def _refuse_flags(source: object, kind: str, options: SourceOptions, *more: str) -> None:
@@ -136,10 +152,25 @@ def _read_json(
                 {"image": name, **(value if isinstance(value, dict) else {"caption": value})}
                 for name, value in document.items()
             ]
+        elif by_column := _transposed(document):
+            document = by_column
         elif len(lists) == 1 and not any(is_image_name(str(v)) for v in document.values()):
             document = lists[0]
     items = document if isinstance(document, list) else [document]
     return Table("JSON", tables.json_rows(enumerate(items, 1)))
+
+
+def _transposed(document: dict[str, Any]) -> list[dict[str, Any]]:
+    """Rows from a column for each key, as pandas writes by default; none from anything else."""
+    columns = {k: dict(enumerate(v)) if isinstance(v, list) else v for k, v in document.items()}
+    if not all(isinstance(column, dict) for column in columns.values()):
+        return []
+    images = (
+        c
+        for c in columns.values()
+        if any(isinstance(v, str) and is_image_name(v) for v in c.values())
+    )
+    return [{name: column.get(row) for name, column in columns.items()} for row in next(images, {})]
 
 
 def _json_documents(text: str) -> list[Any]:

@@ -49,7 +49,7 @@ def coco_captions(path: Path, document: dict[str, Any], options: SourceOptions) 
     annotations = document["annotations"]
     if not any("caption" in annotation for annotation in annotations):
         raise InputError(f"{path} is COCO JSON with no captions. Give a captions_*.json file.")
-    names = {image["id"]: image["file_name"] for image in document["images"]}
+    names = {image.get("id"): str(image.get("file_name", "")) for image in document["images"]}
 
     def rows() -> Rows:
         for number, annotation in enumerate(annotations, 1):
@@ -81,7 +81,7 @@ def karpathy(path: Path, document: dict[str, Any], options: SourceOptions) -> So
     def rows() -> Rows:
         for number, image in enumerate(document["images"], 1):
             if str(image.get("split")) in wanted:
-                name, texts = image["filename"], image.get("sentences", [])
+                name, texts = str(image.get("filename", "")), image.get("sentences", [])
                 extras = {"split": image.get("split")}
                 nested = f"{image['filepath']}/{name}" if image.get("filepath") else name
                 row = _record(finder, number, nested, texts, **extras)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from vlp.data.images import is_image_name
+from vlp.data.images import UNSUPPORTED, is_image_name
 from vlp.data.sources.records import SourceOptions
 from vlp.errors import InputError, nearest, some
 
@@ -44,7 +44,8 @@ def holds_image(value: object) -> bool:
     if isinstance(value, dict):  # as Hugging Face stores an image
         return isinstance(value.get("bytes"), bytes) or holds_image(value.get("path"))
     if isinstance(value, str):
-        return is_image_name(value.strip()) and not is_url(value)
+        name = value.strip().lower()
+        return (is_image_name(name) or name.endswith(UNSUPPORTED)) and not is_url(value)
     return isinstance(value, bytes)
 
 
@@ -95,7 +96,10 @@ def choose(path: Path, names: Sequence[str], head: list[Row], options: SourceOpt
         usual = [name for name in names if is_image_column(name) and share(name, is_url) < 0.5]
         addresses = [name for name in names if share(name, is_url) >= 0.5]
         holding = embedded or [name for name in holding if name in usual] or holding
-        images = only(holding or ([] if addresses else usual), "image") or addresses[:1]
+        images = (
+            only(holding or ([] if addresses and not options.images else usual), "image")
+            or addresses[:1]
+        )
     if not images:
         raise InputError(
             f"Found no column of image files in {path}; its columns are {some(names, 10)}. "
@@ -161,10 +165,17 @@ def _template_parts(options: SourceOptions) -> list[tuple[str, str | None]]:
 
 
 def _use_img2dataset(path: Path, column: str, caption: str | None) -> InputError:
+    first = ""
+    if re.fullmatch(r"column \d+", column):
+        column, caption, first = (
+            "url",
+            "caption",
+            "Add a header line that names `url` and `caption`. ",
+        )
     command = ["img2dataset", "--url_list", str(path), "--input_format", path.suffix[1:].lower()]
     command += ["--url_col", column, *(["--caption_col", caption] if caption else [])]
     command += ["--output_format", "webdataset", "--output_folder", "shards"]
     return InputError(
         f"{path} lists URLs, and downloading them is img2dataset's job; vlp trains on its output "
-        f"as it is. Run:\n{shlex.join(command)}"
+        f"as it is. {first}Run:\n{shlex.join(command)}"
     )

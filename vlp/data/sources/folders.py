@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from vlp import console
-from vlp.data.images import is_image_name
+from vlp.data.images import UNSUPPORTED, is_image_name
 from vlp.data.limits import MAX_CAPTION_CHARACTERS, Unusable
 from vlp.data.sources.records import FileSlice, Record, Rejected, Rows, Source, tidy_captions
 from vlp.data.sources.text_files import read_lines
@@ -13,7 +13,7 @@ from vlp.errors import InputError, some
 
 _SYSTEM_FILES = {"thumbs.db", "desktop.ini", "__macosx"}
 _SPLITS = {"train", "val", "valid", "validation", "test", "dev"}
-_UNSUPPORTED = (".heic", ".heif", ".jxl", ".jp2", ".dng", ".svg", ".psd")
+_TABLES = (".csv", ".tsv", ".json", ".jsonl", ".xlsx", ".parquet")
 
 
 def _walk(
@@ -59,7 +59,7 @@ def read_folder(root: Path, encoding: str | None) -> Source:
         ignored += [
             prefix + name
             for name in names
-            if not (is_image_name(name) or name in used or name.lower().endswith(_UNSUPPORTED))
+            if not (is_image_name(name) or name in used or name.lower().endswith(UNSUPPORTED))
         ]
     if not count:
         raise InputError(f"{root} holds no images, shards or metadata file. Check the path.")
@@ -68,9 +68,12 @@ def read_folder(root: Path, encoding: str | None) -> Source:
             f"Not images, and left out of {root}: {some(ignored)} ({len(ignored):,} in all)."
         )
     labelled = not captioned and len(tops) > 1 and loose < count / 2
-    if labelled and {top.lower() for top in tops} <= _SPLITS:
-        raise InputError(
-            f"{root} holds splits, not classes. Name one of {some(root / t for t in sorted(tops))}."
+    if len(splits := sorted(root / top for top in tops if top.lower() in _SPLITS)) > 1:
+        raise InputError(f"{root} holds splits, not classes. Name one of {some(splits)}.")
+    table = next((name for name in ignored if name.lower().endswith(_TABLES)), None)
+    if table and not captioned:
+        console.warn(
+            f"The images get no captions. If {root / table} has them, give it as the source."
         )
     kind = "images beside .txt captions" if captioned else "class folders" if labelled else "images"
     return Source(kind, _rows(root, bool(captioned), labelled, encoding))
@@ -81,7 +84,7 @@ def _rows(root: Path, captioned: bool, labelled: bool, encoding: str | None) -> 
     for prefix, names in _walk(base):
         texts = _caption_files(names)
         for name in names:
-            if name.lower().endswith(_UNSUPPORTED):
+            if name.lower().endswith(UNSUPPORTED):
                 yield Rejected(None, prefix + name, "unsupported format", "convert it to JPEG")
             if not is_image_name(name):
                 continue

@@ -22,21 +22,22 @@ from vlp.data.sources.records import (
 from vlp.data.sources.tables import json_safe
 
 CLASS_NAMES_FILE = "classnames.txt"
-_OWN_FIELDS = ("captions", "source", "label")
 
 
 def read_shards(pattern: str, options: SourceOptions) -> Source:
     found = find_shards(pattern)
-    classes = _class_names(found[0]) if found else None
+    by_folder = {storage.split(file.url)[0]: file for file in found}
+    names = {folder: _class_names(file) for folder, file in by_folder.items()}
 
     def rows() -> Rows:
         for file in found:
-            path = plain_tar(file)
+            path, classes = plain_tar(file), names[storage.split(file.url)[0]]
             with naming(file), tar.mapped(path) as buffer:
                 for group in _pair(list(tar.members(buffer))):
                     yield _record(file, path, buffer, group, classes, options.caption_column)
 
-    return Source("webdataset shards", rows(), classes, tuple(file.url for file in found))
+    every = list(dict.fromkeys(name for each in names.values() for name in each or []))
+    return Source("webdataset shards", rows(), every or None, tuple(file.url for file in found))
 
 
 def _class_names(file: File) -> list[str] | None:
@@ -50,24 +51,39 @@ def _class_names(file: File) -> list[str] | None:
 
 
 def _pair(members: list[tar.Member]) -> list[list[tar.Member]]:
-    runs = list(tar.groups(iter(members)))
-    pictures = [[member for member in run if is_image_name(member.name)] for run in runs]
-    plain = [any(m.name == f"{m.key}.{m.name.rpartition('.')[2]}" for m in run) for run in pictures]
-    if all(len(run) == 1 or is_plain for run, is_plain in zip(pictures, plain, strict=True)):
-        return runs
-    by_stem = defaultdict(list)
-    for member in members:
-        by_stem[member.name.rpartition(".")[0]].append(member)
+    """Each member joins the image whose stem its name starts with, wherever in the tar it is."""
+    names = {member.name for member in members}
+    if len(names) < len(members):  # keys that repeat are told apart by their place alone
+        return list(tar.groups(members))
+    samples: dict[str, list[tar.Member]] = {}
+    others = []
+    for member in sorted(members, key=lambda member: member.name.count(".")):
+        stem = member.name.rpartition(".")[0]
+        # `a.mask.png` belongs to `a.jpg`, but `a.v2.jpg` with its own `a.v2.txt` does not.
+        has_owner = any(each in samples for each in _stems(member.name))
+        if (
+            is_image_name(member.name)
+            and stem not in samples
+            and (not has_owner or f"{stem}.txt" in names)
+        ):
+            samples[stem] = [member]
+        else:
+            others.append(member)
     # `images/1.jpg` and `captions/1.txt`: join where the last part names one image only.
     by_base = defaultdict(list)
-    for stem, group in by_stem.items():
-        if any(is_image_name(member.name) for member in group):
-            by_base[stem.rpartition("/")[2]].append(stem)
-    for stem in list(by_stem):
-        owners = by_base[stem.rpartition("/")[2]]
-        if len(owners) == 1 and owners[0] != stem:
-            by_stem[owners[0]] += by_stem.pop(stem)
-    return list(by_stem.values())
+    for stem in samples:
+        by_base[stem.rpartition("/")[2]].append(stem)
+    for member in others:
+        elsewhere = (by_base[base] for base in _stems(member.name.rpartition("/")[2]))
+        owners = [stem for stem in _stems(member.name) if stem in samples]
+        owners += [stems[0] for stems in elsewhere if len(stems) == 1]
+        samples.setdefault(owners[0] if owners else member.key, []).append(member)
+    return sorted(samples.values(), key=lambda group: group[0].start)
+
+
+def _stems(name: str) -> list[str]:
+    """`a.b.c` gives `a.b`, then `a`."""
+    return [name[:at] for at in range(len(name) - 1, name.rfind("/"), -1) if name[at] == "."]
 
 
 def _record(
@@ -96,9 +112,10 @@ def _record(
         ours = isinstance(metadata.get("source"), str) and "captions" in metadata
         if ours:
             record.name = metadata["source"]
-        record.extras = {
-            k: json_safe(v) for k, v in metadata.items() if not (ours and k in _OWN_FIELDS)
-        }
+        own = ["captions", "source", *(["label"] if number is not None else [])] if ours else []
+        record.extras = {k: json_safe(v) for k, v in metadata.items() if k not in own}
+        if caption_field and (displaced := sample.captions()):
+            record.extras["earlier_captions"] = displaced
         if number is not None:
             if classes and not 0 <= number < len(classes):
                 raise Unusable("bad label", f"{number} is not a line of {CLASS_NAMES_FILE}")

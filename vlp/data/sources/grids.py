@@ -17,6 +17,7 @@ Grid = Iterator[tuple[int, list[str]]]
 
 _SEPARATORS = "\t,;|"
 _HEAD_LINES = 200
+_ID = re.compile(r"[\w/-]*\d[\w/-]*")
 _MAX_LINES_IN_A_CELL = 1000
 
 
@@ -71,8 +72,10 @@ def _rows(lines: Iterator[tuple[int, str]], separator: str) -> Grid:
         except csv.Error:
             return None
         # A stray quote must not swallow the rows below it.
-        below = (text.split(separator) for _, text in islice(ahead, 1, reader.line_num))
+        below = [text.split(separator) for _, text in islice(ahead, 1, reader.line_num)]
         if _names_image(bare) and any(len(row) > 1 and _names_image(row) for row in below):
+            return None
+        if below and all(len(row) == len(bare) and _ID.fullmatch(row[0]) for row in [bare, *below]):
             return None
         return cells, reader.line_num
 

@@ -30,6 +30,7 @@ class ImageFinder:
         roots = [Path(images).expanduser()] if images else usual
         self._roots = [os.path.abspath(root) for root in roots if root.is_dir()]
         self._listing = lru_cache(256)(self._list)
+        self._stands_for: dict[str, str] = {}  # a folder here -> the other machine's
 
     def find(self, typed: str) -> tuple[str, FileSlice]:
         """The image's name below its root, and its file."""
@@ -55,8 +56,17 @@ class ImageFinder:
                 ):
                     if len(tails) == 1:
                         self._roots = [root]
+                    elif _ABSOLUTE.match(path):
+                        self._keep_folders_apart(path, found)
                     return _name(found, root), found
         raise Unusable("missing image")
+
+    def _keep_folders_apart(self, path: str, found: FileSlice) -> None:
+        """`/old/train/1.jpg` and `/old/val/1.jpg` must not both become this machine's `1.jpg`."""
+        theirs = _folded(path.rpartition("/")[0])
+        taken = self._stands_for.setdefault(os.path.dirname(found.path), theirs)
+        if taken != theirs:
+            raise Unusable("missing image", f"its namesake belongs to {taken}")
 
     def _alike(self, folder: str, path: str) -> FileSlice | None:
         """The one file that differs only in case, in how accents are stored, or by an extension."""

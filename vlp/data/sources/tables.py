@@ -54,13 +54,8 @@ def from_grid(kind: str, grid: Grid, options: SourceOptions) -> Table:
         titles, head = _trimmed(head[header][1]), head[header + 1 :]
     names: list[str] = []
     for number, title in enumerate((title.strip() for title in titles), 1):
-        names.append(
-            f"column {number}"
-            if not title
-            else title
-            if title not in names
-            else f"{title} ({number})"
-        )
+        title = title or f"column {number}"
+        names.append(f"{title} ({number})" if title in names else title)
 
     def rows() -> NumberedRows:
         for line, cells in chain(head, filled):
@@ -100,10 +95,12 @@ def _header_index(rows: list[list[str]], options: SourceOptions) -> int | None:
     if any(map(known, above)):
         return max(range(len(above)), key=lambda i: (known(above[i]), len(_trimmed(above[i])), -i))
     if first_data is None:
-        return 0 if rows else None
-    width = len(_trimmed(rows[first_data]))
-    wide = [i for i, cells in enumerate(above) if sum(map(bool, cells)) >= min(2, width)]
-    return wide[-1] if wide else len(above) - 1 if above else None
+        return 0 if rows and not (options.image_column or "").isdecimal() else None
+    # Unknown names: the fullest row above the data, and the first of several.
+    filled = [sum(map(bool, cells)) for cells in above]
+    if not above or max(filled) == 1:
+        return len(above) - 1 if above else None
+    return filled.index(max(filled))
 
 
 def json_rows(items: Iterator[tuple[int, Any]]) -> NumberedRows:
@@ -188,7 +185,10 @@ def _record(
         record = Record(*finder.find(_text(typed)))
     record.line = line
     if chosen.template:
-        values = [_text(row.get(column)).strip() if column else "" for _, column in chosen.template]
+        cells = (
+            cell_texts(row.get(column or "")) if column else [] for _, column in chosen.template
+        )
+        values = [", ".join(texts).strip() for texts in cells]
         joined = "".join(text + v for (text, _), v in zip(chosen.template, values, strict=True))
         record.captions = tidy_captions([re.sub(" +", " ", joined)] if any(values) else [])
     else:
