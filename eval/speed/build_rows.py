@@ -79,13 +79,15 @@ def _time_and_peak(table: Path) -> tuple[float, float]:
 
 def growth(settings: Settings) -> list[Row]:
     small, measured = 2_000 if settings.quick else 20_000, []
-    for rows in (10 * small, small):
+    # The small source goes before and after, so that a drift in the machine's speed cancels.
+    for rows in (small, 10 * small, small):
         with tempfile.TemporaryDirectory() as folder:
             Image.effect_noise((64, 64), 40).convert("RGB").save(photo := Path(folder, "photo.jpg"))
             measured.append(
                 in_new_process(_time_and_peak, write_source(Path(folder), [photo], rows))
             )
-    (time, peak), (small_time, small_peak) = measured
+    before, (time, peak), after = measured
+    small_time, small_peak = (before[0] + after[0]) / 2, min(before[1], after[1])
     against = f"{small:,} rows, not {10 * small:,}"
     return [
         Row("build_growth_time", against, "s", time, small_time),

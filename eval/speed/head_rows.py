@@ -1,6 +1,7 @@
 """The fused SuperClass head beside a dense one: forward and backward, in fp32, on a GPU if any."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -8,7 +9,9 @@ from measure import Row, Settings, in_new_process, megabytes, race, reset_peak
 from torch import Tensor
 
 from vlp.losses.bag_softmax import SparseTargets, bag_softmax_loss
+from vlp.text.idf import Idf
 from vlp.text.tokenizer import VOCABULARY_SIZE
+from vlp.text.tokens import Tokens
 
 TOKENS_IN_A_CAPTION = 12
 
@@ -45,12 +48,36 @@ def step(
 
 def speed(settings: Settings) -> list[Row]:
     inputs, targets = problem(256, 128)
-    ours, peer = (
-        lambda: step(bag_softmax_loss, inputs, targets),
-        lambda: step(dense_loss, inputs, targets),
-    )
+    ours, peer = (partial(step, each, inputs, targets) for each in (bag_softmax_loss, dense_loss))
     torch.testing.assert_close(ours(), peer(), rtol=1e-3, atol=1e-6)
     return [race("head_small", "a dense head", 256, ours, peer, 5 if settings.quick else 25)]
+
+
+def speed_with_idf(settings: Settings) -> list[Row]:
+    """From bags of tokens onwards, beside the method's formulas written out on dense tensors."""
+    inputs, sparse = problem(256, 128)
+    bags = Tokens.pack(sparse.columns.view(256, -1).tolist()).to(sparse.rows.device)
+    idf = Idf(VOCABULARY_SIZE).to(sparse.rows.device)
+    frequency, batches = (idf.frequency.new_zeros(size).double() for size in (VOCABULARY_SIZE, 1))
+
+    def fused(features: Tensor, weight: Tensor, bias: Tensor, _: SparseTargets) -> Tensor:
+        idf.count([bags])
+        targets = SparseTargets(bags.rows, bags.ids, idf.targets(bags))
+        return bag_softmax_loss(features, weight, bias, targets)
+
+    def formulas(features: Tensor, weight: Tensor, bias: Tensor, _: SparseTargets) -> Tensor:
+        present = features.new_zeros(256, VOCABULARY_SIZE).scatter_(1, bags.ids.view(256, -1), 1.0)
+        frequency.add_(present.mean(0))
+        batches.add_(1)
+        weights = ((batches + 1 / 256) / (frequency + 1 / 256)).log().float()
+        targets = F.normalize(present * weights, p=1, dim=1)
+        return -(targets * F.linear(features, weight, bias).log_softmax(1)).sum()
+
+    ours, peer = (partial(step, loss_of, inputs, sparse) for loss_of in (fused, formulas))
+    torch.testing.assert_close(ours(), peer(), rtol=1e-3, atol=1e-6)
+    return [
+        race("head_small_idf", "the dense formulas", 256, ours, peer, 5 if settings.quick else 25)
+    ]
 
 
 def _extra_megabytes(loss_of: Callable[..., Tensor]) -> float:
@@ -73,4 +100,4 @@ def memory(_: Settings) -> list[Row]:
     return [Row("head_memory", "a dense head", "MB", ours, peer)]
 
 
-ROWS = {"head_small": speed, "head_memory": memory}
+ROWS = {"head_small": speed, "head_small_idf": speed_with_idf, "head_memory": memory}

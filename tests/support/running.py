@@ -17,6 +17,12 @@ from vlp import InputError, cli
 
 BIN = Path(sys.executable).parent
 VLP = [str(BIN / "vlp")]
+SHORT = [
+    "train.steps=8",
+    "train.batch_size=8",
+    "train.checkpoint_every=2",
+    "objective.vocabulary=seen",
+]
 PATIENCE = 300  # seconds after which a process counts as hung
 
 

@@ -20,6 +20,7 @@ from vlp.errors import InputError, nearest
 _SCHEMA = """
 PRAGMA journal_mode = OFF;
 PRAGMA synchronous = OFF;
+PRAGMA cache_size = -48000;
 CREATE TABLE rows (identity BLOB, place INTEGER, grouping INTEGER, record TEXT);
 CREATE TABLE rejected (row TEXT);
 """

@@ -1,5 +1,8 @@
 """A run's training data: its settings, and the shards that they name."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -56,6 +59,18 @@ class DataSettings(Settings):
         return RandomView(size, self.crop_area, self.flip)
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A large index is a million small objects, which the collector would walk again and again."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
 @dataclass
 class Corpus:
     settings: DataSettings
@@ -65,7 +80,8 @@ class Corpus:
     def open(cls, settings: DataSettings, needs_captions: bool) -> "Corpus":
         if not all(settings.sources or [""]):
             raise InputError("The recipe names no data. Add data.train=SHARDS.")
-        sources = [open_shards(pattern) for pattern in settings.sources]
+        with _collector_paused():
+            sources = [open_shards(pattern) for pattern in settings.sources]
         for pattern, shards in zip(settings.sources, sources, strict=True):
             if needs_captions:
                 require_captions(shards, pattern, settings.caption_field)

@@ -7,6 +7,7 @@ twice: the whole costs three matrix products.
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
@@ -42,6 +43,15 @@ def bag_softmax_loss(
         return _BagSoftmax.apply(features, weight, bias, targets, chunk_rows, matmul, wanted)
 
 
+def _large_empty(like: Tensor, rows: int, columns: int) -> Tensor:
+    """NumPy asks for huge pages. torch does not, and its page faults cost a matmul's time."""
+    if like.device.type != "cpu" or like.dtype != torch.float32:
+        return like.new_empty(rows, columns)
+    memory = np.empty(rows * columns + 16, np.float32)
+    start = -memory.ctypes.data % 64 // 4  # BLAS rounds the same way only at the same alignment
+    return torch.from_numpy(memory[start : start + rows * columns].reshape(rows, columns))
+
+
 class _BagSoftmax(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -59,10 +69,10 @@ class _BagSoftmax(torch.autograd.Function):
         unit_shares = shares / mass.clamp_min(torch.finfo(mass.dtype).tiny)[rows]
         narrow, table = matmul != weight.dtype, weight.to(matmul)
         boost = _FP16_BOOST if matmul == torch.float16 else 1.0
-        buffer = weight.new_empty(min(chunk_rows, len(features)), len(weight))
+        buffer = _large_empty(weight, min(chunk_rows, len(features)), len(weight))
         loss = weight.new_zeros(())
         if wants_gradient:
-            d_features, d_weight = torch.empty_like(features), torch.empty_like(weight)
+            d_features, d_weight = torch.empty_like(features), _large_empty(weight, *weight.shape)
             d_bias = torch.zeros_like(bias)
 
         for start in range(0, len(features), chunk_rows):

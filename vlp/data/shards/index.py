@@ -5,10 +5,9 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from vlp import console, files
 from vlp.data import parallel
@@ -22,8 +21,7 @@ from vlp.errors import InputError, some
 _PROBED_AT_START = 1024  # in a larger set, each shard is probed when it is first opened
 
 
-@dataclass(frozen=True, slots=True)
-class Shard:
+class Shard(NamedTuple):
     file: File
     contents: Contents
 

@@ -4,7 +4,7 @@ A `.spans` file is one line of JSON (its shard's `Contents`), then the spans as 
 """
 
 import json
-from dataclasses import asdict
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +26,11 @@ def read_manifest(folder: str) -> dict[str, Contents]:
     text = storage.read_small(url)
     if text is None:
         return {}
+    return dict(_parse_manifest(text, url))
+
+
+@lru_cache(1)  # finding the shards and opening them both need it, and it can be large
+def _parse_manifest(text: bytes, url: str) -> dict[str, Contents]:
     try:
         document = files.parse_json(text, storage.shown(url), "vlp-index", VERSION)
         return {name: Contents(**entry) for name, entry in document["shards"].items()}
@@ -39,7 +44,7 @@ def read_manifest(folder: str) -> dict[str, Contents]:
 
 
 def manifest_text(shards: dict[str, Contents]) -> str:
-    entries = {name: asdict(shards[name]) for name in sorted(shards)}
+    entries = {name: shards[name]._asdict() for name in sorted(shards)}
     return json.dumps({"format": "vlp-index", "version": VERSION, "shards": entries}) + "\n"
 
 
@@ -53,7 +58,7 @@ def cached(file: File) -> Path:
 
 
 def write_spans(path: Path, contents: Contents, spans: Spans) -> None:
-    header = json.dumps({"format": "vlp-spans", "version": VERSION, **asdict(contents)})
+    header = json.dumps({"format": "vlp-spans", "version": VERSION, **contents._asdict()})
     with files.atomic(path) as scratch:
         scratch.write_bytes(header.encode() + b"\n" + spans.astype("<i8").tobytes())
 

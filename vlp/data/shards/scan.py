@@ -4,7 +4,7 @@ import hashlib
 import zlib
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,16 +20,15 @@ _PROBES, _PROBE_BYTES = 8, 32 * 1024
 _MAX_FIELDS = 64
 
 
-@dataclass(frozen=True, slots=True)
-class Contents:
-    """What an index says of one shard."""
+class Contents(NamedTuple):
+    """What an index says of one shard. A tuple, because a large data set has 100,000 of them."""
 
     size: int
     samples: int
     captioned: int
-    labelled: int = 0
-    imageless: int = 0  # groups of members with no image, which are not samples
-    text_fields: dict[str, int] = field(default_factory=dict)  # JSON field -> samples with text
+    labelled: int
+    imageless: int  # groups of members with no image, which are not samples
+    text_fields: dict[str, int]  # JSON field -> samples with text
     probe: str = ""  # of a few pieces of the file; empty where the file was not read
     checksum: str = ""  # of every sample; empty likewise
 

@@ -3,9 +3,8 @@
 import os
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 from vlp.errors import InputError, first_line
 
@@ -17,8 +16,7 @@ _SILENCE_SECONDS = 60
 _REQUEST_BYTES = 128 * 2**20
 
 
-@dataclass(frozen=True, slots=True)
-class File:
+class File(NamedTuple):
     url: str
     size: int
     stamp: str  # changes when the file does: its modification time or its ETag
@@ -46,9 +44,8 @@ def is_http(url: str) -> bool:
 
 def split(url: str) -> tuple[str, str]:
     """The folder and the name, without a query."""
-    if not is_remote(url):
-        return os.path.split(url)
-    folder, _, name = (url.partition("?")[0] if is_http(url) else url).rpartition("/")
+    path = url.partition("?")[0] if is_http(url) else url
+    folder, _, name = path.rpartition("/" if is_remote(url) else os.sep)
     return folder, name
 
 
