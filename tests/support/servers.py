@@ -26,7 +26,8 @@ class _Handler(BaseHTTPRequestHandler):
         server, name = self.server, self.path.lstrip("/").partition("?")[0]
         server.requests[name] += 1
         path = server.root / name
-        if server.requests[name] <= server.busy_answers or not path.is_file():
+        server.gets[name] += body
+        if (body and server.gets[name] <= server.busy_answers) or not path.is_file():
             return self.send_error(503 if path.is_file() else 404)
         data = path.read_bytes()
         asked = server.ranges and re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
@@ -47,11 +48,11 @@ class _Handler(BaseHTTPRequestHandler):
 @contextmanager
 def http_server(root, drop_after=None, busy_answers=0, ranges=True):
     """Serves `root`. It drops a shard's connection after `drop_after` bytes, and answers each
-    file's first `busy_answers` requests with 503."""
+    file's first `busy_answers` GETs with 503."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.root, server.drop_after = root, drop_after
         server.busy_answers, server.ranges = busy_answers, ranges
-        server.requests, server.sent = Counter(), Counter()
+        server.requests, server.gets, server.sent = Counter(), Counter(), Counter()
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.02}).start()
         try:
