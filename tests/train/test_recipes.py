@@ -33,7 +33,9 @@ def test_overrides_keep_text_as_text():
 
 
 def test_a_change_drops_what_it_makes_meaningless(tmp_path):
-    path = write(tmp_path / "mine.yaml", "base: cpu/superclass\ntrain: {epochs: 2, batch_size: 128}\n")
+    path = write(
+        tmp_path / "mine.yaml", "base: cpu/superclass\ntrain: {epochs: 2, batch_size: 128}\n"
+    )
     recipe = resolve(str(path), ["model.image=timm:resnet18", "objective.name=lit"])
     assert (recipe.model.image.args, recipe.model.image.size) == ({}, 64)
     assert (recipe.train.steps, recipe.train.total_steps(1000)) == (None, 16)
