@@ -3,5 +3,6 @@
 model:
   text: {layers: 1, width: 64, heads: 2}
 objective: {name: lit, embed_dim: 32, vocabulary: seen}
-optimizer: {lr: 2.0e-3, warmup: 0.1, weight_decay: 0.05}
+# Strong decay makes it compose a colour and a shape, and not learn each pair by heart.
+optimizer: {lr: 2.0e-3, warmup: 0.1, weight_decay: 10.0}
 train: {steps: 200, batch_size: 64}
