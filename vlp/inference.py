@@ -17,8 +17,11 @@ from vlp.data.limits import Unusable
 from vlp.data.views import CentreView
 from vlp.errors import InputError
 from vlp.models.image import ImageSettings
-from vlp.models.network import JointSpace, Network, open_network
+from vlp.models.joint import JointSpace
+from vlp.models.network import Network
+from vlp.models.opening import open_network
 from vlp.models.token_head import TokenHead
+from vlp.text.tokens import TextForm, Tokens
 
 T = TypeVar("T")
 ImageLike = str | os.PathLike[str] | bytes | Image.Image
@@ -50,23 +53,48 @@ class Model:
 
     def encode_texts(self, texts: Iterable[str]) -> Tensor:
         """Unit vectors, whose dot product with those of `encode_images` is a cosine."""
-        if self.network.head and not self.network.joint:
+        if not self.network.joint and (self.network.head or self.network.captioner):
             raise InputError(
                 f"{self.name} has no text encoder. `model.score(images, texts)` works from its "
-                f"SuperClass head, and `vlp train cpu/lit init_from={self.name}` gives it one."
+                f"head, and `vlp train cpu/lit init_from={self.name}` gives it one."
             )
         return self.text_vectors(texts)
 
     def score(self, images: Images, texts: Iterable[str]) -> Tensor:
-        """(images, texts): cosines, or without a text encoder the SuperClass head's scores."""
+        """(images, texts): cosines, a SuperClass head's scores, or a captioner's likelihoods."""
+        if self.scores_by_likelihood:
+            texts = [texts] if isinstance(texts, str) else list(texts)
+            scores = map(self.likelihoods(texts), self._decoded(images))
+            return torch.cat([torch.empty(0, len(texts)), *scores])
         by_text = self.text_vectors(texts)
         return self.image_vectors(self.image_features(images)) @ by_text.T
 
     def image_features(self, images: Images) -> Tensor:
         """The tower's pooled features, before any head or projection."""
+        return self.encode_pixels(self._decoded(images))
+
+    def _decoded(self, images: Images) -> Iterator[Tensor]:
         if isinstance(images, str | os.PathLike | bytes | Image.Image):
             images = [images]
-        return self.encode_pixels(self.decode(images, self._pixels))
+        return self.decode(images, self._pixels)
+
+    @property
+    def scores_by_likelihood(self) -> bool:
+        network = self.network
+        return bool(network.captioner) and not (network.joint or network.head)
+
+    def likelihoods(self, texts: Sequence[str]) -> Callable[[Tensor], Tensor]:
+        """A function from a batch of pixels to the log-likelihood of each text for each image."""
+        captioner = self.network.captioner
+        assert captioner is not None
+        batches = self._tokens(captioner.spec.text_form(), texts)
+
+        def score(pixels: Tensor) -> Tensor:
+            patches = self.network.image.encode(pixels.to(self.device)).patches
+            scores = [captioner.log_likelihoods(patches, t.to(self.device)) for t in batches]
+            return torch.cat(scores, 1)[:, : len(texts)].cpu()
+
+        return score
 
     def decode(
         self, items: Iterable[T], to_pixels: Callable[[T], Tensor | None]
@@ -100,15 +128,19 @@ class Model:
         return torch.cat([self.matcher.image_vectors(p.to(self.device)).cpu() for p in parts])
 
     def text_vectors(self, texts: Iterable[str]) -> Tensor:
-        matcher, form = self.matcher, self.matcher.spec.text_form()
-        texts = [texts] if isinstance(texts, str) else list(texts)
+        matcher, texts = self.matcher, [texts] if isinstance(texts, str) else list(texts)
+        batches = self._tokens(matcher.spec.text_form(), texts)
+        vectors = [matcher.text_vectors(tokens.to(self.device)).cpu() for tokens in batches]
+        return torch.cat(vectors)[: len(texts)]
+
+    @staticmethod
+    def _tokens(form: TextForm, texts: Sequence[str]) -> list[Tokens]:
         batches = [form(part) for part in _batches(texts or [""], _TEXT_BATCH)]
         if cut := sum(tokens.cut for tokens in batches):
             console.warn(
                 f"{cut:,} of {len(texts):,} texts were cut to {form.context_length} tokens."
             )
-        vectors = [matcher.text_vectors(tokens.to(self.device)).cpu() for tokens in batches]
-        return torch.cat(vectors)[: len(texts)]
+        return batches
 
     def _pixels(self, image: ImageLike) -> Tensor:
         name = "An image"

@@ -133,6 +133,13 @@ def add_up(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def largest(number: int, device: torch.device) -> int:
+    if world() == 1:
+        return number
+    dist.all_reduce(found := torch.tensor(number, device=device), dist.ReduceOp.MAX)
+    return int(found)
+
+
 def gather_rows(rows: Tensor, total: int) -> Tensor:
     """Every rank's `share` of `total` rows, in rank order. Gradients flow back to their owners."""
     return rows if world() == 1 else _GatherRows.apply(rows, total)

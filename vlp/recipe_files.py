@@ -9,6 +9,7 @@ import yaml
 from vlp.errors import InputError, nearest
 
 LENGTH_KEYS = ("steps", "samples", "epochs")
+_TOWERS = ("model.image", "model.text")  # sections that may be given as a name alone
 
 
 def _built_in_folder() -> Path:
@@ -98,8 +99,8 @@ def _value(key: str, text: str) -> Any:
 
 def _put(tree: dict[str, Any], key: str, value: Any) -> None:
     *sections, name = key.split(".")
-    if key == "model.image" and isinstance(value, str):
-        sections, name = ["model", "image"], "name"
+    if key in _TOWERS and isinstance(value, str):
+        sections, name = key.split("."), "name"
     for section in sections:
         if not isinstance(tree.get(section), dict):
             tree[section] = {}
@@ -115,11 +116,13 @@ def _lay_over(tree: dict[str, Any], changes: dict[str, Any], path: str = "") -> 
     if "name" in changes and changes["name"] != tree.get("name"):
         if path == "model.image":
             tree.pop("args", None)
+        elif path == "model.text":
+            tree.pop("tokenizer", None)
         elif path == "objective":
             tree.clear()
     for key, value in changes.items():
         here = f"{path}.{key}".lstrip(".")
-        if here == "model.image" and isinstance(value, str):
+        if here in _TOWERS and isinstance(value, str):
             value = {"name": value}
         if isinstance(value, dict):
             if not isinstance(tree.get(key), dict):

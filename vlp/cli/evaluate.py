@@ -16,7 +16,12 @@ from vlp.cli.parsing import (
 def add_command(commands: Any) -> None:
     parser = command(commands, "eval", _evaluate, "score a model by a published protocol")
     add = parser.add_argument
-    add("task", choices=("zeroshot", "retrieval", "fewshot"), metavar="TASK", help="%(choices)s")
+    add(
+        "task",
+        choices=("zeroshot", "retrieval", "fewshot", "knn"),
+        metavar="TASK",
+        help="%(choices)s",
+    )
     add(
         "model",
         metavar="MODEL",

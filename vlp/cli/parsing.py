@@ -94,3 +94,9 @@ def table(rows: Sequence[Sequence[str]], left: int = 1) -> str:
         ).rstrip()
         for row in rows
     )
+
+
+def with_counts(found: dict[str, Any], text: str, **labels: str) -> Result:
+    """A line of text, and a line for each labelled count that is not 0."""
+    notes = [f"{label}: {found[key]:,}" for key, label in labels.items() if found[key]]
+    return Result(found, "\n".join([text, *notes]))

@@ -1,5 +1,6 @@
 """`vlp shards ...`"""
 
+import argparse
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from vlp.cli.parsing import (
     share,
     source_options,
     table,
+    with_counts,
 )
 
 _SHARDS: dict[str, Any] = {
@@ -117,6 +119,27 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("shards", **_SHARDS)
     parser.add_argument("--out", required=True, metavar="FILE", help="the JSON file to write")
     parser.add_argument("--caption-field", **_FIELD)
+    add = parser.add_argument_group("labels, as the recipe's objective has them").add_argument
+    add("--tokenizer", default="clip", metavar="NAME", help="clip (default), hf:NAME, wordnet:FILE")
+    add("--context-length", default=77, type=_context, metavar="N", help="or null (default: 77)")
+    add("--stop-words", metavar="LANGUAGE", help="leave out nltk's stop words and punctuation")
+    add("--markers", action="store_true", help="count start, end and padding")
+
+    parser = command(
+        actions, "words", _words, "build a vocabulary of WordNet nouns, as CatLIP does"
+    )
+    add = parser.add_argument
+    add("shards", **_SHARDS)
+    add("--out", required=True, metavar="FILE", help="the JSON file to write")
+    add("--size", type=positive, default=24_320, metavar="N", help="at most (default: 24320)")
+    add("--min-count", type=positive, default=1, metavar="N", help="of captions (default: 1)")
+    add("--caption-field", **_FIELD)
+
+
+def _context(text: str) -> int | None:
+    if text != "null" and positive(text) < 3:
+        raise argparse.ArgumentTypeError("it counts start and end, so it must be 3 or more")
+    return None if text == "null" else int(text)
 
 
 def _build(options: Options) -> Result:
@@ -216,10 +239,29 @@ def _index(options: Options) -> Result:
 
 
 def _idf(options: Options) -> Result:
-    from vlp.data.shards.statistics import write_idf
+    from vlp.data.shards.label_tables import write_idf
+    from vlp.text import tokenizers
+    from vlp.text.stop_words import StopWords
+    from vlp.text.tokens import TextForm
 
-    found = write_idf(options.shards, Path(options.out), options.caption_field)
+    removed = StopWords.from_nltk(options.stop_words) if options.stop_words else None
+    tokenizer = tokenizers.describe(options.tokenizer)
+    form = TextForm("bag", options.context_length, removed, tokenizer, options.markers)
+    found = write_idf(options.shards, Path(options.out), options.caption_field, form)
     text = f"{found['tokens']:,} distinct tokens in {found['captions']:,} captions: {found['out']}"
-    return Result(
-        found, text + (f"\nDamaged samples: {found['damaged']:,}" if found["damaged"] else "")
+    return with_counts(found, text, cut="Cut captions", damaged="Damaged samples")
+
+
+def _words(options: Options) -> Result:
+    from vlp.data.shards.label_tables import write_words_of
+
+    found = write_words_of(
+        options.shards, Path(options.out), options.caption_field, options.size, options.min_count
+    )
+    return with_counts(
+        found,
+        f"{found['words']:,} nouns in {found['captions']:,} captions: {found['out']}",
+        left_out="Rarer nouns left out",
+        without_a_noun="Captions without a noun",
+        damaged="Damaged samples",
     )

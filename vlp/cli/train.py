@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from vlp.cli.parsing import Options, Result, command, table
+from vlp.cli.parsing import Options, Result, command, table, with_counts
 
 _RECIPE = "a YAML file, or a built-in name such as tiny/superclass"
 _OVERRIDES: dict[str, Any] = {
@@ -56,6 +56,7 @@ def _train(options: Options) -> Result:
         rows = [
             ("data", f"{found['samples']:,} samples in {found['shards']:,} shards"),
             ("parameters", f"{found['parameters']:,}"),
+            ("GFLOP for a sample", f"{found['flops_per_sample'] / 1e9:,.3g}"),
             ("first loss", f"{found['loss']:.3f}"),
             (
                 "memory on a rank",
@@ -70,10 +71,10 @@ def _train(options: Options) -> Result:
     found = train(recipe)
     loss = "" if found["loss"] is None else f", last loss {found['loss']:.3f}"
     text = f"{found['steps']:,} steps in {time_text(found['seconds'])}{loss}: {found['model']}"
-    counted = {
-        "skipped": "Skipped steps",
-        "damaged": "Damaged samples",
-        "captions_cut": "Cut captions",
-    }
-    notes = [f"{label}: {found[key]:,}" for key, label in counted.items() if found[key]]
-    return Result(found, "\n".join([text, *notes]))
+    if best := found.get("best"):
+        text += (
+            f"\nIt is the best by {best['metric']}: {best['score']:.1%} at step {best['step']:,}"
+        )
+    return with_counts(
+        found, text, skipped="Skipped steps", damaged="Damaged samples", captions_cut="Cut captions"
+    )

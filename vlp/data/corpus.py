@@ -1,26 +1,37 @@
 """A run's training data: its settings, and the shards that they name."""
 
 import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, fields, replace
+from itertools import islice
+from pathlib import Path
 from typing import Annotated
 
 import numpy as np
 from pydantic import Field, model_validator
 
 from vlp import console, files
+from vlp.data.captions import ORIGINAL, REWRITES, CaptionChoice
+from vlp.data.colour import Colour
+from vlp.data.limits import Unusable
 from vlp.data.order import Mixture
 from vlp.data.shards.index import Shard, open_shards, require_captions
+from vlp.data.shards.label_tables import write_words
+from vlp.data.shards.reader import ShardReader
 from vlp.data.shards.statistics import count_tokens, representatives
 from vlp.data.views import RandomView
 from vlp.errors import InputError
 from vlp.settings import Settings
+from vlp.text.tokenizers.wordnet import CATLIP_SIZE
 from vlp.text.tokens import TextForm
 
 Share = Annotated[float, Field(gt=0, le=1)]
+Chance = Annotated[float, Field(ge=0, le=1)]
+Strength = Annotated[float, Field(ge=0)]
 
-_COUNTS_VERSION = 1
+_COUNTS_VERSION = 2
+_SAMPLES_TO_FIND_A_KIND = 2000
 
 
 class DataSettings(Settings):
@@ -30,10 +41,20 @@ class DataSettings(Settings):
     """Each source's share of the samples. Without it, the sources are one data set."""
     caption_field: str | None = None
     """The field of each sample's JSON that holds its caption or captions."""
-    crop_area: tuple[Share, Share] = (0.9, 1.0)
-    """The least and the most of an image's area that a training crop keeps."""
-    flip: bool = False
+    caption_weights: dict[str, Annotated[float, Field(ge=0)]] | None = None
+    """The chance of each kind: `original`, `rewrites`, or a JSON field. By default, even."""
+    crop_area: tuple[Share, Share] | None = None
+    """The least and the most of an image's area that a crop keeps. This key and the next six are
+    by default the objective's published ones."""
+    flip: bool | None = None
     """Mirror half of the training crops."""
+    jitter: tuple[Strength, Strength, Strength, Annotated[float, Field(ge=0, le=0.5)]] | None = None
+    """How far brightness, contrast, saturation and hue change."""
+    jitter_share: Chance | None = None
+    """The share of views that get that jitter."""
+    grey_share: Chance | None = None
+    blur_share: Chance | None = None
+    solarise_share: Chance | None = None
     workers: int | None = Field(default=None, ge=0)
     """Loader processes for each rank. By default none on a CPU, and the rank's cores on a GPU."""
     lanes: int = Field(default=8, ge=1)
@@ -51,12 +72,29 @@ class DataSettings(Settings):
     def _consistent(self) -> "DataSettings":
         if self.weights and len(self.weights) != len(self.sources):
             raise ValueError(f"{len(self.weights)} weights for {len(self.sources)} sources")
-        if self.crop_area[0] > self.crop_area[1]:
+        if self.caption_weights is not None and not any(self.caption_weights.values()):
+            raise ValueError("caption_weights needs a weight above 0")
+        if self.crop_area and self.crop_area[0] > self.crop_area[1]:
             raise ValueError("crop_area must give the smaller share first")
         return self
 
+    @property
+    def caption_choice(self) -> CaptionChoice:
+        return CaptionChoice(self.caption_field, self.caption_weights)
+
     def training_view(self, size: int) -> RandomView:
-        return RandomView(size, self.crop_area, self.flip)
+        """CLIP's light crop, with the recipe's changes."""
+        return self.adjusted(RandomView(size))
+
+    def adjusted(self, view: RandomView, area: bool = True) -> RandomView:
+        """A method's published view, with what the recipe sets in its place."""
+        colour = self.model_dump(include={f.name for f in fields(Colour)}, exclude_none=True)
+        return replace(
+            view,
+            area=self.crop_area if area and self.crop_area else view.area,
+            flip=view.flip if self.flip is None else self.flip,
+            colour=replace(view.colour, **colour),
+        )
 
 
 @contextmanager
@@ -85,7 +123,28 @@ class Corpus:
         for pattern, shards in zip(settings.sources, sources, strict=True):
             if needs_captions:
                 require_captions(shards, pattern, settings.caption_field)
-        return cls(settings, sources)
+        corpus = cls(settings, sources)
+        if needs_captions and settings.caption_weights:
+            corpus._check_caption_kinds(settings.caption_weights)
+        return corpus
+
+    def _check_caption_kinds(self, weights: dict[str, float]) -> None:
+        wanted = {kind for kind, weight in weights.items() if weight}
+        for shards in self.sources:
+            reader = ShardReader(shards)
+            for place in islice(reader.places(), _SAMPLES_TO_FIND_A_KIND):
+                with suppress(Unusable):
+                    wanted -= self.settings.caption_choice.kinds(reader.read(*place)).keys()
+                if not wanted:
+                    return
+        named = {name for shard in self.shards for name in shard.contents.text_fields} - {"source"}
+        kinds = ", ".join(
+            [ORIGINAL, f"{REWRITES} (from `shards build --rewrites`)", *sorted(named)]
+        )
+        raise InputError(
+            f"data.caption_weights names '{min(wanted)}', and the first samples have no such "
+            f"captions. The kinds are: {kinds}."
+        )
 
     @property
     def shards(self) -> list[Shard]:
@@ -107,19 +166,28 @@ class Corpus:
         Unless the count must be `complete`, evenly spaced shards stand for a large data set.
         """
         shards = self.shards if complete else representatives(self.shards)
-        field = self.settings.caption_field
-        removed = sorted(form.stop_words.words) if form.stop_words else None
-        identities = [shard.identity for shard in shards]
-        name = files.digest(_COUNTS_VERSION, identities, field, form.context_length, removed)
-        path = files.cache_dir("token-counts") / f"{name}.npy"
+        choice = self.settings.caption_choice
+        path = self._remembered("token-counts", shards, form.identity()).with_suffix(".npy")
         try:
             stored = np.load(path)
         except (OSError, ValueError, EOFError):
             console.note("Counting the tokens of the captions")
-            counts = count_tokens(shards, form, field)
+            counts = count_tokens(shards, form, choice)
             stored = np.append(counts.frequency, counts.captions)
             with files.atomic(path) as scratch, scratch.open("wb") as file:
                 np.save(file, stored)
         if not stored[:-1].any():
             raise InputError(f"The captions of {self.settings.train} hold no tokens.")
         return int(stored[-1]), stored[:-1]
+
+    def word_vocabulary(self) -> Path:
+        """A file of the commonest WordNet nouns, as many as CatLIP has; remembered in the cache."""
+        path = self._remembered("words", self.shards, CATLIP_SIZE).with_suffix(".json")
+        if not path.exists():
+            console.note("Counting the nouns of the captions")
+            write_words(self.shards, path, self.settings.caption_choice, CATLIP_SIZE)
+        return path
+
+    def _remembered(self, folder: str, shards: Sequence[Shard], how: object) -> Path:
+        identities, choice = [shard.identity for shard in shards], self.settings.caption_choice
+        return files.cache_dir(folder) / files.digest(_COUNTS_VERSION, identities, choice, how)

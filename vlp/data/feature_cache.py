@@ -1,7 +1,7 @@
 """A locked tower's features on disk, so that each image is encoded once.
 
-The folder is named by the weights and the preprocessing, and each file by its shard's content
-and its rows. A file appears whole, so a cache that was cut short carries on from those it has.
+The folder is named by the weights and the preprocessing, and each file by its shard's content,
+its rows and its view. A file appears whole, so a cache that was cut short carries on.
 """
 
 import shutil
@@ -19,7 +19,8 @@ from vlp.data.images import Picture
 from vlp.data.limits import Unusable
 from vlp.data.shards.index import Shard
 from vlp.data.shards.reader import CHANGED, ShardReader
-from vlp.data.views import CentreView
+from vlp.data.views import FixedViews
+from vlp.data.workers import reading
 from vlp.errors import VlpError
 
 VERSION = 1
@@ -28,26 +29,26 @@ _MAX_OPEN_FILES = 384
 _UNUSABLE = np.finfo(np.float32).min.item()  # not NaN, which a tower can give by itself
 _WORKER_TIMEOUT = 600
 
-Piece = tuple[int, int]  # a shard, and the first row of one file
+Piece = tuple[int, int, int]  # one file: a shard, its first row, and a view
 
 
 class FeatureCache:
-    def __init__(self, weights_digest: str, view: CentreView, width: int, precision: str) -> None:
-        name = files.digest(VERSION, weights_digest, repr(view), precision)
+    def __init__(self, weights_digest: str, views: FixedViews, width: int, precision: str) -> None:
+        name = files.digest(VERSION, weights_digest, repr(views.centre), precision)
         self.folder = files.cache_dir("features", name)
-        self.view, self.width = view, width
-        self._open: dict[tuple[str, int], np.ndarray] = {}
+        self.views, self.width = views, width
+        self._open: dict[tuple[str, int, int], np.ndarray] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_open": {}}
 
-    def read(self, shard: Shard, row: int) -> np.ndarray:
+    def read(self, shard: Shard, row: int, view: int = 0) -> np.ndarray:
         first = row - row % _FILE_ROWS
-        key = shard.identity, first
+        key = shard.identity, first, view
         if key not in self._open:
             if len(self._open) >= _MAX_OPEN_FILES:
                 del self._open[next(iter(self._open))]
-            self._open[key] = np.asarray(np.load(self._path(shard, first), mmap_mode="r"))
+            self._open[key] = np.asarray(np.load(self._path(shard, first, view), mmap_mode="r"))
         features = self._open[key][row - first]
         if features[0] == _UNUSABLE:
             raise Unusable("unreadable image")
@@ -55,14 +56,15 @@ class FeatureCache:
 
     def missing(self, shards: Sequence[Shard]) -> list[Piece]:
         return [
-            (index, first)
+            (index, first, view)
             for index, shard in enumerate(shards)
             for first in range(0, shard.contents.samples, _FILE_ROWS)
-            if not self._is_whole(shard, first)
+            for view in range(self.views.count)
+            if not self._is_whole(shard, first, view)
         ]
 
     def bytes_needed(self, shards: Sequence[Shard]) -> int:
-        rows = sum(len(_rows(shards[shard], first)) for shard, first in self.missing(shards))
+        rows = sum(len(_rows(shards[shard], first)) for shard, first, _ in self.missing(shards))
         return rows * self.width * 4
 
     def bytes_free(self) -> int:
@@ -90,26 +92,26 @@ class FeatureCache:
     ) -> None:
         if not pieces:
             return
-        jobs = [(shard, _rows(shards[shard], first)) for shard, first in pieces]
+        jobs = [(shard, _rows(shards[shard], first), view) for shard, first, view in pieces]
         parts = [
-            (s, rows[i : i + _BATCH_ROWS])
-            for s, rows in jobs
+            (shard, rows[i : i + _BATCH_ROWS], view)
+            for shard, rows, view in jobs
             for i in range(0, len(rows), _BATCH_ROWS)
         ]
-        decoder = _Decoder(ShardReader(shards), self.view, parts)
+        decoder = _Decoder(ShardReader(shards), self.views, parts)
         timeout = _WORKER_TIMEOUT if workers else 0
-        batches = iter(DataLoader(decoder, None, num_workers=workers, timeout=timeout))
-        with console.progress("encoding images", sum(len(rows) for _, rows in jobs)) as bar:
-            for shard, rows in jobs:
+        with (
+            reading(DataLoader(decoder, None, num_workers=workers, timeout=timeout)) as batches,
+            console.progress("encoding images", sum(len(job[1]) for job in jobs)) as bar,
+        ):
+            for shard, rows, view in jobs:
                 features, intact = [], True
                 for _ in range(0, len(rows), _BATCH_ROWS):
-                    if isinstance(batch := next(batches), Exception):
-                        raise batch
-                    pixels, usable, as_indexed = batch
+                    pixels, usable, as_indexed = next(batches)
                     features.append(encode(pixels).float().cpu().where(usable[:, None], _UNUSABLE))
                     intact &= as_indexed
                     bar.advance(len(pixels))
-                self._store(self._path(shards[shard], rows[0]), torch.cat(features), intact)
+                self._store(self._path(shards[shard], rows[0], view), torch.cat(features), intact)
 
     @staticmethod
     def _store(path: Path, features: Tensor, intact: bool) -> None:
@@ -121,11 +123,12 @@ class FeatureCache:
         if intact:
             path.with_suffix(".again").unlink(missing_ok=True)
 
-    def _path(self, shard: Shard, first: int) -> Path:
-        return self.folder / f"{shard.identity}-{first}.npy"
+    def _path(self, shard: Shard, first: int, view: int) -> Path:
+        crop = f"-{view}-{files.digest(repr(self.views.others))}" if view else ""
+        return self.folder / f"{shard.identity}-{first}{crop}.npy"
 
-    def _is_whole(self, shard: Shard, first: int) -> bool:
-        path = self._path(shard, first)
+    def _is_whole(self, shard: Shard, first: int, view: int) -> bool:
+        path = self._path(shard, first, view)
         if not path.exists() or path.with_suffix(".again").exists():
             return False
         return path.stat().st_size > len(_rows(shard, first)) * self.width * 4
@@ -137,24 +140,24 @@ def _rows(shard: Shard, first: int) -> range:
 
 class _Decoder(Dataset):
     def __init__(
-        self, reader: ShardReader, view: CentreView, parts: list[tuple[int, range]]
+        self, reader: ShardReader, views: FixedViews, parts: list[tuple[int, range, int]]
     ) -> None:
-        self.reader, self.view, self.parts = reader, view, parts
+        self.reader, self.views, self.parts = reader, views, parts
 
     def __len__(self) -> int:
         return len(self.parts)
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor, bool] | Exception:
         """Pixels, which of them are usable, and whether all bytes were those that were indexed."""
-        shard, rows = self.parts[index]
-        pixels = torch.zeros(len(rows), self.view.size, self.view.size, 3, dtype=torch.uint8)
+        shard, rows, view = self.parts[index]
+        pixels = torch.zeros(len(rows), self.views.size, self.views.size, 3, dtype=torch.uint8)
         usable, as_indexed = torch.ones(len(rows), dtype=torch.bool), True
         for slot, row in enumerate(rows):
             try:
-                pixels[slot] = self.view(Picture(self.reader.read(shard, row).image))
+                pixels[slot] = self.views.view(Picture(self.reader.read(shard, row).image), view)
             except Unusable as problem:
                 usable[slot] = False  # the stream counts and replaces it when its turn comes
                 as_indexed &= problem.reason != CHANGED.reason
             except (VlpError, OSError) as error:
-                return error  # torch would bury the message in a traceback
+                return error
         return pixels, usable, as_indexed

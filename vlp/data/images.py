@@ -2,6 +2,7 @@
 
 import io
 import math
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -57,6 +58,7 @@ class Picture:
     """An image whose header has been read. Its upright size is known before any pixel is."""
 
     def __init__(self, image: bytes | Image.Image) -> None:
+        self._data = image if isinstance(image, bytes) else b""
         with _decoder_errors():
             late_exif = isinstance(image, bytes) and image[1:4] == b"PNG" and b"eXIf" in image
             if isinstance(image, bytes):
@@ -80,6 +82,10 @@ class Picture:
             and not image.has_transparency_data
             and not getattr(image, "is_animated", False)
         )
+
+    def checksum(self) -> int:
+        """Of the bytes that it was opened from."""
+        return zlib.crc32(self._data)
 
     def decode(self, scale: float = 1.0) -> Image.Image:
         """The first frame. A JPEG may come out smaller, but no smaller than `scale` of its size."""

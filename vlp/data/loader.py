@@ -3,7 +3,7 @@
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from queue import SimpleQueue
 
@@ -15,6 +15,7 @@ from vlp.data import parallel
 from vlp.data.order import Integers
 from vlp.data.shards.index import plain_tar
 from vlp.data.stream import Batch, Stream
+from vlp.data.workers import reading
 from vlp.errors import VlpError
 
 STOP_SIGNALS = [getattr(signal, n) for n in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, n)]
@@ -60,7 +61,7 @@ class _MicroBatches(Dataset):
         try:
             return self.stream.batch(self.layout.micro_batch(positions, index))
         except (VlpError, OSError) as error:
-            return error  # torch would bury the message in a traceback
+            return error
 
 
 def _start_worker(_: int) -> None:
@@ -92,32 +93,15 @@ def load_steps(
         multiprocessing_context=parallel.START_METHOD if workers else None,
         prefetch_factor=max(2, -(-2 * passes // workers)) if workers else None,
     )
-    batches = iter(loader)
-    fetcher = _Fetcher(stream, layout, steps.stop)
+    # Workers are forked first, so that no thread of the fetcher can hold a lock at that moment.
+    with reading(loader) as batches, closing(_Fetcher(stream, layout, steps.stop)) as fetcher:
 
-    def each_step() -> Iterator[list[Batch]]:
-        for step in steps:
-            fetcher.look_ahead(step)
-            loaded = [next(batches) for _ in range(passes)]
-            if error := next((item for item in loaded if isinstance(item, Exception)), None):
-                raise error
-            yield [batch.to(device) for batch in loaded]
+        def each_step() -> Iterator[list[Batch]]:
+            for step in steps:
+                fetcher.look_ahead(step)
+                yield [next(batches).to(device) for _ in range(passes)]
 
-    try:
         yield each_step()
-    finally:
-        fetcher.close()
-        _stop_workers(batches)
-
-
-def _stop_workers(batches: object) -> None:
-    """torch ends a stuck worker with SIGTERM, which ours ignore."""
-    processes = getattr(batches, "_workers", [])
-    if processes:
-        with suppress(RuntimeError):
-            batches._shutdown_workers()  # type: ignore[attr-defined]
-    for process in processes:
-        process.kill()
 
 
 class _Fetcher:

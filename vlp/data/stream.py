@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from vlp import draws
+from vlp.data.colour import Colour
 from vlp.data.corpus import Corpus
 from vlp.data.feature_cache import FeatureCache
 from vlp.data.images import Picture
 from vlp.data.limits import Unusable
 from vlp.data.order import Integers
 from vlp.data.shards.reader import ShardReader
-from vlp.data.views import View
+from vlp.data.views import Crop, RandomView, View, render
 from vlp.errors import InputError
 from vlp.text.tokens import TextForm, Tokens
 
@@ -26,7 +27,7 @@ class Inputs:
     """What an objective wants of each sample."""
 
     views: tuple[View, ...] = ()
-    text: TextForm | None = None
+    texts: tuple[TextForm, ...] = ()  # forms of one caption
     features: FeatureCache | None = None  # stands in for the image
 
 
@@ -41,23 +42,30 @@ class Damage:
 class Batch:
     positions: Integers  # (batch,) in the stream
     views: list[Tensor] = field(default_factory=list)  # each (batch, size, size, 3) uint8
-    tokens: Tokens | None = None
+    crops: list[np.ndarray] = field(default_factory=list)  # each (batch, 5): a `Crop` in a row
+    texts: list[Tokens] = field(default_factory=list)
     features: Tensor | None = None  # (batch, width)
     damage: list[Damage] = field(default_factory=list)  # one for each replaced sample
+    colours: dict[int, tuple[Colour, np.ndarray]] = field(default_factory=dict)  # to do, by view
 
     def __len__(self) -> int:
         return len(self.positions)
 
     @property
     def captions(self) -> Tokens:
-        assert self.tokens is not None, "the objective's inputs ask for no text"
-        return self.tokens
+        assert self.texts, "the objective's inputs ask for no text"
+        return self.texts[0]
 
     def to(self, device: torch.device) -> "Batch":
+        """The views' colours are changed there."""
+        views = [view.to(device, non_blocking=True) for view in self.views]
+        for index, (colour, drawn) in self.colours.items():
+            views[index] = colour(views[index], drawn)
         return replace(
             self,
-            views=[view.to(device, non_blocking=True) for view in self.views],
-            tokens=None if self.tokens is None else self.tokens.to(device),
+            views=views,
+            colours={},
+            texts=[tokens.to(device) for tokens in self.texts],
             features=None if self.features is None else self.features.to(device, non_blocking=True),
         )
 
@@ -69,6 +77,7 @@ class Batch:
 @dataclass
 class _Sample:
     views: list[Tensor]
+    crops: list[Crop]
     caption: str
     features: np.ndarray | None
 
@@ -79,16 +88,18 @@ class Stream:
         self.order = corpus.order(seed)
         self.shards = corpus.shards
         settings = corpus.settings
-        self._caption_field = settings.caption_field
+        self._captions = settings.caption_choice
         self._reader = ShardReader(self.shards, 2 * settings.open_shards * len(self.order.orders))
 
     def batch(self, positions: Integers) -> Batch:
         inputs = self.inputs
         shards, rows = self.order.locate(positions)
         choices = draws.uniform(draws.key(self.seed, "caption"), positions)[:, 0]
+        # Stored features take the draws of the view that they stand for, and so choose as it would.
+        drawing = (inputs.features.views,) if inputs.features else inputs.views
         crops = [
             draws.uniform(draws.key(self.seed, "view", index), positions, view.draws)
-            for index, view in enumerate(inputs.views)
+            for index, view in enumerate(drawing)
         ]
         samples, damage = [], []
         for index, (shard, row) in enumerate(zip(shards.tolist(), rows.tolist(), strict=True)):
@@ -103,23 +114,30 @@ class Stream:
         return Batch(
             positions,
             views=[torch.stack([s.views[i] for s in samples]) for i in range(len(inputs.views))],
-            tokens=inputs.text([sample.caption for sample in samples]) if inputs.text else None,
+            crops=[np.array([s.crops[i] for s in samples]) for i in range(len(inputs.views))],
+            texts=[form([sample.caption for sample in samples]) for form in inputs.texts],
             features=torch.from_numpy(np.stack(stored)) if stored else None,
             damage=damage,
+            colours={
+                index: (view.colour, self._colour_draws(index, positions))
+                for index, view in enumerate(inputs.views)
+                if isinstance(view, RandomView) and view.colour
+            },
         )
 
+    def _colour_draws(self, view: int, positions: Integers) -> np.ndarray:
+        return draws.uniform(draws.key(self.seed, "colour", view), positions, Colour.draws)
+
     def _sample(self, shard: int, row: int, choice: float, numbers: list[np.ndarray]) -> _Sample:
-        inputs, stored, caption = self.inputs, self._reader.read(shard, row), ""
-        if inputs.text:
-            if not (captions := stored.captions(self._caption_field)):
-                raise Unusable("no caption")
-            caption = captions[int(choice * len(captions))]
-        views = [
-            view(Picture(stored.image), drawn)
-            for view, drawn in zip(inputs.views, numbers, strict=True)
-        ]
-        features = inputs.features.read(self.shards[shard], row) if inputs.features else None
-        return _Sample(views, caption, features)
+        inputs, stored = self.inputs, self._reader.read(shard, row)
+        caption = self._captions.pick(stored, choice) if inputs.texts else ""
+        if cache := inputs.features:
+            view = cache.views.index(numbers[0])
+            return _Sample([], [], caption, cache.read(self.shards[shard], row, view))
+        views, crops = (
+            render(Picture(stored.image), inputs.views, numbers) if inputs.views else ([], [])
+        )
+        return _Sample(views, crops, caption, None)
 
     def _replacement(
         self, damage: Damage, position: int, choice: float, numbers: list[np.ndarray]

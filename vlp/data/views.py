@@ -1,8 +1,9 @@
 """From a picture to the square of uint8 pixels that a tower sees."""
 
 import math
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -11,9 +12,13 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
+from vlp import draws as random
+from vlp.data.colour import Colour
 from vlp.data.images import Picture
 
-_CROP_TRIES = 10
+_CROP_TRIES = _OVERLAP_TRIES = 10
+_CROP_DRAWS = 2 * _CROP_TRIES + 3
+_LEAST_OVERLAP = 0.01
 _LOG_RATIO = math.log(4 / 3)
 
 
@@ -59,6 +64,32 @@ class CentreView:
         return torch.from_numpy(np.array(image))
 
 
+class Crop(NamedTuple):
+    left: int
+    top: int
+    width: int
+    height: int
+    flipped: bool
+
+    def overlap(self, other: "Crop") -> float:
+        """The share of this crop's area that the other holds too."""
+        across = min(self.left + self.width, other.left + other.width) - max(self.left, other.left)
+        down = min(self.top + self.height, other.top + other.height) - max(self.top, other.top)
+        return max(0, across) * max(0, down) / (self.width * self.height)
+
+    def cut(self, image: Image.Image, zoom: float, size: int) -> Tensor:
+        """(size, size, 3), from the picture decoded at `zoom` of its own size."""
+        x, y = int(self.left * zoom), int(self.top * zoom)
+        right = min(image.width, x + max(1, round(self.width * zoom)))
+        bottom = min(image.height, y + max(1, round(self.height * zoom)))
+        crop = torch.from_numpy(np.array(image.crop((x, y, right, bottom))))
+        # On channels-last uint8, torch's resize is vectorised and Pillow's is not.
+        pixels = F.interpolate(
+            crop[None].permute(0, 3, 1, 2), (size, size), mode="bicubic", antialias=True
+        )[0].permute(1, 2, 0)
+        return pixels.flip(1) if self.flipped else pixels
+
+
 @dataclass(frozen=True)
 class RandomView:
     """A random resized crop, decided by the numbers that it is given."""
@@ -66,8 +97,12 @@ class RandomView:
     size: int
     area: tuple[float, float] = (0.9, 1.0)
     flip: bool = False
+    colour: Colour = field(default_factory=Colour)  # changed later, on the device
+    overlaps: bool = False  # drawn again until it meets the view before it
 
-    draws = 2 * _CROP_TRIES + 3
+    @property
+    def draws(self) -> int:
+        return _CROP_DRAWS * (1 + _OVERLAP_TRIES * self.overlaps)
 
     def box(self, width: int, height: int, draws: list[float]) -> tuple[int, int, int, int]:
         """Left, top, width and height, distributed as in torchvision's RandomResizedCrop."""
@@ -81,20 +116,71 @@ class RandomView:
         w, h = min(width, round(height * 4 / 3)), min(height, round(width * 4 / 3))
         return (width - w) // 2, (height - h) // 2, w, h
 
+    def crop(self, picture: Picture, draws: NDArray[np.float64], before: Crop | None) -> Crop:
+        flipped = bool(self.flip and draws[2] < 0.5)
+        for attempt in draws.reshape(-1, _CROP_DRAWS):
+            crop = Crop(*self.box(picture.width, picture.height, attempt.tolist()), flipped)
+            if before is None or crop.overlap(before) >= _LEAST_OVERLAP:
+                break
+        return crop
+
     def __call__(self, picture: Picture, draws: NDArray[np.float64]) -> Tensor:
         """(size, size, 3)."""
-        left, top, w, h = self.box(picture.width, picture.height, draws.tolist())
-        image = picture.decode(scale=self.size / min(w, h))
-        zoom = image.width / picture.width
-        x, y = int(left * zoom), int(top * zoom)
-        right = min(image.width, x + max(1, round(w * zoom)))
-        bottom = min(image.height, y + max(1, round(h * zoom)))
-        crop = torch.from_numpy(np.array(image.crop((x, y, right, bottom))))
-        # On channels-last uint8, torch's resize is vectorised and Pillow's is not.
-        pixels = F.interpolate(
-            crop[None].permute(0, 3, 1, 2), (self.size, self.size), mode="bicubic", antialias=True
-        )[0].permute(1, 2, 0)
-        return pixels.flip(1) if self.flip and draws[2] < 0.5 else pixels
+        return render(picture, [self], [draws])[0][0]
 
 
-View = CentreView | RandomView
+@dataclass(frozen=True)
+class FixedViews:
+    """`count` views that an image keeps for good, so that their features can be stored.
+
+    The first is the centre crop. The others are random crops that the image's bytes decide.
+    """
+
+    centre: CentreView
+    others: RandomView
+    count: int = 1
+
+    draws = 1
+
+    @property
+    def size(self) -> int:
+        return self.centre.size
+
+    def index(self, draws: NDArray[np.float64]) -> int:
+        return int(draws[0] * self.count)
+
+    def view(self, picture: Picture, index: int) -> Tensor:
+        if index == 0:
+            return self.centre(picture)
+        stream = random.key("fixed view", picture.checksum())
+        return self.others(picture, random.uniform(stream, [index], self.others.draws)[0])
+
+    def __call__(self, picture: Picture, draws: NDArray[np.float64]) -> Tensor:
+        return self.view(picture, self.index(draws))
+
+
+View = CentreView | RandomView | FixedViews
+
+
+def render(
+    picture: Picture, views: Sequence[View], draws: Sequence[NDArray[np.float64]]
+) -> tuple[list[Tensor], list[Crop]]:
+    """Each view's pixels and its crop, from one decoding. A view with no crop has the whole."""
+    whole = Crop(0, 0, picture.width, picture.height, False)
+    crops: list[Crop] = []
+    scale = 0.0
+    for view, drawn in zip(views, draws, strict=True):
+        if isinstance(view, RandomView):
+            crops.append(view.crop(picture, drawn, crops[-1] if view.overlaps else None))
+            scale = max(scale, view.size / min(crops[-1].width, crops[-1].height))
+        else:
+            crops.append(whole)
+            scale = max(scale, float(len(views) > 1))
+    image = picture.decode(scale) if scale else None
+    pixels = [
+        crop.cut(image, image.width / picture.width, view.size)
+        if image and isinstance(view, RandomView)
+        else view(picture, drawn)
+        for view, drawn, crop in zip(views, draws, crops, strict=True)
+    ]
+    return pixels, crops

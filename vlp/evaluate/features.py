@@ -1,10 +1,11 @@
 """The pooled features of a data set. An image that cannot be read is counted, never hidden."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from vlp import console
@@ -33,9 +34,16 @@ class Encoded:
 
 
 def encode(
-    model: Model, examples: Examples, needs: str, entries: list[Entry] | None = None
+    model: Model,
+    examples: Examples,
+    needs: str,
+    entries: list[Entry] | None = None,
+    how: Callable[[Tensor], Tensor] | None = None,
 ) -> Encoded:
-    """`needs` is "captions" or "label": an entry without it is rejected too."""
+    """`needs` is "captions" or "label": an entry without it is rejected too.
+
+    `how` takes a batch of pixels to its rows; by default, the pooled features.
+    """
     chosen = examples.entries if entries is None else entries
     problems: dict[int, Unusable] = {}
 
@@ -54,7 +62,9 @@ def encode(
                 yield batch
                 bar.advance(len(batch))
 
-    features = model.encode_pixels(batches())
+    features = (
+        torch.cat([torch.empty(0), *map(how, batches())]) if how else model.encode_pixels(batches())
+    )
     lost = [
         Rejected(chosen[index].lines[0], chosen[index].name, problem.reason, problem.detail)
         for index, problem in sorted(problems.items())

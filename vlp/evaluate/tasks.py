@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-from pydantic import PositiveInt
+from pydantic import PositiveFloat, PositiveInt
 
 from vlp import console
 from vlp.data.examples import Examples
@@ -14,28 +14,38 @@ from vlp.data.sources import SourceOptions
 from vlp.data.sources.records import plain_class_name
 from vlp.data.sources.text_files import read_lines
 from vlp.errors import InputError, some
-from vlp.evaluate import fewshot, retrieval, zeroshot
+from vlp.evaluate import fewshot, knn, retrieval, zeroshot
 from vlp.evaluate.features import Encoded, encode
 from vlp.inference import Model, no_text_error
 from vlp.models.network import NetworkSpec
 from vlp.settings import Settings
 
 _ONLY_FOR = {
-    "train": "fewshot",
-    "shots": "fewshot",
-    "classnames": "zeroshot",
-    "templates": "zeroshot",
+    "train": ("fewshot", "knn"),
+    "shots": ("fewshot",),
+    "k": ("knn",),
+    "temperature": ("knn",),
+    "classnames": ("zeroshot",),
+    "templates": ("zeroshot",),
 }
+_ACCURACIES = ("top1", "top5", "mean_per_class_recall")
+METRICS = {"retrieval": retrieval.METRICS} | dict.fromkeys(
+    ("zeroshot", "fewshot", "knn"), _ACCURACIES
+)
 
 
 class EvalSettings(Settings):
-    task: Literal["zeroshot", "retrieval", "fewshot"] = "retrieval"
+    task: Literal["zeroshot", "retrieval", "fewshot", "knn"] = "retrieval"
     data: str
     """Shards, or anything that `vlp shards build` reads."""
     images: str | None = None
     """The folder that a caption file's image names refer to."""
     train: str | None = None
-    """For `fewshot`: the labelled images that the shots are drawn from."""
+    """For `fewshot` and `knn`: the labelled images that they learn from."""
+    k: PositiveInt | None = None
+    """For `knn`: 20 neighbours by default."""
+    temperature: PositiveFloat | None = None
+    """For `knn`: 0.07 by default."""
     shots: PositiveInt | None = None
     """For `fewshot`: 10 by default."""
     classnames: str | None = None
@@ -53,13 +63,16 @@ class Evaluation:
         reading: SourceOptions | None = None,
     ) -> None:
         self.settings, task = settings, settings.task
-        for name, owner in _ONLY_FOR.items():
-            if getattr(settings, name) and task != owner:
-                raise InputError(f"'{name}' is a setting of {owner}, not of {task}. Leave it out.")
-        if task != "fewshot" and not (spec.head or spec.joint):
+        for name, owners in _ONLY_FOR.items():
+            if getattr(settings, name) and task not in owners:
+                raise InputError(
+                    f"'{name}' is a setting of {some(owners)}, not of {task}. Leave it out."
+                )
+        learns = task in _ONLY_FOR["train"]
+        if not (learns or spec.head or spec.joint or spec.captioner):
             raise no_text_error(model_name)
-        if task == "fewshot" and not settings.train:
-            raise InputError("fewshot draws its shots from labelled images. Add --train DATA.")
+        if learns and not settings.train:
+            raise InputError(f"{task} learns from labelled images. Add --train DATA.")
         reading = reading or SourceOptions(images=settings.images)
         self.test = Examples(settings.data, reading)
         if task == "retrieval":
@@ -80,31 +93,62 @@ class Evaluation:
         task = self.settings.task
         result = getattr(self, f"_{task}")(model)
         way = "text-encoder" if model.network.joint else "superclass-head"
-        protocol = f"{task}/{'ridge' if task == 'fewshot' else way}"
+        way = "likelihood" if model.scores_by_likelihood else way
+        way = {"fewshot": "ridge", "knn": "weighted"}.get(task, way)
+        protocol = f"{task}/{way}"
         return {"task": task, "protocol": protocol, **result, "image_size": model.view.size}
 
     def _retrieval(self, model: Model) -> dict[str, Any]:
-        test = encode(model, self.test, "captions")
+        every = [caption for entry in self.test.entries for caption in entry.captions]
+        how = model.likelihoods(every) if model.scores_by_likelihood else None
+        test = encode(model, self.test, "captions", how=how)
         captions = [caption for entry in test.entries for caption in entry.captions]
         owners = torch.repeat_interleave(torch.tensor([len(e.captions) for e in test.entries]))
-        images, texts = model.image_vectors(test.features), model.text_vectors(captions)
+        if how:
+            kept = set(map(id, test.entries))
+            columns = [id(entry) in kept for entry in self.test.entries for _ in entry.captions]
+            images, texts = test.features[:, torch.tensor(columns)], None
+        else:
+            images, texts = model.image_vectors(test.features), model.text_vectors(captions)
         metrics = retrieval.recall(images, texts, owners)
         return {"metrics": metrics, **test.counts(), "captions": len(captions)}
 
     def _zeroshot(self, model: Model) -> dict[str, Any]:
         templates = self.settings.templates or zeroshot.default_templates(model)
-        classes = zeroshot.class_vectors(model, self.names, templates)
-        if unknown := [name for name, v in zip(self.names, classes, strict=True) if not v.any()]:
-            console.warn(
-                f"The head met no token of these class names in training: {some(unknown)}."
-            )
-        test = encode(model, self.test, "label")
-        metrics = zeroshot.accuracy(model.image_vectors(test.features), self._labels(test), classes)
+        if model.scores_by_likelihood:
+            how = model.likelihoods(zeroshot.prompts(self.names, templates))
+            test, classes = encode(model, self.test, "label", how=how), None
+            images = test.features.unflatten(1, (len(self.names), -1)).mean(2)
+        else:
+            classes = zeroshot.class_vectors(model, self.names, templates)
+            if unknown := [n for n, v in zip(self.names, classes, strict=True) if not v.any()]:
+                console.warn(
+                    f"The head met no token of these class names in training: {some(unknown)}."
+                )
+            test = encode(model, self.test, "label")
+            images = model.image_vectors(test.features)
         return {
-            "metrics": metrics,
+            "metrics": zeroshot.accuracy(images, self._labels(test), classes),
             **test.counts(),
-            "classes": len(classes),
+            "classes": len(self.names),
             "templates": len(templates),
+        }
+
+    def _knn(self, model: Model) -> dict[str, Any]:
+        train, test = (encode(model, examples, "label") for examples in (self.train, self.test))
+        bank, queries = (
+            model.image_vectors(each.features) if model.network.joint else each.features
+            for each in (train, test)
+        )
+        k = min(self.settings.k or knn.NEIGHBOURS, len(bank))
+        temperature = self.settings.temperature or knn.TEMPERATURE
+        votes = knn.votes(bank, self._labels(train), len(self.classes), queries, k, temperature)
+        return {
+            "metrics": zeroshot.accuracy(votes, self._labels(test), None),
+            **test.counts(),
+            "classes": len(self.classes),
+            "k": k,
+            "temperature": temperature,
         }
 
     def _fewshot(self, model: Model) -> dict[str, Any]:
@@ -158,7 +202,7 @@ class Evaluation:
         """Test labels are matched to these by name."""
         sizes, shots = (
             Counter(entry.label for entry in self.train.entries),
-            self.settings.shots or 10,
+            self.settings.shots or (10 if self.settings.task == "fewshot" else 1),
         )
         classes = [name for name in _classes(self.train) if sizes[name]]
         if absent := sorted({e.label for e in self.test.entries if e.label} - set(classes)):

@@ -23,20 +23,27 @@ def check_templates(templates: Sequence[str]) -> None:
 def default_templates(model: Model) -> list[str]:
     """CLIP's 80 for a text encoder. A head sees a bag of tokens, so it gets the bare name."""
     if model.network.joint is None:
-        return ["{}"]
+        return ["a photo of a {}." if model.scores_by_likelihood else "{}"]
     from open_clip import OPENAI_IMAGENET_TEMPLATES
 
     return [each("{}") if callable(each) else each for each in OPENAI_IMAGENET_TEMPLATES]
 
 
+def prompts(names: Sequence[str], templates: Sequence[str]) -> list[str]:
+    return [name.join(_SLOT.split(template)) for name in names for template in templates]
+
+
 def class_vectors(model: Model, names: Sequence[str], templates: Sequence[str]) -> Tensor:
-    prompts = [name.join(_SLOT.split(template)) for name in names for template in templates]
-    means = model.text_vectors(prompts).view(len(names), len(templates), -1).mean(1)
+    means = (
+        model.text_vectors(prompts(names, templates)).view(len(names), len(templates), -1).mean(1)
+    )
     return means if model.network.joint is None else F.normalize(means, dim=1)
 
 
-def accuracy(images: Tensor, labels: Tensor, classes: Tensor) -> dict[str, float]:
-    ranks = ranks_of_truth(images, labels, classes, torch.arange(len(classes)), first_wins=True)
+def accuracy(images: Tensor, labels: Tensor, classes: Tensor | None) -> dict[str, float]:
+    """Without `classes`, `images` holds each image's score for each class."""
+    keys = torch.arange(images.shape[1] if classes is None else len(classes))
+    ranks = ranks_of_truth(images, labels, classes, keys, first_wins=True)
     recalls = [share_within(ranks[labels == label], 1) for label in labels.unique()]
     return {
         "top1": share_within(ranks, 1),

@@ -1,20 +1,39 @@
-"""CLIP's symmetric softmax loss."""
+"""CLIP's and SigLIP's losses, a few rows at a time. Embeddings are (batch, width), of unit norm.
+
+Each gives the summed loss of the `own` pairs against the whole batch; the published loss is the
+mean over all pairs.
+"""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from vlp.losses.chunked import sum_over_rows
 
-def clip_loss(
-    images: Tensor,  # (batch, width), unit norm
-    texts: Tensor,  # (batch, width), unit norm
-    scale: Tensor,
-    own: slice = slice(None),
-) -> Tensor:
-    """The summed loss of the `own` pairs against the whole batch. CLIP's is its mean over all."""
+
+def matching_loss(anchors: Tensor, candidates: Tensor, right: Tensor) -> Tensor:
+    """The summed cross-entropy of picking each anchor's `right` candidate by dot product."""
+    return sum_over_rows(
+        lambda logits, part: F.cross_entropy(logits, right[part], reduction="sum"),
+        anchors,
+        candidates,
+    )
+
+
+def clip_loss(images: Tensor, texts: Tensor, scale: Tensor, own: slice = slice(None)) -> Tensor:
     pairs = torch.arange(len(images), device=images.device)[own]
-    by_image = (scale * images[own]) @ texts.T
-    by_text = by_image.T if len(pairs) == len(images) else (scale * texts[own]) @ images.T
-    image_loss = F.cross_entropy(by_image, pairs, reduction="sum")
-    text_loss = F.cross_entropy(by_text, pairs, reduction="sum")
-    return (image_loss + text_loss) / 2
+    by_image = matching_loss(scale * images[own], texts, pairs)
+    by_text = matching_loss(scale * texts[own], images, pairs)
+    return (by_image + by_text) / 2
+
+
+def siglip_loss(
+    images: Tensor, texts: Tensor, scale: Tensor, bias: Tensor, own: slice = slice(None)
+) -> Tensor:
+    pairs = torch.arange(len(images), device=images.device)[own, None]
+
+    def loss_of(logits: Tensor, part: slice) -> Tensor:
+        signs = torch.ones_like(logits).scatter_(1, pairs[part], -1.0)
+        return F.softplus(signs * logits).sum()
+
+    return sum_over_rows(loss_of, scale * images[own], texts, bias)

@@ -1,4 +1,4 @@
-"""The image encoder: uint8 pixels in, pooled features out."""
+"""The image encoder: uint8 pixels in, pooled features and patch tokens out."""
 
 import math
 from typing import Any
@@ -7,10 +7,10 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor, nn
 
-from vlp import console
-from vlp.errors import InputError, first_line, some
+from vlp.errors import InputError, first_line
 from vlp.models.towers import LIBRARIES, tower_class
-from vlp.models.towers.base import ImageSpec, Pooling
+from vlp.models.towers.base import Encoding, ImageSpec, Pooling, Published
+from vlp.models.weights import load_exactly
 from vlp.settings import Settings
 
 
@@ -49,7 +49,9 @@ class ImageEncoder(nn.Module):
             self.tower = tower_class(spec.library)(spec)
             with torch.no_grad():
                 blank = torch.zeros(1, spec.size, spec.size, 3, dtype=torch.uint8)
-                self.width: int = self.eval()(blank).shape[1]
+                pooled, patches = self.eval().encode(blank)
+            self.width: int = pooled.shape[1]
+            self.cells, self.patch_width = patches.shape[1:]
         except (TypeError, ValueError, AssertionError, RuntimeError, ZeroDivisionError) as error:
             raise InputError(
                 f"Cannot build {spec.library}:{spec.name} at {spec.size} px: {first_line(error)}. "
@@ -59,8 +61,15 @@ class ImageEncoder(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """(batch, size, size, 3) uint8 to (batch, width)."""
-        pixels = images.permute(0, 3, 1, 2).to(self._scale.dtype)  # channels-last, with no copy
-        return self.tower(pixels.mul_(self._scale).add_(self._shift))
+        return self.encode(images).pooled
+
+    def encode(self, images: Tensor) -> Encoding:
+        return self.tower(self.normalised(images))
+
+    def normalised(self, images: Tensor) -> Tensor:
+        """(batch, 3, size, size), channels-last in memory."""
+        pixels = images.permute(0, 3, 1, 2).to(self._scale.dtype, copy=True)
+        return pixels.mul_(self._scale).add_(self._shift)
 
     def load_tower(self, weights: dict[str, Tensor]) -> None:
         """Load weights; those for another image size get their positions interpolated."""
@@ -83,39 +92,32 @@ def _resized_positions(table: Tensor, shape: torch.Size) -> Tensor:
     return resample_abs_pos_embed(table, [side, side], num_prefix_tokens=prefix).reshape(shape)
 
 
-def load_exactly(module: nn.Module, weights: dict[str, Tensor], what: str) -> None:
-    own = module.state_dict()
-    problems = {
-        "missing": [name for name in own if name not in weights],
-        "left over": [name for name in weights if name not in own],
-        "of another shape": [n for n in own if n in weights and weights[n].shape != own[n].shape],
-    }
-    if found := [f"{kind}: {some(names)}" for kind, names in problems.items() if names]:
-        raise InputError(f"The weights do not fit {what}. Tensors {'; '.join(found)}.")
-    module.load_state_dict(weights)
-
-
 def is_library_name(name: str) -> bool:
     return name.partition(":")[0] in LIBRARIES and ":" in name
 
 
 def from_library(name: str, settings: ImageSettings, pretrained: bool) -> ImageEncoder:
+    return built(describe(name, pretrained), settings)
+
+
+def describe(name: str, pretrained: bool) -> Published:
     if not is_library_name(name):
         raise InputError(f"'{name}' names no library. Write timm:NAME, open_clip:NAME or hf:NAME.")
     library, _, model = name.partition(":")
     try:
-        spec, weights = tower_class(library).describe(model, pretrained)
+        return tower_class(library).describe(model, pretrained)
     except InputError:
         raise
     except Exception as error:  # hubs and their HTTP clients raise many kinds
         raise InputError(
             f"Cannot load {name}: {first_line(error)}. Check the name and the network."
         ) from None
-    spec = settings.applied_to(spec)
-    spec.args |= settings.args
+
+
+def built(published: Published, settings: ImageSettings) -> ImageEncoder:
+    spec = settings.applied_to(published.spec)
+    spec.args = spec.args | settings.args
     encoder = ImageEncoder(spec)
-    if weights is not None:
-        encoder.load_tower(weights)
-    elif pretrained:
-        console.warn(f"{name} names no weights, so they are random. Add /TAG for published ones.")
+    if published.weights is not None:
+        encoder.load_tower(published.weights)
     return encoder

@@ -5,6 +5,7 @@ attention sees each group of equally long captions as a view of it, so no layer 
 """
 
 from collections import Counter, OrderedDict
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,13 +15,17 @@ from torch.utils.checkpoint import checkpoint
 
 from vlp.models.vocabulary import Vocabulary
 from vlp.settings import Settings
-from vlp.text.tokenizer import CONTEXT_LENGTH
+from vlp.text.tokenizer import CONTEXT_LENGTH, VOCABULARY_SIZE
 from vlp.text.tokens import Tokens
 
 Groups = list[tuple[int, int]]  # a length, and how many captions have it
 
 
 class TextSettings(Settings):
+    name: str | None = None
+    """`hf:NAME` starts from that pretrained encoder, with its own sizes and tokenizer."""
+    tokenizer: str = "clip"
+    """Of a tower from scratch: `clip` or `hf:NAME`."""
     width: int = Field(default=512, gt=0)
     heads: int = Field(default=8, gt=0)
     layers: int = Field(default=12, gt=0)
@@ -29,19 +34,36 @@ class TextSettings(Settings):
     dropout: float = Field(default=0.0, ge=0, lt=1)
     """Element-wise, on the embeddings and on each block's two branches."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str) else value
+
     @model_validator(mode="after")
-    def _heads_divide_width(self) -> "TextSettings":
+    def _consistent(self) -> "TextSettings":
+        if self.name and not self.name.startswith("hf:"):
+            raise ValueError(f"write hf:{self.name}, or give no name for a tower from scratch")
+        if self.name and self.tokenizer != "clip":
+            raise ValueError(f"{self.name} has a tokenizer of its own; leave out the other")
+        if self.tokenizer.startswith("wordnet"):
+            raise ValueError("WordNet's nouns are labels for objective.tokenizer, and no sentence")
         if self.width % self.heads:
             raise ValueError(f"width {self.width} is not a multiple of heads {self.heads}")
         return self
 
 
 class TextEncoder(nn.Module):
-    def __init__(self, settings: TextSettings, embed_dim: int, rows: int | None = None) -> None:
+    def __init__(
+        self,
+        settings: TextSettings,
+        embed_dim: int,
+        rows: int | None = None,
+        tokens: int = VOCABULARY_SIZE,
+    ) -> None:
         """With `rows`, only so many tokens get an embedding, and all others share a zero one."""
         super().__init__()
         self.settings, width = settings, settings.width
-        self.vocabulary = Vocabulary(rows)
+        self.vocabulary = Vocabulary(tokens, rows)
         self.token_embedding = nn.Embedding(self.vocabulary.size, width)
         self.positional_embedding = nn.Parameter(0.01 * torch.randn(settings.context_length, width))
         self.transformer = nn.Module()

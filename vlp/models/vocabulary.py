@@ -3,17 +3,15 @@
 import torch
 from torch import Tensor, nn
 
-from vlp.text.tokenizer import VOCABULARY_SIZE
-
 
 class Vocabulary(nn.Module):
     """All tokens, or `size` chosen ones."""
 
     ids: Tensor | None  # (size,) ascending
 
-    def __init__(self, size: int | None = None) -> None:
+    def __init__(self, tokens: int, size: int | None = None) -> None:
         super().__init__()
-        self.size = size or VOCABULARY_SIZE
+        self.size = size or tokens
         self.register_buffer("ids", None if size is None else torch.arange(size))
 
     def choose(self, ids: Tensor) -> None:

@@ -7,6 +7,10 @@ from vlp.objectives.base import Objective
 
 OBJECTIVES = {
     "superclass": "vlp.objectives.superclass:SuperClass",
+    "clip": "vlp.objectives.clip:Clip",
+    "siglip": "vlp.objectives.siglip:SigLip",
+    "superclip": "vlp.objectives.superclip:SuperClip",
+    "cappa": "vlp.objectives.cappa:CapPa",
     "lit": "vlp.objectives.lit:Lit",
 }
 

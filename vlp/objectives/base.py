@@ -3,22 +3,24 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from vlp import console
+from vlp import console, draws, ranks
 from vlp.data.corpus import Corpus
 from vlp.data.stream import Batch, Inputs
 from vlp.errors import InputError
 from vlp.models import image
 from vlp.models.image import ImageEncoder, ImageSettings
-from vlp.models.network import Network, open_network
+from vlp.models.network import Network, NetworkSpec
+from vlp.models.opening import open_network
 from vlp.models.text import TextSettings
-from vlp.models.towers.base import ImageSpec
 from vlp.settings import Settings
+from vlp.text.tokens import TextForm
 
 
 class ObjectiveSettings(Settings):
@@ -42,25 +44,44 @@ class Context:
     device: torch.device
     precision: str
     workers: int
-    resumed_tower: ImageSpec | None = None
+    batch_size: int  # over all ranks
+    seed: int
+    resumed: NetworkSpec | None = None
+    shared: Network | None = None  # what `start` gives to each part of a sum
 
     def image_encoder(self) -> ImageEncoder:
         """The tower of `init_from`, or a fresh one as `model.image` describes it."""
-        if self.resumed_tower:  # the checkpoint has its weights, and `init_from` may have changed
-            return ImageEncoder(self.resumed_tower)
+        return self.start(text=False).image
+
+    def start(self, text: bool) -> Network:
+        """That tower, and with `text` also the text tower that `init_from` pairs with it."""
+        if self.shared:
+            return self.shared
+        if self.resumed:  # the checkpoint has the weights, and `init_from` may have changed
+            joint = self.resumed.joint if text and self.init_from else None
+            return Network(ImageEncoder(self.resumed.image), joint=joint)
         settings = self.model.image
         if self.init_from is None:
             if settings.name is None:
                 raise InputError(
                     "The recipe names no tower. Add init_from=MODEL or model.image=NAME."
                 )
-            return image.from_library(settings.name, settings, pretrained=False)
+            return Network(image.from_library(settings.name, settings, pretrained=False))
         if settings.name:
             console.note(f"The tower comes from {self.init_from}, in place of {settings.name}.")
             settings = settings.model_copy(update={"args": {}})
         elif settings.args and not image.is_library_name(self.init_from):
             raise InputError(f"model.image.args cannot change the tower of {self.init_from}.")
-        return open_network(self.init_from, settings).image
+        return open_network(self.init_from, settings, text)
+
+    def seen_tokens(self, form: TextForm) -> Tensor:
+        """The ids that occur in the training captions, ascending."""
+        _, frequency = ranks.on_leader(lambda: self.corpus.token_counts(form, complete=True))
+        return torch.from_numpy(frequency.nonzero()[0])
+
+    def uniform(self, purpose: str, batch: Batch, count: int = 1) -> np.ndarray:
+        """(batch, count) numbers in [0, 1) that depend on the seed and each position alone."""
+        return draws.uniform(draws.key(self.seed, purpose), batch.positions, count)
 
     def autocast(self) -> AbstractContextManager[Any]:
         dtype = torch.float16 if self.precision == "fp16" else torch.bfloat16
@@ -71,6 +92,12 @@ class Step(NamedTuple):
     number: int  # counted from 1
     total: int
     batch_size: int  # over all ranks
+    logged: bool = False
+
+    @property
+    def progress(self) -> float:
+        """The share of the run that lies before this step."""
+        return (self.number - 1) / self.total
 
 
 class Term(NamedTuple):
@@ -80,14 +107,33 @@ class Term(NamedTuple):
     over: Tensor | float
 
 
+class Statistic(Term):
+    """A mean that `batch_loss` gives beside its terms, and that is no part of the loss."""
+
+
 class Output(NamedTuple):
     terms: dict[str, Term]  # each adds its mean to the loss
     features: dict[str, Tensor]  # a row for each sample, gathered for `batch_loss`
     statistics: dict[str, Term]  # detached; their means are logged and given to `after_step`
+    watched: Tensor | None = None  # the tower's features, which the loop watches for collapse
 
 
-EditWeights = Callable[[Sequence[nn.Parameter]], AbstractContextManager[None]]
-"""Inside this context the parameters are whole and in fp32, and an edit to them lasts."""
+class Rate(NamedTuple):
+    """How one parameter's learning rate differs from the run's."""
+
+    factor: float = 1.0
+    constant: bool = False  # it stays at the peak
+
+
+class EditWeights(Protocol):
+    def __call__(
+        self, changed: Sequence[nn.Parameter], read: Sequence[nn.Parameter] = ()
+    ) -> AbstractContextManager[None]:
+        """Inside this context the parameters are whole and in fp32, and a change lasts."""
+
+
+Preview = Callable[[Callable[[Batch], Tensor]], list[Tensor]]
+"""Runs a function on each of this rank's micro-batches, as `forward` runs, with no gradients."""
 
 
 class Objective(nn.Module):
@@ -107,9 +153,21 @@ class Objective(nn.Module):
     def __init__(self, settings: Any, context: Context) -> None:
         super().__init__()
         self.context = context
+        self.step = Step(1, 1, context.batch_size)  # the one under way, which the loop sets
+
+    @classmethod
+    def reads_captions(cls, settings: Any) -> bool:
+        return cls.needs_captions
+
+    def rate(self, name: str, parameter: nn.Parameter) -> Rate:
+        """Asked once for each trained parameter."""
+        return Rate()
 
     def prepare(self) -> None:
         """Long work before the first step, on every rank, with the weights on the device."""
+
+    def preview_step(self, preview: Preview) -> None:
+        """For what must run the model on the whole step first; collectives are allowed."""
 
     def before_step(self, batches: list[Batch], step: Step) -> dict[str, float] | None:
         """See this rank's share of the step once; collectives are allowed.
@@ -131,7 +189,10 @@ class Objective(nn.Module):
         return {}
 
     def before_update(self, norms: dict[str, float], step: Step) -> dict[str, float]:
-        """Given the norm of each parameter's reduced gradient, factors to scale any of them by."""
+        """Given the norm of each parameter's reduced gradient, factors to scale any of them by.
+
+        A factor of 0 freezes the parameter for this step, against weight decay too.
+        """
         return {}
 
     def after_step(self, step: Step, statistics: dict[str, Tensor], edit: EditWeights) -> None:

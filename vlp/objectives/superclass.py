@@ -1,29 +1,151 @@
 """SuperClass: classify an image into the subwords of its caption, weighted by their IDF."""
 
-from typing import Literal
+from pathlib import Path
+from typing import Literal, Self
 
 import torch
-from pydantic import Field
+from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
+from torch import Tensor
 
 from vlp import ranks
+from vlp.data.shards.label_tables import read_idf
 from vlp.data.stream import Batch, Inputs
 from vlp.models.network import Network
-from vlp.models.token_head import HeadSpec, TokenHead
+from vlp.models.token_head import HeadSpec, Loss, TokenHead
 from vlp.objectives.base import Context, Objective, ObjectiveSettings, Output, Step, Term
+from vlp.text import tokenizers
 from vlp.text.idf import Idf
 from vlp.text.stop_words import StopWords
-from vlp.text.tokenizer import VOCABULARY_SIZE
+from vlp.text.tokenizer import CONTEXT_LENGTH
+from vlp.text.tokens import Tokens
 
 
 class SuperClassSettings(ObjectiveSettings):
-    vocabulary: Literal["full", "seen"] = "full"
-    """A head over all 49,408 tokens, or only over those that occur in the training captions."""
-    prior_bias: bool = False
-    """Start the head's bias at the log of the token prior, and not at 0."""
-    head_init: float = Field(default=1.0, ge=0)
-    """The head's weights start at this multiple of their published deviation."""
+    loss: Loss = "softmax"
+    """`softmax`, `bce`, `soft_margin`, `asl` or `two_way`. Only the first uses the IDF."""
+    idf: Literal["online", "offline", "off"] | None = None
+    """Counted during training (the softmax's default), counted beforehand, or not used."""
+    idf_table: str | None = None
+    """For `offline`: a file from `vlp shards idf`. Without one, the captions are counted first."""
+    tokenizer: str = "clip"
+    """`clip`, `hf:NAME`, `wordnet` (the captions' nouns), or `wordnet:FILE`."""
+    context_length: int | None = Field(default=CONTEXT_LENGTH, ge=3)
+    """Tokens past it are no labels. It includes start and end; `null` keeps every token."""
+    markers: bool = False
+    """Start, end and padding are labels too, as in the authors' code."""
     stop_words: str | None = None
     """A language, such as `english`: its nltk stop words and all punctuation are not labels."""
+    vocabulary: Literal["full", "seen"] = "full"
+    """A row for every token, or only for those that occur in the training captions."""
+    prior_bias: bool = False
+    """Start the head's bias at the tokens' prior, and not at 0."""
+    head_init: float = Field(default=1.0, ge=0)
+    """The head's weights start at this multiple of their published deviation."""
+    head_depth: int = Field(default=0, ge=0)
+    """Residual MLPs before the head's linear layer."""
+    asl: tuple[NonNegativeFloat, NonNegativeFloat, NonNegativeFloat] = (0.0, 4.0, 0.05)
+    """The exponents for positives and for negatives, and the margin."""
+    two_way: tuple[PositiveFloat, PositiveFloat] = (4.0, 1.0)
+    """The temperatures for positives and for negatives."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _off_is_no_boolean(cls, value: object) -> object:
+        # YAML reads a bare `off` as false.
+        is_off = isinstance(value, dict) and value.get("idf") is False
+        return value | {"idf": "off"} if isinstance(value, dict) and is_off else value
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.loss != "softmax" and self.idf in ("online", "offline"):
+            raise ValueError(f"{self.loss} has binary targets, which take no IDF; set idf=off")
+        if self.idf_table and self.idf != "offline":
+            raise ValueError("idf_table is for idf=offline")
+        if self.markers and self.tokenizer.startswith("wordnet"):
+            raise ValueError("WordNet's labels have no start, end or padding; set markers=false")
+        return self
+
+
+class Classifier:
+    """The head's part of a step, for any objective that has one."""
+
+    def __init__(
+        self,
+        settings: SuperClassSettings,
+        context: Context,
+        width: int,
+        reads_patches: bool = False,
+    ) -> None:
+        self.counts_online, self.couples_samples = (
+            settings.idf != "offline",
+            settings.loss == "two_way",
+        )
+        self._widest_bag: int | None = None
+        if context.resumed and context.resumed.head:
+            self.head = TokenHead(context.resumed.head, width)
+            return
+        spec, corpus = _head_spec(settings, context), context.corpus
+        spec.reads = "patch mean" if reads_patches else "pooled"
+        form, seen_only = spec.text_form(), settings.vocabulary == "seen"
+        table = settings.idf_table and read_idf(Path(settings.idf_table).expanduser(), form)
+        complete, counted = seen_only or not (self.counts_online or table), Idf(form.size)
+        if complete or settings.prior_bias:
+            counted.assign(*ranks.on_leader(lambda: corpus.token_counts(form, complete)))
+        seen = counted.frequency.nonzero()[:, 0] if seen_only else None
+        spec.rows = None if seen is None else len(seen)
+
+        head = self.head = TokenHead(spec, width)
+        if seen is not None:
+            head.vocabulary.choose(seen)
+        if not self.counts_online:
+            head.idf.assign(*(table or (int(counted.captions), counted.frequency)))
+        with torch.no_grad():
+            head.weight.mul_(settings.head_init)
+            if settings.prior_bias:
+                prior = (
+                    counted.log_prior(spec.weighted)
+                    if spec.loss == "softmax"
+                    else counted.log_odds()
+                )
+                head.bias.copy_(head.vocabulary.select(prior))
+
+    def before_step(self, bags: list[Tokens]) -> None:
+        if self.counts_online:  # also with the IDF off, because scoring a text uses the counts
+            self.head.idf.count(bags)
+        if self.couples_samples:
+            widest = max(size for each in bags for size in each.sizes)
+            self._widest_bag = max(1, ranks.largest(widest, bags[0].ids.device))
+
+    def output(self, features: Tensor, bags: Tokens) -> Output:
+        if not self.couples_samples:
+            terms = {"classification": Term(self.head(features, bags), len(bags))}
+            return Output(terms, {}, {}, features)
+        labels, _ = bags.padded(-1, self._widest_bag)
+        return Output({}, {"classified": features, "labels": labels}, {}, features)
+
+    def batch_loss(self, features: dict[str, Tensor], own: slice) -> dict[str, Term]:
+        if not self.couples_samples:
+            return {}
+        loss = self.head(features["classified"], Tokens.unpadded(features["labels"], -1), own)
+        return {"classification": Term(loss, own.stop - own.start)}
+
+
+def _head_spec(settings: SuperClassSettings, context: Context) -> HeadSpec:
+    def tokenizer() -> tokenizers.TokenizerSpec:
+        if settings.tokenizer == "wordnet":
+            return tokenizers.describe(f"wordnet:{context.corpus.word_vocabulary()}")
+        return tokenizers.describe(settings.tokenizer)
+
+    removed = StopWords.from_nltk(settings.stop_words) if settings.stop_words else None
+    spec = HeadSpec(
+        **settings.model_dump(include={"loss", "context_length", "markers", "asl", "two_way"}),
+        tokenizer=ranks.on_leader(tokenizer),
+        stop_words=sorted(removed.words) if removed else None,
+        depth=settings.head_depth,
+        weighted=settings.loss == "softmax" and settings.idf != "off",
+    )
+    spec.text_form()(["a dog"])  # a tokenizer that lacks its data says so now
+    return spec
 
 
 class SuperClass(Objective):
@@ -31,38 +153,22 @@ class SuperClass(Objective):
 
     def __init__(self, settings: SuperClassSettings, context: Context) -> None:
         super().__init__(settings, context)
-        encoder, spec = context.image_encoder(), HeadSpec()
-        if settings.stop_words:
-            spec.stop_words = sorted(StopWords.from_nltk(settings.stop_words).words)
-        form, seen_only = spec.text_form(), settings.vocabulary == "seen"
-        corpus_idf = Idf(VOCABULARY_SIZE)
-        if seen_only or settings.prior_bias:
-            captions, frequency = ranks.on_leader(
-                lambda: context.corpus.token_counts(form, seen_only)
-            )
-            corpus_idf.captions += captions
-            corpus_idf.frequency += torch.from_numpy(frequency)
-        seen = corpus_idf.frequency.nonzero()[:, 0]
-        spec.rows = len(seen) if seen_only else None
-
-        self.network = Network(encoder, head=spec)
-        self.inputs = Inputs((context.corpus.settings.training_view(encoder.spec.size),), form)
-        if seen_only:
-            self.head.vocabulary.choose(seen)
-        with torch.no_grad():
-            self.head.weight.mul_(settings.head_init)
-            if settings.prior_bias:
-                self.head.bias.copy_(self.head.vocabulary.select(corpus_idf.log_prior()))
+        self.network = Network(encoder := context.image_encoder())
+        self.classifier = Classifier(settings, context, encoder.width)
+        self.network.head = self.classifier.head
+        view = context.corpus.settings.training_view(encoder.spec.size)
+        self.inputs = Inputs((view,), (self.classifier.head.spec.text_form(),))
 
     @property
-    def head(self) -> TokenHead:
-        assert self.network.head is not None
-        return self.network.head
+    def couples_samples(self) -> bool:
+        return self.classifier.couples_samples
 
     def before_step(self, batches: list[Batch], step: Step) -> dict[str, float]:
-        self.head.idf.count([batch.captions for batch in batches])
+        self.classifier.before_step([batch.captions for batch in batches])
         return {"classification": step.batch_size}
 
     def forward(self, batch: Batch) -> Output:
-        loss = self.head(self.network.image(batch.views[0]), batch.captions)
-        return Output({"classification": Term(loss, len(batch))}, {}, {})
+        return self.classifier.output(self.network.image(batch.views[0]), batch.captions)
+
+    def batch_loss(self, features: dict[str, Tensor], own: slice) -> dict[str, Term]:
+        return self.classifier.batch_loss(features, own)

@@ -1,6 +1,7 @@
 """Inverse document frequency, and the weighted targets that it makes from bags of tokens."""
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from vlp import ranks
@@ -34,14 +35,24 @@ class Idf(nn.Module):
         # The difference is exact in integers, which keeps a very common token's weight accurate.
         return torch.log1p((self.captions - frequency).float() / (frequency + 1).float())
 
-    def targets(self, bags: Tokens) -> Tensor:
-        """(tokens,) weights that sum to 1 over each bag. A token never counted weighs nothing."""
-        weights = self.weights(bags.ids) * (self.frequency[bags.ids] > 0)
+    def targets(self, bags: Tokens, weighted: bool = True, known_only: bool = True) -> Tensor:
+        """(tokens,) weights that sum to 1 over each bag, or to 0 where none has any."""
+        weights = self.weights(bags.ids) if weighted else torch.ones_like(bags.ids).float()
+        if known_only:
+            weights = weights * (self.frequency[bags.ids] > 0)
         totals = weights.new_zeros(len(bags)).index_add_(0, bags.rows, weights)
         return weights / totals.clamp_min(1e-12)[bags.rows]
 
-    def log_prior(self) -> Tensor:
+    def log_prior(self, weighted: bool = True) -> Tensor:
         """(vocabulary,) the log of each token's share of the target mass, which goes as df x w."""
-        mass = self.frequency * self.weights()
+        mass = self.frequency * self.weights() if weighted else self.frequency.float()
         # A floor far below one occurrence keeps the logarithm finite for a token with no mass.
         return mass.clamp_min(1e-3).log() - mass.sum().clamp_min(1e-3).log()
+
+    def log_odds(self) -> Tensor:
+        """(vocabulary,) of a caption holding each token."""
+        return ((self.frequency + 0.5) / (self.captions - self.frequency + 0.5)).log().float()
+
+    def assign(self, captions: int, frequency: ArrayLike) -> None:
+        self.captions.fill_(captions)
+        self.frequency.copy_(torch.as_tensor(frequency))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import regex
 
 from vlp.errors import InputError, nearest
+from vlp.text import nltk_data
 from vlp.text.tokenizer import clean
 
 # The SuperClass ablation keeps the backtick.
@@ -19,14 +20,8 @@ class StopWords:
 
     @classmethod
     def from_nltk(cls, language: str) -> "StopWords":
-        from nltk.corpus import stopwords
-
-        try:
-            languages = stopwords.fileids()
-        except LookupError:
-            raise InputError(
-                "nltk's stop words are not installed. Run: python -m nltk.downloader stopwords"
-            ) from None
+        stopwords = nltk_data.corpus("stopwords")
+        languages = stopwords.fileids()
         if language not in languages:
             raise InputError(
                 f"nltk has no stop words for '{language}'. {nearest(language, languages)}"

@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from vlp.text import tokenizer
 from vlp.text.stop_words import StopWords
+from vlp.text.tokenizer import CONTEXT_LENGTH
+from vlp.text.tokenizers import CLIP, TokenizerSpec, open_tokenizer
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,22 @@ class Tokens:
             cut=cut,
         )
 
+    @classmethod
+    def unpadded(cls, ids: Tensor, fill: int) -> "Tokens":
+        real = ids != fill
+        lengths = real.sum(1)
+        return cls(ids[real], real.nonzero()[:, 0], lengths, tuple(lengths.tolist()))
+
     def __len__(self) -> int:
         return len(self.lengths)
+
+    def padded(self, fill: int, length: int | None = None) -> tuple[Tensor, Tensor]:
+        """(captions, length) ids, and which of them are real. By default, the longest's length."""
+        length = length or max(self.sizes, default=0)
+        starts = self.lengths.cumsum(0) - self.lengths
+        places = torch.arange(len(self.ids), device=self.ids.device) - starts[self.rows]
+        ids = self.ids.new_full((len(self), length), fill).index_put_((self.rows, places), self.ids)
+        return ids, torch.arange(length, device=ids.device) < self.lengths[:, None]
 
     def to(self, device: torch.device) -> "Tokens":
         ids, rows, lengths = (
@@ -47,19 +62,49 @@ class TextForm:
     """How captions become tokens: a `bag` of distinct ids, or a `sequence` from start to end."""
 
     kind: Literal["bag", "sequence"]
-    context_length: int = tokenizer.CONTEXT_LENGTH
+    context_length: int | None = CONTEXT_LENGTH  # with start and end; None cuts nothing
     stop_words: StopWords | None = None
+    tokenizer: TokenizerSpec = CLIP
+    markers: bool = False  # a bag also holds start, end and, unless it is full, padding
+
+    @property
+    def size(self) -> int:
+        """Of the vocabulary."""
+        return open_tokenizer(self.tokenizer).size
+
+    @property
+    def room(self) -> int | None:
+        """For a caption's own tokens."""
+        tokenizer = open_tokenizer(self.tokenizer)
+        return self.context_length and self.context_length - len(tokenizer.start + tokenizer.end)
+
+    def identity(self) -> dict[str, Any]:
+        """All that decides which tokens a caption holds."""
+        return {
+            "tokenizer": self.tokenizer.digest(),
+            "context_length": self.context_length,
+            "stop_words": sorted(self.stop_words.words) if self.stop_words else None,
+            "markers": self.markers or self.kind == "sequence",
+        }
 
     def content(self, texts: Sequence[str]) -> list[list[int]]:
         """The ids of each text, uncut."""
         if self.stop_words:
             texts = [self.stop_words.remove(text) for text in texts]
-        return tokenizer.encode(texts)
+        return open_tokenizer(self.tokenizer).encode(texts)
+
+    def shaped(self, rows: list[list[int]]) -> Tokens:
+        """From the `content` of captions."""
+        tokenizer, room = open_tokenizer(self.tokenizer), self.room
+        cut = sum(len(row) > room for row in rows) if room else 0
+        rows = [row[:room] for row in rows]
+        if self.kind == "sequence" or self.markers:
+            rows = [[*tokenizer.start, *row, *tokenizer.end] for row in rows]
+        if self.kind == "sequence":
+            return Tokens.pack(rows, cut)
+        if self.markers:
+            rows = [[*r, tokenizer.pad] if len(r) != self.context_length else r for r in rows]
+        return Tokens.pack([sorted(set(row)) for row in rows], cut)
 
     def __call__(self, texts: Sequence[str]) -> Tokens:
-        rows = self.content(texts)
-        room = self.context_length - 2
-        cut = sum(len(row) > room for row in rows)
-        if self.kind == "bag":
-            return Tokens.pack([sorted(set(row[:room])) for row in rows], cut)
-        return Tokens.pack([[tokenizer.START, *row[:room], tokenizer.END] for row in rows], cut)
+        return self.shaped(self.content(texts))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from vlp import console, files
 from vlp.errors import InputError, first_line
-from vlp.models.network import save_weights
+from vlp.models.weights import save_weights
 from vlp.train.optimizers import LossScale
 
 VERSION = 1

@@ -6,7 +6,7 @@ one backward pass differentiates the loss's own parameters and leaves each cache
 gradient, against which its micro-batch is replayed.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -16,7 +16,8 @@ from torch import Tensor
 from vlp import ranks
 from vlp.data.loader import Layout
 from vlp.data.stream import Batch
-from vlp.objectives.base import Objective, Output, Step, Term
+from vlp.objectives.base import Objective, Output, Statistic, Step, Term
+from vlp.train import collapse
 from vlp.train.engine import Engine
 from vlp.train.layers import Layers
 
@@ -40,11 +41,13 @@ class Gradient:
         engine, real = self.engine, len(batches)
         loss_scale *= self.layout.world  # the engine averages the ranks' parts, which should add up
         self.sums = StepSums()
+        self.objective.step = step
         counts = self.objective.before_step(batches, step)
         self._counts: dict[str, Tensor | float] = dict(counts or {})
         self._knows_counts = counts is not None and not self.objective.couples_samples
         # A rank that is a sample short repeats one at weight 0, to keep step with the others.
         batches = batches + batches[-1:] * (self.layout.passes - real)
+        self.objective.preview_step(lambda work: self._preview(work, batches)[:real])
         cached: list[Output] = []
         if not self._knows_counts:
             with torch.no_grad():
@@ -64,7 +67,21 @@ class Gradient:
 
     def _forward(self, batch: Batch, final: bool = True) -> Output:
         with self.layers.forward_pass(batch.positions, final), self.objective.context.autocast():
-            return self.objective(batch)
+            output = self.objective(batch)
+        if final and self.objective.step.logged and output.watched is not None:
+            return output._replace(statistics=output.statistics | collapse.moments(output.watched))
+        return output
+
+    @torch.no_grad()
+    def _preview(self, work: Callable[[Batch], Tensor], batches: list[Batch]) -> list[Tensor]:
+        def run(batch: Batch) -> Tensor:
+            with (
+                self.layers.forward_pass(batch.positions, False),
+                self.objective.context.autocast(),
+            ):
+                return work(batch)
+
+        return [self.engine.run(partial(run, batch)) for batch in batches]
 
     def _first(self, batch: Batch, cached: list[Output]) -> Tensor:
         output, coupled = self._forward(batch), {}
@@ -77,9 +94,11 @@ class Gradient:
                 )
             with self.layers.forward_pass(batch.positions, True), self.layers.on_global_batch():
                 coupled = self.objective.batch_loss(features, self.layout.own)
+        noted = {name: term for name, term in coupled.items() if isinstance(term, Statistic)}
+        coupled = {name: term for name, term in coupled.items() if name not in noted}
         if not self._knows_counts:
             self._count([output.terms, coupled, *(each.terms for each in cached)])
-        return self._mean(output.terms | coupled, output.statistics)
+        return self._mean(output.terms | coupled, output.statistics | noted)
 
     def _replay(self, batch: Batch, leaves: dict[str, Tensor], loss_scale: float) -> Tensor:
         output = self._forward(batch)

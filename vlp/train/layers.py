@@ -73,6 +73,7 @@ class Layers:
         keep = 1 - layer.drop_prob
         # Several views of the batch, one after the other, each get draws of their own.
         views = -(-len(x) // len(self.positions))
+        stream = draws.key(stream, x.shape[1])  # and so do crops of another size
         kept = draws.uniform(stream, self.positions, views).T.reshape(-1)[: len(x)] < keep
         scale = 1 / keep if keep and getattr(layer, "scale_by_keep", True) else 1.0
         return x * torch.from_numpy(kept * scale).to(x).view(-1, *[1] * (x.ndim - 1))

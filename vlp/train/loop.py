@@ -14,6 +14,7 @@ from vlp.evaluate.tasks import Evaluation
 from vlp.inference import Model
 from vlp.models.network import Network
 from vlp.objectives.base import Step
+from vlp.train import collapse
 from vlp.train.faults import DamageWatch
 from vlp.train.run_folder import RunFolder, network_weights
 from vlp.train.setup import Job
@@ -29,9 +30,12 @@ class Loop:
         self.damage = DamageWatch(job.stream.shards, job.recipe.data.max_damaged)
         self.scores: dict[str, float] = {}
         self._saved_at = time.monotonic()
+        self._collapse = collapse.CollapseWatch()
 
     def run(self, stop_requests: list[int]) -> None:
         job, state, settings = self.job, self.state, self.settings
+        if state.step == 0 and (scores := self._evaluate()) and ranks.rank() == 0:
+            self.folder.log({"step": 0} | scores)
         context, speed = job.objective.context, _Speed(settings.batch_size)
         todo, timeout = range(state.step, job.steps), job.recipe.engine.timeout
         with (
@@ -42,7 +46,9 @@ class Loop:
         ):
             for batches in data:
                 speed.data_arrived()
-                step = Step(state.step + 1, job.steps, settings.batch_size)
+                number = state.step + 1
+                logged = number in (1, job.steps) or number % settings.log_every == 0
+                step = Step(number, job.steps, settings.batch_size, logged)
                 tallies = self._tallies(batches, stop=bool(stop_requests))
                 outcome = job.updater.step(batches, step, state.loss_scale, tallies)
                 self._count(outcome, batches)
@@ -50,13 +56,10 @@ class Loop:
                 bar.advance(1, f"loss {outcome.loss:.3f}  {speed.recent:,.0f} samples/s")
 
                 scores = self._evaluate()
-                if (
-                    self._due(settings.log_every)
-                    or step.number == 1
-                    or scores
-                    or not outcome.applied
-                ):
-                    self._log(outcome, speed.report() | scores)
+                if logged or scores or not outcome.applied:
+                    figures = collapse.figures(outcome.statistics)
+                    self._collapse.see(figures, step)
+                    self._log(outcome, figures | speed.report() | scores)
                 self._refuse_divergence()
                 stop = outcome.tallies["stop"] and state.step < job.steps
                 if stop or outcome.tallies["save"] or self._due(settings.checkpoint_every):
@@ -75,7 +78,7 @@ class Loop:
         minutes = self.settings.checkpoint_minutes or math.inf
         return {
             "damaged": sum(len(batch.damage) for batch in batches),
-            "cut": sum(batch.tokens.cut for batch in batches if batch.tokens is not None),
+            "cut": sum(max(form.cut for form in batch.texts) for batch in batches if batch.texts),
             "stop": stop,
             "save": time.monotonic() - self._saved_at > 60 * minutes,
         }
@@ -118,7 +121,6 @@ class Loop:
         }
         if len(outcome.losses) > 1:
             line |= {f"loss/{name}": value for name, value in outcome.losses.items()}
-        line |= {name: v.item() for name, v in outcome.statistics.items() if v.numel() == 1}
         if state.loss_scale.dynamic:
             line["loss_scale"] = state.loss_scale.value
         if not outcome.applied:
@@ -134,7 +136,8 @@ class Loop:
 
     def _evaluate(self) -> dict[str, Any]:
         """When it is due. It works on a copy of the weights, so that it cannot touch the run."""
-        if not (self.job.recipe.eval and self._due(self.job.recipe.eval.every)):
+        settings = self.job.recipe.eval
+        if not (settings and (self._due(settings.every) if self.state.step else settings.at_start)):
             return {}
         objective, weights = self.job.objective, self.job.engine.weights()
 
@@ -151,6 +154,9 @@ class Loop:
         if isinstance(found, str):
             console.warn(f"Training goes on, but its evaluation failed: {found}.")
             return {"eval_error": found}
+        if settings.keep_best:
+            score_now, spec = found[settings.keep_best], objective.network.spec
+            ranks.on_leader(lambda: self.folder.offer_best(self.state, spec, weights, score_now))
         listed = ", ".join(f"{name} {value:.1%}" for name, value in found.items())
         console.note(f"Step {self.state.step:,}: {listed}")
         return {f"eval/{name}": value for name, value in found.items()}

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from vlp import ranks
 from vlp.data.stream import Stream
 from vlp.errors import InputError
-from vlp.objectives.base import Objective
+from vlp.objectives.base import Objective, Step
 from vlp.train.layers import Layers
 from vlp.train.optimizers import STATE_NAMES
 from vlp.train.recipe import Recipe
@@ -46,6 +46,7 @@ class Estimate:
 
 def estimate(objective: Objective, layers: Layers, stream: Stream, recipe: Recipe) -> Estimate:
     """Changes no state. Call it before the engine has split the weights."""
+    objective.step = Step(2**40, 2**40, recipe.train.batch_size)  # with every phase under way
     few, more = (_activation_bytes(objective, layers, stream, count) for count in (2, 4))
     sizes = [(p.numel() * p.element_size(), p.requires_grad) for p in objective.parameters()]
     weights, trained = sum(size for size, _ in sizes), sum(size for size, live in sizes if live)

@@ -26,7 +26,7 @@ class Metrics:
         """Lines later than `after_step` are dropped, because those steps will be run again."""
         self.path = folder / FILE
         lines = self.path.read_text("utf-8", "replace").splitlines() if self.path.exists() else []
-        kept = [line for line in lines if _step_of(line) <= after_step]
+        kept = [line for line in lines if after_step and _step_of(line) <= after_step]
         files.write_text(self.path, "".join(line + "\n" for line in kept))
         self._file = self.path.open("ab", buffering=0)
         self._sinks: list[Callable[[dict[str, float], int], object]] = []

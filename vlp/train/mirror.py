@@ -2,6 +2,8 @@
 
 import json
 import os
+import tarfile
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,7 @@ from vlp.train import checkpoints
 from vlp.train.checkpoints import STATE_FILE, TENSOR_FILES, Checkpoint
 
 _METRICS = "metrics.jsonl"
+_MODEL = "best-model.tar"
 
 
 class Mirror:
@@ -98,3 +101,31 @@ class Mirror:
             except InputError as error:
                 console.warn(f"The mirror's {name} is damaged and is passed over: {error}.")
         return None
+
+    def upload_model(self, folder: Path) -> None:
+        """The best model, which no checkpoint holds. As one object, it cannot be half replaced."""
+        with tempfile.NamedTemporaryFile(
+            dir=folder.parent, prefix=".", suffix=files.PARTIAL
+        ) as file:
+            with tarfile.open(fileobj=file, mode="w") as packed:
+                packed.add(folder, ".")
+            file.flush()
+
+            def copy() -> None:
+                self._remote.put_file(file.name, f"{self.url}/{_MODEL}{files.PARTIAL}")
+                self._remote.mv(f"{self.url}/{_MODEL}{files.PARTIAL}", f"{self.url}/{_MODEL}")
+
+            try:
+                storage.retrying(self.url, copy)
+            except (InputError, OSError) as error:
+                console.warn(f"The best model was not copied to the mirror: {error}")
+
+    def download_model(self, folder: Path) -> None:
+        try:
+            with tempfile.TemporaryFile(dir=folder.parent) as file, files.atomic(folder) as scratch:
+                storage.download(storage.stat(f"{self.url}/{_MODEL}"), file)
+                file.seek(0)
+                with tarfile.open(fileobj=file) as packed:
+                    packed.extractall(scratch, filter="data")
+        except (FileNotFoundError, tarfile.TarError):
+            console.warn("The mirror has no whole best model, so the best is chosen from here on.")

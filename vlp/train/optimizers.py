@@ -1,14 +1,15 @@
 """Optimisers, their schedule, and the loss scale of fp16."""
 
-import math
-from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal, NamedTuple
 
 import torch
 from pydantic import Field
-from torch import nn
+from torch import Tensor, nn
 
+from vlp import ranks
+from vlp.objectives.base import Rate
+from vlp.schedules import cosine
 from vlp.settings import Settings
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
@@ -18,17 +19,35 @@ STATE_NAMES = {
     "sgd": ("momentum_buffer",),
     "lars": ("momentum_buffer",),
 }
-TENSOR_BY_TENSOR = ("lars",)
+_TRUST = 0.001
+
+
+class Rates(NamedTuple):
+    """Of one step."""
+
+    lr: float
+    peak: float
+    weight_decay: float
 
 
 class OptimizerSettings(Settings):
     name: Literal["adamw", "sgd", "lars"] = "adamw"
     lr: float = Field(default=5e-4, gt=0)
-    """The peak learning rate, which then follows a cosine to 0."""
+    """The peak learning rate, which then follows a cosine."""
+    lr_scaling: Literal["none", "linear", "sqrt"] = "none"
+    """Multiply `lr` by the batch size over 256, or by the root of that."""
+    final_lr: float = Field(default=0.0, ge=0)
+    """Where the cosine ends."""
+    drops: list[Annotated[float, Field(gt=0, lt=1)]] | None = None
+    """In place of the cosine: the shares of the run at which the rate falls to a tenth."""
+    vector_lr: float = Field(default=1.0, gt=0)
+    """A factor on the rate of norms and biases."""
     warmup: float = Field(default=0.016, ge=0, le=1)
     """The share of the run over which the learning rate rises."""
     weight_decay: float = Field(default=0.2, ge=0)
     """On tensors of two dimensions or more."""
+    final_weight_decay: float | None = Field(default=None, ge=0)
+    """The decay follows a cosine to this value."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.98)
     eps: float = Field(default=1e-6, gt=0)
     momentum: float = Field(default=0.9, gt=0, lt=1)
@@ -36,44 +55,63 @@ class OptimizerSettings(Settings):
     clip_norm: float | None = Field(default=None, gt=0)
     """Scale the whole gradient down to this norm."""
 
-    def learning_rate(self, step: int, steps: int) -> float:
-        """At a step counted from 0."""
-        warmup = round(self.warmup * steps)
-        if step < warmup:
-            return self.lr * (step + 1) / warmup
-        return self.lr * (1 + math.cos(math.pi * (step - warmup) / (steps - warmup))) / 2
+    def peak(self, batch_size: int) -> float:
+        return (
+            self.lr * (batch_size / 256) ** {"none": 0, "linear": 1, "sqrt": 0.5}[self.lr_scaling]
+        )
 
-    def build(self, parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
-        trained = [parameter for parameter in parameters if parameter.requires_grad]
-        groups: list[dict[str, Any]] = [
-            {"params": [p for p in trained if p.ndim >= 2], "weight_decay": self.weight_decay},
-            {"params": [p for p in trained if p.ndim < 2], "weight_decay": 0.0},
-        ]
-        groups = [group for group in groups if group["params"]]
+    def learning_rate(self, step: int, steps: int, batch_size: int = 256) -> float:
+        """At a step counted from 0."""
+        peak, warmup = self.peak(batch_size), round(self.warmup * steps)
+        if step < warmup:
+            return peak * (step + 1) / warmup
+        if self.drops is not None:
+            return peak * 0.1 ** sum(step >= share * steps for share in self.drops)
+        return cosine(peak, self.final_lr, (step - warmup) / (steps - warmup))
+
+    def rates(self, step: int, steps: int, batch_size: int) -> Rates:
+        final = self.weight_decay if self.final_weight_decay is None else self.final_weight_decay
+        decay = cosine(self.weight_decay, final, step / steps)
+        return Rates(self.learning_rate(step, steps, batch_size), self.peak(batch_size), decay)
+
+    def build(self, parameters: list[tuple[nn.Parameter, Rate]]) -> torch.optim.Optimizer:
+        """LARS is SGD, once `lars_updates` has turned the gradients into its own."""
+        alike: dict[tuple[bool, Rate], list[nn.Parameter]] = {}
+        for parameter, rate in parameters:
+            if parameter.ndim < 2:
+                rate = rate._replace(factor=rate.factor * self.vector_lr)
+            alike.setdefault((parameter.ndim >= 2 and self.name != "lars", rate), []).append(
+                parameter
+            )
+        groups = [{"params": each, "decays": d, "rate": rate} for (d, rate), each in alike.items()]
         if self.name == "adamw":
             return torch.optim.AdamW(groups, self.lr, self.betas, self.eps, fused=True)
-        if self.name == "sgd":
-            return torch.optim.SGD(groups, self.lr, self.momentum)
-        return Lars(groups, {"lr": self.lr, "momentum": self.momentum})
+        return torch.optim.SGD(groups, self.lr, self.momentum)
 
 
-class Lars(torch.optim.Optimizer):
-    """SGD with momentum, each matrix's gradient first scaled to 0.001 of the matrix's norm."""
+def apply_rates(optimizer: torch.optim.Optimizer, rates: Rates) -> None:
+    for group in optimizer.param_groups:
+        factor, constant = group["rate"]
+        group["lr"] = factor * (rates.peak if constant else rates.lr)
+        group["weight_decay"] = rates.weight_decay * group["decays"]
 
-    @torch.no_grad()
-    def step(self, closure: Any = None) -> None:  # type: ignore[override]
-        for group in self.param_groups:
-            for weight in group["params"]:
-                update = weight.grad
-                if weight.ndim > 1:
-                    update = update.add(weight, alpha=group["weight_decay"])
-                    size, length = weight.norm(), update.norm()
-                    update *= torch.where((size > 0) & (length > 0), 0.001 * size / length, 1.0)
-                state = self.state[weight]
-                if not state:
-                    state["momentum_buffer"] = torch.zeros_like(weight)
-                velocity = state["momentum_buffer"].mul_(group["momentum"]).add_(update)
-                weight.sub_(velocity, alpha=group["lr"])
+
+def lars_updates(
+    weights: list[Tensor], gradients: list[Tensor], weight_decay: float, sum_on: torch.device | None
+) -> list[Tensor]:
+    """Each matrix's gradient with its decay, scaled to 0.001 of the matrix's norm.
+
+    Where each rank holds a piece of every tensor, `sum_on` is the device of their collectives.
+    """
+    updates = [g.add(w, alpha=weight_decay) for w, g in zip(weights, gradients, strict=True)]
+    squares = (
+        torch.stack([n.to(sum_on or n.device) for n in torch._foreach_norm(weights + updates)]) ** 2
+    )
+    sizes, lengths = (ranks.add_up(squares) if sum_on else squares).sqrt().chunk(2)
+    factors = torch.where((sizes > 0) & (lengths > 0), _TRUST * sizes / lengths, 1.0)
+    return [
+        update * factor.to(update.device) for update, factor in zip(updates, factors, strict=True)
+    ]
 
 
 @dataclass

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import Field, PositiveInt, SerializeAsAny, model_validator
 
 from vlp.data.corpus import DataSettings
-from vlp.evaluate.tasks import EvalSettings
+from vlp.evaluate.tasks import METRICS, EvalSettings
 from vlp.objectives.base import ModelSettings, ObjectiveSettings
 from vlp.recipe_files import LENGTH_KEYS
 from vlp.settings import Settings
@@ -95,6 +95,16 @@ class EngineSettings(Settings):
 class PeriodicEval(EvalSettings):
     every: PositiveInt = 1000
     """Steps between evaluations. The last step is evaluated too."""
+    at_start: bool = False
+    """Also evaluate before step 1. Its line in the log has step 0 and no loss."""
+    keep_best: str | None = None
+    """A metric, such as `mean_recall` or `top1`. `model/` then holds the best weights by it."""
+
+    @model_validator(mode="after")
+    def _known_metric(self) -> "PeriodicEval":
+        if self.keep_best and self.keep_best not in METRICS[self.task]:
+            raise ValueError(f"keep_best must be one of {', '.join(METRICS[self.task])}")
+        return self
 
 
 class LogSettings(Settings):
@@ -110,7 +120,7 @@ class Recipe(Settings):
     run_dir: str | None = None
     """Where the run is written. The same command with the same folder resumes."""
     init_from: str | None = None
-    """A model whose image tower the run starts from."""
+    """A model whose image tower the run starts from. A contrastive head takes both towers."""
     data: DataSettings = Field(default_factory=DataSettings)
     model: ModelSettings = Field(default_factory=ModelSettings)
     objective: SerializeAsAny[ObjectiveSettings]

@@ -1,15 +1,16 @@
 """`vlp train`: a whole run, or a dry run of it."""
 
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 from vlp import console, ranks
 from vlp.data.loader import load_steps
 from vlp.errors import InputError
 from vlp.evaluate.tasks import Evaluation
+from vlp.models.weights import named_tensors
 from vlp.objectives.base import Objective, Step
-from vlp.train import faults, setup
+from vlp.train import faults, flops, setup
 from vlp.train.checkpoints import State
 from vlp.train.loop import Loop
 from vlp.train.recipe import Recipe
@@ -36,7 +37,11 @@ def train(recipe: Recipe) -> dict[str, Any]:
         resumed = setup.restore(objective, checkpoint) if checkpoint else None
         if checkpoint and checkpoint.state.step == steps:
             console.note(f"{folder.path} has finished its {steps:,} steps.")
-            state, spec, weights = checkpoint.state, objective.network.spec, objective.state_dict()
+            state, spec, weights = (
+                checkpoint.state,
+                objective.network.spec,
+                {n: t.detach() for n, t in named_tensors(objective).items()},
+            )
             ranks.on_leader(lambda: folder.begin(steps))
             # A kill may have come between the last checkpoint and the model.
             ranks.on_leader(lambda: folder.save_model(state, spec, weights))
@@ -72,16 +77,17 @@ def dry_run(recipe: Recipe) -> dict[str, Any]:
         job = setup.start(recipe, objective, dry_run=True)
         stack.callback(job.engine.close)
         _announce(job)
-        timeout, losses, ends = recipe.engine.timeout, [], []
-        # The first step pays for warming up, so the second is the one that is timed.
+        timeout, losses, ends, counter = recipe.engine.timeout, [], [], flops.counter()
+        # The first step pays for warming up, so the second is timed and the third is counted.
+        # Those two are the run's last, at which every phase of a method is under way.
         with load_steps(
-            job.stream, job.layout, range(2), device, objective.context.workers, timeout
+            job.stream, job.layout, range(3), device, objective.context.workers, timeout
         ) as data:
-            for batches in data:
-                step = Step(1, steps, recipe.train.batch_size)
-                losses.append(
-                    job.updater.step(batches, step, job.state.loss_scale, {"none": 0}).loss
-                )
+            for index, batches in enumerate(data):
+                step = Step(steps if index else 1, steps, recipe.train.batch_size)
+                with counter if index == 2 else nullcontext():
+                    outcome = job.updater.step(batches, step, job.state.loss_scale, {"none": 0})
+                losses.append(outcome.loss)
                 ends.append(time.perf_counter())
     assert job.estimate is not None
     largest = -(-recipe.train.batch_size // (job.layout.world * job.layout.passes))
@@ -94,6 +100,7 @@ def dry_run(recipe: Recipe) -> dict[str, Any]:
         "parameters": parameters,
         "micro_batch_size": largest,
         "loss": losses[0],
+        "flops_per_sample": counter.get_total_flops() / sum(map(len, batches)),
         "seconds_per_step": ends[1] - ends[0],
         "estimated_seconds": (ends[1] - ends[0]) * (steps - done),
         "estimated_memory_bytes": job.estimate.needed(largest),
@@ -124,7 +131,9 @@ def _announce(job: Job) -> None:
 
 
 def _summary(folder: RunFolder, recipe: Recipe, state: State, started: float) -> dict[str, Any]:
+    best = ranks.on_leader(folder.best)
     return {
+        **({"best": {key: best[key] for key in ("metric", "score", "step")}} if best else {}),
         "run_dir": str(folder.path),
         "model": str(folder.path / "model"),
         "steps": state.step,

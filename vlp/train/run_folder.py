@@ -12,7 +12,8 @@ from torch import Tensor
 from vlp import __version__, files, recipe_files
 from vlp.data.corpus import Corpus
 from vlp.errors import InputError, some
-from vlp.models.network import NetworkSpec, save_folder
+from vlp.models.folder import amend_training_record, save_folder, training_record
+from vlp.models.network import NetworkSpec
 from vlp.train import checkpoints, metrics
 from vlp.train.checkpoints import Checkpoint, State
 from vlp.train.lease import Lease
@@ -39,6 +40,7 @@ class RunFolder:
         self._run: dict[str, Any] = {}
         self._fetched: Checkpoint | None = None
         self._mirrored_step = 0
+        self._keeps_best = bool(recipe.eval and recipe.eval.keep_best)
 
     def check(self) -> None:
         """Refuse a folder that holds something else. Writes nothing."""
@@ -98,7 +100,9 @@ class RunFolder:
                     f"Every checkpoint in {self.checkpoints} is damaged. Restore one, or choose "
                     "another run_dir."
                 )
-            if (self.path / "model").exists():
+            # A best model can be older than the first checkpoint, and this run will find it again.
+            record = training_record(self.path / "model") if self._keeps_best else {}
+            if (self.path / "model").exists() and record.get("step", 0) >= record.get("steps", 0):
                 raise InputError(
                     f"{self.path} holds a trained model and no checkpoint to go on from. Choose "
                     "another run_dir."
@@ -129,6 +133,8 @@ class RunFolder:
             (self._fetched.folder / metrics.FILE).replace(self.path / metrics.FILE)
             with files.atomic(self.checkpoints / f"step-{step:08d}") as scratch:
                 self._fetched.folder.rename(scratch)
+        if self.mirror and self._fetched and self._keeps_best:
+            self.mirror.download_model(self.path / "model")
         files.remove_partials(self.path)
         self.metrics = Metrics(self.path, self.recipe, step)
         if self.mirror and self._mirrored_step < step:
@@ -159,14 +165,47 @@ class RunFolder:
             self.mirror.upload(folder, self.metrics.path, keep)
 
     def save_model(self, state: State, spec: NetworkSpec, weights: dict[str, Tensor]) -> None:
-        training = {
+        if self.best():
+            amend_training_record(self.path / "model", self._training(state))
+        else:
+            save_folder(self.path / "model", spec, network_weights(weights), self._training(state))
+
+    def best(self) -> dict[str, Any] | None:
+        """The metric, score and step of `model/`, if it was kept by this run's evaluation."""
+        try:
+            best = training_record(self.path / "model").get("best") if self._keeps_best else None
+        except InputError:
+            return None  # damaged, so any weights are better
+        return best if best and best["evaluation"] == self._evaluation() else None
+
+    def offer_best(
+        self, state: State, spec: NetworkSpec, weights: dict[str, Tensor], score: float
+    ) -> None:
+        assert self.recipe.eval is not None
+        if (best := self.best()) and best["score"] >= score:
+            return
+        self._lease.check()
+        best = {"metric": self.recipe.eval.keep_best, "score": score, "step": state.step}
+        # Only a checkpoint finishes a run.
+        training = self._training(state) | {"step": min(state.step, self._run["steps"] - 1)}
+        training["best"] = best | {"evaluation": self._evaluation()}
+        save_folder(self.path / "model", spec, network_weights(weights), training)
+        if self.mirror:
+            self.mirror.upload_model(self.path / "model")
+
+    def _evaluation(self) -> str:
+        """The same where scores can be compared."""
+        settings = self.recipe.eval
+        return files.digest(settings and settings.model_dump(exclude={"every", "at_start"}))
+
+    def _training(self, state: State) -> dict[str, Any]:
+        return {
             "objective": self.recipe.objective.name,
             "step": state.step,
             "steps": self._run["steps"],
             "batch_size": self.recipe.train.batch_size,
             "vlp": __version__,
         }
-        save_folder(self.path / "model", spec, network_weights(weights), training)
 
     def _refuse_other_recipe(self, stored: Recipe, where: object) -> None:
         if changed := stored.differences(self.recipe):

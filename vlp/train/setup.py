@@ -10,8 +10,8 @@ from vlp.data.corpus import Corpus
 from vlp.data.loader import Layout
 from vlp.data.stream import Stream
 from vlp.errors import InputError, first_line
-from vlp.models.image import load_exactly
-from vlp.models.towers.base import ImageSpec
+from vlp.models.network import NetworkSpec
+from vlp.models.weights import load_exactly
 from vlp.objectives import objective_class
 from vlp.objectives.base import Context, Objective
 from vlp.train import memory
@@ -64,7 +64,7 @@ def check_and_join(recipe: Recipe) -> tuple[Recipe, torch.device]:
 
 
 def open_corpus(recipe: Recipe) -> Corpus:
-    needs_captions = objective_class(recipe.objective.name).needs_captions
+    needs_captions = objective_class(recipe.objective.name).reads_captions(recipe.objective)
     corpus = ranks.on_leader(lambda: Corpus.open(recipe.data, needs_captions))
     place = ranks.Place.from_environment()
     machines, lanes = place.world // place.local_world, corpus.order(0).orders[0].lanes
@@ -90,7 +90,9 @@ def build_objective(
         device=device,
         precision=recipe.engine.precision,
         workers=usual_workers if recipe.data.workers is None else recipe.data.workers,
-        resumed_tower=ImageSpec(**checkpoint.run["network"]["image"]) if checkpoint else None,
+        batch_size=recipe.train.batch_size,
+        seed=recipe.train.seed,
+        resumed=NetworkSpec(**checkpoint.run["network"]) if checkpoint else None,
     )
     torch.manual_seed(draws.key(recipe.train.seed, "weights"))
     return objective_class(recipe.objective.name)(recipe.objective, context).train()

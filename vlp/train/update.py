@@ -1,10 +1,12 @@
 """One optimiser step: the gradient, the ranks' agreement on it, and the update or the skip."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from vlp import ranks
 from vlp.data.loader import Layout
@@ -70,6 +72,7 @@ class Updater:
             total / over.clamp_min(1e-12)
             for total, over in zip(statistics[::2], statistics[1::2], strict=True)
         ]
+        rates = self.settings.rates(step.number - 1, step.total, step.batch_size)
         outcome = Outcome(
             losses=dict(zip(sums.losses, losses.tolist(), strict=True)),
             statistics={
@@ -77,13 +80,15 @@ class Updater:
                 for name, mean in zip(sums.statistics, means, strict=True)
             },
             gradient_norm=math.hypot(*norms.values()),
-            learning_rate=self.settings.learning_rate(step.number - 1, step.total),
+            learning_rate=rates.lr,
             applied=bool(squares.sum().isfinite() and losses.isfinite().all()),
             tallies=dict(zip(tallies, counts.round().long().tolist(), strict=True)),
         )
         if outcome.applied:
-            self._scale_gradients(norms, step, scale)
-            engine.step(outcome.learning_rate)
+            factors = self.objective.before_update(norms, step)
+            self._scale_gradients(norms, factors, scale)
+            with self._unchanged([engine.parameters[name] for name, f in factors.items() if not f]):
+                engine.step(rates)
             self.objective.after_step(step, outcome.statistics, engine.edit)
         else:
             engine.skip()
@@ -91,8 +96,19 @@ class Updater:
                 buffer.copy_(before)
         return outcome
 
-    def _scale_gradients(self, norms: dict[str, float], step: Step, loss_scale: float) -> None:
-        chosen = self.objective.before_update(norms, step)
+    @contextmanager
+    def _unchanged(self, frozen: list[nn.Parameter]) -> Iterator[None]:
+        """Decay and momentum would move a parameter whose gradient is 0, so it is put back."""
+        with self.engine.edit([], read=frozen):
+            before = [parameter.clone() for parameter in frozen]
+        yield
+        with self.engine.edit(frozen):
+            for parameter, value in zip(frozen, before, strict=True):
+                parameter.copy_(value)
+
+    def _scale_gradients(
+        self, norms: dict[str, float], chosen: dict[str, float], loss_scale: float
+    ) -> None:
         factors = [chosen.get(name, 1.0) for name in norms]
         norm = math.hypot(*(f * n for f, n in zip(factors, norms.values(), strict=True)))
         clip = min(1.0, self.settings.clip_norm / (norm + 1e-6)) if self.settings.clip_norm else 1.0

@@ -1,37 +1,36 @@
-"""`vlp shards inspect`, and token counts for the IDF and for vocabularies."""
+"""`vlp shards inspect`, and counts of tokens for the IDF and for vocabularies."""
 
 import hashlib
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import chain
-from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from vlp import console, files
 from vlp.data import parallel
+from vlp.data.captions import CaptionChoice
 from vlp.data.images import Picture
 from vlp.data.limits import Unusable
 from vlp.data.shards import output, storage
-from vlp.data.shards.index import Shard, open_shards, require_captions
+from vlp.data.shards.index import Shard, open_shards
 from vlp.data.shards.reader import ShardReader
 from vlp.text import tokenizer
 from vlp.text.tokens import TextForm
 
-IDF_VERSION = 1
+T = TypeVar("T")
+
 _CHUNK = 2048
 
 
 @dataclass
 class TokenCounts:
+    frequency: NDArray[np.int64]
     captions: int = 0
-    frequency: NDArray[np.int64] = field(
-        default_factory=lambda: np.zeros(tokenizer.VOCABULARY_SIZE, np.int64)
-    )
+    cut: int = 0
     lengths: Counter[int] = field(default_factory=Counter)  # tokens in a caption -> captions
     damaged: int = 0
     sides: Counter[int] = field(default_factory=Counter)  # shorter side -> images
@@ -39,6 +38,7 @@ class TokenCounts:
 
     def add(self, other: "TokenCounts") -> None:
         self.captions += other.captions
+        self.cut += other.cut
         self.frequency += other.frequency
         self.lengths += other.lengths
         self.damaged += other.damaged
@@ -53,25 +53,29 @@ def representatives(shards: Sequence[Shard]) -> Sequence[Shard]:
 
 
 def count_tokens(
-    shards: Sequence[Shard], form: TextForm, caption_field: str | None = None, images: bool = False
+    shards: Sequence[Shard], form: TextForm, choice: CaptionChoice, images: bool = False
 ) -> TokenCounts:
     """In how many captions each token occurs. With `images`, their sizes and digests too."""
-    total = TokenCounts()
-    work = partial(_count_shard, form=form, caption_field=caption_field, images=images)
-    samples = sum(shard.contents.samples for shard in shards)
-    results = parallel.ordered_map(work, shards, workers=1 if samples < 20_000 else None)
-    with console.progress("counting tokens", samples) as bar:
-        for shard, counts in zip(shards, results, strict=True):
-            total.add(counts)
-            bar.advance(shard.contents.samples)
+    total = TokenCounts(np.zeros(form.size, np.int64))
+    for counts in each_shard(
+        partial(_count_shard, form=form, choice=choice, images=images), shards
+    ):
+        total.add(counts)
     return total
 
 
-def _count_shard(
-    shard: Shard, form: TextForm, caption_field: str | None, images: bool
-) -> TokenCounts:
-    counts, reader = TokenCounts(), ShardReader([shard])
-    room = form.context_length - 2
+def each_shard(work: Callable[[Shard], T], shards: Sequence[Shard]) -> Iterator[T]:
+    samples = sum(shard.contents.samples for shard in shards)
+    results = parallel.ordered_map(work, shards, workers=1 if samples < 20_000 else None)
+    with console.progress("counting tokens", samples) as bar:
+        for shard, result in zip(shards, results, strict=True):
+            yield result
+            bar.advance(shard.contents.samples)
+
+
+def _count_shard(shard: Shard, form: TextForm, choice: CaptionChoice, images: bool) -> TokenCounts:
+    counts, reader = TokenCounts(np.zeros(form.size, np.int64)), ShardReader([shard])
+    bags = replace(form, kind="bag", markers=form.identity()["markers"])
     for first in range(0, shard.contents.samples, _CHUNK):
         captions, digests = [], []
         for row in range(first, min(first + _CHUNK, shard.contents.samples)):
@@ -81,14 +85,15 @@ def _count_shard(
                     picture = Picture(data := sample.image)
                     counts.sides[min(picture.width, picture.height)] += 1
                     digests.append(hashlib.sha256(data).digest()[:8])
-                captions += sample.captions(caption_field)
+                captions += choice.every(sample)
             except Unusable:
                 counts.damaged += 1
         rows = form.content(captions)
         counts.captions += len(rows)
         counts.lengths.update(map(len, rows))
-        ids = np.fromiter(chain.from_iterable(set(row[:room]) for row in rows), np.int64)
-        counts.frequency += np.bincount(ids, minlength=len(counts.frequency))
+        tokens = bags.shaped(rows)
+        counts.cut += tokens.cut
+        counts.frequency += np.bincount(tokens.ids.numpy(), minlength=form.size)
         counts.digests.append(b"".join(digests))
     return counts
 
@@ -100,10 +105,8 @@ def inspect(
     shards = open_shards(pattern)
     samples = sum(shard.contents.samples for shard in shards)
     chosen = shards if everything else representatives(shards)
-    form = TextForm("bag")
-    counts = count_tokens(chosen, form, caption_field, images=True)
+    counts = count_tokens(chosen, TextForm("bag"), CaptionChoice(caption_field), images=True)
     digests = np.frombuffer(b"".join(counts.digests), np.uint64)
-    cut = sum(n for length, n in counts.lengths.items() if length > form.context_length - 2)
     commonest = np.argsort(-counts.frequency, kind="stable")[:20].tolist()
     return {
         "samples": samples,
@@ -119,7 +122,7 @@ def inspect(
         "shorter_side": _spread(counts.sides),
         "captions": counts.captions,
         "caption_tokens": _spread(counts.lengths),
-        "share_cut": cut / max(1, counts.captions),
+        "share_cut": counts.cut / max(1, counts.captions),
         "commonest_tokens": [
             {"token": tokenizer.decode([token]), "captions": int(counts.frequency[token])}
             for token in commonest
@@ -144,14 +147,3 @@ def _rejected_by_build(shard: Shard) -> int:
     if text is None:
         return 0
     return files.parse_json(text, url, "vlp-build", output.VERSION)["summary"]["rejected"]
-
-
-def write_idf(pattern: str, out: Path, caption_field: str | None = None) -> dict[str, Any]:
-    """The offline IDF table: every caption of every sample counts as one document."""
-    shards = open_shards(pattern)
-    require_captions(shards, pattern, caption_field)
-    counts = count_tokens(shards, TextForm("bag"), caption_field)
-    summary = {"tokenizer": "clip", "captions": counts.captions, "damaged": counts.damaged}
-    table = {str(token): int(counts.frequency[token]) for token in np.flatnonzero(counts.frequency)}
-    files.write_json(out, "vlp-idf", IDF_VERSION, summary | {"frequency": table})
-    return summary | {"tokens": len(table), "out": str(out)}

@@ -139,6 +139,7 @@ class Sample:
     def __init__(self, buffer: Buffer, group: list[Member]) -> None:
         self.buffer, self.key = buffer, group[0].key
         self.roles: dict[str, Member] = {}
+        self._metadata: dict[str, Any] | None = None
         for member in sorted(group, key=lambda member: member.name.count(".")):
             extension = member.extension
             self.roles.setdefault("image" if extension in images.EXTENSIONS else extension, member)
@@ -156,6 +157,11 @@ class Sample:
             raise Unusable("bad text encoding", f"its .{role} is not UTF-8") from None
 
     def metadata(self) -> dict[str, Any]:
+        if self._metadata is None:
+            self._metadata = self._read_metadata()
+        return self._metadata
+
+    def _read_metadata(self) -> dict[str, Any]:
         if "json" not in self.roles:
             return {}
         text = self._text("json")

@@ -1,6 +1,6 @@
 """What every image tower offers, whichever library it comes from."""
 
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from pydantic import Field
@@ -28,17 +28,42 @@ class ImageSpec(Settings):
     interpolation: Literal["bicubic", "bilinear"] = "bicubic"
 
 
+class Encoding(NamedTuple):
+    pooled: Tensor  # (batch, width)
+    patches: Tensor  # (batch, cells, width) the last tokens or feature map, row by row
+
+
+class Published(NamedTuple):
+    spec: ImageSpec
+    weights: dict[str, Tensor] | None
+    pair: Any = None  # the library's whole model, where that has a text tower too
+
+
+class Vit(NamedTuple):
+    """The parts of a plain ViT by which patches are hidden or left out."""
+
+    patch_embedding: nn.Conv2d
+    entry: nn.Module  # gives the tokens that the first block gets
+    positions: nn.Parameter  # (..., tokens, width), the patches' last
+    prefix: int  # class and register tokens
+
+
 class Tower(nn.Module):
-    """Normalised (batch, 3, size, size) pixels to (batch, width) features."""
+    """Normalised (batch, 3, size, size) pixels to an `Encoding`."""
+
+    net: Any
 
     def __init__(self, spec: ImageSpec) -> None:
         super().__init__()
         self.pooling = spec.pooling
 
     @classmethod
-    def describe(cls, name: str, pretrained: bool) -> tuple[ImageSpec, dict[str, Tensor] | None]:
+    def describe(cls, name: str, pretrained: bool) -> Published:
         """The library's own settings for `name`, and its published weights if they are wanted."""
         raise NotImplementedError
+
+    def vit(self) -> Vit | None:
+        return None
 
     def checkpoint_activations(self) -> None:
         raise NotImplementedError
@@ -51,3 +76,8 @@ class Tower(nn.Module):
             return tokens[:, 0]
         mean = tokens[:, prefix:].mean(1)
         return mean if self.pooling == "mean" else torch.cat([tokens[:, 0], mean], 1)
+
+
+def cells(feature_map: Tensor, channels_last: bool = False) -> Tensor:
+    """A map as (batch, cells, width)."""
+    return (feature_map if channels_last else feature_map.permute(0, 2, 3, 1)).flatten(1, 2)

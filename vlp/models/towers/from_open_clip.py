@@ -1,12 +1,29 @@
 """open_clip's image towers. `args` is its `vision_cfg`, with `embed_dim` and `quick_gelu`."""
 
+from functools import partial
+from typing import Any
+
 import open_clip
+import torch
 from open_clip.model import _build_vision_tower
 from open_clip.transformer import VisionTransformer
+from timm.layers import resample_abs_pos_embed
 from torch import Tensor
 
 from vlp.errors import InputError, nearest
-from vlp.models.towers.base import ImageSpec, Tower
+from vlp.models.towers.base import Encoding, ImageSpec, Published, Tower, Vit, cells
+from vlp.models.towers.from_timm import patch_tokens
+
+
+def _embed_at_any_size(net: Any, pixels: Tensor) -> Tensor:
+    """In place of the ViT's `_embeds`, which takes one size only."""
+    grid = net.conv1(pixels)
+    positions = resample_abs_pos_embed(
+        net.positional_embedding[None], list(grid.shape[2:]), list(net.grid_size)
+    )
+    first = net.class_embedding.to(grid.dtype).expand(len(grid), 1, -1)
+    x = torch.cat([first, cells(grid)], 1) + positions.to(grid.dtype)
+    return net.ln_pre(net.patch_dropout(x))
 
 
 class OpenClipTower(Tower):
@@ -17,22 +34,40 @@ class OpenClipTower(Tower):
         self.net = _build_vision_tower(embed_dim, config, quick_gelu)
         self._pools_tokens = False
         if isinstance(self.net, VisionTransformer):
-            self.net.proj = None  # it belongs to a text tower, which is not loaded
-            self.net.output_tokens = False
+            self.net.proj = None  # it belongs to the space that is shared with a text tower
+            self.net.output_tokens = True
+            self.net._embeds = partial(_embed_at_any_size, self.net)
             if spec.pooling != "own" and self.net.attn_pool is None:
                 self.net.pool_type, self._pools_tokens = "none", True
         if "class" in spec.pooling and not self._pools_tokens:
             raise ValueError("it pools in its own way; set model.image.pooling=own")
 
-    def forward(self, pixels: Tensor) -> Tensor:
-        output = self.net(pixels)
-        return self.pool(output, prefix=1) if self._pools_tokens else output
+    def forward(self, pixels: Tensor) -> Encoding:
+        net = self.net
+        if isinstance(net, VisionTransformer):
+            pooled, tokens = net(pixels)
+            if self._pools_tokens:
+                return Encoding(self.pool(tokens, prefix=1), tokens[:, 1:])
+            return Encoding(pooled, tokens[:, 1:] if net.pool_type == "avg_all" else tokens)
+        if hasattr(net, "trunk"):
+            features = net.trunk.forward_features(pixels)
+            pooled = net.head(net.trunk.forward_head(features))
+            return Encoding(pooled, patch_tokens(net.trunk, features))
+        maps: list[Tensor] = []
+        with net.layer4.register_forward_hook(lambda _, __, output: maps.append(output)):
+            return Encoding(net(pixels), cells(maps[0]))
+
+    def vit(self) -> Vit | None:
+        net = self.net
+        if not isinstance(net, VisionTransformer) or net.attn_pool is not None:
+            return None
+        return Vit(net.conv1, net.ln_pre, net.positional_embedding, 1)
 
     def checkpoint_activations(self) -> None:
         self.net.set_grad_checkpointing(True)
 
     @classmethod
-    def describe(cls, name: str, pretrained: bool) -> tuple[ImageSpec, dict[str, Tensor] | None]:
+    def describe(cls, name: str, pretrained: bool) -> Published:
         has_schema = name.startswith(("hf-hub:", "local-dir:"))
         architecture, _, tag = (name, "", "") if has_schema else name.partition("/")
         config = open_clip.get_model_config(architecture)
@@ -42,18 +77,19 @@ class OpenClipTower(Tower):
         args = config["vision_cfg"] | {"timm_model_pretrained": False}
         args |= {"embed_dim": config["embed_dim"], "quick_gelu": config.get("quick_gelu", False)}
         preprocess = {"mean": open_clip.OPENAI_DATASET_MEAN, "std": open_clip.OPENAI_DATASET_STD}
-        weights = None
+        weights = pair = None
         if pretrained and (tag or has_schema):
             args["quick_gelu"] |= open_clip.get_pretrained_cfg(architecture, tag).get(
                 "quick_gelu", False
             )
-            visual = open_clip.create_model(
+            pair = open_clip.create_model(
                 architecture,
                 tag or None,
                 force_quick_gelu=args["quick_gelu"],
                 pretrained_text=False,
                 require_pretrained=True,
-            ).visual
+            )
+            visual = pair.visual
             preprocess = visual.preprocess_cfg
             weights = {f"net.{k}": v for k, v in visual.state_dict().items() if k != "proj"}
         size = args.pop("image_size", 224)
@@ -69,4 +105,4 @@ class OpenClipTower(Tower):
             if preprocess.get("interpolation") == "bilinear"
             else "bicubic",
         )
-        return spec, weights
+        return Published(spec, weights, pair)

@@ -1,10 +1,21 @@
 """timm's models, without their classifier. `args` goes to `timm.create_model`."""
 
+from typing import Any
+
 import timm
+from timm.layers import Format, PatchEmbed
+from timm.models import VisionTransformer
 from torch import Tensor
 
 from vlp.errors import InputError, nearest
-from vlp.models.towers.base import ImageSpec, Tower
+from vlp.models.towers.base import Encoding, ImageSpec, Published, Tower, Vit, cells
+
+
+def patch_tokens(net: Any, features: Tensor) -> Tensor:
+    """From what a timm model's `forward_features` gives."""
+    if features.ndim == 3:
+        return features[:, getattr(net, "num_prefix_tokens", 0) :]
+    return cells(features, getattr(net, "output_fmt", None) == "NHWC")
 
 
 class TimmTower(Tower):
@@ -17,17 +28,29 @@ class TimmTower(Tower):
         self._pools_tokens = spec.pooling != "own" and hasattr(self.net, "num_prefix_tokens")
         if "class" in spec.pooling and not self._pools_tokens:
             raise ValueError("it has no class token; set model.image.pooling=mean")
+        if self.vit():  # as `dynamic_img_size` does, which only some models take
+            embed, self.net.dynamic_img_size = self.net.patch_embed, True
+            embed.strict_img_size, embed.flatten, embed.output_fmt = False, False, Format.NHWC
 
-    def forward(self, pixels: Tensor) -> Tensor:
+    def forward(self, pixels: Tensor) -> Encoding:
+        features = self.net.forward_features(pixels)
         if self._pools_tokens:
-            return self.pool(self.net.forward_features(pixels), self.net.num_prefix_tokens)
-        return self.net(pixels)  # a ConvNet's own pooling is the mean
+            pooled = self.pool(features, self.net.num_prefix_tokens)
+        else:
+            pooled = self.net.forward_head(features)  # a ConvNet's own pooling is the mean
+        return Encoding(pooled, patch_tokens(self.net, features))
+
+    def vit(self) -> Vit | None:
+        net = self.net
+        if type(net) is not VisionTransformer or type(net.patch_embed) is not PatchEmbed:
+            return None
+        return Vit(net.patch_embed.proj, net.norm_pre, net.pos_embed, net.num_prefix_tokens)
 
     def checkpoint_activations(self) -> None:
         self.net.set_grad_checkpointing(True)
 
     @classmethod
-    def describe(cls, name: str, pretrained: bool) -> tuple[ImageSpec, dict[str, Tensor] | None]:
+    def describe(cls, name: str, pretrained: bool) -> Published:
         name = name.removeprefix("timm/")
         if not timm.is_model(name):
             raise InputError(f"timm has no model '{name}'. {nearest(name, timm.list_models())}")
@@ -48,4 +71,4 @@ class TimmTower(Tower):
             resize="squash" if config.crop_mode == "squash" else "shortest",
             interpolation="bilinear" if config.interpolation == "bilinear" else "bicubic",
         )
-        return spec, weights
+        return Published(spec, weights)

@@ -4,14 +4,16 @@ import inspect
 from typing import Any
 
 import transformers
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import AutoConfig, AutoImageProcessor, AutoModel
 
 from vlp.errors import InputError
-from vlp.models.towers.base import ImageSpec, Tower
+from vlp.models.towers.base import Encoding, ImageSpec, Published, Tower, Vit, cells
 
 _BILINEAR = 2
 _UNTRAINED_POOLER = ("vit", "deit")  # a dense layer that their checkpoints do not hold
+_PLAIN_VITS = ("vit", "deit", "dinov2", "ijepa", "clip_vision_model", "siglip_vision_model")
+_PAIRS = ("clip", "siglip")
 
 
 def _options(config: Any) -> dict[str, Any]:
@@ -23,52 +25,69 @@ class TransformersTower(Tower):
         super().__init__(spec)
         config = AutoConfig.for_model(**spec.args)
         self.net = AutoModel.from_config(config, **_options(config)).float()
-        self._call: dict[str, Any] = {}
         takes = inspect.signature(self.net.forward).parameters
-        if "interpolate_pos_encoding" in takes and spec.size != getattr(config, "image_size", None):
-            self._call["interpolate_pos_encoding"] = True
+        self._interpolates = "interpolate_pos_encoding" in takes
+        self._prefix: int | None = None
 
-    def forward(self, pixels: Tensor) -> Tensor:
-        output = self.net(pixel_values=pixels, **self._call)
+    def forward(self, pixels: Tensor) -> Encoding:
+        config, side = self.net.config, pixels.shape[-1]
+        resized = self._interpolates and side != getattr(config, "image_size", None)
+        output = self.net(
+            pixel_values=pixels, **({"interpolate_pos_encoding": True} if resized else {})
+        )
         tokens, pooled = output.last_hidden_state, getattr(output, "pooler_output", None)
-        if self.pooling == "own" and pooled is not None:
-            return pooled.flatten(1)
         if tokens.ndim == 4:
-            tokens = tokens.flatten(2).transpose(1, 2)
-        patch = getattr(self.net.config, "patch_size", None)
-        patches = (pixels.shape[-1] // patch) ** 2 if isinstance(patch, int) else tokens.shape[1]
-        prefix = max(0, tokens.shape[1] - patches)
-        if self.pooling == "own":
-            return tokens[:, 0] if prefix else tokens.mean(1)
-        return self.pool(tokens, prefix)
+            tokens = cells(tokens)
+        if self._prefix is None:  # the first image is a whole one
+            patch = getattr(config, "patch_size", None)
+            patches = (side // patch) ** 2 if isinstance(patch, int) else tokens.shape[1]
+            self._prefix = max(0, tokens.shape[1] - patches)
+        if self.pooling != "own":
+            pooled = self.pool(tokens, self._prefix)
+        elif pooled is None:
+            pooled = tokens[:, 0] if self._prefix else tokens.mean(1)
+        return Encoding(pooled.flatten(1), tokens[:, self._prefix :])
+
+    def vit(self) -> Vit | None:
+        if self.net.config.model_type not in _PLAIN_VITS:
+            return None
+        entry = self.net.embeddings
+        convolution = next(each for each in entry.modules() if isinstance(each, nn.Conv2d))
+        positions = next(p for name, p in entry.named_parameters() if "position" in name)
+        return Vit(convolution, entry, positions, self._prefix or 0)
 
     def checkpoint_activations(self) -> None:
         self.net.gradient_checkpointing_enable({"use_reentrant": False})
 
     @classmethod
-    def describe(cls, name: str, pretrained: bool) -> tuple[ImageSpec, dict[str, Tensor] | None]:
+    def describe(cls, name: str, pretrained: bool) -> Published:
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        is_pair = config.model_type in _PAIRS
         config = getattr(config, "vision_config", None) or config
         if not hasattr(config, "num_channels"):
             raise InputError(f"hf:{name} is a {config.model_type} model, not an image encoder.")
         if hasattr(config, "mask_ratio"):
             config.mask_ratio = 0.0  # MAE would hide patches from its features too
-        weights = None
+        weights = pair = None
         if pretrained:
-            net, report = AutoModel.from_pretrained(
-                name, config=config, output_loading_info=True, **_options(config)
-            )
+            options = {} if is_pair else {"config": config, **_options(config)}
+            net, report = AutoModel.from_pretrained(name, output_loading_info=True, **options)
+            pair, net = (net.float(), net.vision_model) if is_pair else (None, net)
             # BatchNorm's step counter is absent from converted checkpoints, and is never read.
             if missing := [k for k in report["missing_keys"] if "num_batches_tracked" not in k]:
                 raise InputError(f"hf:{name} has no weights for {min(missing)}.")
             weights = {f"net.{key}": value for key, value in net.float().state_dict().items()}
-        args = config.to_dict()
-        for name_of_task in ("id2label", "label2id", "_name_or_path", "dtype"):
-            args.pop(name_of_task, None)
         processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=False).to_dict()
-        return ImageSpec(library="hf", name=name, args=args, **_preprocessing(processor)), weights
+        spec = ImageSpec(library="hf", name=name, args=stored(config), **_preprocessing(processor))
+        return Published(spec, weights, pair)
+
+
+def stored(config: Any) -> dict[str, Any]:
+    """A config as a model folder keeps it."""
+    of_a_task = ("id2label", "label2id", "_name_or_path", "dtype")
+    return {key: value for key, value in config.to_dict().items() if key not in of_a_task}
 
 
 def _preprocessing(processor: dict[str, Any]) -> dict[str, Any]:

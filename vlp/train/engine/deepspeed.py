@@ -18,9 +18,10 @@ from torch import Tensor, nn
 
 from vlp import ranks
 from vlp.errors import InputError, first_line
+from vlp.models.weights import named_tensors
+from vlp.objectives.base import Objective
 from vlp.train.engine.deepspeed_config import deepspeed_config
 from vlp.train.engine.plain import Engine, Tensors, copied
-from vlp.train.optimizers import TENSOR_BY_TENSOR
 from vlp.train.recipe import Recipe
 
 T = TypeVar("T")
@@ -56,7 +57,7 @@ def _import_deepspeed(device: torch.device) -> Any:
 class DeepSpeedEngine(Engine):
     name = "deepspeed"
 
-    def __init__(self, module: nn.Module, recipe: Recipe, device: torch.device) -> None:
+    def __init__(self, module: Objective, recipe: Recipe, device: torch.device) -> None:
         super().__init__(module, recipe, device)
         self.stage = recipe.engine.zero_stage
         self.splits_gradients = self.stage > 0
@@ -83,11 +84,6 @@ class DeepSpeedEngine(Engine):
     @classmethod
     def check(cls, recipe: Recipe) -> None:
         deepspeed_config(recipe.engine)
-        if recipe.engine.zero_stage and recipe.optimizer.name in TENSOR_BY_TENSOR:
-            raise InputError(
-                f"{recipe.optimizer.name} works tensor by tensor, and ZeRO hands it flat pieces of "
-                "many. Set engine.zero_stage=0."
-            )
 
     def close(self) -> None:
         F.linear = self._linear
@@ -99,12 +95,9 @@ class DeepSpeedEngine(Engine):
         self._engine.set_gradient_accumulation_boundary(last)
         self._engine.backward(loss)
 
-    def gradients(self) -> list[Tensor]:
+    def _gradient(self, parameter: Any) -> Tensor:
         if self.stage == 0:
-            return super().gradients()
-        return [self._local_gradient(parameter) for parameter in self.parameters.values()]
-
-    def _local_gradient(self, parameter: Any) -> Tensor:
+            return super()._gradient(parameter)
         if self.stage == 3:
             return self._utils.safe_get_local_grad(parameter)
         # The public calls for stages 1 and 2 reduce each tensor over all ranks, one by one.
@@ -116,13 +109,27 @@ class DeepSpeedEngine(Engine):
         whole = len(piece) == parameter.numel()
         return piece.narrow(0, address.start, address.numel) if whole else piece
 
+    def _weight(self, parameter: Any) -> Tensor:
+        if self.stage == 0:
+            return super()._weight(parameter)
+        if self.stage == 3:
+            return self._utils.safe_get_local_fp32_param(parameter).detach()
+        mapping = parameter._hp_mapping
+        return parameter.new_zeros(1) if mapping is None else mapping.hp_fragment.detach()
+
+    def _set_gradient(self, parameter: nn.Parameter, piece: Tensor) -> None:
+        if self.stage == 3:
+            self._utils.safe_set_local_grad(parameter, piece)
+        else:
+            super()._set_gradient(parameter, piece)
+
     def scale_gradients(self, factors: list[float]) -> None:
-        if self.stage < 3:
-            for gradient, factor in zip(self.gradients(), factors, strict=True):
-                gradient.mul_(factor)
+        if self.stage == 0:
+            super().scale_gradients(factors)
             return
         for parameter, factor in zip(self.parameters.values(), factors, strict=True):
-            self._utils.safe_set_local_grad(parameter, self._local_gradient(parameter) * factor)
+            if factor != 1:
+                self._set_gradient(parameter, self._gradient(parameter) * factor)
 
     def _step(self) -> None:
         self._engine.step()
@@ -133,20 +140,22 @@ class DeepSpeedEngine(Engine):
             self._engine.step()
 
     @contextmanager
-    def edit(self, parameters: Sequence[nn.Parameter]) -> Iterator[None]:
-        with torch.no_grad(), self._gathered(parameters, modifier_rank=0):
+    def edit(
+        self, changed: Sequence[nn.Parameter], read: Sequence[nn.Parameter] = ()
+    ) -> Iterator[None]:
+        with torch.no_grad(), self._gathered(read), self._gathered(changed, modifier_rank=0):
             yield
-            edited = [p.detach().clone() for p in parameters] if self.stage else []
+            edited = [(p, p.detach().clone()) for p in changed if self.stage and p.requires_grad]
         # ZeRO updates a copy of its own, and would overwrite the edit from it.
-        for parameter, value in zip(parameters, edited, strict=False):
-            if parameter.requires_grad and self.stage == 3:
+        for parameter, value in edited:
+            if self.stage == 3:
                 self._utils.safe_set_local_fp32_param(parameter, self._own_piece(value))
-            elif parameter.requires_grad:
+            else:
                 self._utils.safe_set_full_fp32_param(parameter, value)
 
     def weights(self) -> Tensors:
         weights = {}
-        for name, tensor in self.module.state_dict(keep_vars=True).items():
+        for name, tensor in named_tensors(self.module).items():
             with self._gathered([tensor] if isinstance(tensor, nn.Parameter) else []):
                 if ranks.rank() == 0:
                     weights[name] = copied(tensor)

@@ -7,7 +7,9 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from vlp.train.optimizers import STATE_NAMES
+from vlp.models.weights import named_tensors
+from vlp.objectives.base import Objective
+from vlp.train.optimizers import STATE_NAMES, Rates, apply_rates, lars_updates
 from vlp.train.recipe import Recipe
 
 T = TypeVar("T")
@@ -21,10 +23,14 @@ class Engine:
     splits_gradients = False
     """Whether each rank holds only a piece of the reduced gradient."""
 
-    def __init__(self, module: nn.Module, recipe: Recipe, device: torch.device) -> None:
+    def __init__(self, module: Objective, recipe: Recipe, device: torch.device) -> None:
         self.module, self.device = module, device
         self.parameters = {name: p for name, p in module.named_parameters() if p.requires_grad}
-        self.optimizer = recipe.optimizer.build(self.parameters.values())
+        rated = [(p, module.rate(name, p)) for name, p in self.parameters.items()]
+        self.optimizer = recipe.optimizer.build(rated)
+        # Found now, because ZeRO-3 takes the parameters' shapes away.
+        matrices = [parameter for parameter in self.parameters.values() if parameter.ndim >= 2]
+        self._by_lars = matrices if recipe.optimizer.name == "lars" else []
         self.state_names = STATE_NAMES[recipe.optimizer.name]
 
     @classmethod
@@ -44,17 +50,34 @@ class Engine:
 
     def gradients(self) -> list[Tensor]:
         """This rank's piece of each parameter's gradient."""
-        for parameter in self.parameters.values():
-            if parameter.grad is None:  # ZeRO cannot tell unused from zero, so no engine does
-                parameter.grad = torch.zeros_like(parameter)
-        return [p.grad for p in self.parameters.values() if p.grad is not None]
+        return [self._gradient(parameter) for parameter in self.parameters.values()]
+
+    def _gradient(self, parameter: nn.Parameter) -> Tensor:
+        if parameter.grad is None:  # ZeRO cannot tell unused from zero, so no engine does
+            parameter.grad = torch.zeros_like(parameter)
+        return parameter.grad
+
+    def _weight(self, parameter: nn.Parameter) -> Tensor:
+        """The piece that goes with `_gradient`."""
+        return parameter.detach()
+
+    def _set_gradient(self, parameter: nn.Parameter, piece: Tensor) -> None:
+        self._gradient(parameter).copy_(piece)
 
     def scale_gradients(self, factors: list[float]) -> None:
         torch._foreach_mul_(self.gradients(), factors)
 
-    def step(self, learning_rate: float) -> None:
-        for group in self.optimizer.param_groups:
-            group["lr"] = learning_rate
+    def step(self, rates: Rates) -> None:
+        if chosen := self._by_lars:
+            updates = lars_updates(
+                [self._weight(parameter) for parameter in chosen],
+                [self._gradient(parameter) for parameter in chosen],
+                rates.weight_decay,
+                self.device if self.splits_gradients else None,
+            )
+            for parameter, update in zip(chosen, updates, strict=True):
+                self._set_gradient(parameter, update)
+        apply_rates(self.optimizer, rates)
         self._step()
 
     def _step(self) -> None:
@@ -66,13 +89,15 @@ class Engine:
         self.module.zero_grad()
 
     @contextmanager
-    def edit(self, parameters: Sequence[nn.Parameter]) -> Iterator[None]:
+    def edit(
+        self, changed: Sequence[nn.Parameter], read: Sequence[nn.Parameter] = ()
+    ) -> Iterator[None]:
         with torch.no_grad():
             yield
 
     def weights(self) -> Tensors:
         """Parameters and buffers. Every rank calls this, and rank 0 gets them."""
-        return {name: copied(tensor) for name, tensor in self.module.state_dict().items()}
+        return {name: copied(tensor) for name, tensor in named_tensors(self.module).items()}
 
     def optimizer_state(self) -> Tensors:
         """Every rank calls this, and rank 0 gets it."""

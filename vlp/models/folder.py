@@ -1,0 +1,79 @@
+"""The model folder: `config.json`, `model.safetensors`, and the files of any tokenizer."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from vlp import console, files
+from vlp.errors import InputError, first_line
+from vlp.models.network import TEXT_PARTS, NetworkSpec
+from vlp.models.weights import save_weights
+
+VERSION = 1
+CONFIG_FILE, WEIGHTS_FILE = "config.json", "model.safetensors"
+
+
+def save_folder(
+    folder: Path, spec: NetworkSpec, weights: dict[str, Tensor], training: dict[str, Any]
+) -> None:
+    config = spec.model_dump(mode="json") | {"training": training}
+    with files.atomic(folder) as scratch:
+        scratch.mkdir()
+        save_weights(weights, scratch / WEIGHTS_FILE)
+        for part in filter(config.get, TEXT_PARTS):
+            stored = getattr(spec, part).tokenizer.files
+            config[part]["tokenizer"]["files"] = sorted(stored)
+            for name, content in stored.items():
+                (scratch / f"{part}-tokenizer").mkdir(exist_ok=True)
+                (scratch / f"{part}-tokenizer" / name).write_bytes(content)
+        files.write_json(scratch / CONFIG_FILE, "vlp-model", VERSION, config)
+
+
+def training_record(folder: Path) -> dict[str, Any]:
+    """What a model folder says of the run that made it; nothing where there is no model."""
+    return _config(folder).get("training", {}) if (folder / CONFIG_FILE).is_file() else {}
+
+
+def amend_training_record(folder: Path, changes: dict[str, Any]) -> None:
+    config = _config(folder)
+    config["training"] |= changes
+    files.write_json(folder / CONFIG_FILE, "vlp-model", VERSION, config)
+
+
+def _config(folder: Path) -> dict[str, Any]:
+    text = (folder / CONFIG_FILE).read_text("utf-8", "replace")
+    if '"model_type"' in text and "vlp-model" not in text:
+        raise InputError(f"{folder} is a transformers folder. Write hf:{folder}.")
+    return files.parse_json(text, folder / CONFIG_FILE, "vlp-model", VERSION)
+
+
+def read_folder(path: Path) -> tuple[NetworkSpec, dict[str, Tensor]]:
+    """`path` is a model folder, or a run folder that holds one."""
+    folder = path / "model" if (path / "model" / CONFIG_FILE).exists() else path
+    if not (folder / CONFIG_FILE).is_file():
+        if (path / "config.yaml").exists():
+            raise InputError(f"The run in {path} has saved no model yet. Resume its training.")
+        problem = "is not a run folder or a model folder" if path.exists() else "does not exist"
+        raise InputError(
+            f"{path} {problem}. A published model is timm:NAME, hf:NAME or open_clip:NAME/TAG."
+        )
+    config = _config(folder)
+    training = config.pop("training", {})
+    if training.get("step", 0) < training.get("steps", 0):
+        console.warn(f"{path} is unfinished: step {training['step']:,} of {training['steps']:,}.")
+    try:
+        for part in filter(config.get, TEXT_PARTS):
+            tokenizer, below = config[part]["tokenizer"], folder / f"{part}-tokenizer"
+            tokenizer["files"] = {
+                n: (below / Path(n).name).read_bytes() for n in tokenizer["files"]
+            }
+        return NetworkSpec.model_validate(config), load_file(folder / WEIGHTS_FILE)
+    except (ValidationError, SafetensorError, FileNotFoundError, KeyError, TypeError) as error:
+        raise InputError(
+            f"The model in {folder} is damaged: {first_line(error)}. Restore it from a copy, or "
+            "run its training command again to rewrite it."
+        ) from None

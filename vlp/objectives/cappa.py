@@ -1,0 +1,64 @@
+"""CapPa: predict the caption token by token, or for most samples all of it at once."""
+
+from typing import Literal
+
+import torch
+from pydantic import Field, PositiveInt
+
+from vlp.data.stream import Batch, Inputs
+from vlp.errors import InputError
+from vlp.models.captioner import CaptionerSpec
+from vlp.models.network import Network
+from vlp.objectives.base import Context, Objective, ObjectiveSettings, Output, Term
+from vlp.text import tokenizers
+
+
+class CapPaSettings(ObjectiveSettings):
+    parallel_share: float = Field(default=0.75, ge=0, le=1)
+    """Of the samples, whose decoder sees only mask tokens. 0 is plain captioning."""
+    layers: PositiveInt = 6
+    """Of the decoder, which is as wide as the tower."""
+    head_width: PositiveInt = 64
+    context_length: int = Field(default=64, ge=3)
+    """Longer captions are cut, and counted."""
+    tokenizer: str = Field(default="clip", pattern="^(clip|hf:.+)$")
+    """`clip` or `hf:NAME`."""
+    vocabulary: Literal["full", "seen"] = "full"
+    """A row for every token, or only for those that occur in the training captions."""
+
+
+class CapPa(Objective):
+    Settings = CapPaSettings
+
+    def __init__(self, settings: CapPaSettings, context: Context) -> None:
+        super().__init__(settings, context)
+        self.parallel_share, encoder = settings.parallel_share, context.image_encoder()
+        heads, rest = divmod(encoder.patch_width, settings.head_width)
+        if rest:
+            raise InputError(
+                f"The tower's width, {encoder.patch_width}, is no multiple of objective.head_width."
+            )
+        spec, seen = context.resumed and context.resumed.captioner, None
+        if not spec:
+            spec = CaptionerSpec(
+                layers=settings.layers,
+                heads=heads,
+                context_length=settings.context_length,
+                tokenizer=tokenizers.describe(settings.tokenizer),
+            )
+            if settings.vocabulary == "seen":
+                spec.rows = len(seen := context.seen_tokens(spec.text_form()))
+        self.network = Network(encoder, captioner=spec)
+        if seen is not None and self.network.captioner:
+            self.network.captioner.vocabulary.choose(seen)
+        view = context.corpus.settings.training_view(encoder.spec.size)
+        self.inputs = Inputs((view,), (spec.text_form(),))
+
+    def forward(self, batch: Batch) -> Output:
+        assert self.network.captioner is not None
+        pooled, patches = self.network.image.encode(batch.views[0])
+        parallel = self.context.uniform("parallel", batch)[:, 0] < self.parallel_share
+        loss, tokens = self.network.captioner(
+            patches, batch.captions, torch.from_numpy(parallel).to(patches.device)
+        )
+        return Output({"caption": Term(loss, tokens)}, {}, {}, pooled)

@@ -1,0 +1,139 @@
+"""CLIP: an image and its caption pick each other out of the batch. The base of all such heads."""
+
+import math
+from typing import Literal, Self
+
+from pydantic import Field, NonNegativeInt
+from torch import Tensor
+
+from vlp import console
+from vlp.data.stream import Batch, Inputs
+from vlp.errors import InputError
+from vlp.losses.contrastive import clip_loss, siglip_loss
+from vlp.models import library_text, locking
+from vlp.models.joint import JointSpace, JointSpec, Temperature
+from vlp.models.network import Network
+from vlp.models.text import TextEncoder
+from vlp.objectives.base import (
+    Context,
+    EditWeights,
+    Objective,
+    ObjectiveSettings,
+    Output,
+    Step,
+    Term,
+)
+from vlp.text import tokenizers
+
+_MAX_SCALE = 100.0
+
+
+class ClipSettings(ObjectiveSettings):
+    embed_dim: int = Field(default=512, gt=0)
+    """The width of the space that images and texts share."""
+    vocabulary: Literal["full", "seen"] = "full"
+    """A row for every token, or only for those that occur in the training captions."""
+    unlocked_groups: NonNegativeInt | None = None
+    """Train only so many groups of the image tower, from its end: the projection, the last block
+    with its norm, each earlier block, the stem."""
+    unlocked_text_groups: NonNegativeInt | None = None
+    """Likewise for the text tower."""
+
+
+class Clip(Objective):
+    Settings = ClipSettings
+    takes_text_tower = True
+    """Of `init_from`, where that has one."""
+
+    max_log_scale: Tensor
+
+    def __init__(self, settings: ClipSettings, context: Context, sigmoid: bool = False) -> None:
+        super().__init__(settings, context)
+        takes_text = self.takes_text_tower and not context.model.text.name
+        start = context.start(takes_text)
+        self.network = Network(start.image)
+        if takes_text and start.joint:
+            self.network.joint = _continued(start.joint, sigmoid, context)
+        else:
+            self.network.joint = _fresh(settings, context, start.image.width, sigmoid)
+        locking.lock(start.image, settings.unlocked_groups)
+        self.joint.projection.requires_grad_(settings.unlocked_groups != 0)
+        locking.lock(self.joint.text, settings.unlocked_text_groups)
+        # A published scale above CLIP's ceiling is not pulled down to it.
+        ceiling = self.joint.temperature.log_scale.detach().clamp_min(math.log(_MAX_SCALE))
+        self.register_buffer("max_log_scale", ceiling)
+        view = context.corpus.settings.training_view(start.image.spec.size)
+        self.inputs = Inputs((view,), (self.joint.spec.text_form(),))
+
+    @property
+    def joint(self) -> JointSpace:
+        assert self.network.joint is not None
+        return self.network.joint
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        locking.hold_still(self.network)
+        return self
+
+    def forward(self, batch: Batch) -> Output:
+        return self.paired(self.network.image(batch.views[0]), batch)
+
+    def paired(self, features: Tensor, batch: Batch) -> Output:
+        vectors = {
+            "images": self.joint.image_vectors(features),
+            "texts": self.joint.text_vectors(batch.captions),
+        }
+        return Output({}, vectors, {}, features)
+
+    def batch_loss(self, features: dict[str, Tensor], own: slice) -> dict[str, Term]:
+        images, texts, (scale, bias) = (
+            features["images"],
+            features["texts"],
+            self.joint.temperature(),
+        )
+        if bias is None:
+            loss = clip_loss(images, texts, scale, own)
+        else:
+            loss = siglip_loss(images, texts, scale, bias, own)
+        return {"contrastive": Term(loss, own.stop - own.start)}
+
+    def after_step(self, step: Step, statistics: dict[str, Tensor], edit: EditWeights) -> None:
+        if not self.joint.spec.sigmoid:
+            with edit([log_scale := self.joint.temperature.log_scale]):
+                log_scale.copy_(log_scale.clamp_min(0).minimum(self.max_log_scale))
+
+
+def _continued(joint: JointSpace, sigmoid: bool, context: Context) -> JointSpace:
+    if not context.resumed:
+        console.note(f"The text tower comes from {context.init_from}, in place of model.text.")
+    if sigmoid and not joint.spec.sigmoid:
+        joint.temperature = Temperature(sigmoid=True)  # a softmax's scale has no bias to go with it
+    elif not sigmoid:
+        joint.temperature.bias = None
+    joint.spec = joint.spec.model_copy(update={"sigmoid": sigmoid})
+    return joint
+
+
+def _fresh(settings: ClipSettings, context: Context, width: int, sigmoid: bool) -> JointSpace:
+    if context.resumed and context.resumed.joint:
+        return JointSpace(context.resumed.joint, width)
+    text = context.model.text
+    tokenizer = tokenizers.describe(text.name or text.tokenizer)
+    spec = JointSpec(text=text, embed_dim=settings.embed_dim, tokenizer=tokenizer, sigmoid=sigmoid)
+    if text.name:
+        spec.library, weights = library_text.published_encoder(text.name[3:], text.dropout)
+        if text.context_length > (
+            most := spec.library.args.get("max_position_embeddings", math.inf)
+        ):
+            raise InputError(f"{text.name} has {most} positions. Lower model.text.context_length.")
+        if settings.vocabulary == "seen":
+            console.note(f"{text.name} keeps its whole vocabulary.")
+        joint = JointSpace(spec, width)
+        joint.text.get_submodule("net").load_state_dict(weights)
+        return joint
+    seen = context.seen_tokens(spec.text_form()) if settings.vocabulary == "seen" else None
+    spec.rows = None if seen is None else len(seen)
+    joint = JointSpace(spec, width)
+    if seen is not None and isinstance(joint.text, TextEncoder):
+        joint.text.vocabulary.choose(seen)
+    return joint

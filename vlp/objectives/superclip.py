@@ -1,0 +1,38 @@
+"""SuperCLIP: CLIP on a tower's pooled features, plus SuperClass on the mean of its patches."""
+
+from dataclasses import replace
+
+from torch import Tensor
+
+from vlp.data.stream import Batch
+from vlp.objectives.base import Context, Output, Step, Term
+from vlp.objectives.clip import Clip, ClipSettings
+from vlp.objectives.superclass import Classifier, SuperClassSettings
+
+
+class SuperClipSettings(SuperClassSettings, ClipSettings):
+    pass
+
+
+class SuperClip(Clip):
+    Settings = SuperClipSettings
+
+    def __init__(self, settings: SuperClipSettings, context: Context) -> None:
+        super().__init__(settings, context)
+        width = self.network.image.patch_width
+        self.classifier = Classifier(settings, context, width, reads_patches=True)
+        self.network.head = self.classifier.head
+        bags = self.classifier.head.spec.text_form()
+        self.inputs = replace(self.inputs, texts=(*self.inputs.texts, bags))
+
+    def before_step(self, batches: list[Batch], step: Step) -> None:
+        self.classifier.before_step([batch.texts[1] for batch in batches])
+
+    def forward(self, batch: Batch) -> Output:
+        pooled, patches = self.network.image.encode(batch.views[0])
+        classified = self.classifier.output(patches.mean(1), batch.texts[1])
+        vectors = self.paired(pooled, batch).features
+        return Output(classified.terms, classified.features | vectors, {}, pooled)
+
+    def batch_loss(self, features: dict[str, Tensor], own: slice) -> dict[str, Term]:
+        return super().batch_loss(features, own) | self.classifier.batch_loss(features, own)

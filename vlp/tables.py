@@ -1,0 +1,25 @@
+"""Tables of results as Markdown and CSV, in which a cell's text stays text."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Sequence
+
+_MARKUP = re.compile(r"([\\`*\[\]<>|&]|(?<!\w)_|_(?!\w))")
+
+
+def markdown(rows: Sequence[Sequence[str]]) -> str:
+    """The first row is the header."""
+    cells = [[_MARKUP.sub(r"\\\1", " ".join(cell.split())) for cell in row] for row in rows]
+    lines = [cells[0], ["---"] * len(cells[0]), *cells[1:]]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def csv_text(rows: Iterable[Sequence[object]]) -> str:
+    """A spreadsheet would run text that begins as a formula does, so that gets an apostrophe."""
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(
+        [f"'{c}" if isinstance(c, str) and c.lstrip()[:1] in tuple("=+-@") else c for c in row]
+        for row in rows
+    )
+    return text.getvalue()

@@ -1,0 +1,43 @@
+"""CLIP's BPE, any tokenizer of transformers, and WordNet's nouns, behind one interface."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+from vlp.errors import InputError
+from vlp.text import tokenizer as bpe
+from vlp.text.tokenizers.base import Tokenizer, TokenizerSpec
+from vlp.text.tokenizers.from_transformers import TransformersTokenizer
+from vlp.text.tokenizers.wordnet import WordNetTokenizer
+
+__all__ = ["CLIP", "Tokenizer", "TokenizerSpec", "describe", "open_tokenizer"]
+
+CLIP = TokenizerSpec()
+
+
+class ClipTokenizer(Tokenizer):
+    size, start, end = bpe.VOCABULARY_SIZE, (bpe.START,), (bpe.END,)
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        return bpe.encode(texts)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return bpe.decode(ids)
+
+
+def describe(name: str) -> TokenizerSpec:
+    """From `clip`, `hf:NAME` or `wordnet:FILE`."""
+    kind, _, rest = name.partition(":")
+    if name == "clip":
+        return CLIP
+    if kind == "hf" and rest:
+        return TransformersTokenizer.describe(rest)
+    if kind == "wordnet" and rest:
+        return WordNetTokenizer.describe(rest)
+    raise InputError(f"There is no tokenizer '{name}'. Write clip, hf:NAME or wordnet:FILE.")
+
+
+@lru_cache(maxsize=8)
+def open_tokenizer(spec: TokenizerSpec) -> Tokenizer:
+    if spec.kind == "clip":
+        return ClipTokenizer()
+    return TransformersTokenizer(spec) if spec.kind == "hf" else WordNetTokenizer(spec)

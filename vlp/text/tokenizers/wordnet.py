@@ -1,0 +1,98 @@
+"""CatLIP's labels: the WordNet noun synsets that a caption's words name."""
+
+import json
+import os
+from collections import Counter
+from collections.abc import Sequence
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote_plus
+
+import regex
+
+from vlp import files
+from vlp.errors import InputError
+from vlp.text import nltk_data
+from vlp.text.tokenizer import clean
+from vlp.text.tokenizers.base import Tokenizer, TokenizerSpec
+
+VERSION = 1
+CATLIP_SIZE = 24_320
+_FILE = "words.json"
+_TAGS = regex.compile(r"<[^<>]*>")
+_WORDS = regex.compile(r"[\p{L}\p{N}]+(?:-[\p{L}\p{N}]+)*")
+
+Synset = tuple[str, str]  # its id, such as n02084071, and its lemma
+
+
+@cache
+def _wordnet() -> tuple[Any, Any]:
+    from nltk.stem import WordNetLemmatizer
+
+    return nltk_data.corpus("wordnet"), WordNetLemmatizer()
+
+
+@cache
+def _own_files(process: int) -> None:
+    """nltk seeks in files that it keeps open, and a forked process would share their offsets."""
+    _wordnet()[0]._data_file_map.clear()
+
+
+@lru_cache(maxsize=2**18)
+def _synset(word: str) -> Synset | None:
+    _own_files(os.getpid())
+    wordnet, lemmatizer = _wordnet()
+    lemma = lemmatizer.lemmatize(word, "n")
+    senses = wordnet.synsets(lemma, "n")
+    # A synonym, whose first sense goes by another name, is dropped and not merged.
+    if not senses or senses[0].name() != f"{lemma}.n.01":
+        return None
+    return f"n{senses[0].offset():08d}", lemma
+
+
+def synsets(text: str) -> list[Synset]:
+    words = _WORDS.findall(clean(_TAGS.sub(" ", unquote_plus(text))))
+    return [found for found in map(_synset, words) if found]
+
+
+def require_wordnet() -> None:
+    _wordnet()
+
+
+def vocabulary(counts: Counter[Synset], size: int, min_count: int = 1) -> dict[str, Any]:
+    """The content of a vocabulary file: the commonest synsets, whose places are their ids."""
+    ranked = sorted(counts.items(), key=lambda item: (-item[1], item[0]))[:size]
+    words = [{"id": id, "word": word, "captions": n} for (id, word), n in ranked if n >= min_count]
+    if not words:
+        raise InputError(
+            f"No WordNet noun occurs in {min_count:,} or more captions. They must be English."
+        )
+    return {"words": words}
+
+
+class WordNetTokenizer(Tokenizer):
+    def __init__(self, spec: TokenizerSpec) -> None:
+        # By lemma, which names one synset here: offsets differ between builds of WordNet.
+        self.words: list[str] = json.loads(spec.files[_FILE])
+        self._ids = {word: index for index, word in enumerate(self.words)}
+        self.size = len(self.words)
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        ids = self._ids
+        return [[ids[word] for _, word in synsets(text) if word in ids] for text in texts]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return " ".join(self.words[index] for index in ids)
+
+    @staticmethod
+    def describe(path: str | Path) -> TokenizerSpec:
+        if not Path(path).is_file():
+            raise InputError(f"{path} does not exist. Make it with `vlp shards words`.")
+        entries = files.read_json(Path(path), "vlp-words", VERSION).get("words")
+        words = [e.get("word") for e in entries if isinstance(e, dict)] if entries else []
+        if not words or len({w for w in words if isinstance(w, str)}) != len(entries or []):
+            raise InputError(f"{path} does not list each word once. Run `vlp shards words` again.")
+        return TokenizerSpec(
+            kind="wordnet", name="wordnet", files={_FILE: json.dumps(words).encode()}
+        )
