@@ -8,8 +8,8 @@ from pydantic import BaseModel
 
 from vlp.cli import build_parser
 from vlp.objectives import OBJECTIVES, objective_class
+from vlp.settings import documented_keys
 from vlp.train.recipe import FREE_KEYS, Recipe
-from vlp.train.resolve import documented_keys
 
 
 def commands(parser: argparse.ArgumentParser) -> Iterator[str]:

@@ -1,7 +1,50 @@
-"""The base of every typed setting: recipes, and the specs in a model folder."""
+"""The base of every typed setting, and validation whose errors name the key."""
 
-from pydantic import BaseModel, ConfigDict
+from collections.abc import Iterator
+from typing import Any, TypeVar, get_args
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from vlp.errors import InputError, nearest
+
+Model = TypeVar("Model", bound=BaseModel)
 
 
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+def documented_keys(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Every key below `model`, with its pydantic field; a section comes before its keys."""
+    for name, field in model.model_fields.items():
+        yield prefix + name, field
+        for kind in (field.annotation, *get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, BaseModel):
+                yield from documented_keys(kind, f"{prefix}{name}.")
+
+
+def validated(model: type[Model], tree: dict[str, Any], prefix: str) -> Model:
+    try:
+        return model.model_validate(tree)
+    except ValidationError as invalid:
+        errors = invalid.errors()
+    known = [key for key, _ in documented_keys(model, prefix)]
+    error = next((e for e in errors if e["type"] == "extra_forbidden"), errors[0])
+    if isinstance(cause := error.get("ctx", {}).get("error"), InputError):
+        raise cause
+    key = prefix + ".".join(map(str, error["loc"]))
+    if error["type"] == "extra_forbidden":
+        value = error["input"]
+        while isinstance(value, dict) and len(value) == 1:
+            key, value = f"{key}.{next(iter(value))}", next(iter(value.values()))
+        elsewhere = [k for k in known if k.rpartition(".")[2] == key.rpartition(".")[2]]
+        hint = f"Did you mean '{elsewhere[0]}'?" if len(elsewhere) == 1 else nearest(key, known)
+        raise InputError(f"Unknown recipe key '{key}'. {hint}")
+    # pydantic adds the branch of a union, or a list's index, to the key.
+    key = max((k for k in known if f"{key}.".startswith(f"{k}.")), key=len, default=key)
+    key = key.rstrip(".")
+    if error["type"] == "missing":
+        raise InputError(f"The recipe needs a whole value for '{key}'. Add {key}=VALUE.")
+    message = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    given = "" if isinstance(error["input"], dict) else f"={error['input']}"
+    raise InputError(f"Bad value {key}{given}: {message}.")

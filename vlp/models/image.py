@@ -71,6 +71,18 @@ class ImageEncoder(nn.Module):
         pixels = images.permute(0, 3, 1, 2).to(self._scale.dtype, copy=True)
         return pixels.mul_(self._scale).add_(self._shift)
 
+    def check_size(self, size: int, mend: str) -> None:
+        """Refuse a second image size that the tower cannot take."""
+        was_training = self.training
+        try:
+            with torch.no_grad():
+                self.eval()(torch.zeros(1, size, size, 3, dtype=torch.uint8))
+        except (ValueError, AssertionError, RuntimeError) as error:
+            raise InputError(
+                f"{self.spec.name} cannot also take {size} px: {first_line(error)}. {mend}"
+            ) from None
+        self.train(was_training)
+
     def load_tower(self, weights: dict[str, Tensor]) -> None:
         """Load weights; those for another image size get their positions interpolated."""
         own = self.tower.state_dict()

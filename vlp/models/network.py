@@ -3,8 +3,10 @@
 from torch import Tensor, nn
 
 from vlp.models.captioner import Captioner, CaptionerSpec
+from vlp.models.concepts import Concepts, ConceptsSpec
 from vlp.models.image import ImageEncoder, ImageSettings
 from vlp.models.joint import JointSpace, JointSpec
+from vlp.models.slots import Slots, SlotsSpec
 from vlp.models.token_head import HeadSpec, TokenHead
 from vlp.models.towers.base import ImageSpec
 from vlp.models.weights import load_exactly
@@ -19,6 +21,8 @@ class NetworkSpec(Settings):
     head: HeadSpec | None = None
     joint: JointSpec | None = None
     captioner: CaptionerSpec | None = None
+    slots: SlotsSpec | None = None
+    concepts: ConceptsSpec | None = None
 
 
 class Network(nn.Module):
@@ -28,6 +32,8 @@ class Network(nn.Module):
         head: HeadSpec | None = None,
         joint: JointSpec | None = None,
         captioner: CaptionerSpec | None = None,
+        slots: SlotsSpec | None = None,
+        concepts: ConceptsSpec | None = None,
     ) -> None:
         super().__init__()
         self.image = encoder
@@ -36,6 +42,8 @@ class Network(nn.Module):
         self.head = TokenHead(head, head_width) if head else None
         self.joint = JointSpace(joint, encoder.width) if joint else None
         self.captioner = Captioner(captioner, encoder.patch_width) if captioner else None
+        self.slots = Slots(slots, encoder.patch_width) if slots else None
+        self.concepts = Concepts(concepts, encoder.patch_width) if concepts else None
 
     @property
     def spec(self) -> NetworkSpec:

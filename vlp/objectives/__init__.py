@@ -1,9 +1,11 @@
 """The registry of methods. A new one is a file, a line here and a `tiny/` recipe."""
 
 import importlib
+from typing import Any
 
 from vlp.errors import InputError, nearest
-from vlp.objectives.base import Objective
+from vlp.objectives.base import Objective, ObjectiveSettings
+from vlp.settings import validated
 
 OBJECTIVES = {
     "superclass": "vlp.objectives.superclass:SuperClass",
@@ -12,6 +14,23 @@ OBJECTIVES = {
     "superclip": "vlp.objectives.superclip:SuperClip",
     "cappa": "vlp.objectives.cappa:CapPa",
     "lit": "vlp.objectives.lit:Lit",
+    "simclr": "vlp.objectives.simclr:SimClr",
+    "dcl": "vlp.objectives.dcl:Dcl",
+    "dclw": "vlp.objectives.dcl:Dclw",
+    "moco": "vlp.objectives.moco:Moco",
+    "mocov3": "vlp.objectives.mocov3:MocoV3",
+    "align_uniform": "vlp.objectives.align_uniform:AlignUniform",
+    "byol": "vlp.objectives.byol:Byol",
+    "simsiam": "vlp.objectives.simsiam:SimSiam",
+    "barlow": "vlp.objectives.barlow:Barlow",
+    "ocl": "vlp.objectives.ocl:Ocl",
+    "mae": "vlp.objectives.mae:Mae",
+    "dino": "vlp.objectives.dino:Dino",
+    "ibot": "vlp.objectives.ibot:Ibot",
+    "slotcon": "vlp.objectives.slotcon:SlotCon",
+    "slotmim": "vlp.objectives.slotmim:SlotMim",
+    "cgssl": "vlp.objectives.cgssl:CgSsl",
+    "sum": "vlp.objectives.weighted_sum:WeightedSum",
 }
 
 
@@ -29,3 +48,7 @@ def objective_class(name: str) -> type[Objective]:
     if not (isinstance(found, type) and issubclass(found, Objective)):
         raise InputError(f"{name} is not a subclass of vlp.objectives.base.Objective.")
     return found
+
+
+def objective_settings(section: dict[str, Any], prefix: str) -> ObjectiveSettings:
+    return validated(objective_class(str(section["name"])).Settings, section, prefix)

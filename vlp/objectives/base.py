@@ -145,6 +145,8 @@ class Objective(nn.Module):
 
     Settings: ClassVar[type[ObjectiveSettings]]
     needs_captions: ClassVar[bool] = True
+    continues: ClassVar[tuple[str, ...]] = ()
+    """Where `init_from` is a run of one of these, its heads, teacher and centres are taken too."""
 
     network: Network
     """What the run's `model/` holds."""
@@ -153,7 +155,13 @@ class Objective(nn.Module):
     def __init__(self, settings: Any, context: Context) -> None:
         super().__init__()
         self.context = context
-        self.step = Step(1, 1, context.batch_size)  # the one under way, which the loop sets
+        self.step = Step(1, 1, context.batch_size)
+
+    def begin(self, step: Step) -> None:
+        """The loop sets `step`, here and in any objective within, to the one under way."""
+        for module in self.modules():
+            if isinstance(module, Objective):
+                module.step = step
 
     @classmethod
     def reads_captions(cls, settings: Any) -> bool:
@@ -166,9 +174,6 @@ class Objective(nn.Module):
     def prepare(self) -> None:
         """Long work before the first step, on every rank, with the weights on the device."""
 
-    def preview_step(self, preview: Preview) -> None:
-        """For what must run the model on the whole step first; collectives are allowed."""
-
     def before_step(self, batches: list[Batch], step: Step) -> dict[str, float] | None:
         """See this rank's share of the step once; collectives are allowed.
 
@@ -176,6 +181,9 @@ class Objective(nn.Module):
         finds the counts with a pass that takes no gradients.
         """
         return None
+
+    def preview_step(self, preview: Preview) -> None:
+        """For what must run the model on the whole step first; collectives are allowed."""
 
     def forward(self, batch: Batch) -> Output:
         """Per sample: it may run twice on a batch, so it writes no state and uses no collective."""

@@ -13,7 +13,9 @@ def corpus(name: str) -> Any:
         reader.ensure_loaded()
     except LookupError as error:
         refused = "writable by other" in str(error)
-        problem = "may be changed by other accounts, so nltk refuses it" if refused else "is missing"
+        problem = (
+            "may be changed by other accounts, so nltk refuses it" if refused else "is missing"
+        )
         raise InputError(
             f"nltk's '{name}' data {problem}. Run: python -m nltk.downloader {'--force ' * refused}"
             f"{name}, or set NLTK_DATA to a folder that holds a private corpora/{name}."

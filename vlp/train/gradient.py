@@ -13,7 +13,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from vlp import ranks
+from vlp import console, ranks
 from vlp.data.loader import Layout
 from vlp.data.stream import Batch
 from vlp.objectives.base import Objective, Output, Statistic, Step, Term
@@ -35,13 +35,14 @@ class Gradient:
         self, objective: Objective, engine: Engine, layers: Layers, layout: Layout
     ) -> None:
         self.objective, self.engine, self.layers, self.layout = objective, engine, layers, layout
+        self._warned = False
 
     def accumulate(self, batches: list[Batch], step: Step, loss_scale: float) -> StepSums:
         """Leave the reduced gradient of `loss_scale` x the step's loss in the engine."""
         engine, real = self.engine, len(batches)
         loss_scale *= self.layout.world  # the engine averages the ranks' parts, which should add up
         self.sums = StepSums()
-        self.objective.step = step
+        self.objective.begin(step)
         counts = self.objective.before_step(batches, step)
         self._counts: dict[str, Tensor | float] = dict(counts or {})
         self._knows_counts = counts is not None and not self.objective.couples_samples
@@ -63,6 +64,12 @@ class Gradient:
             else:
                 loss = engine.run(partial(self._idle, batch))
             engine.backward(loss, last=index == len(batches) - 1)
+        if self.layers.saw_part_of_batch and len(batches) > 1 and not self._warned:
+            self._warned = True
+            console.warn(
+                f"BatchNorm takes its statistics from each of the {len(batches)} micro-batches in "
+                "turn, so the result differs from that of one pass over the whole batch."
+            )
         return self.sums
 
     def _forward(self, batch: Batch, final: bool = True) -> Output:

@@ -24,6 +24,7 @@ class Layers:
         self.positions: Integers = np.zeros(0, np.int64)
         self.tracks_statistics = False
         self.synchronises = True
+        self.saw_part_of_batch = False  # whether a BatchNorm has run outside `batch_loss`
         self.batch_norms: list[nn.Module] = []
         for name, layer in module.named_modules():
             if isinstance(layer, _BatchNorm) and layer.training:
@@ -99,6 +100,7 @@ class Layers:
             )
         else:
             running, momentum = (layer.running_mean, layer.running_var), 0.0
+            self.saw_part_of_batch |= self.synchronises
             if self.tracks_statistics and layer.track_running_stats:
                 layer.num_batches_tracked += 1
                 momentum = layer.momentum or 1 / layer.num_batches_tracked.item()

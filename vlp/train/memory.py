@@ -46,7 +46,7 @@ class Estimate:
 
 def estimate(objective: Objective, layers: Layers, stream: Stream, recipe: Recipe) -> Estimate:
     """Changes no state. Call it before the engine has split the weights."""
-    objective.step = Step(2**40, 2**40, recipe.train.batch_size)  # with every phase under way
+    objective.begin(Step(2**40, 2**40, recipe.train.batch_size))  # every phase is under way
     few, more = (_activation_bytes(objective, layers, stream, count) for count in (2, 4))
     sizes = [(p.numel() * p.element_size(), p.requires_grad) for p in objective.parameters()]
     weights, trained = sum(size for size, _ in sizes), sum(size for size, live in sizes if live)

@@ -1,16 +1,13 @@
 """From a recipe's name and overrides to a checked `Recipe`, or to an error that names the key."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any, TypeVar, get_args
-
-from pydantic import BaseModel, ValidationError
+from collections.abc import Sequence
+from typing import Any
 
 from vlp import files, recipe_files
-from vlp.errors import InputError, nearest
-from vlp.objectives import OBJECTIVES, objective_class
+from vlp.errors import InputError
+from vlp.objectives import OBJECTIVES, objective_settings
+from vlp.settings import validated
 from vlp.train.recipe import VERSION, Recipe
-
-Model = TypeVar("Model", bound=BaseModel)
 
 
 def resolve(name: str, overrides: Sequence[str] = ()) -> Recipe:
@@ -26,38 +23,5 @@ def from_tree(tree: dict[str, Any]) -> Recipe:
     section = {"name": section} if isinstance(section, str) else section
     if not isinstance(section, dict) or not isinstance(section.get("name"), str):
         raise InputError(f"The recipe needs objective.name, one of: {', '.join(OBJECTIVES)}.")
-    objective = _validate(objective_class(section["name"]).Settings, section, "objective.")
-    return _validate(Recipe, tree | {"objective": objective}, "")
-
-
-def documented_keys(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Every key below `model`, with its pydantic field; a section comes before its keys."""
-    for name, field in model.model_fields.items():
-        yield prefix + name, field
-        for kind in (field.annotation, *get_args(field.annotation)):
-            if isinstance(kind, type) and issubclass(kind, BaseModel):
-                yield from documented_keys(kind, f"{prefix}{name}.")
-
-
-def _validate(model: type[Model], tree: dict[str, Any], prefix: str) -> Model:
-    try:
-        return model.model_validate(tree)
-    except ValidationError as invalid:
-        errors = invalid.errors()
-    known = [key for key, _ in documented_keys(model, prefix)]
-    error = next((e for e in errors if e["type"] == "extra_forbidden"), errors[0])
-    key = prefix + ".".join(map(str, error["loc"]))
-    if error["type"] == "extra_forbidden":
-        value = error["input"]
-        while isinstance(value, dict) and len(value) == 1:
-            key, value = f"{key}.{next(iter(value))}", next(iter(value.values()))
-        elsewhere = [k for k in known if k.rpartition(".")[2] == key.rpartition(".")[2]]
-        hint = f"Did you mean '{elsewhere[0]}'?" if len(elsewhere) == 1 else nearest(key, known)
-        raise InputError(f"Unknown recipe key '{key}'. {hint}")
-    # pydantic adds the branch of a union, or a list's index, to the key.
-    key = max((k for k in known if f"{key}.".startswith(f"{k}.")), key=len, default=key)
-    if error["type"] == "missing":
-        raise InputError(f"The recipe needs a whole value for '{key}'. Add {key}=VALUE.")
-    message = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-    given = "" if isinstance(error["input"], dict) else f"={error['input']}"
-    raise InputError(f"Bad value {key}{given}: {message}.")
+    objective = objective_settings(section, "objective.")
+    return validated(Recipe, tree | {"objective": objective}, "")

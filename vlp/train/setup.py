@@ -1,6 +1,7 @@
 """From a recipe to everything that a step needs. Cheap checks come first."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -9,12 +10,12 @@ from vlp import console, draws, ranks
 from vlp.data.corpus import Corpus
 from vlp.data.loader import Layout
 from vlp.data.stream import Stream
-from vlp.errors import InputError, first_line
+from vlp.errors import InputError, first_line, some
 from vlp.models.network import NetworkSpec
-from vlp.models.weights import load_exactly
+from vlp.models.weights import load_exactly, named_tensors
 from vlp.objectives import objective_class
 from vlp.objectives.base import Context, Objective
-from vlp.train import memory
+from vlp.train import checkpoints, memory
 from vlp.train.checkpoints import Checkpoint, State
 from vlp.train.engine import Engine, choose_engine
 from vlp.train.layers import Layers
@@ -95,7 +96,26 @@ def build_objective(
         resumed=NetworkSpec(**checkpoint.run["network"]) if checkpoint else None,
     )
     torch.manual_seed(draws.key(recipe.train.seed, "weights"))
-    return objective_class(recipe.objective.name)(recipe.objective, context).train()
+    objective = objective_class(recipe.objective.name)(recipe.objective, context).train()
+    if recipe.init_from and objective.continues and not checkpoint:
+        _continue_run(objective, Path(recipe.init_from).expanduser())
+    return objective
+
+
+def _continue_run(objective: Objective, run: Path) -> None:
+    """Take every tensor of an earlier run of a method that this one extends."""
+
+    def stored() -> dict[str, Tensor] | None:
+        found = checkpoints.newest_whole(run / "checkpoints")
+        is_kin = found and found.run["recipe"]["objective"]["name"] in objective.continues
+        return found.tensors()[0] if found and is_kin else None
+
+    if (weights := ranks.on_leader(stored)) is None:
+        console.note(f"{run} is no run of {some(objective.continues)}, so the heads start anew.")
+        return
+    own = {name: tensor.detach() for name, tensor in named_tensors(objective).items()}
+    load_exactly(objective, own | weights, f"this recipe's tower and heads, from {run}")
+    console.note(f"The student, the teacher and their heads come from {run}.")
 
 
 def restore(objective: Objective, checkpoint: Checkpoint) -> tuple[State, dict[str, Tensor]]:
@@ -131,11 +151,6 @@ def start(
         size = min(ranks.gather_objects(fits)) if size == "auto" else size
     assert size != "auto"
     layout = Layout(train.batch_size, ranks.world(), ranks.rank(), size)
-    if layers.batch_norms and layout.passes > 1:
-        console.warn(
-            f"BatchNorm takes its statistics from each of the {layout.passes} micro-batches in "
-            "turn, so the result differs from that of one pass over the whole batch."
-        )
 
     engine = choose_engine(recipe.engine, context.device, ranks.world())(
         objective, recipe, context.device

@@ -1,0 +1,12 @@
+# DCL on a two-block ViT: runs in seconds on any shards.
+#   vlp train tiny/dcl data.train=SHARDS run_dir=runs/tiny
+# It checks the wiring, and is too small to learn from photos.
+model:
+  image:
+    name: timm:vit_tiny_patch16_224
+    args: {depth: 2, embed_dim: 32, num_heads: 2, patch_size: 8}
+    size: 32
+    pooling: class
+objective: {name: dcl, projector: [64, 32]}
+optimizer: {lr: 1.0e-3, warmup: 0.1, weight_decay: 0.05}
+train: {steps: 30, batch_size: 32, log_every: 1}

@@ -1,0 +1,36 @@
+"""Pool patches into slots, and pair the slots of two views."""
+
+import torch
+from torch import Tensor
+
+
+def active(scores: Tensor) -> Tensor:
+    """From (..., cells, prototypes): which prototypes are the best of at least one cell."""
+    none = torch.zeros_like(scores[..., 0, :], dtype=torch.bool)
+    return none.scatter_(-1, scores.argmax(-1), True)
+
+
+def pooled(z: Tensor, scores: Tensor, temperature: float, chosen: Tensor) -> Tensor:
+    """(..., slots, width) means of z, each weighted by the cells' shares in a `chosen` prototype."""
+    shares = (scores / temperature).softmax(-1).take_along_dim(chosen[..., None, :], -1) + 1e-12
+    with torch.autocast(z.device.type, enabled=False):
+        return (shares / shares.sum(-2, keepdim=True)).mT @ z
+
+
+def paired_slots(
+    student: tuple[Tensor, Tensor], teacher: tuple[Tensor, Tensor], temperature: float
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """From each one's z and scores: the student's slots, the teacher's, and which are active in each.
+
+    A view has no more active slots than cells, so only that many are kept, the teacher's active first.
+    """
+    in_teacher = active(teacher[1])
+    chosen = in_teacher.byte().argsort(dim=-1, descending=True, stable=True)[
+        ..., : teacher[1].shape[-2]
+    ]
+    return (
+        pooled(*student, temperature, chosen),
+        pooled(*teacher, temperature, chosen),
+        active(student[1]).gather(-1, chosen),
+        in_teacher.gather(-1, chosen),
+    )

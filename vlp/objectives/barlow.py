@@ -1,0 +1,28 @@
+"""Barlow Twins: the correlations between two views' features become the identity."""
+
+from pydantic import NonNegativeFloat, PositiveInt
+from torch import Tensor
+
+from vlp.losses import two_views
+from vlp.objectives.base import Context, Term
+from vlp.objectives.shared.image_only import asymmetric
+from vlp.objectives.shared.two_views import ProjectorSettings, TwoViews, share_of, widths
+
+
+class BarlowSettings(ProjectorSettings):
+    projector: list[PositiveInt] = widths(8192, 8192, 8192)
+    off_diagonal: NonNegativeFloat = 0.005
+    """The weight of the correlations between different features."""
+
+
+class Barlow(TwoViews):
+    Settings = BarlowSettings
+    views = asymmetric()
+
+    def __init__(self, settings: BarlowSettings, context: Context) -> None:
+        super().__init__(settings, context)
+        self.projector[-1].register_parameter("bias", None)  # the loss takes the mean away
+
+    def batch_loss(self, features: dict[str, Tensor], own: slice) -> dict[str, Term]:
+        z = self.each_view(self.projector, features["student"])
+        return {"redundancy": share_of(two_views.barlow_loss(z, self.settings.off_diagonal), own)}

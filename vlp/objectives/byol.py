@@ -1,0 +1,35 @@
+"""BYOL: predict the teacher's projection of the other view."""
+
+from pydantic import PositiveInt
+from torch import Tensor
+
+from vlp.losses import two_views
+from vlp.models.projectors import mlp
+from vlp.objectives.base import Context, Term
+from vlp.objectives.shared.image_only import Share, asymmetric
+from vlp.objectives.shared.two_views import ProjectorSettings, TwoViews, count, widths
+
+
+class ByolSettings(ProjectorSettings):
+    projector: list[PositiveInt] = widths(4096, 256)
+    predictor_width: PositiveInt = 4096
+    momentum: Share = 0.99
+    """Of the teacher at the start; it rises to 1."""
+
+
+class Byol(TwoViews):
+    Settings = ByolSettings
+    views = asymmetric()
+
+    def __init__(self, settings: ByolSettings, context: Context) -> None:
+        super().__init__(settings, context)
+        width = settings.projector[-1]
+        self.predictor = mlp([width, settings.predictor_width, width])
+        self.add_teacher()
+
+    def batch_loss(self, features: dict[str, Tensor], own: slice) -> dict[str, Term]:
+        z = self.each_view(self.projector, features["student"])
+        cosines = two_views.crossed_cosines(
+            self.each_view(self.predictor, z), self.targets(features)
+        )
+        return {"prediction": Term((2 - 2 * cosines[own]).sum(), count(own))}

@@ -1,0 +1,164 @@
+"""CG-SSL: iBOT, then concept tokens that explain an image, then their regions aligned across views.
+
+This is a reconstruction from the paper's abstract and its authors' public replies. docs/methods.md
+says which parts they state, and which are choices.
+"""
+
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    PositiveInt,
+    model_validator,
+)
+from torch import Tensor
+
+from vlp.data.overlap import Overlap
+from vlp.data.stream import Batch
+from vlp.errors import InputError
+from vlp.losses.distillation import distillation
+from vlp.models.concepts import Concepts, ConceptsSpec
+from vlp.models.projectors import DinoHead
+from vlp.objectives.base import (
+    Context,
+    Output,
+    Step,
+    Term,
+)
+from vlp.objectives.ibot import Ibot, IbotSettings
+from vlp.objectives.shared.image_only import (
+    Share,
+    asymmetric,
+)
+from vlp.objectives.shared.teacher import Centre, mean_row
+
+_LEAST_REGION = 0.02
+_LARGE_REGION = 0.1
+
+
+class CgSslSettings(IbotSettings):
+    concepts: int = Field(default=4, ge=2)
+    concept_layers: PositiveInt = 2
+    concept_heads: PositiveInt | None = None
+    """By default, one for each 64 of the tower's width."""
+    concept_prototypes: int = Field(default=8192, ge=2)
+    decoder_width: int | None = Field(default=None, gt=0, multiple_of=4)
+    """By default, twice the tower's."""
+    slot_attention: bool = False
+    """The authors' ablation: concepts compete for patches."""
+    phases: tuple[Share, Share] | None = None
+    """The shares of the run at which phases 2 and 3 begin: 0.3 and 0.6, or with `init_from` 0 and 3/7."""
+    weights: tuple[
+        NonNegativeFloat, NonNegativeFloat, NonNegativeFloat, NonNegativeFloat, NonNegativeFloat
+    ] = (1, 1, 1, 1, 1)
+    """Of the class, patch, concept, reconstruction and region terms."""
+
+    @model_validator(mode="after")
+    def _in_order(self) -> Self:
+        if self.phases and self.phases[0] > self.phases[1]:
+            raise ValueError("phase 3 cannot begin before phase 2")
+        return self
+
+
+class CgSsl(Ibot):
+    Settings = CgSslSettings
+    views = asymmetric(0.25, overlapping=True)
+    continues = ("ibot", "cgssl")
+    terms = ("class", "patch", "concept", "reconstruction", "region")
+
+    def __init__(self, settings: CgSslSettings, context: Context) -> None:
+        super().__init__(settings, context)
+        self.starts = settings.phases or ((0.0, 3 / 7) if context.init_from else (0.3, 0.6))
+        width = self.student.patch_width
+        spec = ConceptsSpec(
+            count=settings.concepts,
+            layers=settings.concept_layers,
+            heads=settings.concept_heads or max(1, width // 64),
+            cells=self.student.cells,
+            decoder_width=settings.decoder_width or 2 * width,
+            slot_attention=settings.slot_attention,
+        )
+        if width % spec.heads:
+            raise InputError(
+                f"The tower's width, {width}, is no multiple of objective.concept_heads."
+            )
+        self.concepts = Concepts(spec, width)
+        self.concept_head = DinoHead([width, *settings.projector], settings.concept_prototypes)
+        self.teacher.copy(concepts=self.concepts, concept_head=self.concept_head)
+        self.network.concepts = self.teacher.concepts
+        self.concept_centre = Centre(settings.concept_prototypes)
+        self.region_centre = Centre(settings.concept_prototypes)
+
+    @property
+    def phase(self) -> int:
+        return 1 + sum(self.step.progress >= start for start in self.starts)
+
+    def before_step(self, batches: list[Batch], step: Step) -> dict[str, float] | None:
+        # How many regions are large enough is known only from a pass.
+        return dict.fromkeys(self.terms, step.batch_size) if self.phase < 3 else None
+
+    def forward(self, batch: Batch) -> Output:
+        output, student, teacher = self.distil(batch)
+        output.statistics["phase"] = Term(torch.full((), self.phase, device=student.device), 1)
+        if self.phase >= 2:
+            masks = self._discover(output, student, teacher)
+        if self.phase == 3:
+            self._align(
+                output, Overlap(batch.crops[:2], self.side, student.device), masks, student, teacher
+            )
+        weights = dict(zip(self.terms, self.settings.weights, strict=True))
+        return output._replace(
+            terms={n: Term(weights[n] * t.sum, t.over) for n, t in output.terms.items()}
+        )
+
+    def _discover(self, output: Output, student: Tensor, teacher: Tensor) -> Tensor:
+        """Adds phase 2's terms, and returns the teacher's masks."""
+        samples, (tokens, _, decoded) = len(student) // 2, self.concepts(student)
+        taught_tokens, masks, _ = self.teacher.concepts(teacher)
+        taught = self.teacher.concept_head(taught_tokens)
+        targets = self.concept_centre(taught, self.teacher_temperature)
+        concept = distillation(self.concept_head(tokens), targets).mean()
+        output.terms["concept"] = Term(samples * concept, samples)
+        output.terms["reconstruction"] = Term(
+            samples * F.mse_loss(decoded, teacher.float()), samples
+        )
+        output.statistics["centre/concept"] = mean_row(taught)
+        if self.step.logged:
+            output.statistics.update(_concept_health(taught_tokens, masks))
+        return masks
+
+    def _align(
+        self, output: Output, overlap: Overlap, masks: Tensor, student: Tensor, teacher: Tensor
+    ) -> None:
+        """Adds phase 3's term: a teacher's region in one view, as the student sees it in the other."""
+        regions, seen, shown = (
+            overlap.align(each.unflatten(0, (2, -1))) for each in (masks, student, teacher)
+        )
+        counted = (regions.mean(2) >= _LEAST_REGION) & overlap.exists[:, None]
+        means = (regions / regions.sum(2, keepdim=True).clamp_min(1e-6)).mT
+        taught = self.teacher.concept_head(means @ shown)
+        targets = self.region_centre(taught, self.teacher_temperature)
+        losses = distillation(self.concept_head(means @ seen.flip(0)), targets)
+        output.terms["region"] = Term((losses * counted).sum(), counted.sum())
+        output.statistics["centre/region"] = Term(
+            (taught * counted[..., None]).sum((0, 1, 2)), counted.sum()
+        )
+
+    def before_update(self, norms: dict[str, float], step: Step) -> dict[str, float]:
+        waiting = self.frozen(self.concepts, self.concept_head) if self.phase == 1 else {}
+        return super().before_update(norms, step) | waiting
+
+
+def _concept_health(tokens: Tensor, masks: Tensor) -> dict[str, Term]:
+    count, unit = tokens.shape[1], F.normalize(tokens.float(), dim=2)
+    cosines = (unit.sum(1).square().sum(1) - count) / (count * (count - 1))
+    held = F.one_hot(masks.argmax(2), count).float().mean(1)
+    divided = (held >= _LARGE_REGION).sum(1) >= 2
+    return {
+        "use/concepts": mean_row(masks),
+        "concept_cosine": Term(cosines.sum(), len(tokens)),
+        "divided_images": Term(divided.sum(), len(tokens)),
+    }

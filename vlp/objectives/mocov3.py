@@ -1,0 +1,60 @@
+"""MoCo v3: a predictor picks the teacher's key of the other view out of the batch."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from pydantic import (
+    PositiveFloat,
+    PositiveInt,
+)
+from torch import Tensor
+
+from vlp.losses.contrastive import matching_loss
+from vlp.models.projectors import mlp
+from vlp.objectives.base import (
+    Context,
+    Term,
+)
+from vlp.objectives.shared.image_only import (
+    Share,
+    asymmetric,
+)
+from vlp.objectives.shared.two_views import ProjectorSettings, TwoViews, count, widths
+
+
+class MocoV3Settings(ProjectorSettings):
+    projector: list[PositiveInt] = widths(4096, 4096, 256)
+    predictor_width: PositiveInt = 4096
+    predictor_norm: bool = True
+    """The predictor ends in BatchNorm. For a ResNet, the published one does not."""
+    temperature: PositiveFloat = 0.2
+    momentum: Share = 0.99
+    """Of the teacher at the start; it rises to 1."""
+    freeze_patch_embedding: bool | None = None
+    """By default, where the tower is a plain ViT."""
+
+
+class MocoV3(TwoViews):
+    Settings = MocoV3Settings
+    views = asymmetric()
+
+    def __init__(self, settings: MocoV3Settings, context: Context) -> None:
+        super().__init__(settings, context, last_norm="plain")
+        width, freezes = settings.projector[-1], settings.freeze_patch_embedding
+        last_norm: Any = "plain" if settings.predictor_norm else "none"
+        self.predictor = mlp([width, settings.predictor_width, width], last_norm=last_norm)
+        if freezes or (freezes is None and self.network.image.tower.vit()):
+            self.freeze_patch_embedding()
+        self.add_teacher()
+
+    def batch_loss(self, features: dict[str, Tensor], own: slice) -> dict[str, Term]:
+        z, temperature = (
+            self.each_view(self.projector, features["student"]),
+            self.settings.temperature,
+        )
+        queries = F.normalize(self.each_view(self.predictor, z)[own], dim=2) / temperature
+        keys = F.normalize(self.targets(features), dim=2)
+        right = torch.arange(own.start, own.stop, device=z.device)
+        first, second = (matching_loss(queries[:, v], keys[:, 1 - v], right) for v in (0, 1))
+        return {"contrastive": Term(2 * temperature * (first + second), count(own))}

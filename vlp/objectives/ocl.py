@@ -1,0 +1,92 @@
+"""OCL: two disjoint sets of an image's patches pick each other out of the batch."""
+
+import math
+from typing import Literal, Self
+
+import torch
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    model_validator,
+)
+from torch import Tensor, nn
+
+from vlp.data import masks
+from vlp.data.stream import Batch
+from vlp.errors import InputError
+from vlp.losses import two_views
+from vlp.models import patches
+from vlp.models.joint import Temperature
+from vlp.models.projectors import mlp
+from vlp.objectives.base import (
+    Context,
+    ObjectiveSettings,
+    Output,
+    Term,
+)
+from vlp.objectives.shared.image_only import (
+    ImageOnly,
+    by_sample,
+    crop,
+)
+from vlp.objectives.shared.two_views import count
+
+
+class OclSettings(ObjectiveSettings):
+    mask_ratio: float = Field(default=0.4, ge=0, lt=1)
+    """The share of the patches that is in neither set."""
+    similarity: Literal["t-sp", "cosine"] = "t-sp"
+    kappa: NonNegativeFloat = 1 / 64
+    """T-SP's concentration. The released code has 1/64, and the paper 64."""
+    temperature: PositiveFloat = 0.07
+    learn_temperature: bool = False
+    head_layers: int = 0
+    """0, 2 or 3, each as wide as the tower."""
+    freeze_patch_embedding: bool = False
+    group: int | None = Field(default=None, ge=2)
+    """Negatives come from groups of this many samples, as from one device; by default, from all."""
+
+    @model_validator(mode="after")
+    def _known_head(self) -> Self:
+        if self.head_layers not in (0, 2, 3):
+            raise ValueError("head_layers must be 0, 2 or 3")
+        return self
+
+
+class Ocl(ImageOnly):
+    Settings = OclSettings
+    views = (crop(0.2),)
+    least_batch = 2
+
+    def __init__(self, settings: OclSettings, context: Context) -> None:
+        super().__init__(settings, context)
+        self.start_like_mae(train_positions=False)
+        if settings.freeze_patch_embedding:
+            self.freeze_patch_embedding()
+        encoder = self.network.image
+        self.set_size = int(encoder.cells * (1 - settings.mask_ratio) + 1e-9) // 2
+        if not self.set_size:
+            raise InputError(
+                f"objective.mask_ratio leaves under 2 of the {encoder.cells} patches. Lower it."
+            )
+        self.projector = mlp([encoder.width] * (settings.head_layers + 1))
+        self.temperature = Temperature(sigmoid=False).requires_grad_(settings.learn_temperature)
+        nn.init.constant_(self.temperature.log_scale, -math.log(settings.temperature))
+
+    def forward(self, batch: Batch) -> Output:
+        encoder = self.network.image
+        kept = masks.disjoint_sets(
+            self.context.uniform("patches", batch, encoder.cells), 2, self.set_size
+        )
+        halves = by_sample(
+            patches.encode_sets(encoder, batch.views[0], self.on_device(kept)).pooled
+        )
+        return Output({}, {"halves": halves}, {}, halves[:, 0])
+
+    def batch_loss(self, features: dict[str, Tensor], own: slice) -> dict[str, Term]:
+        settings, (scale, _) = self.settings, self.temperature()
+        z = torch.stack([self.projector(half) for half in features["halves"].unbind(1)], 1)
+        kappa = settings.kappa if settings.similarity == "t-sp" else None
+        loss = two_views.ocl_loss(z, scale, kappa, own, settings.group)
+        return {"contrastive": Term(loss, count(own))}

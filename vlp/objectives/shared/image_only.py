@@ -1,0 +1,98 @@
+"""The base of the methods that read no caption, and their published views."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from vlp.data import masks
+from vlp.data.colour import Colour
+from vlp.data.stream import Batch, Inputs
+from vlp.data.views import RandomView
+from vlp.errors import InputError
+from vlp.models import patches
+from vlp.models.network import Network
+from vlp.objectives.base import Context, Objective
+
+Share = Annotated[float, Field(ge=0, le=1)]
+
+_ANY_SIZE = 224  # the tower's takes its place
+_SOFT = Colour((0.4, 0.4, 0.2, 0.1), grey_share=0.2)
+
+
+def crop(least_area: float, colour: Colour | None = None) -> RandomView:
+    return RandomView(_ANY_SIZE, (least_area, 1.0), flip=True, colour=colour or Colour())
+
+
+def asymmetric(least_area: float = 0.08, overlapping: bool = False) -> tuple[RandomView, ...]:
+    """BYOL's pair: the first is always blurred, and the second seldom, but sometimes solarised."""
+    second = crop(least_area, replace(_SOFT, blur_share=0.1, solarise_share=0.2))
+    return crop(least_area, replace(_SOFT, blur_share=1.0)), replace(second, overlaps=overlapping)
+
+
+def local_crop(size: int, area: tuple[float, float]) -> RandomView:
+    return RandomView(size, area, flip=True, colour=replace(_SOFT, blur_share=0.5))
+
+
+SIMCLR_VIEWS = (crop(0.08, Colour((0.8, 0.8, 0.8, 0.2), grey_share=0.2, blur_share=0.5)),) * 2
+MOCO_VIEWS = (crop(0.2, Colour((0.4, 0.4, 0.4, 0.1), grey_share=0.2, blur_share=0.5)),) * 2
+
+
+class ImageOnly(Objective):
+    needs_captions = False
+    views: ClassVar[Sequence[RandomView]]
+    least_batch: ClassVar[int] = 1
+
+    def __init__(self, settings: Any, context: Context) -> None:
+        super().__init__(settings, context)
+        if context.batch_size < self.least_batch:
+            raise InputError(
+                f"{settings.name} compares the images of a batch, and train.batch_size="
+                f"{context.batch_size} leaves nothing to compare. Give {self.least_batch} or more."
+            )
+        self.settings = settings
+        self.network = Network(encoder := context.image_encoder())
+        sized = (replace(view, size=encoder.spec.size) for view in self.views)
+        self.inputs = Inputs(tuple(map(context.corpus.settings.adjusted, sized)))
+
+    def start_like_mae(self, train_positions: bool) -> None:
+        """Xavier weights and sin-cos positions, unless the tower is trained already."""
+        vit = patches.plain_vit(self.network.image, self.settings.name)
+        if not self.context.init_from:
+            patches.start_like_mae(self.network.image, vit)
+        vit.positions.requires_grad_(train_positions)
+
+    def freeze_patch_embedding(self) -> None:
+        vit = patches.plain_vit(self.network.image, "objective.freeze_patch_embedding")
+        vit.patch_embedding.requires_grad_(False)
+
+    def block_masks(
+        self, batch: Batch, side: int, ratio: tuple[float, float], share: float = 1.0
+    ) -> np.ndarray:
+        """(2 x batch, cells) for the first two views. `share` of them get a ratio in that range."""
+        drawn = self.context.uniform("mask", batch, 2 * (2 + masks.BLOCK_DRAWS))
+        drawn = np.concatenate(np.split(drawn, 2, axis=1))
+        ratios = (ratio[0] + (ratio[1] - ratio[0]) * drawn[:, 0]) * (drawn[:, 1] < share)
+        return masks.block_masks(side, ratios, drawn[:, 2:])
+
+    def on_device(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self.context.device, non_blocking=True)
+
+    def frozen(self, *modules: nn.Module) -> dict[str, float]:
+        """For `before_update`: the factors that hold these modules still."""
+        chosen = {id(parameter) for module in modules for parameter in module.parameters()}
+        return {n: 0.0 for n, p in self.named_parameters() if id(p) in chosen and p.requires_grad}
+
+
+def by_sample(rows: Tensor) -> Tensor:
+    """From the rows of one view and then the other to (batch, 2, ...) in fp32."""
+    return rows.unflatten(0, (2, -1)).transpose(0, 1).float()
+
+
+def clipped(norms: dict[str, float], most: float | None) -> dict[str, float]:
+    """For `before_update`: the factors that clip each tensor's gradient by itself."""
+    return {name: most / (norm + 1e-6) for name, norm in norms.items() if most and norm > most}

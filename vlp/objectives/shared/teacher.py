@@ -1,0 +1,96 @@
+"""State that follows the student: a moving average of it, a centre of scores, a queue of keys."""
+
+from copy import deepcopy
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from vlp import ranks
+from vlp.objectives.base import EditWeights, Term
+
+_CENTRE_MOMENTUM = 0.9
+_SINKHORN_ROUNDS = 3
+
+
+class Teacher(nn.Module):
+    """Moving averages of the student's modules, as attributes with the names that they are given."""
+
+    def __init__(self, **students: nn.Module) -> None:
+        super().__init__()
+        self._students: list[nn.Module] = []  # in a plain list, so that they are not its children
+        self.copy(**students)
+
+    def copy(self, **students: nn.Module) -> None:
+        for name, student in students.items():
+            self.add_module(name, deepcopy(student).requires_grad_(False))
+            self._students.append(student)
+
+    def __getattr__(self, name: str) -> Any:
+        return super().__getattr__(name)
+
+    def train(self, mode: bool = True) -> Self:
+        """No dropout or drop-path; BatchNorm uses the batch's statistics, as the student's does."""
+        super().train(False)
+        for layer in self.modules():
+            if isinstance(layer, _BatchNorm):
+                layer.training = mode
+        return self
+
+    def follow(self, momentum: float, edit: EditWeights) -> None:
+        own = list(self.parameters())
+        theirs = [parameter for student in self._students for parameter in student.parameters()]
+        with edit(own, read=theirs):
+            torch._foreach_lerp_([p.data for p in own], [p.data for p in theirs], 1 - momentum)
+
+
+class Centre(nn.Module):
+    """What is taken from a teacher's scores, so that no prototype wins everywhere."""
+
+    value: Tensor
+
+    def __init__(self, prototypes: int) -> None:
+        super().__init__()
+        self.register_buffer("value", torch.zeros(prototypes))
+
+    def forward(self, scores: Tensor, temperature: float) -> Tensor:
+        return ((scores - self.value) / temperature).softmax(-1)
+
+    def follow(self, mean: Tensor) -> None:
+        self.value.lerp_(mean, 1 - _CENTRE_MOMENTUM)
+
+    def balance(self, parts: list[Tensor], temperature: float) -> None:
+        """Sinkhorn-Knopp on all ranks' (rows, prototypes) cosines.
+
+        Its result is a softmax of each row after one factor for each prototype, and so a centre.
+        """
+        kernel = ((torch.cat(parts) - 1) / temperature).exp_()
+        by_row = kernel.new_ones(len(kernel))
+        for _ in range(_SINKHORN_ROUNDS):
+            totals = ranks.add_up(by_row @ kernel).clamp_min(1e-30)
+            by_row = 1 / (kernel @ (1 / totals)).clamp_min(1e-30)
+        self.value.copy_(temperature * (totals.log() - totals.log().mean()))
+
+
+def mean_row(values: Tensor) -> Term:
+    """A statistic: the mean over all axes but the last."""
+    return Term(values.flatten(0, -2).sum(0), values[..., 0].numel())
+
+
+class Queue(nn.Module):
+    """The newest unit keys. It starts with random ones."""
+
+    keys: Tensor
+    oldest: Tensor
+
+    def __init__(self, length: int, width: int) -> None:
+        super().__init__()
+        self.register_buffer("keys", F.normalize(torch.randn(length, width), dim=1))
+        self.register_buffer("oldest", torch.zeros((), dtype=torch.int64))
+
+    def push(self, keys: Tensor) -> None:
+        places = self.oldest + torch.arange(len(keys), device=keys.device)
+        self.keys.index_copy_(0, places % len(self.keys), keys)
+        self.oldest.add_(len(keys)).remainder_(len(self.keys))

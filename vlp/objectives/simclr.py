@@ -1,0 +1,34 @@
+"""SimCLR: each view picks the other view of its image out of the batch."""
+
+from pydantic import PositiveFloat, PositiveInt
+from torch import Tensor
+
+from vlp.losses import two_views
+from vlp.objectives.base import Context, Statistic, Term
+from vlp.objectives.shared.image_only import SIMCLR_VIEWS
+from vlp.objectives.shared.two_views import ProjectorSettings, TwoViews, count, widths
+
+
+class SimClrSettings(ProjectorSettings):
+    projector: list[PositiveInt] = widths(2048, 128)
+    temperature: PositiveFloat = 0.1
+
+
+class SimClr(TwoViews):
+    Settings = SimClrSettings
+    views = SIMCLR_VIEWS
+    decoupled = False
+
+    def __init__(self, settings: SimClrSettings, context: Context) -> None:
+        super().__init__(settings, context, last_norm="affine")
+
+    def weights(self, z: Tensor) -> Tensor | None:
+        """Of the positive pairs."""
+        return None
+
+    def batch_loss(self, features: dict[str, Tensor], own: slice) -> dict[str, Term]:
+        z = self.each_view(self.projector, features["student"])
+        loss, coupling = two_views.contrastive_loss(
+            z, self.settings.temperature, own, self.decoupled, self.weights(z)
+        )
+        return {"contrastive": Term(loss, count(own)), "coupling": Statistic(coupling, count(own))}

@@ -1,0 +1,34 @@
+"""SimSiam: predict the projection of the other view, which passes no gradient."""
+
+from pydantic import PositiveInt
+from torch import Tensor, nn
+
+from vlp.losses import two_views
+from vlp.models.projectors import mlp
+from vlp.objectives.base import Context, Rate, Term
+from vlp.objectives.shared.image_only import MOCO_VIEWS
+from vlp.objectives.shared.two_views import ProjectorSettings, TwoViews, count, widths
+
+
+class SimSiamSettings(ProjectorSettings):
+    projector: list[PositiveInt] = widths(2048, 2048, 2048)
+    predictor_width: PositiveInt = 512
+    constant_predictor_lr: bool = True
+
+
+class SimSiam(TwoViews):
+    Settings = SimSiamSettings
+    views = MOCO_VIEWS
+
+    def __init__(self, settings: SimSiamSettings, context: Context) -> None:
+        super().__init__(settings, context, last_norm="plain")
+        width = settings.projector[-1]
+        self.predictor = mlp([width, settings.predictor_width, width])
+
+    def rate(self, name: str, parameter: nn.Parameter) -> Rate:
+        return Rate(constant=self.settings.constant_predictor_lr and name.startswith("predictor."))
+
+    def batch_loss(self, features: dict[str, Tensor], own: slice) -> dict[str, Term]:
+        z = self.each_view(self.projector, features["student"])
+        cosines = two_views.crossed_cosines(self.each_view(self.predictor, z), z)
+        return {"prediction": Term(-cosines[own].sum() / 2, count(own))}

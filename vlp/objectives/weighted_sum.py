@@ -1,0 +1,178 @@
+"""Several objectives on one tower, each with a weight."""
+
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from pydantic import Field, PositiveFloat, SerializeAsAny, model_validator
+from torch import Tensor, nn
+
+from vlp.data.stream import Batch, Inputs
+from vlp.errors import InputError, nearest
+from vlp.models.network import Network
+from vlp.objectives import objective_class, objective_settings
+from vlp.objectives.base import (
+    Context,
+    EditWeights,
+    Objective,
+    ObjectiveSettings,
+    Output,
+    Preview,
+    Rate,
+    Statistic,
+    Step,
+    Term,
+)
+
+T = TypeVar("T")
+
+
+class SumSettings(ObjectiveSettings):
+    parts: dict[str, SerializeAsAny[ObjectiveSettings]] = Field(min_length=1)
+    """Each objective's own keys under its name, as in `{superclass: {}, dcl: {temperature: 0.2}}`."""
+    weights: dict[str, PositiveFloat] = Field(default_factory=dict)
+    """By the same names; 1 by default."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _typed_parts(cls, value: Any) -> Any:
+        parts = value.get("parts") if isinstance(value, dict) else None
+        if not isinstance(parts, dict) or not all(
+            isinstance(p or {}, dict) for p in parts.values()
+        ):
+            return value
+        typed = {
+            name: objective_settings({"name": name} | (keys or {}), f"objective.parts.{name}.")
+            for name, keys in parts.items()
+        }
+        return value | {"parts": typed}
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "SumSettings":
+        for name in self.weights.keys() - self.parts.keys():
+            raise ValueError(
+                f"weights names '{name}', which is no part. {nearest(name, self.parts)}"
+            )
+        for name, part in self.parts.items():
+            if part.name in ("sum", "lit"):
+                raise ValueError(
+                    f"{part.name} cannot be a part, as it does not train the tower itself"
+                )
+            if not name.isidentifier():
+                raise ValueError(f"give the part '{name}' a plain word, and that as its name key")
+        return self
+
+
+class WeightedSum(Objective):
+    """Each part has views of its own. The run's model is the tower that trains, not a teacher."""
+
+    Settings = SumSettings
+
+    @classmethod
+    def reads_captions(cls, settings: SumSettings) -> bool:
+        return any(objective_class(p.name).reads_captions(p) for p in settings.parts.values())
+
+    def __init__(self, settings: SumSettings, context: Context) -> None:
+        super().__init__(settings, context)
+        self.weights = dict.fromkeys(settings.parts, 1.0) | settings.weights
+        start = context.start(text=self.reads_captions(settings))
+        self.network = Network(start.image)
+        self.parts: Any = nn.ModuleDict()
+        self._inputs: dict[str, tuple[slice, slice]] = {}
+        self.inputs = Inputs()
+        for name, keys in settings.parts.items():
+            part = self.parts[name] = objective_class(keys.name)(
+                keys, replace(context, shared=start)
+            )
+            views, texts = self.inputs.views, self.inputs.texts
+            self.inputs = Inputs(views + part.inputs.views, texts + part.inputs.texts)
+            self._inputs[name] = (
+                slice(len(views), len(self.inputs.views)),
+                slice(len(texts), len(self.inputs.texts)),
+            )
+            for role, module in part.network.named_children():
+                if role != "image" and getattr(self.network, role):
+                    raise InputError(
+                        f"Two of objective.parts would be the model's {role}. Keep one."
+                    )
+                if role != "image":
+                    setattr(self.network, role, module)
+
+    @property
+    def couples_samples(self) -> bool:
+        return any(part.couples_samples for part in self.parts.values())
+
+    def rate(self, name: str, parameter: nn.Parameter) -> Rate:
+        if not name.startswith("parts."):
+            return Rate()
+        _, part, rest = name.split(".", 2)
+        return self.parts[part].rate(rest, parameter)
+
+    def prepare(self) -> None:
+        for part in self.parts.values():
+            part.prepare()
+
+    def before_step(self, batches: list[Batch], step: Step) -> dict[str, float] | None:
+        counts = {}
+        for name, part in self.parts.items():
+            counts[name] = part.before_step([self._view_of(name, b) for b in batches], step)
+        if None in counts.values():
+            return None
+        return {f"{name}/{term}": n for name, own in counts.items() for term, n in own.items()}
+
+    def preview_step(self, preview: Preview) -> None:
+        for name, part in self.parts.items():
+            part.preview_step(lambda work, n=name: preview(lambda b: work(self._view_of(n, b))))
+
+    def forward(self, batch: Batch) -> Output:
+        total = Output({}, {}, {})
+        for name, part in self.parts.items():
+            output = part(self._view_of(name, batch))
+            total.terms.update(self._weighted(name, output.terms))
+            total.features.update(_named(name, output.features))
+            total.statistics.update(_named(name, output.statistics))
+            if total.watched is None:
+                total = total._replace(watched=output.watched)
+        return total
+
+    def batch_loss(self, features: dict[str, Tensor], own: slice) -> dict[str, Term]:
+        terms = {}
+        for name, part in self.parts.items():
+            terms |= self._weighted(name, part.batch_loss(_of_part(name, features), own))
+        return terms
+
+    def before_update(self, norms: dict[str, float], step: Step) -> dict[str, float]:
+        """Where parts scale the tower's gradient, the least factor holds."""
+        names = {id(p): name for name, p in self.named_parameters() if name in norms}
+        factors: dict[str, float] = {}
+        for part in self.parts.values():
+            ours = {own: names[id(p)] for own, p in part.named_parameters() if id(p) in names}
+            chosen = part.before_update({own: norms[name] for own, name in ours.items()}, step)
+            for own, factor in chosen.items():
+                factors[ours[own]] = min(factor, factors.get(ours[own], factor))
+        return factors
+
+    def after_step(self, step: Step, statistics: dict[str, Tensor], edit: EditWeights) -> None:
+        for name, part in self.parts.items():
+            part.after_step(step, _of_part(name, statistics), edit)
+
+    def _view_of(self, name: str, batch: Batch) -> Batch:
+        views, texts = self._inputs[name]
+        return replace(
+            batch, views=batch.views[views], crops=batch.crops[views], texts=batch.texts[texts]
+        )
+
+    def _weighted(self, name: str, terms: dict[str, Term]) -> dict[str, Term]:
+        weight = self.weights[name]
+        scaled = {
+            k: t if isinstance(t, Statistic) else Term(weight * t.sum, t.over)
+            for k, t in terms.items()
+        }
+        return _named(name, scaled)
+
+
+def _named(part: str, values: dict[str, T]) -> dict[str, T]:
+    return {f"{part}/{name}": value for name, value in values.items()}
+
+
+def _of_part(part: str, values: dict[str, T]) -> dict[str, T]:
+    return {k.removeprefix(f"{part}/"): v for k, v in values.items() if k.startswith(f"{part}/")}
