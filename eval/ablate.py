@@ -27,7 +27,7 @@ from vlp import console, files, tables
 from vlp.cli.parsing import positive
 from vlp.data.parallel import cores
 from vlp.errors import InputError, VlpError, first_line, nearest
-from vlp.evaluate.tasks import METRICS
+from vlp.evaluate.settings import METRICS
 from vlp.settings import Settings
 from vlp.train.resolve import resolve
 

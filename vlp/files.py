@@ -91,6 +91,16 @@ def remove_partials(folder: Path) -> None:
         remove(path)
 
 
+def check_replaceable(path: Path, mark: str) -> None:
+    """Refuse, before any work, to write over anything but an earlier output that holds `mark`."""
+    if path.is_dir():
+        raise InputError(f"--out {path} is a folder. Name a file.")
+    if path.exists() and path.stat().st_size:
+        with path.open("rb") as file:
+            if mark.encode() not in file.read(4096):
+                raise InputError(f"--out {path} exists, and is no earlier output. Name another.")
+
+
 def write_text(path: Path, text: str) -> None:
     with atomic(path) as scratch:
         scratch.write_text(text, encoding="utf-8", newline="\n")

@@ -30,11 +30,16 @@ Images = ImageLike | Iterable[ImageLike]
 _IMAGE_BATCH, _TEXT_BATCH = 64, 512
 
 
-def load(model: str | Path, device: str = "auto", image_size: int | None = None) -> "Model":
-    """Open a run folder, a model folder, `timm:NAME`, `open_clip:NAME[/TAG]` or `hf:NAME`."""
+def load(
+    model: str | Path, device: str = "auto", image_size: int | None = None, arch: str | None = None
+) -> "Model":
+    """Open a run, a model folder, a checkpoint file, `timm:NAME`, `open_clip:NAME[/TAG]` or `hf:NAME`.
+
+    `arch` describes a checkpoint file that has no config beside it.
+    """
     if image_size is not None and image_size < 8:
         raise InputError(f"An image size of {image_size} is too small. Give 8 or more.")
-    network = open_network(model, ImageSettings(size=image_size))
+    network = open_network(model, ImageSettings(size=image_size, arch=arch))
     return Model(network, ranks.pick_device(device), str(model))
 
 
@@ -64,7 +69,8 @@ class Model:
         """(images, texts): cosines, a SuperClass head's scores, or a captioner's likelihoods."""
         if self.scores_by_likelihood:
             texts = [texts] if isinstance(texts, str) else list(texts)
-            scores = map(self.likelihoods(texts), self._decoded(images))
+            patches = (self.network.image.encode(b.to(self.device)) for b in self._decoded(images))
+            scores = map(self.likelihoods(texts), (each.patches for each in patches))
             return torch.cat([torch.empty(0, len(texts)), *scores])
         by_text = self.text_vectors(texts)
         return self.image_vectors(self.image_features(images)) @ by_text.T
@@ -84,13 +90,13 @@ class Model:
         return bool(network.captioner) and not (network.joint or network.head)
 
     def likelihoods(self, texts: Sequence[str]) -> Callable[[Tensor], Tensor]:
-        """A function from a batch of pixels to the log-likelihood of each text for each image."""
+        """A function from a batch of patch tokens to each text's log-likelihood for each image."""
         captioner = self.network.captioner
         assert captioner is not None
         batches = self._tokens(captioner.spec.text_form(), texts)
 
-        def score(pixels: Tensor) -> Tensor:
-            patches = self.network.image.encode(pixels.to(self.device)).patches
+        def score(patches: Tensor) -> Tensor:
+            patches = patches.to(self.device)
             scores = [captioner.log_likelihoods(patches, t.to(self.device)) for t in batches]
             return torch.cat(scores, 1)[:, : len(texts)].cpu()
 

@@ -169,6 +169,20 @@ def gather_objects(value: T) -> list[T]:
     return values
 
 
+def scatter_objects(values: list[Any] | None) -> Any:
+    """Each rank's own of the values, which rank 0 alone gives."""
+    box: list[Any] = [None]
+    dist.scatter_object_list(box, values, src=0, group=_patient_group)
+    return box[0]
+
+
+def collect_objects(value: T) -> list[T]:
+    """On rank 0, every rank's value; elsewhere, none."""
+    values: list[Any] = [None] * world() if rank() == 0 else []
+    dist.gather_object(value, values or None, dst=0, group=_patient_group)
+    return values
+
+
 @contextmanager
 def together() -> Iterator[None]:
     """Wait for every rank at the end of the block; an error on one is raised on all."""

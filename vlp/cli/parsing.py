@@ -9,6 +9,7 @@ from vlp.errors import InputError
 
 if TYPE_CHECKING:
     from vlp.data.sources import SourceOptions
+    from vlp.inference import Model
 
 Options = argparse.Namespace
 
@@ -57,6 +58,21 @@ def share(text: str) -> float:
     if not 0 <= float(text) <= 1:
         raise argparse.ArgumentTypeError(f"'{text}' is not a share from 0 to 1")
     return float(text)
+
+
+def add_model(parser: Parser, name: str = "model", **more: Any) -> None:
+    forms = "a run, a model folder, a checkpoint file, timm:NAME, hf:NAME or open_clip:NAME/TAG"
+    add = parser.add_argument
+    add(name, metavar="MODEL", help=forms, **more)
+    add("--arch", metavar="NAME", help="of a bare checkpoint file: an open_clip name, or a config")
+    add("--image-size", type=positive, metavar="N", help="in place of the model's own")
+    add("--device", choices=("auto", "cpu", "cuda", "mps"), default="auto", help="(default: auto)")
+
+
+def load_model(options: Options) -> "Model":
+    from vlp.inference import load
+
+    return load(options.model, options.device, options.image_size, options.arch)
 
 
 def add_source_flags(parser: Parser) -> Any:

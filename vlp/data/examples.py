@@ -1,11 +1,19 @@
 """A data set read in place, for evaluation: any source, with no shards built first."""
 
+import hashlib
+import json
+import os
 import tempfile
 from collections import Counter
 from contextlib import closing
+from dataclasses import replace
+from functools import cache, cached_property
 from pathlib import Path
 
+import numpy as np
+
 from vlp.data.catalog import Catalog
+from vlp.data.shards.locate import looks_like_shards
 from vlp.data.sources import Rejected, SourceOptions, open_source
 from vlp.errors import InputError, some
 
@@ -13,15 +21,36 @@ MAX_REJECTED = 0.5
 
 
 class Examples:
-    def __init__(self, source: str, options: SourceOptions | None = None) -> None:
+    def __init__(
+        self, source: str, options: SourceOptions | None = None, limit: int | None = None
+    ) -> None:
+        """`limit` keeps a seeded subset."""
         self.source = source
         opened = open_source(source, options)
         self._folder = tempfile.TemporaryDirectory(prefix="vlp-")  # holds any embedded images
         with closing(Catalog(opened, Path(self._folder.name))) as catalog:
+            self.available = len(catalog)
             self.entries = list(catalog.entries())
-            self.classes = catalog.classes
+            self.used_classes = {entry.label for entry in self.entries if entry.label}
+            if limit:
+                catalog.keep(limit)
+                self.entries = list(catalog.entries())
+            self.classes, self.listed_classes = catalog.classes, opened.classes
             self.rejections = list(catalog.rejections())
+            self.fingerprint = catalog.fingerprint
             self.check(self.rejections, catalog.rows)
+        if (self.folder / "nshards.txt").is_file():
+            self._complete_benchmark_layout(len(opened.files))
+
+    @property
+    def folder(self) -> Path:
+        """Where files that describe the data would stand."""
+        path = Path(self.source).expanduser().absolute()
+        return path if path.is_dir() else path.parent
+
+    def beside(self, name: str) -> Path | None:
+        """A file in that folder, or one up as CLIP_benchmark has it."""
+        return next((p for f in (self.folder, self.folder.parent) if (p := f / name).is_file()), None)
 
     def check(self, rejections: list[Rejected], total: int) -> None:
         """A score on a minority of the data would mislead, however well it is annotated."""
@@ -32,3 +61,39 @@ class Examples:
                 f"{len(rejections):,} of {total:,} rows of {self.source} cannot be used: "
                 f"{some(f'{row.source} ({row.reason})' for row in rejections)}. {mend}"
             )
+
+    @cached_property
+    def keys(self) -> np.ndarray:
+        """For each image, a number that changes when its file does. No file is read for it."""
+        status = cache(os.stat)
+        keys = np.zeros(len(self.entries), np.int64)
+        for index, image in enumerate(entry.image for entry in self.entries):
+            if image.path.startswith(self._folder.name):
+                identity = image.read()
+            else:
+                found = status(image.path)
+                identity = json.dumps([*image, found.st_mtime_ns, found.st_ctime_ns]).encode()
+            digest = hashlib.blake2b(identity, digest_size=8).digest()
+            keys[index] = int.from_bytes(digest, "little", signed=True)
+        return keys
+
+    def _complete_benchmark_layout(self, shards: int) -> None:
+        """CLIP_benchmark counts its shards in a file, and joins an image's captions with newlines."""
+        expected = (self.folder / "nshards.txt").read_text("utf-8-sig", "replace").strip()
+        if Path(self.source).is_dir() and expected.isdecimal() and int(expected) != shards:
+            raise InputError(
+                f"{self.source} has {shards:,} shards, and its nshards.txt says {expected}. "
+                "Fetch the rest."
+            )
+        self.entries = [
+            replace(e, captions=[c for text in e.captions for c in text.splitlines() if c.strip()])
+            for e in self.entries
+        ]
+
+
+def benchmark_split(source: str, *splits: str) -> str | None:
+    """The first of these splits, where `source` is the root of CLIP_benchmark's layout."""
+    root = Path(source).expanduser()
+    if not root.is_dir() or looks_like_shards(source):
+        return None
+    return next((str(root / s) for s in splits if (root / s / "nshards.txt").is_file()), None)

@@ -6,6 +6,8 @@ MAX_CAPTION_CHARACTERS = 100_000
 MAX_JSON_DEPTH = 64
 MAX_LINE_CHARACTERS = 16 * 2**20
 
+UNREADABLE_FILE = "unreadable file"
+
 
 class Unusable(Exception):
     """One sample cannot be used. `reason` is a short phrase that such samples are counted under."""

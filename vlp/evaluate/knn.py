@@ -1,28 +1,41 @@
 """DINO's weighted nearest-neighbour classifier."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from vlp.evaluate.base import placed
+from vlp.evaluate.features import Extractor
+from vlp.evaluate.probe import Probe, numbers
+from vlp.evaluate.ranking import Scores
+
 NEIGHBOURS, TEMPERATURE = 20, 0.07
-_QUERY_ROWS, _BANK_ROWS = 512, 16_384
+_QUERY_ROWS, _BANK_ROWS = 1024, 8192
 
 
-def nearest(queries: Tensor, bank: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """The cosines and the rows of each query's `k` nearest in the bank, which is never copied."""
-    cosines, rows, lengths = [], [], bank.norm(dim=1).clamp_min(1e-12)
-    for part in F.normalize(queries, dim=1).split(_QUERY_ROWS):
+def nearest(queries: Tensor, bank: Tensor, k: int, cosine: bool = True) -> tuple[Tensor, Tensor]:
+    """The scores and the rows of each query's `k` nearest in the bank, which is never copied.
+
+    A score is a cosine, or else falls with the Euclidean distance. The work is on the queries' device.
+    """
+    scores, rows, device = [], [], queries.device
+    lengths = torch.linalg.vector_norm(bank, dim=1).clamp_min(1e-12).to(device)
+    for part in queries.split(_QUERY_ROWS):
+        part = F.normalize(part, dim=1) if cosine else part
         best, where = part.new_empty(len(part), 0), part.new_empty(len(part), 0, dtype=torch.int64)
         for start in range(0, len(bank), _BANK_ROWS):
             block = slice(start, start + _BANK_ROWS)
-            scores = (part @ bank[block].T).div_(lengths[block])
-            top, at = scores.topk(min(k, scores.shape[1]))
+            near = part @ bank[block].to(device).T
+            near = near.div_(lengths[block]) if cosine else near.sub_(lengths[block] ** 2 / 2)
+            top, at = near.topk(min(k, near.shape[1]))
             best, where = torch.cat([best, top], 1), torch.cat([where, at + start], 1)
             best, kept = best.topk(min(k, best.shape[1]))
             where = where.gather(1, kept)
-        cosines.append(best)
-        rows.append(where)
-    return torch.cat(cosines), torch.cat(rows)
+        scores.append(best.cpu())
+        rows.append(where.cpu())
+    return torch.cat(scores), torch.cat(rows)
 
 
 def votes(
@@ -37,3 +50,19 @@ def votes(
     cosines, rows = nearest(test, train, k)
     weights = (cosines / temperature).softmax(1)
     return weights.new_zeros(len(test), classes).scatter_add_(1, labels[rows], weights)
+
+
+class Knn(Probe):
+    def run(self, extractor: Extractor) -> dict[str, Any]:
+        (train, bank), (test, queries) = (self.vectors(extractor, s) for s in (self.taught, self.asked))
+        k = min(self.settings.k or NEIGHBOURS, len(bank))
+        temperature, device = self.settings.temperature or TEMPERATURE, extractor.model.device
+        labels = numbers(train.selection, self.train_index)
+        shares = votes(placed(bank, device), labels, len(self.names), queries.to(device), k, temperature)
+        return {
+            "protocol": "weighted",
+            **self.report([Scores(shares)], test.selection, train.selection),
+            **self.described_features(extractor.model),
+            "k": k,
+            "temperature": temperature,
+        }

@@ -1,52 +1,43 @@
 """Zero-shot classification with an ensemble of prompts."""
 
-import re
-from collections.abc import Sequence
+from typing import Any
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor
-
-from vlp.errors import InputError
-from vlp.evaluate.ranking import ranks_of_truth, share_within
-from vlp.inference import Model
-
-_SLOT = re.compile(r"\{(?:c|0|label|name)?\}")
-
-
-def check_templates(templates: Sequence[str]) -> None:
-    for template in templates:
-        if not _SLOT.search(template):
-            raise InputError(f"The template '{template}' has no {{}} for the class name. Add one.")
+from vlp.data.sources.records import distinct_classes
+from vlp.errors import InputError, some
+from vlp.evaluate import accuracy, prompts
+from vlp.evaluate.base import Opener, Task, class_scores, encode_for_texts, need_text, way_of_matching
+from vlp.evaluate.class_names import class_names
+from vlp.evaluate.features import Extractor
+from vlp.evaluate.probe import labelled, numbers
+from vlp.evaluate.settings import EvalSettings
+from vlp.models.network import Network
 
 
-def default_templates(model: Model) -> list[str]:
-    """CLIP's 80 for a text encoder. A head sees a bag of tokens, so it gets the bare name."""
-    if model.network.joint is None:
-        return ["a photo of a {}." if model.scores_by_likelihood else "{}"]
-    from open_clip import OPENAI_IMAGENET_TEMPLATES
+class ZeroShot(Task):
+    def __init__(self, settings: EvalSettings, opener: Opener) -> None:
+        super().__init__(settings, opener)
+        self.asked = labelled(self.test)
+        self.templates = prompts.given_templates(settings, self.test)
+        if (names := class_names(self.test, settings.classnames)) is None:
+            raise InputError(
+                f"The classes of {self.test.source} are numbers ({some(self.test.classes)}), which "
+                "make no prompts. Give their names with --classnames FILE, or --classnames imagenet."
+            )
+        self.names = list(names.values())
+        self.index = {label: number for number, label in enumerate(names)}
 
-    return [each("{}") if callable(each) else each for each in OPENAI_IMAGENET_TEMPLATES]
+    @classmethod
+    def check(cls, settings: EvalSettings, network: Network, name: str) -> None:
+        need_text(network, name)
 
-
-def prompts(names: Sequence[str], templates: Sequence[str]) -> list[str]:
-    return [name.join(_SLOT.split(template)) for name in names for template in templates]
-
-
-def class_vectors(model: Model, names: Sequence[str], templates: Sequence[str]) -> Tensor:
-    means = (
-        model.text_vectors(prompts(names, templates)).view(len(names), len(templates), -1).mean(1)
-    )
-    return means if model.network.joint is None else F.normalize(means, dim=1)
-
-
-def accuracy(images: Tensor, labels: Tensor, classes: Tensor | None) -> dict[str, float]:
-    """Without `classes`, `images` holds each image's score for each class."""
-    keys = torch.arange(images.shape[1] if classes is None else len(classes))
-    ranks = ranks_of_truth(images, labels, classes, keys, first_wins=True)
-    recalls = [share_within(ranks[labels == label], 1) for label in labels.unique()]
-    return {
-        "top1": share_within(ranks, 1),
-        "top5": share_within(ranks, 5),
-        "mean_per_class_recall": sum(recalls) / len(recalls),
-    }
+    def run(self, extractor: Extractor) -> dict[str, Any]:
+        templates = self.templates or prompts.default_templates(extractor.model)
+        test = encode_for_texts(extractor, self.asked)
+        scores = class_scores(extractor.model, test, self.names, templates)
+        labels = numbers(test.selection, self.index)
+        return {
+            "protocol": way_of_matching(extractor.model),
+            **accuracy.report([scores], labels, distinct_classes(self.names)),
+            **test.selection.counts(),
+            "templates": len(templates),
+        }

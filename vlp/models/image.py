@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from vlp.errors import InputError, first_line
 from vlp.models.towers import LIBRARIES, tower_class
 from vlp.models.towers.base import Encoding, ImageSpec, Pooling, Published
-from vlp.models.weights import load_exactly
+from vlp.models.weights import load_exactly, weights_digest
 from vlp.settings import Settings
 
 
@@ -70,6 +70,21 @@ class ImageEncoder(nn.Module):
         """(batch, 3, size, size), channels-last in memory."""
         pixels = images.permute(0, 3, 1, 2).to(self._scale.dtype, copy=True)
         return pixels.mul_(self._scale).add_(self._shift)
+
+    def grid(self, height: int, width: int) -> tuple[int, int] | None:
+        """The rows and columns of cells at another size; None if the tower cannot take it."""
+        blank = torch.zeros(1, height, width, 3, dtype=torch.uint8, device=self._scale.device)
+        try:
+            with torch.no_grad():
+                count = self.encode(blank).patches.shape[1]
+        except (ValueError, AssertionError, RuntimeError):
+            return None
+        rows = round(math.sqrt(count * height / width))
+        return (rows, count // rows) if rows and count % rows == 0 else None
+
+    def digest(self) -> str:
+        """Of the weights, the architecture and the preprocessing."""
+        return weights_digest(self, self.spec.model_dump_json())
 
     def check_size(self, size: int, mend: str) -> None:
         """Refuse a second image size that the tower cannot take."""

@@ -1,6 +1,7 @@
 """Weights by name: each tensor once, loaded exactly, and written as safetensors."""
 
 import errno
+import hashlib
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -37,3 +38,11 @@ def save_weights(weights: dict[str, Tensor], path: Path) -> None:
         code = errno.ENOSPC if "No space" in str(error) else errno.EIO
         raise OSError(code, first_line(error)) from None
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors leaves it private to its owner
+
+
+def weights_digest(module: nn.Module, described: str) -> str:
+    digest = hashlib.sha256(described.encode())
+    for name, tensor in module.state_dict().items():
+        digest.update(name.encode())
+        digest.update(tensor.cpu().contiguous().numpy().reshape(-1).data)
+    return digest.hexdigest()[:24]

@@ -10,6 +10,8 @@ from vlp import console, ranks
 from vlp.data.loader import load_steps
 from vlp.data.stream import Batch
 from vlp.errors import Interrupted, VlpError, first_line
+from vlp.evaluate import results
+from vlp.models.image import ImageSettings
 from vlp.evaluate.tasks import Evaluation
 from vlp.inference import Model
 from vlp.models.network import Network
@@ -144,8 +146,12 @@ class Loop:
         def score() -> dict[str, float] | str:
             assert self.evaluation is not None
             try:
-                network = Network.from_weights(objective.network.spec, network_weights(weights))
-                return self.evaluation.run(Model(network, objective.context.device))["metrics"]
+                spec, sized = objective.network.spec, ImageSettings(size=settings.image_size)
+                network = Network.from_weights(spec, network_weights(weights), sized)
+                model = Model(network, objective.context.device, str(self.folder.path))
+                result = self.evaluation.run(model)
+                results.keep_with_run(self.folder.path, result | {"step": self.state.step})
+                return result["metrics"]
             except (VlpError, OSError, torch.OutOfMemoryError) as error:
                 return first_line(error)
 

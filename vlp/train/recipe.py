@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import Field, PositiveInt, SerializeAsAny, model_validator
 
 from vlp.data.corpus import DataSettings
-from vlp.evaluate.tasks import METRICS, EvalSettings
+from vlp.evaluate.settings import METRICS, EvalSettings
 from vlp.objectives.base import ModelSettings, ObjectiveSettings
 from vlp.recipe_files import LENGTH_KEYS
 from vlp.settings import Settings

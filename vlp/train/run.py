@@ -7,7 +7,7 @@ from typing import Any
 from vlp import console, ranks
 from vlp.data.loader import load_steps
 from vlp.errors import InputError
-from vlp.evaluate.tasks import Evaluation
+from vlp.evaluate.tasks import Evaluation, check_model
 from vlp.models.weights import named_tensors
 from vlp.objectives.base import Objective, Step
 from vlp.train import faults, flops, setup
@@ -112,7 +112,8 @@ def _open_evaluation(recipe: Recipe, objective: Objective) -> Evaluation | None:
     evaluation = None
     with ranks.together():
         if recipe.eval and ranks.rank() == 0:
-            evaluation = Evaluation(recipe.eval, objective.network.spec, "The model of this run")
+            check_model(recipe.eval, objective.network, "The model of this run")
+            evaluation = Evaluation(recipe.eval)
     return evaluation
 
 

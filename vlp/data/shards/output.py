@@ -21,6 +21,13 @@ REJECTED_FILE = "rejected.jsonl"
 _PARTS = ("", "train", "val")
 
 
+def built_with(folder: Path) -> dict[str, Any]:
+    """The options of the build that wrote the shards in `folder`; none for another tool's."""
+    record = (folder.parent if folder.name in _PARTS else folder) / RECORD_FILE
+    record = record if record.exists() else folder / RECORD_FILE
+    return files.read_json(record, "vlp-build", VERSION)["plan"] if record.exists() else {}
+
+
 class Output:
     def __init__(self, path: Path, overwrite: bool) -> None:
         self.path, self.overwrite = path, overwrite

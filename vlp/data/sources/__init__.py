@@ -144,7 +144,7 @@ def _read_json(
         if any(document.get("images") is each for each in lists):
             first = document["images"][0]
             if isinstance(document.get("annotations"), list) and {"id", "file_name"} <= set(first):
-                return annotations.coco_captions(path, document, options)
+                return annotations.coco(path, document, options)
             if {"filename", "sentences"} <= set(first):
                 return annotations.karpathy(path, document, options)
         if document and all(map(is_image_name, document)):  # {"a.jpg": "a caption", ...}

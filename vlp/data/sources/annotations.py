@@ -1,4 +1,4 @@
-"""Caption files in the layouts of the public data sets: Flickr, COCO and Karpathy's splits."""
+"""Annotation files in the layouts of the public data sets: Flickr, COCO and Karpathy's splits."""
 
 import re
 from collections import Counter
@@ -9,11 +9,12 @@ from typing import Any
 from vlp import console
 from vlp.data.limits import Unusable
 from vlp.data.sources.image_finder import ImageFinder
-from vlp.data.sources.records import Record, Rejected, Rows, Source, SourceOptions, tidy_captions
+from vlp.data.sources.records import Record, Rejected, Rows, Source, SourceOptions, distinct_classes, tidy_captions
 from vlp.data.sources.tables import cell_texts
 from vlp.errors import InputError, nearest, some
 
 TOKEN_LINE = re.compile(r"\s*([^\t]+?\.\w+)#\d+(?:[\t ](.*))?\s*", re.DOTALL)
+_INSTANCE_KEYS = ("bbox", "segmentation", "iscrowd", "area")
 
 
 def _record(
@@ -42,13 +43,58 @@ def flickr_tokens(path: Path, lines: Iterator[str], options: SourceOptions) -> S
     return Source("Flickr token file", rows())
 
 
-def coco_captions(path: Path, document: dict[str, Any], options: SourceOptions) -> Source:
+def coco(path: Path, document: dict[str, Any], options: SourceOptions) -> Source:
     # annotations/captions_val2017.json stands beside val2017/
     beside = path.absolute().parent.parent / path.stem.rpartition("_")[2]
     finder = ImageFinder(path, options.images, also=(beside,))
+    if not all(isinstance(each, dict) for each in (*document["images"], *document["annotations"])):
+        raise InputError(f"{path} has images or annotations that are no JSON objects. Mend them.")
+    if any("caption" in annotation for annotation in document["annotations"]):
+        return _coco_captions(document, finder)
+    categories = document.get("categories")
+    if not categories or not all(isinstance(c, dict) and {"id", "name"} <= {*c} for c in categories):
+        raise InputError(
+            f"{path} is COCO JSON with no captions and no categories. Give a captions_*.json or an "
+            "instances_*.json file."
+        )
+    return _coco_instances(document, finder)
+
+
+def _coco_instances(document: dict[str, Any], finder: ImageFinder) -> Source:
+    """A record for each image, also one with no object. Its extras hold the annotations."""
+    categories = document["categories"]
+    classes = distinct_classes(str(category["name"]) for category in categories)
+    names = dict(zip((category["id"] for category in categories), classes, strict=True))
+
+    def rows() -> Rows:
+        by_image: dict[Any, list] = {image.get("id"): [] for image in document["images"]}
+        for number, annotation in enumerate(document["annotations"], 1):
+            image_id, category = annotation.get("image_id"), annotation.get("category_id")
+            if image_id not in by_image:
+                yield Rejected(number, str(image_id), "unknown image id")
+            elif category not in names:
+                yield Rejected(number, str(category), "unknown category id")
+            else:
+                kept = {key: annotation[key] for key in _INSTANCE_KEYS if key in annotation}
+                by_image[image_id].append({"category": names[category], **kept})
+        for number, image in enumerate(document["images"], 1):
+            name, instances = str(image.get("file_name", "")), by_image[image.get("id")]
+            extras = {
+                "image_id": image.get("id"),
+                **{key: image[key] for key in ("width", "height") if key in image},
+                "objects": sorted({instance["category"] for instance in instances}),
+                "instances": instances,
+            }
+            try:
+                yield Record(*finder.find(name), extras=extras, line=number)
+            except Unusable as problem:
+                yield Rejected(number, name, problem.reason, problem.detail)
+
+    return Source("COCO instances", rows(), classes)
+
+
+def _coco_captions(document: dict[str, Any], finder: ImageFinder) -> Source:
     annotations = document["annotations"]
-    if not any("caption" in annotation for annotation in annotations):
-        raise InputError(f"{path} is COCO JSON with no captions. Give a captions_*.json file.")
     names = {image.get("id"): str(image.get("file_name", "")) for image in document["images"]}
 
     def rows() -> Rows:

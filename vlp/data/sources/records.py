@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from vlp.data.limits import MAX_CAPTION_CHARACTERS, MAX_FILE_BYTES, Unusable
+from vlp.data.limits import MAX_CAPTION_CHARACTERS, MAX_FILE_BYTES, UNREADABLE_FILE, Unusable
 
 
 class FileSlice(NamedTuple):
@@ -25,7 +25,7 @@ class FileSlice(NamedTuple):
                 file.seek(self.start)
                 return file.read(self.size)
         except OSError as error:
-            raise Unusable("unreadable file", error.strerror or "") from None
+            raise Unusable(UNREADABLE_FILE, error.strerror or "") from None
 
 
 @dataclass(slots=True)

@@ -48,6 +48,14 @@ class Vit(NamedTuple):
     prefix: int  # class and register tokens
 
 
+class Trunk(NamedTuple):
+    """A transformer's blocks, which all work on (batch, tokens, width), and the norm after them."""
+
+    blocks: list[nn.Module]
+    norm: nn.Module
+    prefix: int  # class and register tokens
+
+
 class Tower(nn.Module):
     """Normalised (batch, 3, size, size) pixels to an `Encoding`."""
 
@@ -64,6 +72,13 @@ class Tower(nn.Module):
 
     def vit(self) -> Vit | None:
         return None
+
+    def trunk(self) -> Trunk | None:
+        return None
+
+    def pool_each(self, patches: Tensor) -> Tensor:
+        """For a tower with no trunk: (rows, width) cells, each pooled as a map of its own."""
+        return patches
 
     def checkpoint_activations(self) -> None:
         raise NotImplementedError

@@ -8,11 +8,11 @@ import torch
 from open_clip.model import _build_vision_tower
 from open_clip.transformer import VisionTransformer
 from timm.layers import resample_abs_pos_embed
-from torch import Tensor
+from torch import Tensor, nn
 
 from vlp.errors import InputError, nearest
-from vlp.models.towers.base import Encoding, ImageSpec, Published, Tower, Vit, cells
-from vlp.models.towers.from_timm import patch_tokens
+from vlp.models.towers.base import Encoding, ImageSpec, Published, Tower, Trunk, Vit, cells
+from vlp.models.towers.from_timm import allow_any_size, patch_tokens, pooled_alone, trunk_of
 
 
 def _embed_at_any_size(net: Any, pixels: Tensor) -> Tensor:
@@ -39,6 +39,8 @@ class OpenClipTower(Tower):
             self.net._embeds = partial(_embed_at_any_size, self.net)
             if spec.pooling != "own" and self.net.attn_pool is None:
                 self.net.pool_type, self._pools_tokens = "none", True
+        elif hasattr(self.net, "trunk"):
+            allow_any_size(self.net.trunk)
         if "class" in spec.pooling and not self._pools_tokens:
             raise ValueError("it pools in its own way; set model.image.pooling=own")
 
@@ -62,6 +64,20 @@ class OpenClipTower(Tower):
         if not isinstance(net, VisionTransformer) or net.attn_pool is not None:
             return None
         return Vit(net.conv1, net.ln_pre, net.positional_embedding, 1)
+
+    def trunk(self) -> Trunk | None:
+        net = self.net
+        if not isinstance(net, VisionTransformer):
+            return trunk_of(getattr(net, "trunk", None))
+        # After a pooler that attends, the last norm is the pooler's.
+        norm = net.ln_post if net.attn_pool is None else nn.Identity()
+        return Trunk(list(net.transformer.resblocks), norm, 1)
+
+    def pool_each(self, patches: Tensor) -> Tensor:
+        net = self.net
+        if hasattr(net, "trunk"):
+            return net.head(pooled_alone(net.trunk, patches))
+        return net.attnpool.c_proj(net.attnpool.v_proj(patches))
 
     def checkpoint_activations(self) -> None:
         self.net.set_grad_checkpointing(True)

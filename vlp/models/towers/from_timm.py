@@ -8,7 +8,7 @@ from timm.models import VisionTransformer
 from torch import Tensor
 
 from vlp.errors import InputError, nearest
-from vlp.models.towers.base import Encoding, ImageSpec, Published, Tower, Vit, cells
+from vlp.models.towers.base import Encoding, ImageSpec, Published, Tower, Trunk, Vit, cells
 
 
 def patch_tokens(net: Any, features: Tensor) -> Tensor:
@@ -16,6 +16,28 @@ def patch_tokens(net: Any, features: Tensor) -> Tensor:
     if features.ndim == 3:
         return features[:, getattr(net, "num_prefix_tokens", 0) :]
     return cells(features, getattr(net, "output_fmt", None) == "NHWC")
+
+
+def is_plain_vit(net: Any) -> bool:
+    return type(net) is VisionTransformer and type(net.patch_embed) is PatchEmbed
+
+
+def allow_any_size(net: Any) -> None:
+    """As `dynamic_img_size` does, which only some models take."""
+    if is_plain_vit(net):
+        embed, net.dynamic_img_size = net.patch_embed, True
+        embed.strict_img_size, embed.flatten, embed.output_fmt = False, False, Format.NHWC
+
+
+def trunk_of(net: Any) -> Trunk | None:
+    if not all(hasattr(net, part) for part in ("blocks", "norm", "num_prefix_tokens")):
+        return None
+    return Trunk(list(net.blocks), net.norm, net.num_prefix_tokens)
+
+
+def pooled_alone(net: Any, patches: Tensor) -> Tensor:
+    channels_last = getattr(net, "output_fmt", None) == "NHWC"
+    return net.forward_head(patches[:, None, None] if channels_last else patches[..., None, None])
 
 
 class TimmTower(Tower):
@@ -28,9 +50,7 @@ class TimmTower(Tower):
         self._pools_tokens = spec.pooling != "own" and hasattr(self.net, "num_prefix_tokens")
         if "class" in spec.pooling and not self._pools_tokens:
             raise ValueError("it has no class token; set model.image.pooling=mean")
-        if self.vit():  # as `dynamic_img_size` does, which only some models take
-            embed, self.net.dynamic_img_size = self.net.patch_embed, True
-            embed.strict_img_size, embed.flatten, embed.output_fmt = False, False, Format.NHWC
+        allow_any_size(self.net)
 
     def forward(self, pixels: Tensor) -> Encoding:
         features = self.net.forward_features(pixels)
@@ -42,9 +62,15 @@ class TimmTower(Tower):
 
     def vit(self) -> Vit | None:
         net = self.net
-        if type(net) is not VisionTransformer or type(net.patch_embed) is not PatchEmbed:
+        if not is_plain_vit(net):
             return None
         return Vit(net.patch_embed.proj, net.norm_pre, net.pos_embed, net.num_prefix_tokens)
+
+    def trunk(self) -> Trunk | None:
+        return trunk_of(self.net)
+
+    def pool_each(self, patches: Tensor) -> Tensor:
+        return pooled_alone(self.net, patches)
 
     def checkpoint_activations(self) -> None:
         self.net.set_grad_checkpointing(True)

@@ -1,18 +1,22 @@
 """Vision models of transformers, and the image half of its dual encoders. `args` is the config."""
 
 import inspect
+import re
 from typing import Any
 
+import torch
 import transformers
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoImageProcessor, AutoModel
 
 from vlp.errors import InputError
-from vlp.models.towers.base import Encoding, ImageSpec, Published, Tower, Vit, cells
+from vlp.models.towers.base import Encoding, ImageSpec, Published, Tower, Trunk, Vit, cells
 
 _BILINEAR = 2
 _UNTRAINED_POOLER = ("vit", "deit")  # a dense layer that their checkpoints do not hold
 _PLAIN_VITS = ("vit", "deit", "dinov2", "ijepa", "clip_vision_model", "siglip_vision_model")
+# BatchNorm's step counter, which is never read, and a plain norm that BEiT gets when fine-tuned.
+_DISPENSABLE = re.compile(r"num_batches_tracked|pooler\.layernorm\.")
 _PAIRS = ("clip", "siglip")
 
 
@@ -31,11 +35,16 @@ class TransformersTower(Tower):
 
     def forward(self, pixels: Tensor) -> Encoding:
         config, side = self.net.config, pixels.shape[-1]
-        resized = self._interpolates and side != getattr(config, "image_size", None)
-        output = self.net(
-            pixel_values=pixels, **({"interpolate_pos_encoding": True} if resized else {})
-        )
+        options: dict[str, Any] = {}
+        if self._interpolates and {*pixels.shape[2:]} != {getattr(config, "image_size", None)}:
+            options["interpolate_pos_encoding"] = True
+        if config.model_type == "vit_mae":  # it sorts its patches by this, and else by chance
+            count = (pixels.shape[2] // config.patch_size) * (side // config.patch_size)
+            options["noise"] = torch.arange(count, device=pixels.device).expand(len(pixels), -1)
+        output = self.net(pixel_values=pixels, **options)
         tokens, pooled = output.last_hidden_state, getattr(output, "pooler_output", None)
+        if config.model_type == "clip_vision_model":  # it has normalised the class token alone
+            tokens = self.net.post_layernorm(tokens)
         if tokens.ndim == 4:
             tokens = cells(tokens)
         if self._prefix is None:  # the first image is a whole one
@@ -56,6 +65,20 @@ class TransformersTower(Tower):
         positions = next(p for name, p in entry.named_parameters() if "position" in name)
         return Vit(convolution, entry, positions, self._prefix or 0)
 
+    def trunk(self) -> Trunk | None:
+        net, config = self.net, self.net.config
+        depth = getattr(config, "num_hidden_layers", None)
+        lists = [m for m in net.modules() if isinstance(m, nn.ModuleList) and len(m) == depth]
+        norms = [getattr(net, n) for n in ("layernorm", "post_layernorm", "norm") if hasattr(net, n)]
+        if not (lists and norms and hasattr(config, "patch_size")):
+            return None
+        return Trunk(list(lists[0]), norms[0], self._prefix or 0)
+
+    def pool_each(self, patches: Tensor) -> Tensor:
+        # ConvNeXt normalises after its mean, and Swin before.
+        is_after = self.net.config.model_type.startswith("convnext") and self.pooling == "own"
+        return self.net.layernorm(patches) if is_after else patches
+
     def checkpoint_activations(self) -> None:
         self.net.gradient_checkpointing_enable({"use_reentrant": False})
 
@@ -75,8 +98,7 @@ class TransformersTower(Tower):
             options = {} if is_pair else {"config": config, **_options(config)}
             net, report = AutoModel.from_pretrained(name, output_loading_info=True, **options)
             pair, net = (net.float(), net.vision_model) if is_pair else (None, net)
-            # BatchNorm's step counter is absent from converted checkpoints, and is never read.
-            if missing := [k for k in report["missing_keys"] if "num_batches_tracked" not in k]:
+            if missing := [k for k in report["missing_keys"] if not _DISPENSABLE.search(k)]:
                 raise InputError(f"hf:{name} has no weights for {min(missing)}.")
             weights = {f"net.{key}": value for key, value in net.float().state_dict().items()}
         processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=False).to_dict()
@@ -97,7 +119,7 @@ def _preprocessing(processor: dict[str, Any]) -> dict[str, Any]:
     if processor.get("crop_pct"):  # ConvNeXt's rule, which ResNets share
         squash = size >= 384
         fraction = 1.0 if squash else processor["crop_pct"]
-    elif processor.get("do_center_crop"):
+    elif processor.get("do_center_crop") and processor.get("crop_size"):
         size = dict(processor["crop_size"])["height"]
         fraction = min(1.0, size / side)
     return {

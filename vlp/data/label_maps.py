@@ -1,0 +1,121 @@
+"""A label for each pixel: from a folder of PNG masks, a shard's members, or COCO's outlines."""
+
+import io
+import os
+from collections import defaultdict
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from vlp.data.catalog import Entry
+from vlp.data.images import Picture
+from vlp.data.limits import Unusable
+from vlp.data.sources.records import FileSlice
+from vlp.errors import InputError, first_line
+
+CLASS_MEMBER, INSTANCE_MEMBER = "mask.png", "instances.png"
+CROWD = -1  # in a map that is drawn from COCO's outlines
+
+
+class MaskFolder:
+    """An image's mask has its path with `.png` for its extension, or is the one file with its stem."""
+
+    def __init__(self, folder: str, flag: str) -> None:
+        root = Path(folder).expanduser()
+        if not root.is_dir():
+            raise InputError(f"{flag} {folder} is not a folder. Check the path.")
+        self._by_path: dict[str, str] = {}
+        self._by_stem: dict[str, list[str]] = defaultdict(list)
+        for below, _, names in os.walk(root, followlinks=True):
+            for path in (Path(below, n) for n in names if n.lower().endswith(".png")):
+                self._by_path[path.relative_to(root).with_suffix("").as_posix()] = str(path)
+                self._by_stem[path.stem].append(str(path))
+        if not self._by_path:
+            raise InputError(f"{flag} {folder} holds no PNG files. Check the path.")
+
+    def find(self, image_name: str) -> FileSlice | None:
+        name = PurePosixPath(image_name)
+        exact = self._by_path.get(name.with_suffix("").as_posix())
+        paths = [exact] if exact else self._by_stem.get(name.stem, [])
+        if len(paths) != 1 or not os.path.isfile(paths[0]):
+            return None
+        return FileSlice(os.path.abspath(paths[0]), 0, os.path.getsize(paths[0]))
+
+
+def decode(data: bytes) -> np.ndarray:
+    """(height, width) values: a palette's indices, or grey levels."""
+    try:
+        image = Image.open(io.BytesIO(data), formats=["PNG"])
+        stored_as = image.tile[0].args
+        values = np.asarray(image)
+    except Exception as error:  # decoders raise nearly every kind on damaged bytes
+        raise Unusable("unreadable mask", first_line(error).partition(" <")[0]) from None
+    if stored_as in ("L;2", "L;4"):  # Pillow stretches these to 255
+        values = values // (255 // (2 ** int(str(stored_as)[-1]) - 1))
+    if values.ndim == 3:
+        if image.mode.startswith("RGB") and (values[..., 1:3] != values[..., :1]).any():
+            raise Unusable("coloured mask", "store class numbers, as a palette or a grey PNG")
+        values = values[..., 0]
+    return values.astype(np.int32)
+
+
+def read(entry: Entry, member: str = CLASS_MEMBER) -> np.ndarray:
+    if member not in entry.members:
+        raise Unusable("missing mask")
+    values, picture = decode(entry.members[member].read()), Picture(entry.image.read())
+    _check_shape(values.shape, picture)
+    return values
+
+
+def _check_shape(shape: tuple[int, ...], picture: Picture) -> None:
+    """The image may have been shrunk, but not cropped or turned."""
+    height, width = shape
+    if abs(width * picture.height - height * picture.width) > max(*shape, *picture.image.size):
+        sizes = f"{width}x{height} for an image of {picture.width}x{picture.height}"
+        raise Unusable("mask of another shape", sizes)
+
+
+def resized(values: np.ndarray, side: int) -> np.ndarray:
+    """To a square, by the nearest pixel."""
+    rows, columns = (((np.arange(side) + 0.5) * n / side).astype(int) for n in values.shape)
+    return values[rows[:, None], columns]
+
+
+def from_outlines(entry: Entry) -> tuple[np.ndarray, np.ndarray]:
+    """COCO's objects as a map of classes and one of instances, each counted from 1.
+
+    Where objects overlap, the smaller is on top.
+    """
+    picture = Picture(entry.image.read())
+    shape = entry.extras.get("height", picture.height), entry.extras.get("width", picture.width)
+    _check_shape(shape, picture)
+    classes, instances = np.zeros((2, *shape), np.int32)
+    drawn = [(outline(each, *shape), each) for each in entry.extras["instances"]]
+    for number, (inside, each) in enumerate(sorted(drawn, key=lambda pair: -pair[0].sum()), 1):
+        category = 1 + entry.extras["objects"].index(each["category"])
+        classes[inside], instances[inside] = (CROWD,) * 2 if each.get("iscrowd") else (category, number)
+    return classes, instances
+
+
+def outline(instance: dict[str, Any], height: int, width: int) -> np.ndarray:
+    """(height, width) booleans, from polygons or run lengths."""
+    try:
+        from pycocotools import mask as coco
+    except ImportError:
+        raise InputError("COCO's outlines need pycocotools. Run: pip install 'vlp[coco]'") from None
+    shape = instance.get("segmentation")
+    try:
+        if isinstance(shape, list):
+            polygons = [polygon for polygon in shape if len(polygon) >= 6]
+            if not polygons:
+                raise ValueError("it has no polygon")
+            shape = coco.merge(coco.frPyObjects(polygons, height, width))
+        elif not isinstance(shape, dict) or list(shape["size"]) != [height, width]:
+            raise ValueError("it has no outline of the image's size")
+        elif isinstance(shape["counts"], list):
+            shape = coco.frPyObjects(shape, height, width)
+        return coco.decode(shape).astype(bool)
+    except (ValueError, TypeError, KeyError) as error:
+        raise Unusable("bad outline", first_line(error)) from None

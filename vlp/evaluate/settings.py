@@ -1,0 +1,121 @@
+"""What can be asked of an evaluation, and which task each setting belongs to."""
+
+from dataclasses import fields
+from typing import Literal, NamedTuple, Self
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+
+from vlp.data.sources import SourceOptions
+from vlp.errors import InputError, nearest, some
+from vlp.settings import Settings
+
+_ACCURACIES = ("top1", "top5", "mean_per_class_recall")
+_RECALLS = tuple(f"{way}_r{k}" for way in ("text_to_image", "image_to_text") for k in (1, 5, 10))
+_PIXELS = ("miou", "pixel_accuracy")
+
+_TRAINS = ("train", "train_images", "train_split", "train_limit", "last_blocks")
+_PROBES = (*_TRAINS, "features", "classnames")
+_PROMPTS = ("classnames", "templates", "template_file")
+_MASKS = ("masks", "ignore")
+
+
+class TaskEntry(NamedTuple):
+    path: str  # module:Class, below vlp.evaluate
+    metrics: tuple[str, ...]  # the first is its headline
+    settings: tuple[str, ...]  # that it takes, beside those that all take
+
+
+TASKS = {
+    "zeroshot": TaskEntry("zeroshot:ZeroShot", _ACCURACIES, _PROMPTS),
+    "retrieval": TaskEntry("retrieval:Retrieval", (*_RECALLS, "mean_recall"), ("group_column",)),
+    "fewshot": TaskEntry("fewshot:FewShot", _ACCURACIES, (*_PROBES, "shots")),
+    "knn": TaskEntry("knn:Knn", _ACCURACIES, (*_PROBES, "k", "temperature")),
+    "linear": TaskEntry("linear:Linear", _ACCURACIES, (*_PROBES, "weight_decay")),
+    "attentive": TaskEntry("attentive:Attentive", _ACCURACIES, (*_TRAINS, "classnames")),
+    "classify": TaskEntry("classify:Classify", _ACCURACIES, ()),
+    "multilabel": TaskEntry(
+        "multilabel:MultiLabel", ("map", "map_all_classes"), (*_PROBES, *_PROMPTS, "weight_decay")
+    ),
+    "zeroshot-seg": TaskEntry(
+        "zeroshot_seg:ZeroShotSeg",
+        _PIXELS,
+        (*_PROMPTS, *_MASKS, "prompt_denoising", "key_smoothing"),
+    ),
+    "linear-seg": TaskEntry(
+        "linear_seg:LinearSeg",
+        (*_PIXELS, "knn_miou", "knn_pixel_accuracy"),
+        (*_TRAINS, *_MASKS, "train_masks", "classnames"),
+    ),
+    "discovery": TaskEntry(
+        "discovery:Discovery",
+        ("miou", "mbo", "mbo_class", "fg_ari", "jaccard"),
+        (*_MASKS, "instance_masks", "background", "clusters", "last_blocks"),
+    ),
+}
+METRICS = {name: task.metrics for name, task in TASKS.items()}
+Features = Literal["embedding", "pooled", "class", "mean", "class+mean", "projector"]
+
+
+class EvalSettings(Settings):
+    task: str = "retrieval"
+    """Any task of `vlp eval`. The keys below are its flags."""
+    data: str
+    """Shards, or anything that `vlp shards build` reads."""
+    train: str | None = None
+    train_images: str | None = None
+    train_split: str | None = None
+    limit: PositiveInt | None = None
+    train_limit: PositiveInt | None = None
+    image_size: int | None = Field(default=None, ge=8)
+    features: Features | None = None
+    last_blocks: PositiveInt | None = None
+    k: PositiveInt | None = None
+    temperature: PositiveFloat | None = None
+    shots: PositiveInt | list[PositiveInt] | None = None
+    weight_decay: NonNegativeFloat | Literal["search"] | None = None
+    classnames: str | None = None
+    templates: list[str] | None = None
+    template_file: str | None = None
+    masks: str | None = None
+    train_masks: str | None = None
+    instance_masks: str | None = None
+    ignore: int | list[int] | None = None
+    background: int | Literal["none"] | None = None
+    clusters: int | None = Field(default=None, ge=2)
+    prompt_denoising: bool = False
+    key_smoothing: bool = False
+    images: str | None = None
+    image_column: str | None = None
+    caption_column: str | None = None
+    caption_template: str | None = None
+    label_column: str | None = None
+    group_column: str | None = None
+    encoding: str | None = None
+    sheet: str | None = None
+    split: str | None = None
+
+    @model_validator(mode="after")
+    def _fit_the_task(self) -> Self:
+        if self.task not in TASKS:
+            raise InputError(f"There is no task '{self.task}'. {nearest(self.task, TASKS)}")
+        for name in self.given():
+            owners = [task for task, entry in TASKS.items() if name in entry.settings]
+            if owners and self.task not in owners:
+                raise InputError(
+                    f"'{name}' is a setting of {some(owners, 7)}, not of {self.task}. Leave it out."
+                )
+        if self.templates and self.template_file:
+            raise InputError("Give --template or --template-file, not both.")
+        pools = "features" in TASKS[self.task].settings
+        if self.last_blocks and pools and self.features not in ("class", "mean", "class+mean"):
+            raise InputError("--last-blocks needs --features class, mean or class+mean.")
+        return self
+
+    def given(self) -> dict[str, object]:
+        """All but the defaults: enough to repeat the evaluation."""
+        own = set(EvalSettings.model_fields)
+        return {"task": self.task} | self.model_dump(include=own, exclude_defaults=True)
+
+    def reading(self) -> SourceOptions:
+        names = {field.name for field in fields(SourceOptions)}
+        return SourceOptions(**self.model_dump(include=names))
