@@ -8,5 +8,7 @@ model:
     size: 32
     pooling: class
 objective: {name: dcl, projector: [64, 32]}
-optimizer: {lr: 1.0e-3, warmup: 0.1, weight_decay: 0.05}
+# The projector's BatchNorm cancels the tower's last bias. With a smaller eps, Adam would turn the
+# rounding in that gradient of 0 into whole steps, which differ between layouts.
+optimizer: {lr: 1.0e-3, warmup: 0.1, weight_decay: 0.05, eps: 1.0e-4}
 train: {steps: 30, batch_size: 32, log_every: 1}

@@ -11,7 +11,7 @@ def active(scores: Tensor) -> Tensor:
 
 
 def pooled(z: Tensor, scores: Tensor, temperature: float, chosen: Tensor) -> Tensor:
-    """(..., slots, width) means of z, each weighted by the cells' shares in a `chosen` prototype."""
+    """(..., slots, width) means of z, weighted by the cells' shares in a `chosen` prototype."""
     shares = (scores / temperature).softmax(-1).take_along_dim(chosen[..., None, :], -1) + 1e-12
     with torch.autocast(z.device.type, enabled=False):
         return (shares / shares.sum(-2, keepdim=True)).mT @ z
@@ -20,14 +20,12 @@ def pooled(z: Tensor, scores: Tensor, temperature: float, chosen: Tensor) -> Ten
 def paired_slots(
     student: tuple[Tensor, Tensor], teacher: tuple[Tensor, Tensor], temperature: float
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """From each one's z and scores: the student's slots, the teacher's, and which are active in each.
+    """From each one's z and scores: the student's slots, the teacher's, and which each has active.
 
-    A view has no more active slots than cells, so only that many are kept, the teacher's active first.
+    A view has no more active slots than cells, so that many are kept, the teacher's active first.
     """
-    in_teacher = active(teacher[1])
-    chosen = in_teacher.byte().argsort(dim=-1, descending=True, stable=True)[
-        ..., : teacher[1].shape[-2]
-    ]
+    in_teacher, cells = active(teacher[1]), teacher[1].shape[-2]
+    chosen = in_teacher.byte().argsort(dim=-1, descending=True, stable=True)[..., :cells]
     return (
         pooled(*student, temperature, chosen),
         pooled(*teacher, temperature, chosen),

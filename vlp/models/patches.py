@@ -15,7 +15,8 @@ def plain_vit(encoder: ImageEncoder, needed_by: str) -> Vit:
     if (vit := encoder.tower.vit()) is None:
         raise InputError(
             f"{needed_by} works on the patches of a plain ViT, and {encoder.spec.library}:"
-            f"{encoder.spec.name} is none. Set model.image to one, such as timm:vit_small_patch16_224."
+            f"{encoder.spec.name} is none. Set model.image to one, such as "
+            "timm:vit_small_patch16_224."
         )
     if any(type(m).__name__.startswith("PatchDropout") and m.prob for m in encoder.modules()):
         raise InputError(f"{needed_by} needs every patch. Turn off the tower's patch dropout.")
@@ -95,5 +96,8 @@ def start_like_mae(encoder: ImageEncoder, vit: Vit) -> None:
     for name, parameter in encoder.named_parameters():
         if name.endswith(("cls_token", "class_embedding")):
             parameter.normal_(std=0.02)
-    table = sin_cos(math.isqrt(encoder.cells), vit.positions.shape[-1])
+    rows, width = vit.positions.shape[-2:]
+    # transformers keeps the table of its config's size, and interpolates it to the input's.
+    fits = 0 <= rows - encoder.cells <= vit.prefix
+    table = sin_cos(math.isqrt(encoder.cells if fits else rows), width)
     vit.positions.zero_()[..., -len(table) :, :] = table

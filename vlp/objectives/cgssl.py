@@ -8,12 +8,7 @@ from typing import Self
 
 import torch
 import torch.nn.functional as F
-from pydantic import (
-    Field,
-    NonNegativeFloat,
-    PositiveInt,
-    model_validator,
-)
+from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 from torch import Tensor
 
 from vlp.data.overlap import Overlap
@@ -22,18 +17,12 @@ from vlp.errors import InputError
 from vlp.losses.distillation import distillation
 from vlp.models.concepts import Concepts, ConceptsSpec
 from vlp.models.projectors import DinoHead
-from vlp.objectives.base import (
-    Context,
-    Output,
-    Step,
-    Term,
-)
+from vlp.objectives.base import Context, Output, Step, Term
 from vlp.objectives.ibot import Ibot, IbotSettings
-from vlp.objectives.shared.image_only import (
-    Share,
-    asymmetric,
-)
+from vlp.objectives.shared.image_only import Share, asymmetric
 from vlp.objectives.shared.teacher import Centre, mean_row
+
+Weight = NonNegativeFloat
 
 _LEAST_REGION = 0.02
 _LARGE_REGION = 0.1
@@ -50,10 +39,9 @@ class CgSslSettings(IbotSettings):
     slot_attention: bool = False
     """The authors' ablation: concepts compete for patches."""
     phases: tuple[Share, Share] | None = None
-    """The shares of the run at which phases 2 and 3 begin: 0.3 and 0.6, or with `init_from` 0 and 3/7."""
-    weights: tuple[
-        NonNegativeFloat, NonNegativeFloat, NonNegativeFloat, NonNegativeFloat, NonNegativeFloat
-    ] = (1, 1, 1, 1, 1)
+    """The shares of the run at which phases 2 and 3 begin. By default 0.3 and 0.6, and with
+    `init_from` 0 and 3/7."""
+    weights: tuple[Weight, Weight, Weight, Weight, Weight] = (1.0, 1.0, 1.0, 1.0, 1.0)
     """Of the class, patch, concept, reconstruction and region terms."""
 
     @model_validator(mode="after")
@@ -106,9 +94,8 @@ class CgSsl(Ibot):
         if self.phase >= 2:
             masks = self._discover(output, student, teacher)
         if self.phase == 3:
-            self._align(
-                output, Overlap(batch.crops[:2], self.side, student.device), masks, student, teacher
-            )
+            overlap = Overlap(batch.crops[:2], self.side, student.device)
+            self._align(output, overlap, masks, student, teacher)
         weights = dict(zip(self.terms, self.settings.weights, strict=True))
         return output._replace(
             terms={n: Term(weights[n] * t.sum, t.over) for n, t in output.terms.items()}
@@ -133,7 +120,7 @@ class CgSsl(Ibot):
     def _align(
         self, output: Output, overlap: Overlap, masks: Tensor, student: Tensor, teacher: Tensor
     ) -> None:
-        """Adds phase 3's term: a teacher's region in one view, as the student sees it in the other."""
+        """Adds phase 3's term: a teacher's region of one view, seen by the student in the other."""
         regions, seen, shown = (
             overlap.align(each.unflatten(0, (2, -1))) for each in (masks, student, teacher)
         )

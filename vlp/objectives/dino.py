@@ -1,26 +1,14 @@
 """DINO: from any crop, predict the teacher's prototypes for the other, global crops."""
 
 import torch
-from pydantic import (
-    Field,
-    NonNegativeInt,
-    PositiveInt,
-)
+from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from vlp.data.stream import Batch, Inputs
 from vlp.losses.distillation import multi_crop_loss
 from vlp.models.projectors import DinoHead
-from vlp.objectives.base import (
-    Context,
-    Output,
-    Step,
-    Term,
-)
-from vlp.objectives.shared.image_only import (
-    asymmetric,
-    local_crop,
-)
+from vlp.objectives.base import Context, Output, Step, Term
+from vlp.objectives.shared.image_only import asymmetric, local_crop
 from vlp.objectives.shared.self_distillation import (
     DistillationSettings,
     SelfDistillation,

@@ -2,31 +2,17 @@
 
 import numpy as np
 import torch
-from pydantic import (
-    Field,
-    NonNegativeInt,
-    PositiveFloat,
-)
+from pydantic import Field, NonNegativeInt, PositiveFloat
 from torch import Tensor
 
 from vlp.data.stream import Batch
 from vlp.errors import InputError
 from vlp.losses.distillation import distillation
 from vlp.models import patches
-from vlp.objectives.base import (
-    Context,
-    Output,
-    Step,
-    Term,
-)
+from vlp.objectives.base import Context, Output, Step, Term
 from vlp.objectives.dino import Dino, DinoSettings
-from vlp.objectives.shared.image_only import (
-    Share,
-    asymmetric,
-)
-from vlp.objectives.shared.self_distillation import (
-    ShareRange,
-)
+from vlp.objectives.shared.image_only import Share, asymmetric
+from vlp.objectives.shared.self_distillation import ShareRange
 from vlp.objectives.shared.teacher import Centre, mean_row
 
 
@@ -53,8 +39,8 @@ class Ibot(Dino):
         self.side = patches.grid_side(self.student, settings.name)
         if self.student.width != self.student.patch_width:
             raise InputError(
-                f"{settings.name} has one head for pooled and patch tokens, so they must be equally "
-                "wide. Set model.image.pooling=class."
+                f"{settings.name} has one head for pooled and patch tokens, so they must be "
+                "equally wide. Set model.image.pooling=class."
             )
         self.patch_centre = Centre(settings.prototypes)
 
@@ -76,8 +62,7 @@ class Ibot(Dino):
         targets = self.patch_centre(taught.flatten(0, 1)[rows], self.teacher_temperature)
         losses = distillation(self.head(student.patches.flatten(0, 1)[rows]), targets)
         hidden_in_view = hidden.sum(1).repeat(hidden.sum(1))
-        output.terms["patch"] = Term(
-            (losses / self.on_device(hidden_in_view)).sum() / 2, len(batch)
-        )
+        loss = (losses / self.on_device(hidden_in_view)).sum() / 2
+        output.terms["patch"] = Term(loss, len(batch))
         output.statistics["centre/patch"] = mean_row(taught)
         return output, student.patches, teacher.patches

@@ -4,11 +4,7 @@ from typing import Self
 
 import torch
 import torch.nn.functional as F
-from pydantic import (
-    Field,
-    PositiveInt,
-    model_validator,
-)
+from pydantic import Field, PositiveInt, model_validator
 from torch import Tensor, nn
 
 from vlp.data import masks
@@ -16,17 +12,8 @@ from vlp.data.stream import Batch
 from vlp.errors import InputError
 from vlp.losses.distillation import patch_errors
 from vlp.models import patches
-from vlp.objectives.base import (
-    Context,
-    ObjectiveSettings,
-    Output,
-    Step,
-    Term,
-)
-from vlp.objectives.shared.image_only import (
-    ImageOnly,
-    crop,
-)
+from vlp.objectives.base import Context, ObjectiveSettings, Output, Step, Term
+from vlp.objectives.shared.image_only import ImageOnly, crop
 
 
 class MaeSettings(ObjectiveSettings):

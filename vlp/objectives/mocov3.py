@@ -1,25 +1,14 @@
 """MoCo v3: a predictor picks the teacher's key of the other view out of the batch."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
-from pydantic import (
-    PositiveFloat,
-    PositiveInt,
-)
+from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
 from vlp.losses.contrastive import matching_loss
-from vlp.models.projectors import mlp
-from vlp.objectives.base import (
-    Context,
-    Term,
-)
-from vlp.objectives.shared.image_only import (
-    Share,
-    asymmetric,
-)
+from vlp.models.projectors import LastNorm, mlp
+from vlp.objectives.base import Context, Term
+from vlp.objectives.shared.image_only import Share, asymmetric
 from vlp.objectives.shared.two_views import ProjectorSettings, TwoViews, count, widths
 
 
@@ -32,7 +21,7 @@ class MocoV3Settings(ProjectorSettings):
     momentum: Share = 0.99
     """Of the teacher at the start; it rises to 1."""
     freeze_patch_embedding: bool | None = None
-    """By default, where the tower is a plain ViT."""
+    """By default, where the tower is a plain ViT that no other objective trains."""
 
 
 class MocoV3(TwoViews):
@@ -42,17 +31,15 @@ class MocoV3(TwoViews):
     def __init__(self, settings: MocoV3Settings, context: Context) -> None:
         super().__init__(settings, context, last_norm="plain")
         width, freezes = settings.projector[-1], settings.freeze_patch_embedding
-        last_norm: Any = "plain" if settings.predictor_norm else "none"
+        last_norm: LastNorm = "plain" if settings.predictor_norm else "none"
         self.predictor = mlp([width, settings.predictor_width, width], last_norm=last_norm)
-        if freezes or (freezes is None and self.network.image.tower.vit()):
+        if freezes or (freezes is None and not context.shared and self.network.image.tower.vit()):
             self.freeze_patch_embedding()
         self.add_teacher()
 
     def batch_loss(self, features: dict[str, Tensor], own: slice) -> dict[str, Term]:
-        z, temperature = (
-            self.each_view(self.projector, features["student"]),
-            self.settings.temperature,
-        )
+        temperature = self.settings.temperature
+        z = self.each_view(self.projector, features["student"])
         queries = F.normalize(self.each_view(self.predictor, z)[own], dim=2) / temperature
         keys = F.normalize(self.targets(features), dim=2)
         right = torch.arange(own.start, own.stop, device=z.device)

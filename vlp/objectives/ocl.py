@@ -4,12 +4,7 @@ import math
 from typing import Literal, Self
 
 import torch
-from pydantic import (
-    Field,
-    NonNegativeFloat,
-    PositiveFloat,
-    model_validator,
-)
+from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 from torch import Tensor, nn
 
 from vlp.data import masks
@@ -19,17 +14,8 @@ from vlp.losses import two_views
 from vlp.models import patches
 from vlp.models.joint import Temperature
 from vlp.models.projectors import mlp
-from vlp.objectives.base import (
-    Context,
-    ObjectiveSettings,
-    Output,
-    Term,
-)
-from vlp.objectives.shared.image_only import (
-    ImageOnly,
-    by_sample,
-    crop,
-)
+from vlp.objectives.base import Context, ObjectiveSettings, Output, Term
+from vlp.objectives.shared.image_only import ImageOnly, by_sample, crop
 from vlp.objectives.shared.two_views import count
 
 

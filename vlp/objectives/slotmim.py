@@ -5,12 +5,7 @@ from typing import Literal
 
 import torch
 import torch.nn.functional as F
-from pydantic import (
-    Field,
-    NonNegativeFloat,
-    PositiveFloat,
-    PositiveInt,
-)
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from vlp.data.overlap import Overlap
@@ -21,16 +16,8 @@ from vlp.losses.slots import paired_slots
 from vlp.models import patches
 from vlp.models.projectors import gelu_mlp, mlp
 from vlp.models.slots import Slots, SlotsSpec
-from vlp.objectives.base import (
-    Context,
-    Output,
-    Preview,
-    Term,
-)
-from vlp.objectives.shared.image_only import (
-    Share,
-    asymmetric,
-)
+from vlp.objectives.base import Context, Output, Preview, Term
+from vlp.objectives.shared.image_only import Share, asymmetric
 from vlp.objectives.shared.self_distillation import (
     DistillationSettings,
     SelfDistillation,
@@ -67,10 +54,10 @@ class SlotMim(SelfDistillation):
 
     def __init__(self, settings: SlotMimSettings, context: Context) -> None:
         super().__init__(settings, context)
+        self.mask_token = None
+        if settings.mask_ratio:
+            self.mask_token = patches.MaskToken(self.student, f"{settings.name}'s masking")
         self.side = patches.grid_side(self.student, settings.name)
-        self.mask_token = (
-            patches.MaskToken(self.student, "Masking") if settings.mask_ratio else None
-        )
         spec = SlotsSpec(
             widths=settings.projector,
             prototypes=settings.prototypes,
@@ -80,13 +67,12 @@ class SlotMim(SelfDistillation):
         self.teacher.copy(slots=self.slots)
         self.network.slots = self.teacher.slots
         width = settings.projector[-1]
-        self.predictor = (mlp if settings.batch_norm else gelu_mlp)(
-            [width, *settings.predictor, width]
-        )
+        layers = mlp if settings.batch_norm else gelu_mlp
+        self.predictor = layers([width, *settings.predictor, width])
         self.patch_centre = Centre(settings.prototypes)
 
     def start_tower(self) -> None:
-        if self.settings.mask_ratio:
+        if self.network.image.tower.vit():
             self.start_like_mae(train_positions=True)
 
     def _taught(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
@@ -100,11 +86,8 @@ class SlotMim(SelfDistillation):
             self.patch_centre.balance(scores, self.teacher_temperature)
 
     def forward(self, batch: Batch) -> Output:
-        settings, both, temperature = (
-            self.settings,
-            torch.cat(batch.views),
-            self.teacher_temperature,
-        )
+        settings, temperature = self.settings, self.teacher_temperature
+        both = torch.cat(batch.views)
         if self.mask_token:
             hidden = self.on_device(self.block_masks(batch, self.side, settings.mask_ratio))
             student = self.mask_token(self.student, both, hidden)
@@ -139,6 +122,8 @@ class SlotMim(SelfDistillation):
         for view in (0, 1):
             candidates = features["in_teacher"][:, view] > 0
             anchors = candidates & (features["in_student"][:, view] > 0)
+            if self.settings.batch_norm and anchors.sum() == 1:  # which has no variance
+                anchors = torch.zeros_like(anchors)
             right = (candidates.flatten().cumsum(0) - 1).view_as(anchors)[own][anchors[own]]
             predicted = self._predicted(features["student"][:, view], anchors, own)
             keys = F.normalize(features["teacher"][:, view][candidates], dim=1)
@@ -148,8 +133,9 @@ class SlotMim(SelfDistillation):
 
     def _predicted(self, slots: Tensor, anchors: Tensor, own: slice) -> Tensor:
         with self.context.autocast():
-            if self.settings.batch_norm:  # its statistics are those of all ranks' slots
-                predicted = self.predictor(slots.flatten(0, 1)).view_as(slots)[own][anchors[own]]
+            if self.settings.batch_norm:  # its statistics are those of all ranks' anchors
+                first, last = anchors[: own.start].sum(), anchors[: own.stop].sum()
+                predicted = self.predictor(slots[anchors])[first:last]
             else:
                 predicted = self.predictor(slots[own][anchors[own]])
         return F.normalize(predicted.float(), dim=1)

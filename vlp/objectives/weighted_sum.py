@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 class SumSettings(ObjectiveSettings):
     parts: dict[str, SerializeAsAny[ObjectiveSettings]] = Field(min_length=1)
-    """Each objective's own keys under its name, as in `{superclass: {}, dcl: {temperature: 0.2}}`."""
+    """Each objective's own keys under its name: `{superclass: {}, dcl: {temperature: 0.2}}`."""
     weights: dict[str, PositiveFloat] = Field(default_factory=dict)
     """By the same names; 1 by default."""
 
@@ -57,8 +57,10 @@ class SumSettings(ObjectiveSettings):
                 raise ValueError(
                     f"{part.name} cannot be a part, as it does not train the tower itself"
                 )
-            if not name.isidentifier():
-                raise ValueError(f"give the part '{name}' a plain word, and that as its name key")
+            if not name.isidentifier() or hasattr(nn.ModuleDict(), name):
+                raise ValueError(
+                    f"'{name}' cannot label a part; write, say, mine: {{name: '{part.name}'}}"
+                )
         return self
 
 

@@ -36,9 +36,9 @@ def figures(statistics: dict[str, Tensor]) -> dict[str, float]:
     """What the log gets of a step's statistics."""
     found = {name: value.item() for name, value in statistics.items() if value.ndim == 0}
     for name, value in statistics.items():
-        before, marked, what = name.partition(USE)
+        before, marked, what = f"/{name}".partition(f"/{USE}")
         if marked:
-            found[f"{before}{what}_in_use"] = _perplexity(value)
+            found[f"{before}/{what}_in_use".removeprefix("/")] = _perplexity(value)
     if _FIRST in statistics and statistics[_SECOND].isfinite().all():
         mean, products = (statistics[name].cpu().double() for name in (_FIRST, _SECOND))
         variances = torch.linalg.eigvalsh(products - mean.outer(mean))

@@ -62,6 +62,8 @@ class ImageOnly(Objective):
     def start_like_mae(self, train_positions: bool) -> None:
         """Xavier weights and sin-cos positions, unless the tower is trained already."""
         vit = patches.plain_vit(self.network.image, self.settings.name)
+        if self.context.shared:  # another part of the sum may have copied it for a teacher
+            return
         if not self.context.init_from:
             patches.start_like_mae(self.network.image, vit)
         vit.positions.requires_grad_(train_positions)

@@ -16,7 +16,7 @@ _SINKHORN_ROUNDS = 3
 
 
 class Teacher(nn.Module):
-    """Moving averages of the student's modules, as attributes with the names that they are given."""
+    """Moving averages of the student's modules, as attributes under the names given."""
 
     def __init__(self, **students: nn.Module) -> None:
         super().__init__()
