@@ -41,6 +41,19 @@ class _StrictLoader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+def read_yaml(path: Path, expected: str = "keys") -> dict[str, Any]:
+    try:
+        tree = yaml.load(path.read_bytes(), _StrictLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
+        where = f" at line {mark.line + 1}" if mark else ""
+        reason = problem or "save it as UTF-8 text"
+        raise InputError(f"{path} is not valid YAML{where}: {reason}.") from None
+    if not isinstance(tree, dict):
+        raise InputError(f"{path} holds no {expected}.")
+    return tree
+
+
 def read(name: str, beside: Path = Path(), above: tuple[Path, ...] = ()) -> dict[str, Any]:
     """A built-in recipe or a YAML file, laid over the recipe that its `base` key names."""
     known = built_in()
@@ -51,15 +64,7 @@ def read(name: str, beside: Path = Path(), above: tuple[Path, ...] = ()) -> dict
         path = known[name.removesuffix(".yaml")]
     if path.resolve() in above:
         raise InputError(f"{path} is its own base. Remove the loop of `base` keys.")
-    try:
-        tree = yaml.load(path.read_bytes(), _StrictLoader)
-    except (yaml.YAMLError, RecursionError) as error:
-        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
-        where = f" at line {mark.line + 1}" if mark else ""
-        reason = problem or "save it as UTF-8 text"
-        raise InputError(f"{path} is not valid YAML{where}: {reason}.") from None
-    if not isinstance(tree, dict):
-        raise InputError(f"{path} holds no recipe keys. `vlp recipes tiny/superclass` shows some.")
+    tree = read_yaml(path, "recipe keys. `vlp recipes tiny/superclass` shows some")
     base = tree.pop("base", None)
     result = read(str(base), path.parent, (*above, path.resolve())) if base else {}
     _lay_over(result, tree)

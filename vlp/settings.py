@@ -43,6 +43,7 @@ def validated(model: type[Model], tree: dict[str, Any], prefix: str) -> Model:
     # pydantic adds the branch of a union, or a list's index, to the key.
     key = max((k for k in known if f"{key}.".startswith(f"{k}.")), key=len, default=key)
     key = key.rstrip(".")
+    key = key.replace("_", "-") if prefix == "--" else key
     if error["type"] == "missing":
         raise InputError(f"The recipe needs a whole value for '{key}'. Add {key}=VALUE.")
     message = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")

@@ -42,12 +42,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with _stdout_to_stderr():
             result = options.run(options)
     except KeyboardInterrupt:
-        return _fail("Interrupted.", 130)
+        return fail("Interrupted.", 130)
     except (VlpError, OSError) as error:
         if os.environ.get("VLP_DEBUG"):
             raise
-        error = error if isinstance(error, VlpError) else _explain(error)
-        return _fail(str(error), error.exit_code, as_json="--json" in arguments)
+        error = error if isinstance(error, VlpError) else explain(error)
+        return fail(str(error), error.exit_code, as_json="--json" in arguments)
     if "vlp.ranks" in sys.modules:
         sys.modules["vlp.ranks"].leave()
     if os.environ.get("RANK", "0") == "0":
@@ -65,7 +65,7 @@ def _print(text: str) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def _explain(error: OSError) -> VlpError:
+def explain(error: OSError) -> VlpError:
     where = error.filename or "a file"
     if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return VlpError(
@@ -76,7 +76,7 @@ def _explain(error: OSError) -> VlpError:
     return kind(f"Cannot use {where}: {error.strerror or error}.")
 
 
-def _fail(message: str, code: int, as_json: bool = False) -> int:
+def fail(message: str, code: int, as_json: bool = False) -> int:
     from vlp.console import printable
 
     rank = os.environ.get("RANK", "0")

@@ -3,7 +3,16 @@
 from pathlib import Path
 from typing import Any
 
-from vlp.cli.parsing import Options, Result, add_model, add_source_flags, command, load_model, positive, table
+from vlp.cli.parsing import (
+    Options,
+    Result,
+    add_model,
+    add_source_flags,
+    command,
+    load_model,
+    positive,
+    table,
+)
 
 TASKS = (
     "zeroshot",
@@ -38,25 +47,49 @@ def add_command(commands: Any) -> None:
     add("--train-limit", type=positive, metavar="N", help="learn from a seeded subset")
     add("--features", choices=_FEATURES, metavar="KIND", help="%(choices)s")
     add("--last-blocks", type=positive, metavar="N", help="join the features of N blocks")
-    add("--shots", type=positive, nargs="+", metavar="N", help="fewshot: for each class (default: 10)")
+    add(
+        "--shots",
+        type=positive,
+        nargs="+",
+        metavar="N",
+        help="fewshot: for each class (default: 10)",
+    )
     add("--k", type=positive, metavar="N", help="knn: neighbours (default: 20)")
     add("--temperature", type=float, metavar="T", help="knn: of their votes (default: 0.07)")
-    add("--weight-decay", metavar="X", help="linear, multilabel: a number (default: 0), or `search`")
+    add(
+        "--weight-decay", metavar="X", help="linear, multilabel: a number (default: 0), or `search`"
+    )
 
     add = parser.add_argument_group("prompts").add_argument
     add("--classnames", metavar="FILE", help="a name on each line, JSON, or the word `imagenet`")
-    add("--template", dest="templates", nargs="+", action="extend", metavar="TEXT", help="with {} for the name")
+    add(
+        "--template",
+        dest="templates",
+        nargs="+",
+        action="extend",
+        metavar="TEXT",
+        help="with {} for the name",
+    )
     add("--template-file", metavar="FILE", help="a template on each line")
 
     add = parser.add_argument_group("masks").add_argument
     add("--masks", metavar="DIR", help="a PNG of class numbers for each image, with its name")
     add("--train-masks", metavar="DIR", help="the same for --train")
     add("--ignore", type=int, nargs="+", metavar="N", help="void values, beside 255")
-    add("--prompt-denoising", action="store_true", help="zeroshot-seg: drop classes that are never sure")
+    add(
+        "--prompt-denoising",
+        action="store_true",
+        help="zeroshot-seg: drop classes that are never sure",
+    )
     add("--key-smoothing", action="store_true", help="zeroshot-seg: smooth by the attention keys")
     add("--instance-masks", metavar="DIR", help="discovery: a PNG of object numbers for each image")
     add("--background", metavar="N", help="discovery: its value (default: 0), or `none`")
-    add("--clusters", type=positive, metavar="N", help="discovery: use k-means (default: 6 clusters)")
+    add(
+        "--clusters",
+        type=positive,
+        metavar="N",
+        help="discovery: use k-means (default: 6 clusters)",
+    )
 
     reading = add_source_flags(parser)
     reading.add_argument("--group-column", metavar="C", help="retrieval: its images are all right")

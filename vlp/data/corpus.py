@@ -16,12 +16,14 @@ from vlp.data.captions import ORIGINAL, REWRITES, CaptionChoice
 from vlp.data.colour import Colour
 from vlp.data.limits import Unusable
 from vlp.data.order import Mixture
+from vlp.data.shards import storage
 from vlp.data.shards.index import Shard, open_shards, require_captions
 from vlp.data.shards.label_tables import write_words
 from vlp.data.shards.reader import ShardReader
 from vlp.data.shards.statistics import count_tokens, representatives
+from vlp.data.sources.from_shards import class_names
 from vlp.data.views import RandomView
-from vlp.errors import InputError
+from vlp.errors import InputError, some
 from vlp.settings import Settings
 from vlp.text.tokenizers.wordnet import CATLIP_SIZE
 from vlp.text.tokens import TextForm
@@ -153,6 +155,26 @@ class Corpus:
     @property
     def samples(self) -> int:
         return sum(shard.contents.samples for shard in self.shards)
+
+    def classes(self, count: int | None) -> list[str]:
+        """The names beside the shards, or else `count` numbers."""
+        for shard in self.shards:
+            if shard.contents.samples and not shard.contents.labelled:
+                raise InputError(
+                    f"{shard} has no labels, and this job needs them. Build shards from class "
+                    "folders, or with --label-column."
+                )
+        folders = {storage.split(shard.file.url)[0]: shard.file for shard in self.shards}
+        names, *others = map(class_names, folders.values())
+        if any(each != names for each in others):
+            raise InputError(f"{some(folders)} name different classes. Build them as one.")
+        if not (names or count):
+            raise InputError(f"{some(folders)} has no classnames.txt. Add objective.classes=N.")
+        if names and count and count != len(names):
+            raise InputError(
+                f"The shards name {len(names):,} classes. Leave out objective.classes."
+            )
+        return names or [str(number) for number in range(count or 0)]
 
     def order(self, seed: int) -> Mixture:
         settings = self.settings

@@ -50,7 +50,9 @@ class Examples:
 
     def beside(self, name: str) -> Path | None:
         """A file in that folder, or one up as CLIP_benchmark has it."""
-        return next((p for f in (self.folder, self.folder.parent) if (p := f / name).is_file()), None)
+        return next(
+            (p for f in (self.folder, self.folder.parent) if (p := f / name).is_file()), None
+        )
 
     def check(self, rejections: list[Rejected], total: int) -> None:
         """A score on a minority of the data would mislead, however well it is annotated."""

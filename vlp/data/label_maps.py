@@ -95,7 +95,9 @@ def from_outlines(entry: Entry) -> tuple[np.ndarray, np.ndarray]:
     drawn = [(outline(each, *shape), each) for each in entry.extras["instances"]]
     for number, (inside, each) in enumerate(sorted(drawn, key=lambda pair: -pair[0].sum()), 1):
         category = 1 + entry.extras["objects"].index(each["category"])
-        classes[inside], instances[inside] = (CROWD,) * 2 if each.get("iscrowd") else (category, number)
+        classes[inside], instances[inside] = (
+            (CROWD,) * 2 if each.get("iscrowd") else (category, number)
+        )
     return classes, instances
 
 

@@ -29,6 +29,7 @@ class Inputs:
     views: tuple[View, ...] = ()
     texts: tuple[TextForm, ...] = ()  # forms of one caption
     features: FeatureCache | None = None  # stands in for the image
+    classes: int = 0  # where it wants labels: how many there are
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class Batch:
     crops: list[np.ndarray] = field(default_factory=list)  # each (batch, 5): a `Crop` in a row
     texts: list[Tokens] = field(default_factory=list)
     features: Tensor | None = None  # (batch, width)
+    labels: Tensor | None = None  # (batch,)
     damage: list[Damage] = field(default_factory=list)  # one for each replaced sample
     colours: dict[int, tuple[Colour, np.ndarray]] = field(default_factory=dict)  # to do, by view
 
@@ -66,6 +68,7 @@ class Batch:
             views=views,
             colours={},
             texts=[tokens.to(device) for tokens in self.texts],
+            labels=None if self.labels is None else self.labels.to(device, non_blocking=True),
             features=None if self.features is None else self.features.to(device, non_blocking=True),
         )
 
@@ -80,6 +83,7 @@ class _Sample:
     crops: list[Crop]
     caption: str
     features: np.ndarray | None
+    label: int | None
 
 
 class Stream:
@@ -117,6 +121,7 @@ class Stream:
             crops=[np.array([s.crops[i] for s in samples]) for i in range(len(inputs.views))],
             texts=[form([sample.caption for sample in samples]) for form in inputs.texts],
             features=torch.from_numpy(np.stack(stored)) if stored else None,
+            labels=torch.tensor([s.label for s in samples]) if inputs.classes else None,
             damage=damage,
             colours={
                 index: (view.colour, self._colour_draws(index, positions))
@@ -131,13 +136,16 @@ class Stream:
     def _sample(self, shard: int, row: int, choice: float, numbers: list[np.ndarray]) -> _Sample:
         inputs, stored = self.inputs, self._reader.read(shard, row)
         caption = self._captions.pick(stored, choice) if inputs.texts else ""
+        label = stored.label() if inputs.classes else None
+        if inputs.classes and label not in range(inputs.classes):
+            raise Unusable("no label" if label is None else "bad label")
         if cache := inputs.features:
             view = cache.views.index(numbers[0])
-            return _Sample([], [], caption, cache.read(self.shards[shard], row, view))
+            return _Sample([], [], caption, cache.read(self.shards[shard], row, view), label)
         views, crops = (
             render(Picture(stored.image), inputs.views, numbers) if inputs.views else ([], [])
         )
-        return _Sample(views, crops, caption, None)
+        return _Sample(views, crops, caption, None, label)
 
     def _replacement(
         self, damage: Damage, position: int, choice: float, numbers: list[np.ndarray]

@@ -38,7 +38,9 @@ def report(runs: Sequence[Scores], labels: Tensor, names: Sequence[str]) -> dict
 
     metrics["mean_per_class_recall"] = recall = float((right / counts).mean())
     # Unequal classes make this mean as uncertain as a plain share of fewer samples.
-    bounds["mean_per_class_recall"] = intervals.wilson(recall, len(counts) ** 2 / (1 / counts).sum())
+    bounds["mean_per_class_recall"] = intervals.wilson(
+        recall, len(counts) ** 2 / (1 / counts).sum()
+    )
     if len(runs) > 1:
         metrics["top1_std"] = float((ranks == 0).mean(1).std())
 

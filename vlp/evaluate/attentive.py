@@ -91,7 +91,9 @@ def fit(
         for step in range(plan.steps):
             after = (step - warmup) / (plan.steps - warmup)
             for group in optimizer.param_groups:
-                group["lr"] = group["peak"] * (cosine(1, 0, after) if after >= 0 else (step + 1) / warmup)
+                group["lr"] = group["peak"] * (
+                    cosine(1, 0, after) if after >= 0 else (step + 1) / warmup
+                )
             chosen = np.fromiter(islice(order, plan.batch_size), int)
             found = logits(probes, rows[chosen].to(device))
             wanted = labels[chosen].to(device).repeat(len(probes))
@@ -125,7 +127,11 @@ class Attentive(Probe, PatchTask):
             {"lr": rate, "weight_decay": decay, "validation_top1": top1}
             for (rate, decay), top1 in zip(plan.grid, right, strict=True)
         ]
-        sizes = {"steps": plan.steps, "batch_size": plan.batch_size, "validation_samples": len(held)}
+        sizes = {
+            "steps": plan.steps,
+            "batch_size": plan.batch_size,
+            "validation_samples": len(held),
+        }
         return {
             "protocol": "capi-cached",
             **self.report([scores], test.selection, train.selection),

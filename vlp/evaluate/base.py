@@ -149,7 +149,10 @@ def validation_split(count: int, source: str) -> tuple[np.ndarray, np.ndarray]:
     """The places of the training images to fit on, and of the seeded tenth to choose by."""
     if count < 2:
         raise InputError(f"{source} has one image, too few to choose a probe's settings by.")
-    order, held = np.random.default_rng(0).permutation(count), max(1, round(count * _VALIDATION_SHARE))
+    order, held = (
+        np.random.default_rng(0).permutation(count),
+        max(1, round(count * _VALIDATION_SHARE)),
+    )
     return np.sort(order[held:]), np.sort(order[:held])
 
 

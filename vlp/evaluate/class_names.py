@@ -102,7 +102,9 @@ def names_of(
     names = read_names(file)
     used = [label for label in labels if label in present] if numbered else labels
     if isinstance(names, dict):
-        keys = {label: label if label in names or not numbered else str(int(label)) for label in labels}
+        keys = {
+            label: label if label in names or not numbered else str(int(label)) for label in labels
+        }
         if unnamed := [label for label in used if keys[label] not in names]:
             raise InputError(f"{file} has no name for the classes {some(unnamed)}. Add them.")
         return {label: _spoken(names[key]) for label, key in keys.items() if key in names}

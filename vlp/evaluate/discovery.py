@@ -44,7 +44,9 @@ def k_means(patches: Tensor, clusters: int) -> Tensor:
 
 def _table(truth: np.ndarray, predicted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The true values, and how many pixels each shares with each predicted one."""
-    (values, rows), (others, columns) = (np.unique(e, return_inverse=True) for e in (truth, predicted))
+    (values, rows), (others, columns) = (
+        np.unique(e, return_inverse=True) for e in (truth, predicted)
+    )
     shared = np.bincount(rows * len(others) + columns, minlength=len(values) * len(others))
     return values, shared.reshape(len(values), -1).astype(float)
 
@@ -64,7 +66,8 @@ def matched_iou(ious: np.ndarray) -> float:
 def adjusted_rand_index(truth: np.ndarray, predicted: np.ndarray) -> float:
     shared = _table(truth, predicted)[1]
     both, rows, columns, every = (
-        (each * (each - 1) / 2).sum() for each in (shared, shared.sum(1), shared.sum(0), shared.sum())
+        (each * (each - 1) / 2).sum()
+        for each in (shared, shared.sum(1), shared.sum(0), shared.sum())
     )
     expected = rows * columns / max(1.0, every)
     room = (rows + columns) / 2 - expected
@@ -86,7 +89,11 @@ def jaccard(shares: Tensor, objects: np.ndarray) -> float:
 
 
 def score_image(
-    shares: Tensor, classes: np.ndarray, instances: np.ndarray, void: set[int], background: int | None
+    shares: Tensor,
+    classes: np.ndarray,
+    instances: np.ndarray,
+    void: set[int],
+    background: int | None,
 ) -> list[float]:
     """In the order of the task's metrics."""
     valid = ~np.isin(classes, list(void)) & ~np.isin(instances, [masks.VOID, CROWD])
@@ -95,7 +102,9 @@ def score_image(
         raise _NO_OBJECT
     side = round(len(shares) ** 0.5)
     predicted = upsampled_best(shares.T.unflatten(1, (side, side)), classes.shape)
-    ious, class_ious = (object_ious(e[valid], predicted[valid], background) for e in (instances, classes))
+    ious, class_ious = (
+        object_ious(e[valid], predicted[valid], background) for e in (instances, classes)
+    )
     return [
         matched_iou(ious),
         float(ious.max(1).mean()),
@@ -109,11 +118,15 @@ class Discovery(PatchTask):
     def __init__(self, settings: EvalSettings, opener: Opener) -> None:
         super().__init__(settings, opener)
         entries = masks.with_masks(self.test.entries, settings.masks, "--masks", CLASS_MEMBER)
-        self.entries = masks.with_masks(entries, settings.instance_masks, "--instance-masks", INSTANCE_MEMBER)
+        self.entries = masks.with_masks(
+            entries, settings.instance_masks, "--instance-masks", INSTANCE_MEMBER
+        )
         self.outlined = not settings.masks and all("instances" in e.extras for e in self.entries)
         if not self.outlined:
             masks.need_masks(self.entries, self.test.source, settings.masks, "--masks")
-        self.has_instances = self.outlined or any(INSTANCE_MEMBER in e.members for e in self.entries)
+        self.has_instances = self.outlined or any(
+            INSTANCE_MEMBER in e.members for e in self.entries
+        )
         if settings.instance_masks and not self.has_instances:
             raise InputError(f"No file in {settings.instance_masks} has the name of an image.")
         self.background = None if settings.background == "none" else settings.background or 0
@@ -129,7 +142,10 @@ class Discovery(PatchTask):
             maps = label_maps.from_outlines(entry)
         else:
             classes = label_maps.read(entry)
-            maps = classes, label_maps.read(entry, INSTANCE_MEMBER) if self.has_instances else classes
+            maps = (
+                classes,
+                label_maps.read(entry, INSTANCE_MEMBER) if self.has_instances else classes,
+            )
         return [label_maps.resized(each, size) for each in maps]
 
     def run(self, extractor: Extractor) -> dict[str, Any]:
@@ -142,7 +158,11 @@ class Discovery(PatchTask):
         with console.progress("scoring images", len(test.rows)) as bar:
             for place, index in enumerate(test.selection.indices):
                 patches = test.rows[place : place + 1]
-                shares = own.assignments(patches.to(model.device))[0].cpu() if own else k_means(patches[0], clusters)
+                shares = (
+                    own.assignments(patches.to(model.device))[0].cpu()
+                    if own
+                    else k_means(patches[0], clusters)
+                )
                 try:
                     truth = self._truth(self.entries[index], view.size)
                     found.append(score_image(shares, *truth, void, self.background))
@@ -152,7 +172,11 @@ class Discovery(PatchTask):
         by_metric = dict(zip(METRICS["discovery"], np.transpose(found), strict=False))
         selection = test.selection.without(problems)
         return {
-            "protocol": "k-means" if own is None else "slots" if model.network.slots else "concepts",
+            "protocol": "k-means"
+            if own is None
+            else "slots"
+            if model.network.slots
+            else "concepts",
             "metrics": {name: float(values.mean()) for name, values in by_metric.items()},
             "intervals": {name: intervals.of_mean(values) for name, values in by_metric.items()},
             **selection.counts(),

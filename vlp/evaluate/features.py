@@ -64,7 +64,9 @@ class Selection:
     def having(self, field: str) -> "Selection":
         """Those with a `label`, or with `captions`."""
         lacking = Unusable(f"no {field.removesuffix('s')}")
-        return self.without({i: lacking for i, e in enumerate(self.entries) if not getattr(e, field)})
+        return self.without(
+            {i: lacking for i, e in enumerate(self.entries) if not getattr(e, field)}
+        )
 
     def counts(self, prefix: str = "") -> dict[str, Any]:
         """For a result. What was left out is also said."""
@@ -72,7 +74,11 @@ class Selection:
             listed = some(f"{row.source} ({row.reason})" for row in self.rejections)
             console.warn(f"Left out of {self.examples.source}, and counted as rejected: {listed}.")
         reasons = Counter(row.reason for row in self.rejections)
-        found = {"samples": len(self), "rejected": reasons.total(), "rejected_by_reason": {**reasons}}
+        found = {
+            "samples": len(self),
+            "rejected": reasons.total(),
+            "rejected_by_reason": {**reasons},
+        }
         return {prefix + name: value for name, value in found.items()}
 
 
@@ -132,7 +138,9 @@ class Extractor:
             with console.progress("encoding images", len(images)) as bar:
                 for start, results in self.team.map(partial(_encode, readout, view), images):
                     numbered = dict(enumerate(results, start))
-                    failed |= {int(keys[i]): r for i, r in numbered.items() if isinstance(r, Unusable)}
+                    failed |= {
+                        int(keys[i]): r for i, r in numbered.items() if isinstance(r, Unusable)
+                    }
                     for each, kept in stores.items():
                         new = [i for i in numbered if is_new[each][i] and keys[i] not in failed]
                         if new:

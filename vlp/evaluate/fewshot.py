@@ -62,19 +62,28 @@ class FewShot(Probe):
         train, known = self.vectors(extractor, self.taught.only(needed))
         if len(known) < len(needed):
             broken = train.selection.rejections[-1]
-            raise InputError(f"The shot {broken.source} cannot be used: {broken.reason}. Remove it.")
+            raise InputError(
+                f"The shot {broken.source} cannot be used: {broken.reason}. Remove it."
+            )
         test, unknown = self.vectors(extractor, self.asked)
 
         def runs(shots: int) -> list[Scores]:
             return [
-                fit(known[np.searchsorted(needed, p)], torch.tensor(self.labels[p]), classes, unknown)
+                fit(
+                    known[np.searchsorted(needed, p)],
+                    torch.tensor(self.labels[p]),
+                    classes,
+                    unknown,
+                )
                 for p in picks[shots]
             ]
 
         usual = 10 if 10 in self.shots else self.shots[-1]
         found = self.report(runs(usual), test.selection, train.selection)
         for shots in self.shots if len(self.shots) > 1 else []:
-            other = accuracy.report(runs(shots), numbers(test.selection, self.test_index), self.names)
+            other = accuracy.report(
+                runs(shots), numbers(test.selection, self.test_index), self.names
+            )
             found["metrics"][f"top1_{shots}shot"] = other["metrics"]["top1"]
             found["metrics"][f"top1_{shots}shot_std"] = other["metrics"]["top1_std"]
             found["intervals"][f"top1_{shots}shot"] = other["intervals"]["top1"]

@@ -14,7 +14,9 @@ RESAMPLES = 1000
 def wilson(share: float, count: float) -> Interval:
     centre, room = share + Z**2 / (2 * count), 1 + Z**2 / count
     half = Z * math.sqrt(max(0.0, share * (1 - share)) / count + Z**2 / (4 * count**2))
-    return max(0.0, min(share, (centre - half) / room)), min(1.0, max(share, (centre + half) / room))
+    return max(0.0, min(share, (centre - half) / room)), min(
+        1.0, max(share, (centre + half) / room)
+    )
 
 
 def clustered(hits: np.ndarray, clusters: np.ndarray) -> Interval:

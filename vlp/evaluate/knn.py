@@ -54,11 +54,15 @@ def votes(
 
 class Knn(Probe):
     def run(self, extractor: Extractor) -> dict[str, Any]:
-        (train, bank), (test, queries) = (self.vectors(extractor, s) for s in (self.taught, self.asked))
+        (train, bank), (test, queries) = (
+            self.vectors(extractor, s) for s in (self.taught, self.asked)
+        )
         k = min(self.settings.k or NEIGHBOURS, len(bank))
         temperature, device = self.settings.temperature or TEMPERATURE, extractor.model.device
         labels = numbers(train.selection, self.train_index)
-        shares = votes(placed(bank, device), labels, len(self.names), queries.to(device), k, temperature)
+        shares = votes(
+            placed(bank, device), labels, len(self.names), queries.to(device), k, temperature
+        )
         return {
             "protocol": "weighted",
             **self.report([Scores(shares)], test.selection, train.selection),

@@ -104,10 +104,18 @@ def _top1(scores: Scores, labels: Tensor) -> float:
 
 class Linear(Probe):
     def run(self, extractor: Extractor) -> dict[str, Any]:
-        (train, known), (test, unknown) = (self.vectors(extractor, s) for s in (self.taught, self.asked))
+        (train, known), (test, unknown) = (
+            self.vectors(extractor, s) for s in (self.taught, self.asked)
+        )
         labels, model = numbers(train.selection, self.train_index), extractor.model
         weights, record = probe(
-            self.settings, train.selection, inputs(known), labels, len(self.names), _top1, model.device
+            self.settings,
+            train.selection,
+            inputs(known),
+            labels,
+            len(self.names),
+            _top1,
+            model.device,
         )
         return {
             "protocol": "clip-benchmark",

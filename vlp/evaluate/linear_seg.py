@@ -74,7 +74,9 @@ class Probes:
         self.classes, self.device, self.moments = train.classes, device, train.moments()
         labels = commonest(train.pixels.flatten(0, 1), train.classes).view(train.pixels.shape[:2])
         if not (chosen := labels < train.classes).any():
-            raise InputError("Nearly all training pixels are ignored. Check the masks and --ignore.")
+            raise InputError(
+                "Nearly all training pixels are ignored. Check the masks and --ignore."
+            )
         self.x = placed(train.standardised(self.moments, chosen), device)
         self.labels, self.pixels = labels[chosen].long(), train.pixels[chosen]
 
@@ -104,7 +106,10 @@ def choose(train: Patches, held: Patches, device: torch.device) -> tuple[dict[st
             for k, found in zip(NEIGHBOURS, each, strict=True):
                 near[k, distance] = np.nan_to_num(masks.miou(found.sum(0)))
             bar.advance()
-    strength, (k, distance) = max(linear, key=lambda c: linear[c][0]), max(near, key=near.__getitem__)
+    strength, (k, distance) = (
+        max(linear, key=lambda c: linear[c][0]),
+        max(near, key=near.__getitem__),
+    )
     return {"C": strength, "k": k, "distance": distance}, linear[strength][1]
 
 
@@ -121,9 +126,14 @@ class LinearSeg(PatchTask):
         readout, cell, counts, sets = self.readout(self.settings), round(view.size / side), {}, []
         for prefix, masked in (("train_", self.taught), ("", self.asked)):
             encoded = extractor.encode(masked.selection, readout, view)
-            maps = (label_maps.resized(label_maps.read(e), side * cell) for e in masked.of(encoded.selection))
+            maps = (
+                label_maps.resized(label_maps.read(e), side * cell)
+                for e in masked.of(encoded.selection)
+            )
             pixels = torch.from_numpy(np.stack([self.legend.numbers(each) for each in maps]))
-            pixels = pixels.view(-1, side, cell, side, cell).transpose(2, 3).flatten(3).flatten(1, 2)
+            pixels = (
+                pixels.view(-1, side, cell, side, cell).transpose(2, 3).flatten(3).flatten(1, 2)
+            )
             sets.append(Patches(encoded.rows, pixels, len(self.legend)))
             counts |= encoded.selection.counts(prefix)
         train, test = sets

@@ -81,7 +81,10 @@ class Legend:
     @classmethod
     def of(cls, settings: EvalSettings, sets: Sequence[Masked]) -> "Legend":
         met = {value: name for each in sets for value, name in each.first_with.items()}
-        ignored, file = ignored_values(settings), settings.classnames or _names_nearby(settings, sets)
+        ignored, file = (
+            ignored_values(settings),
+            settings.classnames or _names_nearby(settings, sets),
+        )
         if file is None:
             return cls(tuple(sorted(met.keys() - ignored)), None, tuple(sorted(ignored)))._checked()
         names = read_names(file)
@@ -103,7 +106,9 @@ class Legend:
 
     def _checked(self) -> "Legend":
         if len(self.values) < 2:
-            raise InputError(f"The masks hold under two classes beside the ignored {some(self.ignored)}.")
+            raise InputError(
+                f"The masks hold under two classes beside the ignored {some(self.ignored)}."
+            )
         return self
 
     def __len__(self) -> int:

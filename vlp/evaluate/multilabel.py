@@ -16,7 +16,14 @@ from vlp.data.sources.records import distinct_classes
 from vlp.data.sources.tables import cell_texts
 from vlp.errors import InputError, some
 from vlp.evaluate import intervals, linear, prompts
-from vlp.evaluate.base import Opener, Task, class_scores, encode_for_texts, need_text, way_of_matching
+from vlp.evaluate.base import (
+    Opener,
+    Task,
+    class_scores,
+    encode_for_texts,
+    need_text,
+    way_of_matching,
+)
 from vlp.evaluate.class_names import names_of
 from vlp.evaluate.features import Extractor, Selection
 from vlp.evaluate.ranking import Scores
@@ -51,7 +58,9 @@ def _ranked(scores: Scores, truth: Tensor) -> list[_Ranked]:
 
 
 def average_precisions(scores: Scores, truth: Tensor) -> np.ndarray:
-    return np.array([each.average_precision(np.ones(len(truth))) for each in _ranked(scores, truth)])
+    return np.array(
+        [each.average_precision(np.ones(len(truth))) for each in _ranked(scores, truth)]
+    )
 
 
 def _mean(precisions: Sequence[float] | np.ndarray) -> float:
@@ -62,9 +71,13 @@ def report(scores: Scores, truth: Tensor, names: Sequence[str]) -> dict[str, Any
     precisions, ranked = average_precisions(scores, truth), _ranked(scores, truth)
     present = np.flatnonzero(np.isfinite(precisions))
     if absent := [name for index, name in enumerate(names) if index not in present]:
-        console.note(f"No image has {some(absent)}; map leaves those out, map_all_classes has them as 0.")
+        console.note(
+            f"No image has {some(absent)}; map leaves those out, map_all_classes has them as 0."
+        )
     drawn = intervals.resamples(len(truth), _RESAMPLES)
-    low, high = intervals.percentiles([_mean([r.average_precision(w) for r in ranked]) for w in drawn])
+    low, high = intervals.percentiles(
+        [_mean([r.average_precision(w) for r in ranked]) for w in drawn]
+    )
     found, share = _mean(precisions), len(present) / len(names)
     low, high = min(low, found), max(high, found)
     return {
@@ -90,7 +103,12 @@ def _labels(entry: Entry, listed: list[str]) -> list[str]:
     if entry.label is None:
         raise Unusable("no label")
     cells = cell_texts(entry.label)
-    return [label.strip() for cell in cells for label in cell.replace("|", ";").split(";") if label.strip()]
+    return [
+        label.strip()
+        for cell in cells
+        for label in cell.replace("|", ";").split(";")
+        if label.strip()
+    ]
 
 
 def _labelled(examples: Examples) -> tuple[Selection, dict[int, list[str]]]:
@@ -127,7 +145,9 @@ class MultiLabel(Task):
         self.templates = None if settings.train else prompts.given_templates(settings, self.test)
         names = names_of(self.classes, used, self.test, settings.classnames)
         if names is None and not settings.train:
-            raise InputError(f"The labels of {self.test.source} are numbers. Add --classnames FILE.")
+            raise InputError(
+                f"The labels of {self.test.source} are numbers. Add --classnames FILE."
+            )
         self.names = [(names or {}).get(label, label) for label in self.classes]
 
     @classmethod
@@ -151,7 +171,9 @@ class MultiLabel(Task):
     def run(self, extractor: Extractor) -> dict[str, Any]:
         model = extractor.model
         if self.settings.train:
-            (train, known), (test, unknown) = (self.vectors(extractor, s) for s in (self.taught, self.asked))
+            (train, known), (test, unknown) = (
+                self.vectors(extractor, s) for s in (self.taught, self.asked)
+            )
             weights, record = linear.probe(
                 self.settings,
                 train.selection,

@@ -30,7 +30,9 @@ def setting_of(result: Result) -> str:
     """The same for results that can be compared: one task, with one set of flags, on one data set."""
     told = result["provenance"]
     flags = {k: v for k, v in told["settings"].items() if k not in _PLACES and k != "image_size"}
-    return files.digest(flags, [told.get(role, {}).get("digest") for role in ("data", "train")])[:12]
+    return files.digest(flags, [told.get(role, {}).get("digest") for role in ("data", "train")])[
+        :12
+    ]
 
 
 def keep_with_run(run: Path, result: Result) -> None:
@@ -50,7 +52,9 @@ def compare(first: Result, second: Result) -> dict[str, Any]:
     if not (shared := [name for name in ours if name in theirs]):
         raise InputError(f"The results share no class: {some(ours)} against {some(theirs)}.")
     if unshared := sorted(ours.keys() ^ theirs.keys()):
-        console.warn(f"Only one of the results has, and the comparison leaves out: {some(unshared)}.")
+        console.warn(
+            f"Only one of the results has, and the comparison leaves out: {some(unshared)}."
+        )
     if first["provenance"]["data"]["digest"] != second["provenance"]["data"]["digest"]:
         console.warn(f"The results are on different data: {first['data']} and {second['data']}.")
     gaps = {name: ours[name] - theirs[name] for name in shared}

@@ -13,7 +13,14 @@ from vlp.data.shards.output import built_with
 from vlp.data.sources.columns import simplified
 from vlp.errors import InputError, nearest
 from vlp.evaluate import intervals
-from vlp.evaluate.base import Opener, Task, encode_for_texts, need_text, text_scores, way_of_matching
+from vlp.evaluate.base import (
+    Opener,
+    Task,
+    encode_for_texts,
+    need_text,
+    text_scores,
+    way_of_matching,
+)
 from vlp.evaluate.features import Extractor, Selection
 from vlp.evaluate.ranking import Scores, ranks_of_truth
 from vlp.evaluate.settings import EvalSettings
@@ -39,7 +46,9 @@ def ranks(scores: Scores, owners: Tensor, texts: Tensor, groups: Tensor) -> dict
     by_text = scores.transposed()
     by_caption = Scores(by_text.queries[texts], by_text.candidates)
     return {
-        "text_to_image": ranks_of_truth(by_caption, lambda c: groups[owners[c], None] == groups).numpy(),
+        "text_to_image": ranks_of_truth(
+            by_caption, lambda c: groups[owners[c], None] == groups
+        ).numpy(),
         "image_to_text": ranks_of_truth(scores, right_texts).numpy(),
     }
 

@@ -56,6 +56,12 @@ METRICS = {name: task.metrics for name, task in TASKS.items()}
 Features = Literal["embedding", "pooled", "class", "mean", "class+mean", "projector"]
 
 
+def belongs_elsewhere(setting: str, task: object) -> list[str]:
+    """The tasks that take a setting, if this task does not."""
+    owners = [name for name, entry in TASKS.items() if setting in entry.settings]
+    return [] if task in owners else owners
+
+
 class EvalSettings(Settings):
     task: str = "retrieval"
     """Any task of `vlp eval`. The keys below are its flags."""
@@ -99,8 +105,7 @@ class EvalSettings(Settings):
         if self.task not in TASKS:
             raise InputError(f"There is no task '{self.task}'. {nearest(self.task, TASKS)}")
         for name in self.given():
-            owners = [task for task, entry in TASKS.items() if name in entry.settings]
-            if owners and self.task not in owners:
+            if owners := belongs_elsewhere(name, self.task):
                 raise InputError(
                     f"'{name}' is a setting of {some(owners, 7)}, not of {self.task}. Leave it out."
                 )

@@ -4,11 +4,12 @@ import importlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from vlp import __version__, ranks
+from vlp import __version__, files, ranks
 from vlp.data.examples import Examples
 from vlp.evaluate.base import Opener, Task
 from vlp.evaluate.features import Extractor
@@ -37,6 +38,16 @@ def check_model(settings: EvalSettings, network: Network, name: str) -> None:
             module.training = mode
 
 
+def model_identity(model: Model) -> dict[str, Any]:
+    spec = model.network.spec
+    return {
+        "tower": f"{spec.image.library}:{spec.image.name}",
+        "pooling": spec.image.pooling,
+        "preprocessing": asdict(model.view) | {"mean": spec.image.mean, "std": spec.image.std},
+        "digest": weights_digest(model.network, spec.model_dump_json()),
+    }
+
+
 class Evaluation:
     def __init__(self, settings: EvalSettings, opener: Opener = Examples) -> None:
         self.settings, self.task = settings, _task_class(settings)(settings, opener)
@@ -50,6 +61,20 @@ class Evaluation:
             if each
         }
 
+    def inputs_digest(self) -> str:
+        """Changes with any file that is read: images, labels, masks, names and templates."""
+        settings, sets = self.settings, list(filter(None, (self.task.test, self.task.train)))
+        named = (
+            settings.classnames,
+            settings.template_file,
+            *(each.beside("classnames.txt") for each in sets),
+        )
+        paths = [Path(name).expanduser() for name in named if name]
+        for folder in filter(None, (settings.masks, settings.train_masks, settings.instance_masks)):
+            paths += sorted(Path(folder).expanduser().rglob("*"))
+        times = [(str(path), path.stat().st_mtime_ns) for path in paths if path.is_file()]
+        return files.digest(times, [(each.fingerprint, int(each.keys.sum())) for each in sets])
+
     def run(self, model: Model | Extractor) -> dict[str, Any]:
         """A bare model is scored in this process alone, and its features are not kept."""
         extractor = model if isinstance(model, Extractor) else Extractor(Team(model), cached=False)
@@ -57,27 +82,25 @@ class Evaluation:
         with torch.no_grad():
             found = {"image_size": model.view.size} | self.task.run(extractor)
         found |= {"task": task, "protocol": f"{task}/{found['protocol']}"}
-        spec = model.network.spec
         provenance = {
             "settings": self.settings.given(),
-            "model": {
-                "tower": f"{spec.image.library}:{spec.image.name}",
-                "pooling": spec.image.pooling,
-                "preprocessing": asdict(model.view) | {"mean": spec.image.mean, "std": spec.image.std},
-                "digest": weights_digest(model.network, spec.model_dump_json()),
-            },
+            "model": model_identity(model),
             **self.data_identity(),
             "vlp": __version__,
             "torch": str(torch.__version__),
             "device": model.device.type,
             "ranks": extractor.team.size,
         }
-        return {name: found[name] for name in _FIRST} | found | {
-            "model": model.name,
-            "data": self.settings.data,
-            "encoded_images": extractor.encoded - encoded_before,
-            "provenance": provenance,
-        }
+        return (
+            {name: found[name] for name in _FIRST}
+            | found
+            | {
+                "model": model.name,
+                "data": self.settings.data,
+                "encoded_images": extractor.encoded - encoded_before,
+                "provenance": provenance,
+            }
+        )
 
 
 @contextmanager

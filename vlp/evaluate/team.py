@@ -31,7 +31,9 @@ class Team:
             results = [each for found in _round(self.model, shares) or [] for each in found]
             # A file may exist on this machine alone.
             if again := [i for i, each in enumerate(results) if _is_out_of_reach(each)]:
-                for index, each in zip(again, job(self.model, [part[i] for i in again]), strict=True):
+                for index, each in zip(
+                    again, job(self.model, [part[i] for i in again]), strict=True
+                ):
                     results[index] = each
             yield start, results
 

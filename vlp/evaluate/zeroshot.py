@@ -5,7 +5,14 @@ from typing import Any
 from vlp.data.sources.records import distinct_classes
 from vlp.errors import InputError, some
 from vlp.evaluate import accuracy, prompts
-from vlp.evaluate.base import Opener, Task, class_scores, encode_for_texts, need_text, way_of_matching
+from vlp.evaluate.base import (
+    Opener,
+    Task,
+    class_scores,
+    encode_for_texts,
+    need_text,
+    way_of_matching,
+)
 from vlp.evaluate.class_names import class_names
 from vlp.evaluate.features import Extractor
 from vlp.evaluate.probe import labelled, numbers

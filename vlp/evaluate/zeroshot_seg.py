@@ -73,7 +73,9 @@ def upsampled_best(scores: Tensor, shape: tuple[int, ...]) -> np.ndarray:
     best, where = scores.new_full(shape, -torch.inf), scores.new_zeros(shape, dtype=torch.int64)
     step = max(1, _CHUNK_SCORES // best.numel())
     for start in range(0, len(scores), step):
-        top, at = F.interpolate(scores[None, start : start + step], shape, mode="bilinear")[0].max(0)
+        top, at = F.interpolate(scores[None, start : start + step], shape, mode="bilinear")[0].max(
+            0
+        )
         best, where = torch.maximum(best, top), torch.where(top > best, at + start, where)
     return where.cpu().numpy()
 
@@ -100,7 +102,9 @@ class _Segment:
             features = readout.unmixed(encoder, pixels.to(model.device))[0]
         logits = model.matcher.image_vectors(features) @ self.classes.to(model.device).T
         keys = found[0].reshape(len(features), -1) if found else None
-        logits = refined(logits * (100 if model.network.joint else 1), keys, self.settings.prompt_denoising)
+        logits = refined(
+            logits * (100 if model.network.joint else 1), keys, self.settings.prompt_denoising
+        )
         predicted = upsampled_best(logits.T.unflatten(1, grid), truth.shape)
         return masks.overlaps(predicted, truth, len(self.legend))
 
@@ -112,7 +116,9 @@ class ZeroShotSeg(Task):
         self.asked = Masked(self.test, settings.masks, "--masks")
         self.legend = Legend.of(settings, [self.asked])
         if self.legend.names is None:
-            raise InputError("Mask values make no prompts. Give their names with --classnames FILE.")
+            raise InputError(
+                "Mask values make no prompts. Give their names with --classnames FILE."
+            )
 
     @classmethod
     def check(cls, settings: EvalSettings, network: Network, name: str) -> None:
@@ -122,7 +128,9 @@ class ZeroShotSeg(Task):
         if settings.key_smoothing and network.image.tower.trunk() is None:
             raise InputError(f"{name} is no plain transformer. Leave out --key-smoothing.")
         size = network.image.spec.size
-        blank = torch.zeros(1, size, size, 3, dtype=torch.uint8, device=next(network.parameters()).device)
+        blank = torch.zeros(
+            1, size, size, 3, dtype=torch.uint8, device=next(network.parameters()).device
+        )
         try:
             with torch.no_grad():
                 readout.unmixed(network.image, blank)
@@ -136,8 +144,12 @@ class ZeroShotSeg(Task):
         model, names = extractor.model, [plain_class_name(n) for n in self.legend.names or ()]
         usual = prompts.default_templates(model) + (_SCENE_TEMPLATES if model.network.joint else [])
         templates, view = self.templates or usual, WholeImage(model)
-        job = _Segment(view, prompts.class_vectors(model, names, templates), self.legend, self.settings)
-        selection, found = extractor.measure(job, self.asked.selection, self.asked.of(self.asked.selection))
+        job = _Segment(
+            view, prompts.class_vectors(model, names, templates), self.legend, self.settings
+        )
+        selection, found = extractor.measure(
+            job, self.asked.selection, self.asked.of(self.asked.selection)
+        )
         return {
             "protocol": f"maskclip-{way_of_matching(model)}",
             **masks.report(np.stack(found), self.legend),

@@ -13,12 +13,21 @@ from vlp.models.towers.base import Encoding, ImageSpec, Pooling, Published
 from vlp.models.weights import load_exactly, weights_digest
 from vlp.settings import Settings
 
+_POSITIONS = (
+    "net.pos_embed",
+    "net.trunk.pos_embed",
+    "net.positional_embedding",
+    "net.attnpool.positional_embedding",
+)
+
 
 class ImageSettings(Settings):
     name: str | None = None
     """The architecture, with fresh weights: `open_clip:NAME`, `timm:NAME` or `hf:NAME`."""
     args: dict[str, Any] = Field(default_factory=dict)
     """Changes to the architecture, in its library's own terms."""
+    arch: str | None = None
+    """Where `init_from` is a bare checkpoint file: open_clip's name for it, or its config file."""
     size: int | None = Field(default=None, ge=8)
     """The side of the input in pixels. By default, the tower's own."""
     pooling: Pooling | None = None
@@ -32,7 +41,8 @@ class ImageSettings(Settings):
         return {"name": value} if isinstance(value, str) else value
 
     def applied_to(self, spec: ImageSpec) -> ImageSpec:
-        return spec.model_copy(update=self.model_dump(exclude={"name", "args"}, exclude_none=True))
+        changes = self.model_dump(exclude={"name", "args", "arch"}, exclude_none=True)
+        return spec.model_copy(update=changes)
 
 
 class ImageEncoder(nn.Module):
@@ -102,12 +112,16 @@ class ImageEncoder(nn.Module):
         """Load weights; those for another image size get their positions interpolated."""
         own = self.tower.state_dict()
         fitted = dict(weights)
-        for name in ("net.pos_embed", "net.positional_embedding"):
-            if name in weights and name in own and weights[name].shape != own[name].shape:
+        for name in _POSITIONS:
+            if name in weights and name in own and _differ_in_length(weights[name], own[name]):
                 fitted[name] = _resized_positions(weights[name], own[name].shape)
-        load_exactly(
-            self.tower, fitted, f"{self.spec.library}:{self.spec.name} at {self.spec.size} px"
-        )
+        spec, inside = self.spec, "visual." if self.spec.library == "open_clip" else ""
+        what = f"{spec.library}:{spec.name} at {spec.size} px"
+        load_exactly(self.tower, fitted, what, lambda name: inside + name.removeprefix("net."))
+
+
+def _differ_in_length(table: Tensor, other: Tensor) -> bool:
+    return table.shape != other.shape and table.shape[-1] == other.shape[-1]
 
 
 def _resized_positions(table: Tensor, shape: torch.Size) -> Tensor:

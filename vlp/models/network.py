@@ -3,9 +3,11 @@
 from torch import Tensor, nn
 
 from vlp.models.captioner import Captioner, CaptionerSpec
+from vlp.models.classifier import Classifier, ClassifierSpec
 from vlp.models.concepts import Concepts, ConceptsSpec
 from vlp.models.image import ImageEncoder, ImageSettings
 from vlp.models.joint import JointSpace, JointSpec
+from vlp.models.projectors import Projector, ProjectorSpec
 from vlp.models.slots import Slots, SlotsSpec
 from vlp.models.token_head import HeadSpec, TokenHead
 from vlp.models.towers.base import ImageSpec
@@ -23,6 +25,8 @@ class NetworkSpec(Settings):
     captioner: CaptionerSpec | None = None
     slots: SlotsSpec | None = None
     concepts: ConceptsSpec | None = None
+    projector: ProjectorSpec | None = None
+    classifier: ClassifierSpec | None = None
 
 
 class Network(nn.Module):
@@ -34,6 +38,8 @@ class Network(nn.Module):
         captioner: CaptionerSpec | None = None,
         slots: SlotsSpec | None = None,
         concepts: ConceptsSpec | None = None,
+        projector: ProjectorSpec | None = None,
+        classifier: ClassifierSpec | None = None,
     ) -> None:
         super().__init__()
         self.image = encoder
@@ -44,6 +50,8 @@ class Network(nn.Module):
         self.captioner = Captioner(captioner, encoder.patch_width) if captioner else None
         self.slots = Slots(slots, encoder.patch_width) if slots else None
         self.concepts = Concepts(concepts, encoder.patch_width) if concepts else None
+        self.projector = Projector(projector) if projector else None
+        self.classifier = Classifier(classifier, encoder.width) if classifier else None
 
     @property
     def spec(self) -> NetworkSpec:
@@ -66,5 +74,5 @@ class Network(nn.Module):
             stored, network.image = network.image, ImageEncoder(wanted)
             network.image.load_tower(stored.tower.state_dict())
         if wanted.pooling != spec.image.pooling:  # they were trained on other features
-            network.head = network.joint = None
+            network.head = network.joint = network.projector = network.classifier = None
         return network

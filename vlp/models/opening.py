@@ -5,31 +5,45 @@ from pathlib import Path
 import torch
 
 from vlp import console
-from vlp.errors import InputError
+from vlp.errors import InputError, first_line
 from vlp.models import image, pairs
 from vlp.models.folder import read_folder
 from vlp.models.image import ImageSettings
 from vlp.models.network import Network
+from vlp.models.towers.base import Published
 from vlp.models.weights import load_exactly
 
 
 def open_network(
     name: str | Path, settings: ImageSettings | None = None, text: bool = True
 ) -> Network:
-    """From a run folder, a model folder, or a library's published weights.
+    """From a run folder, a model folder, a checkpoint file, or a library's published weights.
 
     Without `text`, a published pair's text tower is not built.
     """
-    path = Path(name).expanduser()
+    path, settings = Path(name).expanduser(), settings or ImageSettings()
     with torch.random.fork_rng(devices=[]):
+        if path.is_file():
+            return _from_file(path, settings, text)
+        if settings.arch and (path.exists() or image.is_library_name(str(name))):
+            raise InputError(f"{name} is no bare checkpoint file, and needs no arch. Leave it out.")
         if image.is_library_name(str(name)) and not path.exists():
             torch.manual_seed(0)  # a tower without published weights is at least the same each time
-            return _published(str(name), settings or ImageSettings(), text)
+            return _built(str(name), image.describe(str(name), pretrained=True), settings, text)
         return Network.from_weights(*read_folder(path), settings)
 
 
-def _published(name: str, settings: ImageSettings, text: bool) -> Network:
-    published = image.describe(name, pretrained=True)
+def _from_file(path: Path, settings: ImageSettings, text: bool) -> Network:
+    from vlp.models import checkpoint_file
+
+    published, head = checkpoint_file.read(path, settings.arch)
+    network = _built(str(path), published, settings, text)
+    if head and settings.pooling in (None, "own", "mean"):
+        network.head = head.built(network.image.width, f"SuperClass's head, from {path}")
+    return network
+
+
+def _built(name: str, published: Published, settings: ImageSettings, text: bool) -> Network:
     if published.weights is None:
         console.warn(f"{name} names no weights, so they are random. Add /TAG for published ones.")
     encoder = image.built(published, settings)
@@ -40,7 +54,15 @@ def _published(name: str, settings: ImageSettings, text: bool) -> Network:
     except InputError as error:
         console.warn(f"{name} is loaded without its text tower: {error}")
         return Network(encoder)
-    network = Network(encoder, joint=spec)
+    try:
+        network = Network(encoder, joint=spec)
+    except (TypeError, ValueError, AssertionError) as error:
+        raise InputError(f"Cannot build the text tower of {name}: {first_line(error)}.") from None
     assert network.joint is not None
-    load_exactly(network.joint, weights, f"the text tower of {name}")
+    load_exactly(network.joint, weights, f"the text tower of {name}", _as_published)
     return network
+
+
+def _as_published(name: str) -> str:
+    others = {"projection.weight": "visual.proj", "temperature.bias": "logit_bias"}
+    return others.get(name, name.removeprefix("text.net."))

@@ -15,12 +15,13 @@ Weights = dict[str, Tensor]
 
 
 def joint_of(published: Published) -> tuple[JointSpec, Weights]:
-    pair = published.pair
-    read = _from_transformers if published.spec.library == "hf" else _from_open_clip
-    spec, weights = read(published)
-    weights["temperature.log_scale"] = pair.logit_scale.detach().view(1)
-    if (bias := getattr(pair, "logit_bias", None)) is not None:
-        spec.sigmoid, weights["temperature.bias"] = True, bias.detach().view(1)
+    if published.spec.library == "hf":
+        (spec, weights), state = _from_transformers(published), published.pair.state_dict()
+    else:
+        (spec, weights), state = _from_open_clip(published), published.pair.weights
+    weights["temperature.log_scale"] = state["logit_scale"].view(1)
+    if "logit_bias" in state:
+        spec.sigmoid, weights["temperature.bias"] = True, state["logit_bias"].view(1)
     return spec, weights
 
 
@@ -56,38 +57,33 @@ def _from_transformers(published: Published) -> tuple[JointSpec, Weights]:
 
 
 def _from_open_clip(published: Published) -> tuple[JointSpec, Weights]:
-    import open_clip
-
-    pair, name = published.pair, published.spec.name
-    architecture = name if name.startswith(("hf-hub:", "local-dir:")) else name.partition("/")[0]
-    config = open_clip.get_model_config(architecture)
-    tokenizer = _open_clip_tokenizer(open_clip.get_tokenizer(architecture), config["text_cfg"])
-    if hasattr(pair, "text"):
-        text = pair.text.state_dict()
-    else:
-        text = {
-            k: v for k, v in pair.state_dict().items() if not k.startswith(("visual.", "logit_"))
-        }
-    weights, projection = _prefixed("text.net.", text), getattr(pair.visual, "proj", None)
+    (config, state), name = published.pair, published.spec.name
+    if "text_cfg" not in config:
+        raise InputError("its config describes no text tower")
+    tokenizer = _open_clip_tokenizer(config["text_cfg"], name)
+    # Where it also writes captions, that decoder is no part of the pair.
+    others = ("visual.", "logit_", *(["text_decoder."] if "multimodal_cfg" in config else []))
+    text = {k.removeprefix("text."): v for k, v in state.items() if not k.startswith(others)}
+    weights, projection = _prefixed("text.net.", text), state.get("visual.proj")
     if projection is not None:
-        weights["projection.weight"] = projection.detach().T.contiguous()
+        weights["projection.weight"] = projection.T.contiguous()
     args = config["text_cfg"] | {"quick_gelu": published.spec.args["quick_gelu"]}
     spec = JointSpec(
         text=TextSettings(context_length=args.get("context_length", 77)),
         embed_dim=config["embed_dim"],
         tokenizer=tokenizer,
         library=LibraryTextSpec(library="open_clip", args=args, reads_padding=True),
-        projection=projection is not None,
+        projection=projection is not None or "visual.class_embedding" in state,
     )
     return spec, weights
 
 
-def _open_clip_tokenizer(theirs: Any, config: dict[str, Any]) -> tokenizers.TokenizerSpec:
-    options = config.get("tokenizer_kwargs") or {}
-    if type(theirs).__name__ == "SimpleTokenizer" and not options:
-        return tokenizers.CLIP
-    plain = options.keys() <= {"clean"} and not config.get("tokenizer_mode")
-    if type(theirs).__name__ != "HFTokenizer" or not plain:
+def _open_clip_tokenizer(config: dict[str, Any], name: str) -> tokenizers.TokenizerSpec:
+    options, source = config.get("tokenizer_kwargs") or {}, config.get("hf_tokenizer_name")
+    is_unusual = config.get("tokenizer_type") or config.get("tokenizer_mode")
+    if is_unusual or options.keys() - ({"clean"} if source else set()):
         raise InputError("its tokenizer has settings that vlp cannot repeat")
-    spec = tokenizers.describe(f"hf:{theirs.tokenizer.name_or_path}")
+    if not source:
+        return tokenizers.CLIP
+    spec = tokenizers.describe(f"hf:{name[10:] if name.startswith('local-dir:') else source}")
     return spec.model_copy(update={"clean": options.get("clean", "whitespace")})

@@ -7,11 +7,36 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from vlp.settings import Settings
+
 LastNorm = Literal["none", "affine", "plain"]
 
 
-def mlp(widths: list[int], batch_norm: bool = True, last_norm: LastNorm = "none") -> nn.Sequential:
+class ProjectorSpec(Settings):
+    widths: list[int]  # of the input, and then of each layer
+    between: Literal["batch norm", "relu", "gelu"]
+    last_norm: LastNorm = "none"
+
+
+class Projector(nn.Sequential):
+    def __init__(self, spec: ProjectorSpec) -> None:
+        super().__init__(*(_gelu_layers if spec.between == "gelu" else _relu_layers)(spec))
+        self.spec = spec
+
+
+def mlp(widths: list[int], batch_norm: bool = True, last_norm: LastNorm = "none") -> Projector:
     """Linear layers through `widths`, with BatchNorm and ReLU between them."""
+    between: Literal["batch norm", "relu"] = "batch norm" if batch_norm else "relu"
+    return Projector(ProjectorSpec(widths=widths, between=between, last_norm=last_norm))
+
+
+def gelu_mlp(widths: list[int]) -> Projector:
+    """DINO's: GELU between the layers, and no BatchNorm."""
+    return Projector(ProjectorSpec(widths=widths, between="gelu"))
+
+
+def _relu_layers(spec: ProjectorSpec) -> list[nn.Module]:
+    widths, last_norm, batch_norm = spec.widths, spec.last_norm, spec.between == "batch norm"
     layers: list[nn.Module] = []
     for depth, (before, after) in enumerate(pairwise(widths), 2):
         is_last = depth == len(widths)
@@ -21,17 +46,16 @@ def mlp(widths: list[int], batch_norm: bool = True, last_norm: LastNorm = "none"
             layers.append(nn.BatchNorm1d(after, affine=not is_last or last_norm == "affine"))
         if not is_last:
             layers.append(nn.ReLU())
-    return nn.Sequential(*layers)
+    return layers
 
 
-def gelu_mlp(widths: list[int]) -> nn.Sequential:
-    """DINO's: GELU between the layers, and no BatchNorm."""
+def _gelu_layers(spec: ProjectorSpec) -> list[nn.Module]:
     layers: list[nn.Module] = []
-    for before, after in pairwise(widths):
+    for before, after in pairwise(spec.widths):
         layers += [linear := nn.Linear(before, after), nn.GELU()]
         nn.init.trunc_normal_(linear.weight, std=0.02)
         nn.init.zeros_(linear.bias)
-    return nn.Sequential(*layers[:-1])
+    return layers[:-1]
 
 
 class Prototypes(nn.Module):

@@ -2,6 +2,7 @@
 
 import errno
 import hashlib
+from collections.abc import Callable, Container, Mapping, Sequence
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -19,15 +20,28 @@ def named_tensors(module: nn.Module) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in state.items() if kept[id(tensor)] == name}
 
 
-def load_exactly(module: nn.Module, weights: dict[str, Tensor], what: str) -> None:
-    own, aliases = named_tensors(module), module.state_dict()
+def check_names(
+    shapes: Mapping[str, Sequence[int]],
+    weights: dict[str, Tensor],
+    what: str,
+    aliases: Container[str] = (),
+    shown: Callable[[str], str] = str,
+) -> None:
+    """`shown` gives a tensor's name as the user's file has it."""
     problems = {
-        "missing": [name for name in own if name not in weights],
-        "left over": [name for name in weights if name not in aliases],
-        "of another shape": [n for n in own if n in weights and weights[n].shape != own[n].shape],
+        "missing": [name for name in shapes if name not in weights],
+        "left over": [name for name in weights if name not in shapes and name not in aliases],
+        "of another shape": [n for n in shapes if n in weights and weights[n].shape != shapes[n]],
     }
-    if found := [f"{kind}: {some(names)}" for kind, names in problems.items() if names]:
+    if found := [f"{kind}: {some(map(shown, names))}" for kind, names in problems.items() if names]:
         raise InputError(f"The weights do not fit {what}. Tensors {'; '.join(found)}.")
+
+
+def load_exactly(
+    module: nn.Module, weights: dict[str, Tensor], what: str, shown: Callable[[str], str] = str
+) -> None:
+    shapes = {name: tensor.shape for name, tensor in named_tensors(module).items()}
+    check_names(shapes, weights, what, module.state_dict(), shown)
     module.load_state_dict(weights, strict=False)
 
 

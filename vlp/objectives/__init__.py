@@ -30,6 +30,7 @@ OBJECTIVES = {
     "slotcon": "vlp.objectives.slotcon:SlotCon",
     "slotmim": "vlp.objectives.slotmim:SlotMim",
     "cgssl": "vlp.objectives.cgssl:CgSsl",
+    "linear_probe": "vlp.objectives.linear_probe:LinearProbe",
     "sum": "vlp.objectives.weighted_sum:WeightedSum",
 }
 

@@ -38,6 +38,7 @@ class Dino(SelfDistillation):
         widths = [self.student.width, *settings.projector]
         self.head = DinoHead(widths, settings.prototypes, settings.learn_gain)
         self.teacher.copy(head=self.head)
+        self.network.projector = self.teacher.head.mlp
         self.class_centre = Centre(settings.prototypes)
         if settings.local_crops:
             view = local_crop(self._local_size(), settings.local_area)

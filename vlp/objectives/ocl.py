@@ -57,6 +57,7 @@ class Ocl(ImageOnly):
                 f"objective.mask_ratio leaves under 2 of the {encoder.cells} patches. Lower it."
             )
         self.projector = mlp([encoder.width] * (settings.head_layers + 1))
+        self.network.projector = self.projector if settings.head_layers else None
         self.temperature = Temperature(sigmoid=False).requires_grad_(settings.learn_temperature)
         nn.init.constant_(self.temperature.log_scale, -math.log(settings.temperature))
 

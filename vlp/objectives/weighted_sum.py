@@ -53,7 +53,7 @@ class SumSettings(ObjectiveSettings):
                 f"weights names '{name}', which is no part. {nearest(name, self.parts)}"
             )
         for name, part in self.parts.items():
-            if part.name in ("sum", "lit"):
+            if part.name in ("sum", "lit", "linear_probe"):
                 raise ValueError(
                     f"{part.name} cannot be a part, as it does not train the tower itself"
                 )
@@ -92,12 +92,12 @@ class WeightedSum(Objective):
                 slice(len(texts), len(self.inputs.texts)),
             )
             for role, module in part.network.named_children():
-                if role != "image" and getattr(self.network, role):
+                if getattr(self.network, role) is None:
+                    setattr(self.network, role, module)
+                elif role not in ("image", "projector"):  # the model keeps the first projector
                     raise InputError(
                         f"Two of objective.parts would be the model's {role}. Keep one."
                     )
-                if role != "image":
-                    setattr(self.network, role, module)
 
     @property
     def couples_samples(self) -> bool:

@@ -11,9 +11,9 @@ from vlp.data.loader import load_steps
 from vlp.data.stream import Batch
 from vlp.errors import Interrupted, VlpError, first_line
 from vlp.evaluate import results
-from vlp.models.image import ImageSettings
 from vlp.evaluate.tasks import Evaluation
 from vlp.inference import Model
+from vlp.models.image import ImageSettings
 from vlp.models.network import Network
 from vlp.objectives.base import Step
 from vlp.train import collapse

@@ -9,7 +9,15 @@ from typing import Any
 from vlp import console
 from vlp.data.limits import Unusable
 from vlp.data.sources.image_finder import ImageFinder
-from vlp.data.sources.records import Record, Rejected, Rows, Source, SourceOptions, distinct_classes, tidy_captions
+from vlp.data.sources.records import (
+    Record,
+    Rejected,
+    Rows,
+    Source,
+    SourceOptions,
+    distinct_classes,
+    tidy_captions,
+)
 from vlp.data.sources.tables import cell_texts
 from vlp.errors import InputError, nearest, some
 
@@ -52,7 +60,9 @@ def coco(path: Path, document: dict[str, Any], options: SourceOptions) -> Source
     if any("caption" in annotation for annotation in document["annotations"]):
         return _coco_captions(document, finder)
     categories = document.get("categories")
-    if not categories or not all(isinstance(c, dict) and {"id", "name"} <= {*c} for c in categories):
+    if not categories or not all(
+        isinstance(c, dict) and {"id", "name"} <= {*c} for c in categories
+    ):
         raise InputError(
             f"{path} is COCO JSON with no captions and no categories. Give a captions_*.json or an "
             "instances_*.json file."

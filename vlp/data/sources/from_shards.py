@@ -27,7 +27,7 @@ CLASS_NAMES_FILE = "classnames.txt"
 def read_shards(pattern: str, options: SourceOptions) -> Source:
     found = find_shards(pattern)
     by_folder = {storage.split(file.url)[0]: file for file in found}
-    names = {folder: _class_names(file) for folder, file in by_folder.items()}
+    names = {folder: class_names(file) for folder, file in by_folder.items()}
 
     def rows() -> Rows:
         for file in found:
@@ -40,7 +40,7 @@ def read_shards(pattern: str, options: SourceOptions) -> Source:
     return Source("webdataset shards", rows(), every or None, tuple(file.url for file in found))
 
 
-def _class_names(file: File) -> list[str] | None:
+def class_names(file: File) -> list[str] | None:
     """Beside the shards, or one folder up as CLIP_benchmark has it."""
     folder = storage.split(file.url)[0]
     for place in (folder, storage.split(folder)[0]):

@@ -1,7 +1,7 @@
 """open_clip's image towers. `args` is its `vision_cfg`, with `embed_dim` and `quick_gelu`."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import open_clip
 import torch
@@ -90,35 +90,46 @@ class OpenClipTower(Tower):
         if config is None or "vision_cfg" not in config:
             known = nearest(architecture, open_clip.list_models())
             raise InputError(f"open_clip has no image model '{architecture}'. {known}")
-        args = config["vision_cfg"] | {"timm_model_pretrained": False}
-        args |= {"embed_dim": config["embed_dim"], "quick_gelu": config.get("quick_gelu", False)}
-        preprocess = {"mean": open_clip.OPENAI_DATASET_MEAN, "std": open_clip.OPENAI_DATASET_STD}
-        weights = pair = None
-        if pretrained and (tag or has_schema):
-            args["quick_gelu"] |= open_clip.get_pretrained_cfg(architecture, tag).get(
-                "quick_gelu", False
-            )
-            pair = open_clip.create_model(
-                architecture,
-                tag or None,
-                force_quick_gelu=args["quick_gelu"],
-                pretrained_text=False,
-                require_pretrained=True,
-            )
-            visual = pair.visual
-            preprocess = visual.preprocess_cfg
-            weights = {f"net.{k}": v for k, v in visual.state_dict().items() if k != "proj"}
-        size = args.pop("image_size", 224)
-        spec = ImageSpec(
-            library="open_clip",
-            name=name,
-            args=args,
-            size=size if isinstance(size, int) else size[0],
-            mean=preprocess["mean"],
-            std=preprocess["std"],
-            resize="squash" if preprocess.get("resize_mode") == "squash" else "shortest",
-            interpolation="bilinear"
-            if preprocess.get("interpolation") == "bilinear"
-            else "bicubic",
+        if not (pretrained and (tag or has_schema)):
+            return published(name, config, {}, None)
+        if open_clip.get_pretrained_cfg(architecture, tag).get("quick_gelu"):
+            config["quick_gelu"] = True
+        pair = open_clip.create_model(
+            architecture,
+            tag or None,
+            force_quick_gelu=config.get("quick_gelu", False),
+            pretrained_text=False,
+            require_pretrained=True,
         )
-        return Published(spec, weights, pair)
+        return published(name, config, pair.visual.preprocess_cfg, pair.state_dict())
+
+
+class Pair(NamedTuple):
+    config: dict[str, Any]
+    weights: dict[str, Tensor]  # by open_clip's names
+
+
+def published(
+    name: str, config: dict[str, Any], preprocess: dict[str, Any], state: dict[str, Tensor] | None
+) -> Published:
+    """From open_clip's model config, its preprocessing config and its weights."""
+    args = config["vision_cfg"] | {"timm_model_pretrained": False}
+    args |= {"embed_dim": config["embed_dim"], "quick_gelu": config.get("quick_gelu", False)}
+    size = args.pop("image_size", 224)
+    if preprocess.get("resize_mode") == "longest":
+        raise InputError(f"{name} pads its images to a square, which vlp cannot repeat.")
+    spec = ImageSpec(
+        library="open_clip",
+        name=name,
+        args=args,
+        size=size if isinstance(size, int) else size[0],
+        mean=preprocess.get("mean") or open_clip.OPENAI_DATASET_MEAN,
+        std=preprocess.get("std") or open_clip.OPENAI_DATASET_STD,
+        resize="squash" if preprocess.get("resize_mode") == "squash" else "shortest",
+        interpolation="bilinear" if preprocess.get("interpolation") == "bilinear" else "bicubic",
+    )
+    if state is None:
+        return Published(spec, None)
+    visual = {k[7:]: v for k, v in state.items() if k.startswith("visual.")}
+    weights = {f"net.{key}": value for key, value in visual.items() if key != "proj"}
+    return Published(spec, weights, Pair(config, state) if "logit_scale" in state else None)

@@ -69,7 +69,9 @@ class TransformersTower(Tower):
         net, config = self.net, self.net.config
         depth = getattr(config, "num_hidden_layers", None)
         lists = [m for m in net.modules() if isinstance(m, nn.ModuleList) and len(m) == depth]
-        norms = [getattr(net, n) for n in ("layernorm", "post_layernorm", "norm") if hasattr(net, n)]
+        norms = [
+            getattr(net, n) for n in ("layernorm", "post_layernorm", "norm") if hasattr(net, n)
+        ]
         if not (lists and norms and hasattr(config, "patch_size")):
             return None
         return Trunk(list(lists[0]), norms[0], self._prefix or 0)

@@ -33,7 +33,7 @@ class TwoViews(ImageOnly):
     def __init__(self, settings: Any, context: Context, last_norm: LastNorm = "none") -> None:
         super().__init__(settings, context)
         self.projector = mlp([self.network.image.width, *settings.projector], last_norm=last_norm)
-        self.teacher = None
+        self.network.projector, self.teacher = self.projector, None
 
     def add_teacher(self) -> None:
         self.teacher = Teacher(image=self.network.image, projector=self.projector)

@@ -1,0 +1,186 @@
+"""Weight files of open_clip and of the SuperClass authors' code."""
+
+import json
+import os
+
+import open_clip
+import pytest
+import torch
+import torch.nn.functional as F
+from safetensors.torch import save_file
+
+import vlp
+from tests.support.data import noise, write
+from tests.support.running import train, weights
+
+PICTURES, TEXTS = [noise(0, (70, 50)), noise(1, (41, 97))], ["a dog", "two cats " * 60]
+TEXT = {"width": 32, "heads": 2, "layers": 1}
+VIT = {"image_size": 32, "layers": 2, "width": 64, "patch_size": 8}
+RESNET = {"image_size": 64, "layers": [1, 1, 1, 1], "width": 8, "patch_size": None}
+TIMM = {
+    "image_size": 32,
+    "timm_model_name": "test_convnext",
+    "timm_pool": "",
+    "timm_proj": "linear",
+}
+
+
+def clip(vision=VIT, kind=open_clip.CLIP, **more):
+    torch.manual_seed(0)
+    config = {"embed_dim": 16, "vision_cfg": vision, "text_cfg": TEXT, **more}
+    return kind(**config).eval().requires_grad_(False), config
+
+
+def as_trained(model, path, **changes):
+    state = {f"module.{k}": v for k, v in (model.state_dict() | changes).items() if v is not None}
+    path.parent.mkdir(exist_ok=True)
+    optimizer = torch.optim.AdamW(model.parameters()).state_dict()
+    torch.save({"epoch": 3, "name": "run", "state_dict": state, "optimizer": optimizer}, path)
+    return path
+
+
+def pixels(size, **preprocessing):
+    transform = open_clip.image_transform(size, is_train=False, **preprocessing)
+    return torch.stack([transform(picture) for picture in PICTURES])
+
+
+def assert_same_outputs(model, peer, images):
+    torch.testing.assert_close(
+        model.encode_images(PICTURES), peer.encode_image(images, True), atol=1e-5, rtol=0
+    )
+    expected = peer.encode_text(open_clip.tokenize(TEXTS), True)
+    torch.testing.assert_close(model.encode_texts(TEXTS), expected, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("vision", "more"),
+    [
+        (VIT, {"quick_gelu": True}),
+        (VIT | {"pool_type": "avg"}, {}),  # SuperClass after LiT
+        (RESNET, {}),
+        (TIMM, {"kind": open_clip.CustomTextCLIP, "init_logit_bias": -10}),
+    ],
+)
+def test_a_checkpoint_gives_its_sources_outputs(vision, more, tmp_path):
+    peer, config = clip(vision, **more)
+    preprocessing = {"mean": [0.5] * 3, "std": [0.3] * 3, "resize_mode": "squash"}
+    described = json.dumps({"model_cfg": config, "preprocess_cfg": preprocessing})
+    path, images = (
+        as_trained(peer, tmp_path / "epoch_3.pt"),
+        pixels(vision["image_size"], **preprocessing),
+    )
+    with pytest.raises(vlp.InputError, match="--arch"):
+        vlp.load(path)
+    assert_same_outputs(
+        vlp.load(path, arch=str(write(tmp_path / "a.json", described))), peer, images
+    )
+    write(tmp_path / "open_clip_config.json", described)
+    save_file(peer.state_dict(), tmp_path / "weights.bin")
+    assert_same_outputs(vlp.load(tmp_path / "weights.bin"), peer, images)
+
+
+def test_a_name_or_the_trainers_log_describes_a_checkpoint(tmp_path, monkeypatch):
+    peer, config = clip(quick_gelu=True)
+    monkeypatch.setitem(open_clip.factory._MODEL_CONFIGS, "Small-quickgelu", config)
+    monkeypatch.setitem(open_clip.factory._MODEL_CONFIGS, "Small", config | {"quick_gelu": False})
+    path = as_trained(peer, tmp_path / "checkpoints/epoch_3.pt")
+    assert_same_outputs(vlp.load(path, arch="Small-quickgelu"), peer, pixels(32))
+    write(
+        tmp_path / "params.txt",
+        "force_quick_gelu: True\nimage_mean: [0.1, 0.2, 0.3]\nmodel: Small\n",
+    )
+    assert_same_outputs(vlp.load(path), peer, pixels(32, mean=(0.1, 0.2, 0.3)))
+    with pytest.raises(vlp.InputError, match="Did you mean 'Small'"):
+        vlp.load(path, arch="Smal")
+
+
+def test_another_image_size_interpolates_the_positions_as_open_clip_does(tmp_path):
+    (peer, config), (larger, _) = clip(), clip(VIT | {"image_size": 48})
+    open_clip.load_checkpoint(larger, str(path := as_trained(peer, tmp_path / "a.pt")))
+    write(tmp_path / "a.json", json.dumps(config))
+    assert_same_outputs(vlp.load(path, image_size=48), larger, pixels(48))
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"visual.ln_post.bias": None}, "missing: visual.ln_post.bias"),
+        ({"visual.proj": None}, "missing: visual.proj"),
+        ({"ln_final.weight": None}, "missing: ln_final.weight"),
+        ({"logit_scale": None}, "missing: logit_scale"),
+        ({"visual.extra": torch.ones(1)}, "left over: visual.extra"),
+        ({"head.weight": torch.ones(1)}, "left over: head.weight"),
+        ({"visual.conv1.weight": torch.ones(1)}, "another shape: visual.conv1.weight"),
+    ],
+)
+def test_a_tensor_that_does_not_fit_is_named(changes, cause, tmp_path):
+    peer, config = clip()
+    write(tmp_path / "a.json", json.dumps(config))
+    with pytest.raises(vlp.InputError, match=cause):
+        vlp.load(as_trained(peer, tmp_path / "a.pt", **changes))
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_pickle_with_code_is_refused_and_not_run(zipped, tmp_path):
+    class Code:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    torch.save({"state_dict": Code()}, tmp_path / "a.pt", _use_new_zipfile_serialization=zipped)
+    with pytest.raises(vlp.InputError, match="holds code"):
+        vlp.load(tmp_path / "a.pt", arch="ViT-B-16")
+    assert not (tmp_path / "ran").exists()
+    for content in (b"", b"not weights", (tmp_path / "a.pt").read_bytes()[:60]):
+        with pytest.raises(vlp.InputError, match=r"damaged|holds code"):
+            vlp.load(write(tmp_path / "b.pt", content), arch="ViT-B-16")
+
+
+@pytest.mark.parametrize("depth", [0, 1])
+def test_the_superclass_layout_gives_its_formulas_scores(depth, shards, tmp_path):
+    peer, config = clip(VIT | {"pool_type": "avg"})
+    peer.visual.proj, batch, steps = None, 48, 50
+    shapes = {"ln_mlp": (64,), "text_projection": (49_408, 64)}
+    shapes |= (
+        {"mlps.0.c_norm": (64,), "mlps.0.c_fc": (256, 64), "mlps.0.c_proj": (64, 256)}
+        if depth
+        else {}
+    )
+    head = {
+        name: (0.2 * torch.randn(shape), torch.randn(shape[0])) for name, shape in shapes.items()
+    }
+    counts = torch.randint(1, 400, (49_408,))
+    state = {f"visual.{name}": value for name, value in peer.visual.state_dict().items()}
+    state |= {
+        f"text_decoder.{n}.{k}": v
+        for n, pair in head.items()
+        for k, v in zip(("weight", "bias"), pair, strict=True)
+    }
+    state |= {
+        "cap_fq": (counts / batch).double()[None],
+        "num_samples": torch.tensor([[steps]]).double(),
+    }
+    torch.save({"epoch": 1, "state_dict": state}, path := tmp_path / "epoch_1.pt")
+    arch = write(tmp_path / "CLS-Small.json", json.dumps(config | {"vision_cfg": VIT}))
+
+    x = peer.visual(pixels(32))
+    if depth:
+        hidden = F.gelu(
+            F.linear(F.layer_norm(x, [64], *head["mlps.0.c_norm"]), *head["mlps.0.c_fc"])
+        )
+        x = x + F.linear(hidden, *head["mlps.0.c_proj"])
+    log_p = F.linear(F.layer_norm(x, [64], *head["ln_mlp"]), *head["text_projection"]).log_softmax(
+        1
+    )
+    idf = ((steps + 1 / batch) / (state["cap_fq"][0] + 1 / batch)).log()
+    ids = open_clip.tokenize("red dog")[0, 1:3]
+    expected = (log_p - (counts * idf / (counts * idf).sum()).log())[:, ids] @ (
+        idf[ids] / idf[ids].sum()
+    )
+    found = vlp.load(path, arch=str(arch)).score(PICTURES, "red dog")[:, 0]
+    torch.testing.assert_close(found.double(), expected, atol=1e-3, rtol=0)
+
+    start = f"init_from={path}", f"model.image.arch={arch}", f"objective.head_depth={depth}"
+    train("tiny/superclass", shards, tmp_path / "run", *start, "train.steps=1", "engine.name=torch")
+    after = weights(tmp_path / "run")
+    assert after["head.idf.captions"] == batch * steps + 32
+    torch.testing.assert_close(after["head.weight"], head["text_projection"][0], atol=0.01, rtol=0)

@@ -1,0 +1,21 @@
+"""For the scripts in `eval/`: they report errors and exit as the `vlp` command does."""
+
+import argparse
+import sys
+from collections.abc import Callable
+
+from vlp.cli import explain, fail
+from vlp.errors import VlpError
+
+
+def script_parser(about: str | None) -> argparse.ArgumentParser:
+    formatter = argparse.RawDescriptionHelpFormatter
+    return argparse.ArgumentParser(description=about, formatter_class=formatter)
+
+
+def run_script(parser: argparse.ArgumentParser, work: Callable[[argparse.Namespace], None]) -> None:
+    try:
+        work(parser.parse_intermixed_args())
+    except (VlpError, OSError) as error:
+        error = error if isinstance(error, VlpError) else explain(error)
+        sys.exit(fail(str(error), error.exit_code))

@@ -1,0 +1,96 @@
+"""MAE's linear probe: a classifier on the batch-normalised features of a locked tower's crops."""
+
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field
+from torch import Tensor
+
+from vlp import ranks
+from vlp.data.stream import Batch, Inputs
+from vlp.data.views import RandomView
+from vlp.errors import InputError
+from vlp.models.classifier import Classifier, ClassifierSpec
+from vlp.models.network import Network
+from vlp.objectives.base import (
+    Context,
+    EditWeights,
+    Objective,
+    ObjectiveSettings,
+    Output,
+    Preview,
+    Step,
+    Term,
+)
+
+_MOMENTUM = 0.1
+
+
+class LinearProbeSettings(ObjectiveSettings):
+    classes: int | None = Field(default=None, ge=2)
+    """How many there are, where the shards have no `classnames.txt`."""
+
+
+class LinearProbe(Objective):
+    """The tower runs once, before the step, so the statistics are the global batch's in any layout."""
+
+    Settings = LinearProbeSettings
+    needs_captions = False
+
+    def __init__(self, settings: LinearProbeSettings, context: Context) -> None:
+        super().__init__(settings, context)
+        if context.init_from is None:
+            raise InputError("A linear probe needs a trained tower to lock. Add init_from=MODEL.")
+        if context.batch_size < 2:
+            raise InputError(
+                "A linear probe normalises each batch. Set train.batch_size to 2 or more."
+            )
+        classes = ranks.on_leader(lambda: context.corpus.classes(settings.classes))
+        encoder = context.image_encoder().requires_grad_(False)
+        self.network = Network(encoder, classifier=ClassifierSpec(classes=classes))
+        view = RandomView(encoder.spec.size, (0.08, 1.0), flip=True)
+        self.inputs = Inputs((context.corpus.settings.adjusted(view),), classes=len(classes))
+        self._features: dict[int, Tensor] = {}  # by a micro-batch's first position
+        self._moments: tuple[Tensor, Tensor] | None = None
+
+    @property
+    def classifier(self) -> Classifier:
+        assert self.network.classifier is not None
+        return self.network.classifier
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        self.network.image.eval()
+        return self
+
+    def before_step(self, batches: list[Batch], step: Step) -> dict[str, float]:
+        self._firsts = [int(batch.positions[0]) for batch in batches]
+        return {"classification": step.batch_size}
+
+    def preview_step(self, preview: Preview) -> None:
+        parts = preview(self._encode)
+        self._features, rows = dict(zip(self._firsts, parts, strict=True)), torch.cat(parts)
+        mean = ranks.add_up(rows.sum(0)) / self.step.batch_size
+        self._moments = mean, ranks.add_up((rows - mean).square().sum(0)) / self.step.batch_size
+
+    def _encode(self, batch: Batch) -> Tensor:
+        return self.network.image(batch.views[0]).float()
+
+    def forward(self, batch: Batch) -> Output:
+        features = self._features.get(int(batch.positions[0]))
+        logits = self.classifier(
+            self._encode(batch) if features is None else features, self._moments
+        )
+        assert batch.labels is not None
+        loss = F.cross_entropy(logits.float(), batch.labels, reduction="sum")
+        right = Term((logits.argmax(1) == batch.labels).sum(), len(batch))
+        return Output({"classification": Term(loss, len(batch))}, {}, {"accuracy": right})
+
+    def after_step(self, step: Step, statistics: dict[str, Tensor], edit: EditWeights) -> None:
+        assert self._moments is not None
+        (mean, variance), size = self._moments, step.batch_size
+        # The first batch replaces the start, which a short run would otherwise never forget.
+        weight = max(_MOMENTUM, 1 / step.number)
+        self.classifier.mean.lerp_(mean, weight)
+        self.classifier.variance.lerp_(variance * size / (size - 1), weight)
