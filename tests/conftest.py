@@ -10,6 +10,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests.support import wordnet
 from tests.support.data import captioned_shards
 from tests.support.running import train
 
@@ -63,6 +64,11 @@ def lit(shards, tower, tmp_path_factory):
     folder = tmp_path_factory.mktemp("lit") / "run"
     train("tiny/lit", shards, folder, f"init_from={tower}")
     return folder
+
+
+@pytest.fixture(scope="session")
+def real_wordnet():
+    wordnet.install()
 
 
 @pytest.fixture(scope="session")

@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import build_rows
+import contrastive_rows
 import head_rows
 import stream_rows
 from measure import Settings, Skipped, machine
 
 from vlp.cli.parsing import table
 
-ROWS: dict[str, Any] = {**head_rows.ROWS, **build_rows.ROWS, **stream_rows.ROWS}
+ROWS: dict[str, Any] = head_rows.ROWS | contrastive_rows.ROWS | build_rows.ROWS | stream_rows.ROWS
 
 
 def main() -> None:

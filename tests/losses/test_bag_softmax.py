@@ -2,8 +2,8 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from tests.support.caption_formulas import largest_tensor, with_gradients
 from vlp.losses.bag_softmax import SparseTargets, bag_softmax_loss
 
 
@@ -23,14 +23,8 @@ def dense_loss(features, weight, bias, targets):
     return -(targets * (logits - logits.exp().sum(1, keepdim=True).log())).sum()
 
 
-def with_gradients(loss_of, inputs):
-    inputs = [tensor.clone().requires_grad_() for tensor in inputs]
-    loss = loss_of(*inputs)
-    return [tensor.double() for tensor in (loss, *torch.autograd.grad(0.37 * loss, inputs))]
-
-
 @given(
-    st.integers(1, 20),
+    st.integers(0, 20),
     st.integers(1, 9),
     st.integers(2, 40),
     st.integers(1, 25),
@@ -66,14 +60,4 @@ def test_large_logits_do_not_overflow():
 
 def test_no_tensor_of_batch_by_vocabulary_is_made():
     inputs, _, sparse = problem(64, 4, 500)
-    sizes = []
-
-    class Watch(TorchDispatchMode):
-        def __torch_dispatch__(self, function, types, arguments=(), options=None):
-            result = function(*arguments, **(options or {}))
-            sizes.append(result.numel() if isinstance(result, torch.Tensor) else 0)
-            return result
-
-    with Watch():
-        with_gradients(lambda *x: bag_softmax_loss(*x, sparse, 8), inputs)
-    assert max(sizes) == 8 * 500
+    assert largest_tensor(lambda *x: bag_softmax_loss(*x, sparse, 8), inputs) == 8 * 500

@@ -86,6 +86,19 @@ def pairs(numbers):
     return [m for n in numbers for m in ((f"{n}.jpg", jpeg(n)), (f"{n}.txt", f"picture {n}"))]
 
 
+def squares(count):
+    return [noise(number, (32, 32)) for number in range(count)]
+
+
+def shard_of(path, captions):
+    """Lossless `squares`, each with a caption or with the JSON that a dictionary gives."""
+    members = []
+    for number, (picture, text) in enumerate(zip(squares(len(captions)), captions, strict=True)):
+        role, content = ("json", json.dumps(text)) if isinstance(text, dict) else ("txt", text)
+        members += [(f"{number}.png", encoded(picture, "PNG")), (f"{number}.{role}", content)]
+    return write_tar(path, members)
+
+
 def read_samples(folder):
     """The samples of built shards, read with `tarfile` alone: members by extension."""
     samples = {}

@@ -46,6 +46,23 @@ def train(*arguments):
     return vlp("train", *train_words(*arguments))
 
 
+def quick_words(recipe, shards, run_dir, *overrides):
+    """Two small steps on the plain engine, for tests that are not about engines."""
+    small = ["engine.name=torch", "train.steps=2", "train.batch_size=8"]
+    return train_words(recipe, shards, run_dir, *small, *overrides)
+
+
+def quick(*arguments):
+    return vlp("train", *quick_words(*arguments))
+
+
+def standing_still(recipe, shards, run_dir, samples, *overrides):
+    """One step over so many uncropped pictures that moves no weight. Returns its log line."""
+    still = ["train.steps=1", "optimizer.lr=1e-30", "data.crop_area=[1,1]"]
+    quick(recipe, shards, run_dir, *still, f"train.batch_size={samples}", *overrides)
+    return logged(run_dir)[0]
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

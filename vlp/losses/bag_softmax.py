@@ -32,6 +32,8 @@ def bag_softmax_loss(
     chunk_rows: int | None = None,
 ) -> Tensor:
     """-sum(targets * log_softmax(features @ weight.T + bias))."""
+    if not len(features):  # every input still gets its gradient, which other ranks wait for
+        return (features @ weight.T + bias).sum()
     device = features.device.type
     matmul = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
     if chunk_rows is None:
