@@ -44,16 +44,23 @@ class Captioner(nn.Module):
         """The summed loss, and its count of tokens. A `parallel` caption sees none of itself."""
         # Every place takes part, or the mask tokens would give away the caption's length.
         targets, real = self._targets(captions, self.spec.context_length)
+        real &= targets < self.vocabulary.size
         hidden = self._hidden(patches, targets, parallel)[real]
         rows = torch.arange(len(hidden), device=hidden.device)
         one_hot = SparseTargets(rows, targets[real], torch.ones_like(rows))
         no_bias = self.weight.new_zeros(len(self.weight))
         return bag_softmax_loss(hidden, self.weight, no_bias, one_hot), real.sum()
 
+    def predicted_tokens(self, captions: Tokens) -> Tensor:
+        """The count that `forward` gives, from the captions alone."""
+        targets, real = self._targets(captions, None)
+        return (real & (targets < self.vocabulary.size)).sum()
+
     def log_likelihoods(self, patches: Tensor, texts: Tokens) -> Tensor:
-        """(images, texts). A token outside the vocabulary counts for nothing."""
+        """(images, texts). A token outside the vocabulary is as likely as the least likely one."""
         targets, real = self._targets(texts, None)
-        pairs = max(1, _CHUNK_LOGITS // (targets.shape[1] * len(self.weight)))
+        widest = max(len(self.weight), 4 * patches.shape[-1])  # of the logits and the MLP
+        pairs = max(1, _CHUNK_LOGITS // max(1, targets.shape[1] * widest))
         scores = patches.new_empty(len(patches), len(texts))
         for first in range(0, len(texts), pairs):
             part = slice(first, first + pairs)
@@ -62,15 +69,18 @@ class Captioner(nn.Module):
                 images = patches[start : start + step]
                 wanted, counted = (each[part].repeat(len(images), 1) for each in (targets, real))
                 logits = self._hidden(images, wanted, None)[counted] @ self.weight.T
-                losses = F.cross_entropy(logits, wanted[counted], reduction="none")
+                rows = wanted[counted]
+                rows = rows.where(rows < self.vocabulary.size, logits.argmin(1))
+                losses = F.cross_entropy(logits, rows, reduction="none")
                 by_token = losses.new_zeros(counted.shape).masked_scatter_(counted, losses)
                 scores[start : start + step, part] = -by_token.sum(1).view(len(images), -1)
         return scores
 
     def _targets(self, captions: Tokens, length: int | None) -> tuple[Tensor, Tensor]:
+        """Each place's row, or `mask` for a token that has none; and which places are real."""
         ids, real = (each[:, self._given :].contiguous() for each in captions.padded(0, length))
         rows, known = self.vocabulary.rows(ids)
-        return rows.where(known, self.vocabulary.size + 1), real & known
+        return rows.where(known, self.vocabulary.size + 1), real
 
     def _hidden(self, patches: Tensor, targets: Tensor, parallel: Tensor | None) -> Tensor:
         begin, length = self.vocabulary.size, targets.shape[1]

@@ -5,11 +5,12 @@ from typing import Literal
 import torch
 from pydantic import Field, PositiveInt
 
+from vlp import ranks
 from vlp.data.stream import Batch, Inputs
 from vlp.errors import InputError
 from vlp.models.captioner import CaptionerSpec
 from vlp.models.network import Network
-from vlp.objectives.base import Context, Objective, ObjectiveSettings, Output, Term
+from vlp.objectives.base import Context, Objective, ObjectiveSettings, Output, Step, Term
 from vlp.text import tokenizers
 
 
@@ -53,6 +54,11 @@ class CapPa(Objective):
             self.network.captioner.vocabulary.choose(seen)
         view = context.corpus.settings.training_view(encoder.spec.size)
         self.inputs = Inputs((view,), (spec.text_form(),))
+
+    def before_step(self, batches: list[Batch], step: Step) -> dict[str, float]:
+        assert self.network.captioner is not None
+        counts = [self.network.captioner.predicted_tokens(batch.captions) for batch in batches]
+        return {"caption": max(1, int(ranks.add_up(torch.stack(counts).sum())))}
 
     def forward(self, batch: Batch) -> Output:
         assert self.network.captioner is not None
