@@ -1,5 +1,6 @@
 """Text towers that transformers and open_clip build. They compute on padded captions."""
 
+import math
 from typing import Any, Literal
 
 import torch
@@ -30,6 +31,14 @@ def _without_pooler(net: Any) -> Any:
     if getattr(net, "pooler", None) is not None:
         net.pooler = None  # the mean of the tokens is used
     return net.float()
+
+
+def positions(net: Any) -> float:
+    """The most tokens that a transformers encoder can read."""
+    table = getattr(getattr(net, "embeddings", None), "position_embeddings", None)
+    padding = getattr(table, "padding_idx", None)  # RoBERTa and MPNet count from after it
+    most = getattr(net.config, "max_position_embeddings", math.inf)
+    return most if padding is None else most - padding - 1
 
 
 def published_encoder(name: str, dropout: float) -> tuple[LibraryTextSpec, dict[str, Tensor]]:

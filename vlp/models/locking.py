@@ -4,6 +4,8 @@ import re
 
 from torch import nn
 
+from vlp import console
+
 _BLOCK = re.compile(r"(?:^|\.)(?:resblocks|blocks?|layers?|layer\d|h)\.\d+(?:\.\d+)?(?=\.|$)")
 _PROJECTION = re.compile(r"(?:^|\.)text_projection|^net\.head\.(?:weight|bias)")
 
@@ -29,7 +31,11 @@ def groups(tower: nn.Module) -> list[list[nn.Parameter]]:
 
 
 def lock(tower: nn.Module, unlocked_groups: int | None) -> None:
-    for group in [] if unlocked_groups is None else groups(tower)[unlocked_groups:]:
+    if unlocked_groups is None:
+        return
+    if unlocked_groups >= len(found := groups(tower)):
+        console.warn(f"A tower has only {len(found)} groups of layers, so none of it is locked.")
+    for group in found[unlocked_groups:]:
         for parameter in group:
             parameter.requires_grad_(False)
 

@@ -35,9 +35,10 @@ class ClipSettings(ObjectiveSettings):
     """A row for every token, or only for those that occur in the training captions."""
     unlocked_groups: NonNegativeInt | None = None
     """Train only so many groups of the image tower, from its end: the projection, the last block
-    with its norm, each earlier block, the stem."""
+    with its norm, each earlier block, the stem. With 0 no projection is added, and a new text
+    tower maps to the image tower's width."""
     unlocked_text_groups: NonNegativeInt | None = None
-    """Likewise for the text tower."""
+    """Likewise for a pretrained text tower. A new projection is always trained."""
 
 
 class Clip(Objective):
@@ -52,18 +53,39 @@ class Clip(Objective):
         takes_text = self.takes_text_tower and not context.model.text.name
         start = context.start(takes_text)
         self.network = Network(start.image)
-        if takes_text and start.joint:
-            self.network.joint = _continued(start.joint, sigmoid, context)
+        pair = start.joint if takes_text else None
+        if pair:
+            self.network.joint = _continued(pair, sigmoid, context)
         else:
             self.network.joint = _fresh(settings, context, start.image.width, sigmoid)
-        locking.lock(start.image, settings.unlocked_groups)
-        self.joint.projection.requires_grad_(settings.unlocked_groups != 0)
-        locking.lock(self.joint.text, settings.unlocked_text_groups)
+        self._lock(settings, is_pair=pair is not None)
         # A published scale above CLIP's ceiling is not pulled down to it.
         ceiling = self.joint.temperature.log_scale.detach().clamp_min(math.log(_MAX_SCALE))
         self.register_buffer("max_log_scale", ceiling)
         view = context.corpus.settings.training_view(start.image.spec.size)
         self.inputs = Inputs((view,), (self.joint.spec.text_form(),))
+
+    def _lock(self, settings: ClipSettings, is_pair: bool) -> None:
+        images, texts = settings.unlocked_groups, settings.unlocked_text_groups
+        if images is not None and not self.context.init_from:
+            raise InputError(
+                "objective.unlocked_groups would lock random weights. Add init_from=MODEL, or set "
+                "it to null."
+            )
+        if texts is not None and not (is_pair or self.context.model.text.name):
+            raise InputError(
+                "objective.unlocked_text_groups would lock random weights: the text tower starts "
+                "from scratch. Add model.text=hf:NAME, or set it to null."
+            )
+        locking.lock(self.network.image, images)
+        self.joint.projection.requires_grad_(images != 0)
+        locking.lock(self.joint.text, texts if is_pair or texts is None else max(1, texts))
+        parts = (self.network.image, self.joint.projection, self.joint.text)
+        if not any(p.requires_grad for part in parts for p in part.parameters()):
+            raise InputError(
+                "Both towers are wholly locked. Raise objective.unlocked_groups or "
+                "objective.unlocked_text_groups."
+            )
 
     @property
     def joint(self) -> JointSpace:
@@ -119,17 +141,22 @@ def _fresh(settings: ClipSettings, context: Context, width: int, sigmoid: bool) 
         return JointSpace(context.resumed.joint, width)
     text = context.model.text
     tokenizer = tokenizers.describe(text.name or text.tokenizer)
-    spec = JointSpec(text=text, embed_dim=settings.embed_dim, tokenizer=tokenizer, sigmoid=sigmoid)
+    projects = settings.unlocked_groups != 0  # a new projection that is locked would stay random
+    spec = JointSpec(
+        text=text,
+        embed_dim=settings.embed_dim if projects else width,
+        tokenizer=tokenizer,
+        projection=projects,
+        sigmoid=sigmoid,
+    )
     if text.name:
         spec.library, weights = library_text.published_encoder(text.name[3:], text.dropout)
-        if text.context_length > (
-            most := spec.library.args.get("max_position_embeddings", math.inf)
-        ):
-            raise InputError(f"{text.name} has {most} positions. Lower model.text.context_length.")
         if settings.vocabulary == "seen":
             console.note(f"{text.name} keeps its whole vocabulary.")
         joint = JointSpace(spec, width)
         joint.text.get_submodule("net").load_state_dict(weights)
+        if text.context_length > (most := library_text.positions(joint.text.get_submodule("net"))):
+            raise InputError(f"{text.name} has {most} positions. Lower model.text.context_length.")
         return joint
     seen = context.seen_tokens(spec.text_form()) if settings.vocabulary == "seen" else None
     spec.rows = None if seen is None else len(seen)

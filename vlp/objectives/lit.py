@@ -23,7 +23,7 @@ class LitSettings(ClipSettings):
     loss: Literal["clip", "siglip"] = "clip"
     unlocked_groups: NonNegativeInt = 1
     """Of the image tower, from its end: the new projection, the last block with its norm, each
-    earlier block, the stem. From 2, no features are cached."""
+    earlier block, the stem. With 0 there is no projection. From 2, no features are cached."""
     fresh_crops: bool = False
     """Encode a new random crop at every step, as published, and cache nothing."""
     cached_views: PositiveInt = 1
