@@ -14,7 +14,7 @@ from vlp.data.views import RandomView
 from vlp.text import tokenizer
 from vlp.text.tokens import TextForm
 
-INPUTS = Inputs((RandomView(16, (0.3, 1), True),), TextForm("sequence"))
+INPUTS = Inputs((RandomView(16, (0.3, 1), True),), (TextForm("sequence"),))
 
 
 def stream(shards, seed=0):
@@ -22,9 +22,8 @@ def stream(shards, seed=0):
 
 
 def texts(batch):
-    return [
-        tokenizer.decode(row[1:-1].tolist()) for row in batch.tokens.ids.split(batch.tokens.sizes)
-    ]
+    rows = batch.captions.ids.split(batch.captions.sizes)
+    return [tokenizer.decode(row[1:-1].tolist()) for row in rows]
 
 
 def test_a_position_gives_one_sample_whatever_it_is_batched_with(shards):

@@ -11,9 +11,7 @@ ORIGINAL, REWRITES = "original", "rewrites"
 @dataclass(frozen=True)
 class CaptionChoice:
     field: str | None = None  # of the JSON, where the original captions are
-    weights: dict[str, float] | None = (
-        None  # by kind; without them, all captions are equally likely
-    )
+    weights: dict[str, float] | None = None  # by kind; by default, all captions count alike
 
     def kinds(self, sample: Sample) -> dict[str, list[str]]:
         """The captions of each kind that this sample has and that has a weight."""
@@ -28,7 +26,7 @@ class CaptionChoice:
         found = {ORIGINAL: captions[:own], REWRITES: rewrites}
         if self.weights:
             wanted = [kind for kind, weight in self.weights.items() if weight]
-            chosen = {k: found[k] if k in found else sample.captions(k) for k in wanted}
+            chosen = {kind: found.get(kind) or sample.captions(kind) for kind in wanted}
             found = chosen if any(chosen.values()) else {ORIGINAL: found[ORIGINAL]}
         return {kind: texts for kind, texts in found.items() if texts}
 

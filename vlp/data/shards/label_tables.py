@@ -51,20 +51,18 @@ def read_idf(path: Path, form: TextForm) -> tuple[int, np.ndarray]:
                 f"{path} was counted with another {key} than objective.{key} gives. Run "
                 f"`vlp shards idf` with {flag} as in the recipe."
             )
-    captions, frequency = table.get("captions"), np.zeros(form.size, np.int64)
+    captions, frequency = table.get("captions", 0), np.zeros(form.size, np.int64)
     try:
         for token, count in table["frequency"].items():
-            is_count = (
-                isinstance(count, int) and isinstance(captions, int) and 0 <= count <= captions
-            )
-            if not (token.isdecimal() and is_count):
+            are_counts = type(count) is type(captions) is int and 0 <= count <= captions < 2**62
+            if not (token.isdecimal() and are_counts):
                 raise ValueError
             frequency[int(token)] = count
     except (AttributeError, IndexError, KeyError, OverflowError, ValueError):
         frequency[:] = 0
     if not frequency.any():
         raise InputError(f"{path} holds no sound counts. Run `vlp shards idf` again.")
-    return table["captions"], frequency
+    return captions, frequency
 
 
 def write_words(

@@ -48,6 +48,8 @@ class TransformersTokenizer(Tokenizer):
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         texts = list(map(self._clean, texts) if self._clean else texts)
+        # JSON can hold half of a surrogate pair, which Rust refuses.
+        texts = [text.encode(errors="replace").decode() for text in texts]
         return self.inner(texts, add_special_tokens=False)["input_ids"] if texts else []
 
     def decode(self, ids: Sequence[int]) -> str:

@@ -87,12 +87,18 @@ class WordNetTokenizer(Tokenizer):
 
     @staticmethod
     def describe(path: str | Path) -> TokenizerSpec:
-        if not Path(path).is_file():
+        if not (path := Path(path).expanduser()).is_file():
             raise InputError(f"{path} does not exist. Make it with `vlp shards words`.")
-        entries = files.read_json(Path(path), "vlp-words", VERSION).get("words")
-        words = [e.get("word") for e in entries if isinstance(e, dict)] if entries else []
-        if not words or len({w for w in words if isinstance(w, str)}) != len(entries or []):
+        entries = files.read_json(path, "vlp-words", VERSION).get("words")
+        listed = entries if isinstance(entries, list) else []
+        words = [entry.get("word") for entry in listed if isinstance(entry, dict)]
+        if not words or len({w for w in words if isinstance(w, str)}) != len(listed):
             raise InputError(f"{path} does not list each word once. Run `vlp shards words` again.")
+        if odd := [word for word in words if _WORDS.findall(clean(word)) != [word]]:
+            raise InputError(
+                f"{path} lists {odd[0]!r}, which no caption can give. Write single words in lower "
+                "case, or run `vlp shards words` again."
+            )
         return TokenizerSpec(
             kind="wordnet", name="wordnet", files={_FILE: json.dumps(words).encode()}
         )
