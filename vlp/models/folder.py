@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
@@ -34,8 +34,14 @@ def save_folder(
 
 
 def training_record(folder: Path) -> dict[str, Any]:
-    """What a model folder says of the run that made it; nothing where there is no model."""
-    return _config(folder).get("training", {}) if (folder / CONFIG_FILE).is_file() else {}
+    """What a model folder says of the run that made it; nothing where there is no sound model."""
+    try:
+        with safe_open(folder / WEIGHTS_FILE, "pt"):
+            return _config(folder).get("training", {})
+    except files.NewerFormat:
+        raise
+    except (FileNotFoundError, InputError, SafetensorError):
+        return {}
 
 
 def amend_training_record(folder: Path, changes: dict[str, Any]) -> None:

@@ -102,8 +102,9 @@ class Mirror:
                 console.warn(f"The mirror's {name} is damaged and is passed over: {error}.")
         return None
 
-    def upload_model(self, folder: Path) -> None:
-        """The best model, which no checkpoint holds. As one object, it cannot be half replaced."""
+    def upload_model(self, folder: Path) -> bool:
+        """Whether the best model, which no checkpoint holds, went up. As one object, it cannot be
+        half replaced."""
         with tempfile.NamedTemporaryFile(
             dir=folder.parent, prefix=".", suffix=files.PARTIAL
         ) as file:
@@ -119,8 +120,10 @@ class Mirror:
                 storage.retrying(self.url, copy)
             except (InputError, OSError) as error:
                 console.warn(f"The best model was not copied to the mirror: {error}")
+                return False
+        return True
 
-    def download_model(self, folder: Path) -> None:
+    def download_model(self, folder: Path) -> bool:
         try:
             with tempfile.TemporaryFile(dir=folder.parent) as file, files.atomic(folder) as scratch:
                 storage.download(storage.stat(f"{self.url}/{_MODEL}"), file)
@@ -129,3 +132,5 @@ class Mirror:
                     packed.extractall(scratch, filter="data")
         except (FileNotFoundError, tarfile.TarError):
             console.warn("The mirror has no whole best model, so the best is chosen from here on.")
+            return False
+        return True

@@ -37,14 +37,11 @@ def train(recipe: Recipe) -> dict[str, Any]:
         resumed = setup.restore(objective, checkpoint) if checkpoint else None
         if checkpoint and checkpoint.state.step == steps:
             console.note(f"{folder.path} has finished its {steps:,} steps.")
-            state, spec, weights = (
-                checkpoint.state,
-                objective.network.spec,
-                {n: t.detach() for n, t in named_tensors(objective).items()},
-            )
+            state, spec = checkpoint.state, objective.network.spec
+            weights = {name: tensor.detach() for name, tensor in named_tensors(objective).items()}
             ranks.on_leader(lambda: folder.begin(steps))
             # A kill may have come between the last checkpoint and the model.
-            ranks.on_leader(lambda: folder.save_model(state, spec, weights))
+            ranks.on_leader(lambda: folder.save_model(state, spec, weights, any_best=True))
             return _summary(folder, recipe, state, started)
 
         job = setup.start(recipe, objective, resumed)
@@ -73,6 +70,8 @@ def dry_run(recipe: Recipe) -> dict[str, Any]:
         done = found.state.step if found else 0
         objective = setup.build_objective(recipe, corpus, device, found)
         _open_evaluation(recipe, objective)
+        if found:  # a resumed objective is an empty frame, down to its vocabulary
+            setup.restore(objective, found)
         parameters = sum(parameter.numel() for parameter in objective.parameters())
         job = setup.start(recipe, objective, dry_run=True)
         stack.callback(job.engine.close)

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 from torch import Tensor
 
-from vlp import __version__, files, recipe_files
+from vlp import __version__, console, files, recipe_files
 from vlp.data.corpus import Corpus
 from vlp.errors import InputError, some
 from vlp.models.folder import amend_training_record, save_folder, training_record
@@ -40,6 +40,7 @@ class RunFolder:
         self._run: dict[str, Any] = {}
         self._fetched: Checkpoint | None = None
         self._mirrored_step = 0
+        self._best_is_mirrored = False
         self._keeps_best = bool(recipe.eval and recipe.eval.keep_best)
 
     def check(self) -> None:
@@ -102,7 +103,8 @@ class RunFolder:
                 )
             # A best model can be older than the first checkpoint, and this run will find it again.
             record = training_record(self.path / "model") if self._keeps_best else {}
-            if (self.path / "model").exists() and record.get("step", 0) >= record.get("steps", 0):
+            is_early_best = "best" in record and record["step"] < record["steps"]
+            if (self.path / "model").exists() and not is_early_best:
                 raise InputError(
                     f"{self.path} holds a trained model and no checkpoint to go on from. Choose "
                     "another run_dir."
@@ -129,17 +131,26 @@ class RunFolder:
         )
         files.remove_partials(self.checkpoints)
         checkpoints.set_aside(self.checkpoints, step)
+        if step == 0 and (early_best := self.path / "model").exists():
+            # Its data or its length may have been other ones. Renamed, it goes whole or not at all.
+            early_best.rename(self.path / f".model{files.PARTIAL}")
         if self._fetched:
             (self._fetched.folder / metrics.FILE).replace(self.path / metrics.FILE)
             with files.atomic(self.checkpoints / f"step-{step:08d}") as scratch:
                 self._fetched.folder.rename(scratch)
         if self.mirror and self._fetched and self._keeps_best:
-            self.mirror.download_model(self.path / "model")
+            self._best_is_mirrored = self.mirror.download_model(self.path / "model")
         files.remove_partials(self.path)
         self.metrics = Metrics(self.path, self.recipe, step)
         if self.mirror and self._mirrored_step < step:
             newest = checkpoints.listed(self.checkpoints)[0]
             self.mirror.upload(newest, self.metrics.path, self.recipe.train.keep_checkpoints)
+        self._mirror_best()
+        if step < self._run["steps"] and (best := self._stored_best()) and not self.best():
+            console.warn(
+                f"The evaluation is not that which chose step {best['step']:,} as the best, so "
+                f"{self.path / 'model'} will be replaced. Copy it now to keep it."
+            )
 
     def log(self, line: dict[str, Any]) -> None:
         assert self.metrics is not None
@@ -161,22 +172,30 @@ class RunFolder:
         keep = state.step if state.skipped_in_a_row else self.recipe.train.keep_checkpoints
         checkpoints.prune(self.checkpoints, keep)
         self.save_model(state, spec, weights)
+        self._mirror_best()
         if self.mirror:
             self.mirror.upload(folder, self.metrics.path, keep)
 
-    def save_model(self, state: State, spec: NetworkSpec, weights: dict[str, Tensor]) -> None:
-        if self.best():
+    def save_model(
+        self, state: State, spec: NetworkSpec, weights: dict[str, Tensor], any_best: bool = False
+    ) -> None:
+        """Keeps this evaluation's best model; with `any_best`, that of any other too."""
+        if self._stored_best() if any_best else self.best():
             amend_training_record(self.path / "model", self._training(state))
         else:
             save_folder(self.path / "model", spec, network_weights(weights), self._training(state))
 
     def best(self) -> dict[str, Any] | None:
         """The metric, score and step of `model/`, if it was kept by this run's evaluation."""
-        try:
-            best = training_record(self.path / "model").get("best") if self._keeps_best else None
-        except InputError:
-            return None  # damaged, so any weights are better
+        best = self._stored_best() if self._keeps_best else None
         return best if best and best["evaluation"] == self._evaluation() else None
+
+    def _stored_best(self) -> dict[str, Any] | None:
+        return training_record(self.path / "model").get("best")
+
+    def _mirror_best(self) -> None:
+        if self.mirror and not self._best_is_mirrored and self.best():
+            self._best_is_mirrored = self.mirror.upload_model(self.path / "model")
 
     def offer_best(
         self, state: State, spec: NetworkSpec, weights: dict[str, Tensor], score: float
@@ -190,8 +209,8 @@ class RunFolder:
         training = self._training(state) | {"step": min(state.step, self._run["steps"] - 1)}
         training["best"] = best | {"evaluation": self._evaluation()}
         save_folder(self.path / "model", spec, network_weights(weights), training)
-        if self.mirror:
-            self.mirror.upload_model(self.path / "model")
+        self._best_is_mirrored = False
+        self._mirror_best()
 
     def _evaluation(self) -> str:
         """The same where scores can be compared."""
