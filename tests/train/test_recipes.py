@@ -8,7 +8,8 @@ from tests.support.data import write
 from tests.support.running import refused, vlp
 from vlp import recipe_files
 from vlp.objectives import OBJECTIVES
-from vlp.train.optimizers import LossScale, OptimizerSettings
+from vlp.objectives.base import Rate
+from vlp.train.optimizers import LossScale, OptimizerSettings, Rates, apply_rates, lars_updates
 from vlp.train.resolve import resolve
 
 
@@ -87,8 +88,11 @@ def test_the_schedule_warms_up_and_follows_a_cosine():
 
 def test_lars_on_a_worked_example():
     matrix, vector = (torch.nn.Parameter(torch.tensor(x)) for x in ([[3.0, 4.0]], [1.0]))
-    optimizer = OptimizerSettings(name="lars", lr=1, weight_decay=0.5).build([matrix, vector])
-    matrix.grad, vector.grad = torch.tensor([[-1.5, 0.0]]), torch.tensor([0.25])
+    settings = OptimizerSettings(name="lars", lr=1, weight_decay=0.5)
+    optimizer = settings.build([(matrix, Rate()), (vector, Rate())])
+    apply_rates(optimizer, Rates(1, 1, 0.5))
+    (matrix.grad,) = lars_updates([matrix.detach()], [torch.tensor([[-1.5, 0.0]])], 0.5, None)
+    vector.grad = torch.tensor([0.25])
     optimizer.step()  # with decay the gradient is (0, 2), which is scaled to 0.001 x 5
     assert matrix.flatten().tolist() == pytest.approx([3, 3.995])
     optimizer.step()

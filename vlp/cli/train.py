@@ -38,9 +38,12 @@ def _recipes(options: Options) -> Result:
         return Result({"recipes": known}, table(list(known.items()), left=2))
     import yaml
 
-    from vlp.train.resolve import resolve
+    from vlp.train.resolve import from_tree
 
-    recipe = resolve(options.recipe, options.overrides).as_dict()
+    tree = recipe_files.read(options.recipe)
+    if isinstance(tree.get("eval"), dict):
+        tree["eval"].setdefault("data", "DATA")  # left to the user, and not needed to print it
+    recipe = from_tree(recipe_files.override(tree, options.overrides)).as_dict()
     return Result(recipe, yaml.safe_dump(recipe, sort_keys=False).rstrip())
 
 
