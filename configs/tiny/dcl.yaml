@@ -7,7 +7,7 @@ model:
     args: {depth: 2, embed_dim: 32, num_heads: 2, patch_size: 8}
     size: 32
     pooling: class
-objective: {name: dcl, projector: [64, 32]}
+objective: {name: dcl, projector: [64, 32], activation: gelu}
 # The projector's BatchNorm cancels the tower's last bias. With a smaller eps, Adam would turn the
 # rounding in that gradient of 0 into whole steps, which differ between layouts.
 optimizer: {lr: 1.0e-3, warmup: 0.1, weight_decay: 0.05, eps: 1.0e-4}

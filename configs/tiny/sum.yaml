@@ -5,5 +5,5 @@ objective:
   name: sum
   parts:
     superclass: {vocabulary: seen}
-    dcl: {projector: [64, 32]}
+    dcl: {projector: [64, 32], activation: gelu}
   weights: {dcl: 0.5}

@@ -8,10 +8,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 LastNorm = Literal["none", "affine", "plain"]
+Activation = Literal["relu", "gelu"]
 
 
-def mlp(widths: list[int], batch_norm: bool = True, last_norm: LastNorm = "none") -> nn.Sequential:
-    """Linear layers through `widths`, with BatchNorm and ReLU between them."""
+def mlp(
+    widths: list[int],
+    batch_norm: bool = True,
+    last_norm: LastNorm = "none",
+    activation: Activation = "relu",
+) -> nn.Sequential:
+    """Linear layers through `widths`, with BatchNorm and the activation between them."""
     layers: list[nn.Module] = []
     for depth, (before, after) in enumerate(pairwise(widths), 2):
         is_last = depth == len(widths)
@@ -20,7 +26,7 @@ def mlp(widths: list[int], batch_norm: bool = True, last_norm: LastNorm = "none"
         if normed:
             layers.append(nn.BatchNorm1d(after, affine=not is_last or last_norm == "affine"))
         if not is_last:
-            layers.append(nn.ReLU())
+            layers.append(nn.ReLU() if activation == "relu" else nn.GELU())
     return nn.Sequential(*layers)
 
 

@@ -4,7 +4,6 @@ from pydantic import PositiveInt
 from torch import Tensor
 
 from vlp.losses import two_views
-from vlp.models.projectors import mlp
 from vlp.objectives.base import Context, Term
 from vlp.objectives.shared.image_only import Share, asymmetric
 from vlp.objectives.shared.two_views import ProjectorSettings, TwoViews, count, widths
@@ -23,8 +22,7 @@ class Byol(TwoViews):
 
     def __init__(self, settings: ByolSettings, context: Context) -> None:
         super().__init__(settings, context)
-        width = settings.projector[-1]
-        self.predictor = mlp([width, settings.predictor_width, width])
+        self.add_predictor()
         self.add_teacher()
 
     def batch_loss(self, features: dict[str, Tensor], own: slice) -> dict[str, Term]:

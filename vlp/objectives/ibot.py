@@ -35,7 +35,7 @@ class Ibot(Dino):
 
     def __init__(self, settings: IbotSettings, context: Context) -> None:
         super().__init__(settings, context)
-        self.mask_token = patches.MaskToken(self.student, settings.name)
+        self.mask_token = self.new_mask_token()
         self.side = patches.grid_side(self.student, settings.name)
         if self.student.width != self.student.patch_width:
             raise InputError(

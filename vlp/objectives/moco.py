@@ -32,7 +32,8 @@ class Moco(ImageOnly):
         super().__init__(settings, context)
         if settings.queue < context.batch_size:
             raise InputError(f"objective.queue={settings.queue} cannot hold one batch. Raise it.")
-        self.projector = mlp([self.network.image.width, *settings.projector], batch_norm=False)
+        layers = [self.network.image.width, *settings.projector]
+        self.projector = mlp(layers, batch_norm=False, activation=settings.activation)
         self.teacher = Teacher(image=self.network.image, projector=self.projector)
         self.queue = Queue(settings.queue, settings.projector[-1])
 

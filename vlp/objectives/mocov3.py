@@ -6,7 +6,6 @@ from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
 from vlp.losses.contrastive import matching_loss
-from vlp.models.projectors import LastNorm, mlp
 from vlp.objectives.base import Context, Term
 from vlp.objectives.shared.image_only import Share, asymmetric
 from vlp.objectives.shared.two_views import ProjectorSettings, TwoViews, count, widths
@@ -30,9 +29,8 @@ class MocoV3(TwoViews):
 
     def __init__(self, settings: MocoV3Settings, context: Context) -> None:
         super().__init__(settings, context, last_norm="plain")
-        width, freezes = settings.projector[-1], settings.freeze_patch_embedding
-        last_norm: LastNorm = "plain" if settings.predictor_norm else "none"
-        self.predictor = mlp([width, settings.predictor_width, width], last_norm=last_norm)
+        self.add_predictor("plain" if settings.predictor_norm else "none")
+        freezes = settings.freeze_patch_embedding
         if freezes or (freezes is None and not context.shared and self.network.image.tower.vit()):
             self.freeze_patch_embedding()
         self.add_teacher()

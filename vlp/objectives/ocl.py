@@ -13,7 +13,7 @@ from vlp.errors import InputError
 from vlp.losses import two_views
 from vlp.models import patches
 from vlp.models.joint import Temperature
-from vlp.models.projectors import mlp
+from vlp.models.projectors import Activation, mlp
 from vlp.objectives.base import Context, ObjectiveSettings, Output, Term
 from vlp.objectives.shared.image_only import ImageOnly, by_sample, crop
 from vlp.objectives.shared.two_views import count
@@ -29,6 +29,8 @@ class OclSettings(ObjectiveSettings):
     learn_temperature: bool = False
     head_layers: int = 0
     """0, 2 or 3, each as wide as the tower."""
+    activation: Activation = "relu"
+    """In that head."""
     freeze_patch_embedding: bool = False
     group: int | None = Field(default=None, ge=2)
     """Negatives come from groups of this many samples, as from one device; by default, from all."""
@@ -56,7 +58,8 @@ class Ocl(ImageOnly):
             raise InputError(
                 f"objective.mask_ratio leaves under 2 of the {encoder.cells} patches. Lower it."
             )
-        self.projector = mlp([encoder.width] * (settings.head_layers + 1))
+        layers = [encoder.width] * (settings.head_layers + 1)
+        self.projector = mlp(layers, activation=settings.activation)
         self.temperature = Temperature(sigmoid=False).requires_grad_(settings.learn_temperature)
         nn.init.constant_(self.temperature.log_scale, -math.log(settings.temperature))
 

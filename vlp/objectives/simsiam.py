@@ -4,7 +4,6 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from vlp.losses import two_views
-from vlp.models.projectors import mlp
 from vlp.objectives.base import Context, Rate, Term
 from vlp.objectives.shared.image_only import MOCO_VIEWS
 from vlp.objectives.shared.two_views import ProjectorSettings, TwoViews, count, widths
@@ -22,8 +21,7 @@ class SimSiam(TwoViews):
 
     def __init__(self, settings: SimSiamSettings, context: Context) -> None:
         super().__init__(settings, context, last_norm="plain")
-        width = settings.projector[-1]
-        self.predictor = mlp([width, settings.predictor_width, width])
+        self.add_predictor()
 
     def rate(self, name: str, parameter: nn.Parameter) -> Rate:
         return Rate(constant=self.settings.constant_predictor_lr and name.startswith("predictor."))

@@ -15,6 +15,7 @@ class SlotConSettings(SlotMimSettings):
     prototypes: int = Field(default=256, ge=2)
     momentum: Share = 0.99
     teacher_temperature: tuple[PositiveFloat, PositiveFloat] = (0.07, 0.07)
+    temperature_warmup: Share = 0.0
     frozen_prototypes: Share = 0.0
     clip_each: PositiveFloat | None = None
     mask_ratio: ShareRange | None = None

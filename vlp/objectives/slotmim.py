@@ -54,9 +54,7 @@ class SlotMim(SelfDistillation):
 
     def __init__(self, settings: SlotMimSettings, context: Context) -> None:
         super().__init__(settings, context)
-        self.mask_token = None
-        if settings.mask_ratio:
-            self.mask_token = patches.MaskToken(self.student, f"{settings.name}'s masking")
+        self.mask_token = self.new_mask_token() if settings.mask_ratio else None
         self.side = patches.grid_side(self.student, settings.name)
         spec = SlotsSpec(
             widths=settings.projector,

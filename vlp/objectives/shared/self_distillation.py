@@ -5,8 +5,10 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, PositiveFloat
 from torch import Tensor
 
+from vlp.errors import InputError
 from vlp.losses.distillation import entropy_share
 from vlp.models.network import Network
+from vlp.models.patches import MaskToken
 from vlp.models.projectors import Prototypes
 from vlp.objectives.base import Context, EditWeights, ObjectiveSettings, Step, Term
 from vlp.objectives.shared.image_only import ImageOnly, Share, clipped
@@ -48,6 +50,13 @@ class SelfDistillation(ImageOnly):
 
     def start_tower(self) -> None:
         """Change the tower before the teacher copies it."""
+
+    def new_mask_token(self) -> MaskToken:
+        """For a method that hides `mask_ratio` of the patches."""
+        token = MaskToken(self.student, f"{self.settings.name}'s masking")
+        if self.settings.mask_ratio[1] * (cells := self.student.cells) < 1:
+            raise InputError(f"objective.mask_ratio hides none of the {cells} patches. Raise it.")
+        return token
 
     @property
     def teacher_temperature(self) -> float:

@@ -10,7 +10,7 @@ from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 from vlp.data.stream import Batch
-from vlp.models.projectors import LastNorm, mlp
+from vlp.models.projectors import Activation, LastNorm, mlp
 from vlp.objectives.base import Context, EditWeights, ObjectiveSettings, Output, Step, Term
 from vlp.objectives.shared.image_only import ImageOnly, by_sample
 from vlp.objectives.shared.teacher import Teacher
@@ -24,6 +24,8 @@ def widths(*default: int) -> Any:
 
 class ProjectorSettings(ObjectiveSettings):
     projector: list[PositiveInt]
+    activation: Activation = "relu"
+    """In the heads. Rounding can switch a ReLU, so with `gelu` two layouts stay closer."""
 
 
 class TwoViews(ImageOnly):
@@ -32,8 +34,14 @@ class TwoViews(ImageOnly):
 
     def __init__(self, settings: Any, context: Context, last_norm: LastNorm = "none") -> None:
         super().__init__(settings, context)
-        self.projector = mlp([self.network.image.width, *settings.projector], last_norm=last_norm)
+        layers = [self.network.image.width, *settings.projector]
+        self.projector = mlp(layers, last_norm=last_norm, activation=settings.activation)
         self.teacher = None
+
+    def add_predictor(self, last_norm: LastNorm = "none") -> None:
+        settings = self.settings
+        layers = [settings.projector[-1], settings.predictor_width, settings.projector[-1]]
+        self.predictor = mlp(layers, last_norm=last_norm, activation=settings.activation)
 
     def add_teacher(self) -> None:
         self.teacher = Teacher(image=self.network.image, projector=self.projector)
