@@ -4,8 +4,8 @@ from typing import Any
 
 import timm
 from timm.layers import Format, PatchEmbed
-from timm.models import VisionTransformer
-from torch import Tensor
+from timm.models import ResNet, VisionTransformer
+from torch import Tensor, nn
 
 from vlp.errors import InputError, nearest
 from vlp.models.towers.base import Encoding, ImageSpec, Published, Tower, Vit, cells
@@ -18,13 +18,23 @@ def patch_tokens(net: Any, features: Tensor) -> Tensor:
     return cells(features, getattr(net, "output_fmt", None) == "NHWC")
 
 
+def _use_cifar_stem(net: Any) -> None:
+    """One 3 x 3 convolution of stride 1 and no pooling, which keep a small image's detail."""
+    if not isinstance(net, ResNet):
+        raise ValueError("cifar_stem is for a ResNet")
+    net.conv1, net.maxpool = nn.Conv2d(3, net.bn1.num_features, 3, 1, 1, bias=False), nn.Identity()
+
+
 class TimmTower(Tower):
     def __init__(self, spec: ImageSpec) -> None:
         super().__init__(spec)
         args = spec.args | {"num_classes": 0}
         if timm.get_pretrained_cfg(spec.name).fixed_input_size:
             args["img_size"] = spec.size
+        cifar_stem = args.pop("cifar_stem", False)
         self.net = timm.create_model(spec.name, **args)
+        if cifar_stem:
+            _use_cifar_stem(self.net)
         self._pools_tokens = spec.pooling != "own" and hasattr(self.net, "num_prefix_tokens")
         if "class" in spec.pooling and not self._pools_tokens:
             raise ValueError("it has no class token; set model.image.pooling=mean")
