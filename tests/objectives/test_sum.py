@@ -1,0 +1,72 @@
+import pytest
+import torch
+
+from tests.support.one_step import OneStep, build
+from tests.support.running import logged, refused, train, train_words, vlp, weights
+
+SHORT = ["train.steps=3", "train.batch_size=8", "engine.name=torch"]
+DINO = "{projector: [16], prototypes: 8, local_crops: 0, momentum: 0.5}"
+
+
+@pytest.fixture
+def summed(tmp_path):
+    def recipe(parts):
+        path = tmp_path / "sum.yaml"
+        path.write_text(f"base: tiny/dcl\nobjective: {{name: sum, parts: {{{parts}}}}}\n")
+        return str(path)
+
+    return recipe
+
+
+def test_the_loss_is_each_parts_own_on_its_own_views_times_its_weight(shards):
+    first = OneStep(train_words("tiny/sum", shards, "unused", *SHORT))
+    alone = OneStep(
+        train_words("tiny/superclass", shards, "unused", *SHORT, "objective.vocabulary=seen")
+    )
+    dcl, tower = first.objective.parts["dcl"], first.objective.network.image
+    features = torch.stack([tower(view) for view in first.batch.views[1:]], 1)
+    term = dcl.batch_loss({"student": features}, slice(0, 8))["contrastive"]
+    expected = {
+        "superclass/classification": alone.losses["classification"],
+        "dcl/contrastive": 0.5 * term.sum / 8,
+    }
+    torch.testing.assert_close(first.losses, expected)
+    assert first.noted.keys() == {"dcl/coupling"}
+
+
+def test_the_model_has_the_head_of_its_part(shards, tmp_path):
+    train("tiny/sum", shards, tmp_path, *SHORT)
+    assert {name.partition(".")[0] for name in weights(tmp_path)} == {"image", "head"}
+    assert vlp("eval", "retrieval", tmp_path, shards)["metrics"]["text_to_image_r10"] > 0
+
+
+def test_a_sum_of_one_part_is_that_objective(shards, summed, tmp_path):
+    train(summed(f"dino: {DINO}"), shards, tmp_path / "sum", *SHORT)
+    train("tiny/dino", shards, tmp_path / "alone", *SHORT, f"objective={DINO}")
+    for ours, alone in zip(logged(tmp_path / "sum"), logged(tmp_path / "alone"), strict=True):
+        assert ours["loss"] == pytest.approx(alone["loss"])
+        assert ours["dino/prototypes_in_use"] == pytest.approx(alone["prototypes_in_use"])
+
+
+def test_no_part_restarts_or_freezes_the_shared_tower(shards, summed):
+    parts = f"dino: {DINO}, ocl: {{}}, mocov3: {{projector: [8], predictor_width: 8}}"
+    objective = build(train_words(summed(parts), shards, "unused"))
+    tower, teacher = objective.network.image, objective.parts["dino"].teacher.image
+    torch.testing.assert_close(tower.state_dict(), teacher.state_dict(), rtol=0, atol=0)
+    assert all(parameter.requires_grad for parameter in tower.parameters())
+
+
+@pytest.mark.parametrize(
+    ("parts", "overrides", "message"),
+    [
+        ("dlc: {}", [], "Did you mean 'dcl'?"),
+        ("dcl: {temprature: 1}", [], "Did you mean 'objective.parts.dcl.temperature'?"),
+        ("dcl: {}", ["objective.weights.dlc=2"], "which is no part"),
+        ("lit: {}", [], "cannot be a part"),
+        ("keys: {name: dcl}", [], "cannot label a part"),
+        ("superclass: {}, again: {name: superclass}", [], "would be the model's head"),
+    ],
+)
+def test_a_bad_sum_is_refused(parts, overrides, message, shards, summed, tmp_path):
+    words = train_words(summed(parts), shards, tmp_path / "run", *SHORT, *overrides)
+    assert message in refused("train", *words)

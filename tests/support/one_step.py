@@ -1,0 +1,40 @@
+"""An objective outside the loop and the engine, for tests that look inside one step."""
+
+import torch
+
+from vlp.data.stream import Stream
+from vlp.objectives.base import Statistic, Step
+from vlp.train import setup
+from vlp.train.layers import Layers
+from vlp.train.resolve import resolve
+
+
+def build(words):
+    """The objective that `vlp train` makes of these arguments."""
+    recipe, device = setup.check_and_join(resolve(words[0], [*words[1:], "engine.name=torch"]))
+    return setup.build_objective(recipe, setup.open_corpus(recipe), device)
+
+
+class OneStep:
+    """One pass over the stream's whole first batch. `change` gets the objective before it."""
+
+    def __init__(self, words, number=1, total=1, change=None):
+        objective = self.objective = build(words)
+        if change:
+            with torch.no_grad():
+                change(objective)
+        size, seed = objective.context.batch_size, objective.context.seed
+        stream = Stream(objective.context.corpus, objective.inputs, seed)
+        batch = self.batch = stream.batch(stream.order.batch(0, size)).to(torch.device("cpu"))
+        self.step = Step(number, total, size, logged=True)
+        objective.begin(self.step)
+        objective.before_step([batch], self.step)
+        layers = Layers(objective, seed)
+        with torch.no_grad(), layers.forward_pass(batch.positions, final=False):
+            objective.preview_step(lambda work: [work(batch)])
+        with layers.forward_pass(batch.positions, final=True):
+            self.output = objective(batch)
+            terms = self.output.terms | objective.batch_loss(self.output.features, slice(0, size))
+        means = {name: term.sum / max(1, term.over) for name, term in terms.items()}
+        self.noted = {n: mean for n, mean in means.items() if isinstance(terms[n], Statistic)}
+        self.losses = {n: mean for n, mean in means.items() if n not in self.noted}

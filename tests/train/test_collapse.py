@@ -1,0 +1,72 @@
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from tests.support.data import encoded, write_tar
+from tests.support.running import logged, train
+from vlp.objectives.base import Step
+from vlp.train import collapse
+
+SHORT = ["train.steps=8", "train.batch_size=16", "engine.name=torch"]
+
+
+def figures(features):
+    return collapse.figures({n: t.sum / t.over for n, t in collapse.moments(features).items()})
+
+
+def test_spread_and_rank_are_those_of_the_singular_values():
+    x = np.random.default_rng(0).normal(1, np.arange(1, 13), (200, 12))
+    unit = x / np.linalg.norm(x, axis=1, keepdims=True)
+    shares = np.linalg.svd(unit - unit.mean(0), compute_uv=False)
+    shares /= shares.sum()
+    expected = {
+        "feature_spread": np.sqrt(unit.var(0).sum()),
+        "effective_rank": np.exp(-(shares * np.log(shares)).sum()),
+    }
+    assert figures(torch.from_numpy(x)) == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize("width", [8, 768])
+def test_equal_features_have_no_spread(width):
+    found = figures(torch.linspace(-1, 2, width).repeat(32, 1))
+    assert found["feature_spread"] < 0.01 and found["effective_rank"] < 2
+
+
+def test_use_is_the_perplexity_of_a_mean_distribution():
+    shares = torch.tensor([0.5, 0.5, 0, 0])
+    found = collapse.figures(
+        {"use/concepts": shares, "a/use/prototypes": shares, "house/x": shares}
+    )
+    assert found == pytest.approx({"concepts_in_use": 2, "a/prototypes_in_use": 2})
+
+
+@pytest.mark.parametrize(
+    ("name", "bad", "good", "words"),
+    [
+        ("feature_spread", 0.001, 0.5, "nearly the same features"),
+        ("effective_rank", 1.1, 20, "one direction"),
+        ("dino/prototypes_in_use", 1.0, 30, "one prototype"),
+        ("concepts_in_use", 1.0, 3, "one concept"),
+        ("concept_cosine", 1.0, 0.4, "all alike"),
+        ("teacher_entropy", 1.0, 0.5, "prefers no prototype"),
+    ],
+)
+def test_a_sign_that_lasts_after_the_start_is_named_once(name, bad, good, words, capsys):
+    watch = collapse.CollapseWatch()
+    for number, value in enumerate([bad] * 6 + [good, bad, bad, good] + [bad] * 10, 1):
+        watch.see({name: value}, Step(number, 20, 64))
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert words in warning and "at step 13" in warning
+
+
+def test_a_run_on_blank_images_warns_and_one_on_pictures_does_not(shards, tmp_path, capsys):
+    train("tiny/slotmim", shards, tmp_path / "sound", *SHORT)
+    assert "collapsing" not in capsys.readouterr().err
+    signs = {"feature_spread", "effective_rank", "prototypes_in_use", "teacher_entropy"}
+    assert all(signs <= line.keys() for line in logged(tmp_path / "sound"))
+
+    black = encoded(Image.new("RGB", (32, 32)))
+    blank = write_tar(tmp_path / "blank" / "0.tar", [(f"{n}.jpg", black) for n in range(20)])
+    train("tiny/slotmim", blank, tmp_path / "run", *SHORT)
+    assert "all images get nearly the same features" in capsys.readouterr().err
