@@ -20,14 +20,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import yaml
 from pydantic import Field, ValidationError
 
-from vlp import console, files, tables
+from vlp import console, files, recipe_files, tables
 from vlp.cli.parsing import positive
 from vlp.data.parallel import cores
 from vlp.errors import InputError, VlpError, first_line, nearest
-from vlp.evaluate.tasks import METRICS
+from vlp.evaluate.tasks import METRICS, EvalSettings, Evaluation
+from vlp.inference import load
 from vlp.settings import Settings
 from vlp.train.resolve import resolve
 
@@ -43,17 +43,22 @@ class Study(Settings):
 
 
 def read_study(options: argparse.Namespace) -> Study:
+    if options.study and not options.study.is_file():
+        raise InputError(f"The study {options.study} does not exist. Check the path.")
+    if options.vary and not options.recipes:
+        raise InputError("--vary changes the recipes of --recipes. Name some.")
     try:
-        study = Study(**yaml.safe_load(options.study.read_bytes())) if options.study else Study()
+        study = Study.model_validate(recipe_files.read(str(options.study)) if options.study else {})
     except ValidationError as invalid:
         problem = invalid.errors()[0]
         where = ".".join(map(str, problem["loc"]))
         raise InputError(f"{options.study}: {where}: {problem['msg']}.") from None
-    except (OSError, TypeError, yaml.YAMLError) as error:
-        raise InputError(f"Cannot read the study {options.study}: {first_line(error)}.") from None
     for recipe in options.recipes:
         for variant in options.vary or [""]:
-            study.rows[f"{recipe} {variant}".strip()] = [recipe, *shlex.split(variant)]
+            try:
+                study.rows[f"{recipe} {variant}".strip()] = [recipe, *shlex.split(variant)]
+            except ValueError as error:
+                raise InputError(f"Cannot read --vary {variant}: {first_line(error)}.") from None
     if not (study.rows and all(study.rows.values())):
         raise InputError("Each row needs a recipe. Give --study or --recipes.")
     study.overrides += options.overrides
@@ -89,7 +94,8 @@ def vlp_train(words: list[str], log: Path, threads: int) -> dict[str, Any]:
         done = subprocess.run(command, stdout=subprocess.PIPE, stderr=errors, env=environment)
     if done.returncode:
         said = log.read_text(errors="replace").strip().rpartition("\n")[2]
-        raise VlpError(f"{said} (from {log})")
+        kind = InputError if done.returncode == InputError.exit_code else VlpError
+        raise kind(f"{said} (from {log})")
     return json.loads(done.stdout)
 
 
@@ -104,19 +110,23 @@ def measure(name: str, words: list[str], columns: list[str], out: Path, threads:
     if not figures:
         console.note(f"Training {name}, seed {recipe.train.seed}")
         vlp_train([*words, f"run_dir={folder}"], log, threads)
-        figures = logged_figures(folder)
+        assert recipe.eval is not None
+        figures = logged_figures(folder, recipe.eval)
     if "gflop_per_sample" in set(columns) - figures.keys():
         counted = vlp_train([*words, "--dry-run"], log, threads)
         figures["gflop_per_sample"] = counted["flops_per_sample"] / 1e9
     files.write_json(record, "vlp-ablation-run", VERSION, figures)
+    if absent := set(columns) - figures.keys():
+        raise VlpError(f"{folder} logged no {min(absent)}. Remove that folder to train it anew.")
     return figures
 
 
-def logged_figures(folder: Path) -> dict[str, float]:
+def logged_figures(folder: Path, settings: EvalSettings) -> dict[str, float]:
     lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-    if "eval_error" in lines[-1]:
-        raise VlpError(f"The evaluation in {folder} failed: {lines[-1]['eval_error']}.")
     figures = {key[5:]: value for key, value in lines[-1].items() if key.startswith("eval/")}
+    if "eval_error" in lines[-1]:  # its cause may be mended by now, and the training is not lost
+        model = load(folder)
+        figures = Evaluation(settings, model.network.spec, model.name).run(model)["metrics"]
     if lines[0]["step"] == 0:
         figures |= {f"start/{key[5:]}": v for key, v in lines.pop(0).items() if key[:5] == "eval/"}
     # From the log, which outlives a kill, and leaves out starting, saving and evaluating.
@@ -147,6 +157,8 @@ def write_tables(out: Path, runs: dict[str, dict[int, dict]], columns: list[str]
 
 def ablate(options: argparse.Namespace) -> None:
     study = read_study(options)
+    if options.out.is_file():
+        raise InputError(f"--out {options.out} is a file. Name a folder.")
     columns, threads = checked_columns(study), max(1, cores() // options.jobs)
     with ThreadPoolExecutor(options.jobs) as pool:
         pending = {
@@ -157,22 +169,25 @@ def ablate(options: argparse.Namespace) -> None:
             for name in study.rows
         }
         runs: dict[str, dict[int, dict]] = {}
-        failures = []
+        failures: dict[str, VlpError] = {}
         try:
             for (name, seed), future in pending.items():
                 try:
                     figures = future.result()
                     runs.setdefault(name, {})[seed] = figures
                 except VlpError as error:
-                    failures.append(f"{name}, seed {seed}: {error}")
+                    failures[f"{name}, seed {seed}"] = error
         finally:
             pool.shutdown(cancel_futures=True)
-    print(write_tables(options.out, runs, columns), end="")
+    if runs:
+        print(write_tables(options.out, runs, columns), end="")
     if failures:
-        raise VlpError("\n".join([f"Runs that are not in the table: {len(failures)}", *failures]))
+        lines = [f"{run}: {error}" for run, error in failures.items()]
+        kind = InputError if all(isinstance(e, InputError) for e in failures.values()) else VlpError
+        raise kind("\n".join([f"Runs that are not in the table: {len(lines)}", *lines]))
 
 
-def main() -> int:
+def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -186,7 +201,7 @@ def main() -> int:
     add("--jobs", type=positive, default=1, help="runs at a time, which share the cores")
     add("--out", type=Path, required=True, help="for the runs, and table.md, .csv and .json")
     try:
-        ablate(parser.parse_intermixed_args())
+        ablate(parser.parse_intermixed_args(arguments))
     except VlpError as error:
         print(console.printable(str(error)), file=sys.stderr)
         return error.exit_code
