@@ -18,6 +18,8 @@ from pathlib import Path
 
 import psutil
 
+HALTED = (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE)
+
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
@@ -52,8 +54,10 @@ def main() -> int:
             wait_until(lambda: reached(killed, step, began), process)  # noqa: B023
             job = [psutil.Process(process.pid), *psutil.Process(process.pid).children(True)]
             if number % 2:
-                wait_until(lambda: is_saving(killed), process)
-            time.sleep(generator.uniform(0, 0.01 if number % 2 else 0.2))
+                delay = generator.uniform(0, 0.01)
+                wait_until(lambda: is_frozen_in_a_save(job, killed, delay), process)  # noqa: B023
+            else:
+                time.sleep(generator.uniform(0, 0.2))
             for member in reversed(job):
                 with suppress(psutil.NoSuchProcess):
                     member.kill()
@@ -88,6 +92,22 @@ def reached(run_dir: Path, step: int, began: float) -> bool:
 
 def is_saving(run_dir: Path) -> bool:
     return any(run_dir.glob("checkpoints/.step-*")) or any(run_dir.glob(".model.*"))
+
+
+def is_frozen_in_a_save(job: list[psutil.Process], run_dir: Path, delay: float) -> bool:
+    """Stops the job `delay` into a save. On a busy machine that can be too late, and it goes on."""
+    if not is_saving(run_dir):
+        return False
+    time.sleep(delay)
+    for member in job:
+        member.suspend()
+    while any(member.status() not in HALTED for member in job):
+        time.sleep(0.002)
+    if is_saving(run_dir):
+        return True
+    for member in job:
+        member.resume()
+    return False
 
 
 def wait_until(condition: Callable[[], bool], process: subprocess.Popen[bytes]) -> None:

@@ -14,6 +14,7 @@ from tests.support.data import tree, write
 from tests.support.many_runs import train_until
 from tests.support.running import (
     BIN,
+    PATIENCE,
     VLP,
     assert_close_losses,
     assert_identical,
@@ -62,17 +63,21 @@ def test_sigkill_at_random_moments_changes_no_bit(shards, tmp_path):
     assert_identical(tmp_path / "killed", tmp_path / "unbroken")
 
 
-def test_a_signal_to_the_whole_job_saves_and_exits_75(words, unbroken, tmp_path):
+def test_a_signal_to_the_whole_job_saves_and_exits_75(words, tmp_path):
+    # Endless, so that it cannot finish before a signal, however late that is sent.
+    endless = [*VLP, "train", *words(ENDLESS, "data.workers=1")]
     for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
         step = len(logged(tmp_path / "run")) + 2
-        with started([*VLP, "train", *words("data.workers=1")], start_new_session=True) as process:
+        with started(endless, start_new_session=True) as process:
             wait_for_step(step, tmp_path / "run", process)
             os.killpg(process.pid, number)
             done = finish(process)
         assert (done.returncode, "Traceback" in done.stderr) == (75, False), done.stderr
         assert (tmp_path / f"run/checkpoints/step-{len(logged(tmp_path / 'run')):08d}").is_dir()
-    vlp("train", *words())
-    assert_identical(tmp_path / "run", unbroken)
+    end = f"stop_at={len(logged(tmp_path / 'run')) + 3}"
+    train_until(words(ENDLESS, end))
+    train_until(words(ENDLESS, f"run_dir={tmp_path / 'unbroken'}", end))
+    assert_identical(tmp_path / "run", tmp_path / "unbroken")
 
 
 def test_the_slurm_script_forwards_the_warning_and_requeues(words, tmp_path):
@@ -104,7 +109,8 @@ def test_a_dead_loader_worker_ends_the_job_and_a_live_job_keeps_its_folder(words
     with started([*VLP, "train", *words(ENDLESS, "data.workers=1")]) as process:
         wait_for_step(2, tmp_path / "run", process)
         assert f"process {process.pid}" in refused("train", *words(ENDLESS))
-        psutil.Process(process.pid).children()[0].kill()
+        for child in psutil.Process(process.pid).children():
+            child.kill()
         done = finish(process)
     assert (done.returncode, "Traceback" in done.stderr) == (1, False), done.stderr
     assert "A loader worker died" in done.stderr
@@ -112,13 +118,15 @@ def test_a_dead_loader_worker_ends_the_job_and_a_live_job_keeps_its_folder(words
 
 def test_the_lease_of_another_host_blocks_only_while_it_beats(tmp_path, monkeypatch):
     monkeypatch.setattr(lease, "BEAT_SECONDS", 0.05)
-    monkeypatch.setattr(lease, "STALE_SECONDS", 1.0)
+    monkeypatch.setattr(lease, "STALE_SECONDS", PATIENCE)  # the first beat ends the wait
     with monkeypatch.context() as patch:
         patch.setattr(lease, "_host", lambda: "elsewhere")
         theirs = lease.Lease(tmp_path).__enter__()
     with pytest.raises(VlpError, match="on elsewhere"), lease.Lease(tmp_path):
         pass
     theirs._released.set()  # the host vanishes, and leaves its file
+    theirs._heart.join()
+    monkeypatch.setattr(lease, "STALE_SECONDS", 0.3)
     with lease.Lease(tmp_path) as ours:
         ours.check()
         with pytest.raises(VlpError, match="taken over"):

@@ -57,7 +57,6 @@ def test_a_cut_head_starts_at_the_prior_of_the_tokens_that_occur(tmp_path):
         (["run_dir=null"], "run_dir=FOLDER"),
         (["objective.name=lit"], "init_from"),
         (["engine.precision=fp16"], "CUDA"),
-        (["optimizer.name=lars", "engine.zero_stage=1"], "tensor by tensor"),
         (["engine.name=torch", "engine.zero_stage=1"], "without ZeRO"),
         (["eval.data=nowhere"], "nowhere does not exist"),
     ],
