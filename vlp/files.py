@@ -110,7 +110,9 @@ def parse_json(text: str | bytes, where: object, kind: str, version: int) -> dic
     if not isinstance(document, dict) or document.pop("format", None) != kind:
         raise InputError(f"{where} is not a {kind} file. Check the path.")
     found = document.pop("version", None)
-    if not isinstance(found, int) or found > version:
+    if not isinstance(found, int):
+        raise InputError(f"{where} is damaged: its version is {found!r}. Restore it from a copy.")
+    if found > version:
         raise NewerFormat(
             f"{where} has {kind} version {found}, and this vlp reads up to {version}. Upgrade vlp."
         )

@@ -81,6 +81,13 @@ def test_an_unsound_vocabulary_is_refused(tmp_path, words, cause):
         tokenizers.describe(f"wordnet:{write(tmp_path / 'words.json', json.dumps(content))}")
 
 
+@pytest.mark.parametrize(("version", "cause"), [(2, "Upgrade vlp"), ("1", "its version is '1'")])
+def test_a_newer_table_is_told_from_a_damaged_one(table, version, cause):
+    write(table, json.dumps(json.loads(table.read_text()) | {"version": version}))
+    with pytest.raises(InputError, match=cause):
+        read_idf(table, BAG)
+
+
 def test_one_kind_of_table_is_not_taken_for_the_other(table):
     with pytest.raises(InputError, match="not a vlp-words file"):
         tokenizers.describe(f"wordnet:{table}")
