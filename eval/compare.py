@@ -8,6 +8,7 @@ A suite keeps such a file for each of its cells, in `results/`.
 
 import argparse
 import json
+import sys
 from pathlib import Path
 
 from vlp import console, tables
@@ -39,4 +40,4 @@ if __name__ == "__main__":
     parser.add_argument("first", type=Path)
     parser.add_argument("second", type=Path)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    run_script(parser, compare)
+    sys.exit(run_script(parser, compare))

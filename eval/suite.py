@@ -8,6 +8,7 @@ its settings change. Under a launcher, the ranks share the encoding.
 
 import argparse
 import re
+import sys
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -185,7 +186,7 @@ def write_tables(out: Path, rows: list[dict[str, Any]], columns: dict[str, list[
     return text
 
 
-def main() -> None:
+def main(arguments: list[str] | None = None) -> int:
     parser = script_parser(__doc__)
     add = parser.add_argument
     add("suite", type=Path, help="a YAML file with `models` and `data`")
@@ -194,8 +195,8 @@ def main() -> None:
     add("--data", nargs="+", metavar="NAME", help="only these of its data sets")
     add("--device", default="auto", choices=("auto", "cpu", "cuda", "mps"))
     add("--out", type=Path, required=True, help="for results/, and table.md, .csv and .json")
-    run_script(parser, run_suite)
+    return run_script(parser, run_suite, arguments)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -1,7 +1,6 @@
 """For the scripts in `eval/`: they report errors and exit as the `vlp` command does."""
 
 import argparse
-import sys
 from collections.abc import Callable
 
 from vlp.cli import explain, fail
@@ -13,9 +12,15 @@ def script_parser(about: str | None) -> argparse.ArgumentParser:
     return argparse.ArgumentParser(description=about, formatter_class=formatter)
 
 
-def run_script(parser: argparse.ArgumentParser, work: Callable[[argparse.Namespace], None]) -> None:
+def run_script(
+    parser: argparse.ArgumentParser,
+    work: Callable[[argparse.Namespace], None],
+    arguments: list[str] | None = None,
+) -> int:
+    """The exit code."""
     try:
-        work(parser.parse_intermixed_args())
+        work(parser.parse_intermixed_args(arguments))
     except (VlpError, OSError) as error:
         error = error if isinstance(error, VlpError) else explain(error)
-        sys.exit(fail(str(error), error.exit_code))
+        return fail(str(error), error.exit_code)
+    return 0

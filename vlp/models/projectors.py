@@ -10,52 +10,52 @@ from torch import Tensor, nn
 from vlp.settings import Settings
 
 LastNorm = Literal["none", "affine", "plain"]
+Activation = Literal["relu", "gelu"]
 
 
 class ProjectorSpec(Settings):
     widths: list[int]  # of the input, and then of each layer
-    between: Literal["batch norm", "relu", "gelu"]
-    last_norm: LastNorm = "none"
+    batch_norm: bool
+    last_norm: LastNorm
+    activation: Activation
 
 
 class Projector(nn.Sequential):
     def __init__(self, spec: ProjectorSpec) -> None:
-        super().__init__(*(_gelu_layers if spec.between == "gelu" else _relu_layers)(spec))
+        super().__init__()
         self.spec = spec
+        for depth, (before, after) in enumerate(pairwise(spec.widths), 2):
+            is_last = depth == len(spec.widths)
+            normed = spec.last_norm != "none" if is_last else spec.batch_norm
+            self.append(nn.Linear(before, after, bias=not normed))  # BatchNorm would undo a bias
+            if normed:
+                self.append(nn.BatchNorm1d(after, affine=not is_last or spec.last_norm == "affine"))
+            if not is_last:
+                self.append(nn.ReLU() if spec.activation == "relu" else nn.GELU())
 
 
-def mlp(widths: list[int], batch_norm: bool = True, last_norm: LastNorm = "none") -> Projector:
-    """Linear layers through `widths`, with BatchNorm and ReLU between them."""
-    between: Literal["batch norm", "relu"] = "batch norm" if batch_norm else "relu"
-    return Projector(ProjectorSpec(widths=widths, between=between, last_norm=last_norm))
+def mlp(
+    widths: list[int],
+    batch_norm: bool = True,
+    last_norm: LastNorm = "none",
+    activation: Activation = "relu",
+) -> Projector:
+    """Linear layers through `widths`, with BatchNorm and the activation between them."""
+    return Projector(
+        ProjectorSpec(
+            widths=widths, batch_norm=batch_norm, last_norm=last_norm, activation=activation
+        )
+    )
 
 
 def gelu_mlp(widths: list[int]) -> Projector:
     """DINO's: GELU between the layers, and no BatchNorm."""
-    return Projector(ProjectorSpec(widths=widths, between="gelu"))
-
-
-def _relu_layers(spec: ProjectorSpec) -> list[nn.Module]:
-    widths, last_norm, batch_norm = spec.widths, spec.last_norm, spec.between == "batch norm"
-    layers: list[nn.Module] = []
-    for depth, (before, after) in enumerate(pairwise(widths), 2):
-        is_last = depth == len(widths)
-        normed = last_norm != "none" if is_last else batch_norm
-        layers.append(nn.Linear(before, after, bias=not normed))  # BatchNorm would undo a bias
-        if normed:
-            layers.append(nn.BatchNorm1d(after, affine=not is_last or last_norm == "affine"))
-        if not is_last:
-            layers.append(nn.ReLU())
-    return layers
-
-
-def _gelu_layers(spec: ProjectorSpec) -> list[nn.Module]:
-    layers: list[nn.Module] = []
-    for before, after in pairwise(spec.widths):
-        layers += [linear := nn.Linear(before, after), nn.GELU()]
-        nn.init.trunc_normal_(linear.weight, std=0.02)
-        nn.init.zeros_(linear.bias)
-    return layers[:-1]
+    projector = mlp(widths, batch_norm=False, activation="gelu")
+    for layer in projector:
+        if isinstance(layer, nn.Linear):
+            nn.init.trunc_normal_(layer.weight, std=0.02)
+            nn.init.zeros_(layer.bias)
+    return projector
 
 
 class Prototypes(nn.Module):

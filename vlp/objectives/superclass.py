@@ -7,7 +7,7 @@ import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 from torch import Tensor
 
-from vlp import ranks
+from vlp import console, ranks
 from vlp.data.shards.label_tables import read_idf
 from vlp.data.stream import Batch, Inputs
 from vlp.models.network import Network
@@ -109,6 +109,24 @@ class Classifier:
                 )
                 head.bias.copy_(head.vocabulary.select(prior))
 
+    def continue_from(self, earlier: TokenHead, source: str | None) -> None:
+        """Take a trained head and its counts, where it has this one's labels and layers."""
+        head, same = self.head, {"tokenizer", "stop_words", "depth", "loss", "reads"}
+        rows = [
+            each.vocabulary.select(torch.arange(len(each.idf.frequency)))
+            for each in (head, earlier)
+        ]
+        if head.spec.model_dump(include=same) != earlier.spec.model_dump(
+            include=same
+        ) or not torch.equal(*rows):
+            console.note(f"The head of {source} has other labels or layers, so a new one starts.")
+            return
+        weights = earlier.state_dict()
+        if not self.counts_online:
+            weights |= head.idf.state_dict(prefix="idf.")
+        head.load_state_dict(weights)
+        console.note(f"The head and its counts of tokens come from {source}.")
+
     def before_step(self, bags: list[Tokens]) -> None:
         if self.counts_online:  # also with the IDF off, because scoring a text uses the counts
             self.head.idf.count(bags)
@@ -153,8 +171,11 @@ class SuperClass(Objective):
 
     def __init__(self, settings: SuperClassSettings, context: Context) -> None:
         super().__init__(settings, context)
-        self.network = Network(encoder := context.image_encoder())
+        start = context.start(text=False)
+        self.network = Network(encoder := start.image)
         self.classifier = Classifier(settings, context, encoder.width)
+        if start.head:
+            self.classifier.continue_from(start.head, context.init_from)
         self.network.head = self.classifier.head
         view = context.corpus.settings.training_view(encoder.spec.size)
         self.inputs = Inputs((view,), (self.classifier.head.spec.text_form(),))
