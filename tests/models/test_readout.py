@@ -90,7 +90,7 @@ def test_the_baselines_of_transformers_give_their_tokens_in_order(kind, tmp_path
     )
     peer = net.base_model.eval().requires_grad_(False)
     if kind == "mae":
-        peer.config.mask_ratio = 0
+        peer.config.mask_ratio = 0.0
         output = peer(**inputs)
         expected = output.last_hidden_state[:, 1:][:, output.ids_restore[0]]
     else:
