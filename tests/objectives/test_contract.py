@@ -5,12 +5,14 @@ Each layout is one real launch that trains every case in turn.
 
 import json
 from functools import cache
+from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from tests.support.many_runs import train_until
+from tests.support.one_step import OneStep
 from tests.support.running import (
     assert_close_losses,
     assert_identical,
@@ -21,12 +23,7 @@ from tests.support.running import (
     train_words,
     weights,
 )
-from vlp.data.stream import Stream
 from vlp.objectives import OBJECTIVES
-from vlp.objectives.base import Step
-from vlp.train import setup
-from vlp.train.layers import Layers
-from vlp.train.resolve import resolve
 
 BATCH = 13  # odd, so that ranks take uneven shares
 EVERY_HOOK = "objective.name=tests.support.objectives:EveryHook"
@@ -41,42 +38,89 @@ BATCH_NORM = [
     "model.image.args={channels: [8, 8, 8, 8], stem_width: 8}",
     "optimizer.name=sgd",
 ]
-CASES = {name: [f"tiny/{name}"] for name in OBJECTIVES} | {
-    "every-hook": ["tiny/superclass", EVERY_HOOK, "optimizer.clip_norm=0.7"],
-    "skips": ["tiny/superclass", EVERY_HOOK, "objective.poisoned_steps=[1,5]"],
-    "drop-path": ["tiny/superclass", *DROP_PATH],
-    "lars": ["tiny/superclass", "optimizer.name=lars", "optimizer.lr=2", PATCH_DROPOUT],
-    "batch-norm": ["tiny/superclass", *BATCH_NORM],
-    "fresh-crops": ["tiny/lit", "objective.fresh_crops=true", "optimizer.clip_norm=0.1"],
+# Other forms of a registered objective's loss.
+VARIANTS = {
+    "two-way": ["tiny/superclass", "objective.loss=two_way", "objective.vocabulary=seen"],
+    "moco-dcl": ["tiny/moco", "objective.decoupled=true", "objective.queue=50"],
+    "ocl-groups": [
+        "tiny/ocl",
+        "objective={group: 5, head_layers: 2, activation: gelu, learn_temperature: true, kappa: 4}",
+    ],
+    "sinkhorn": ["tiny/slotmim", "objective.balance=sinkhorn", "objective.frozen_prototypes=0"],
+    "all-phases": [
+        "tiny/cgssl",
+        "objective={phases: [0, 0], frozen_prototypes: 0, slot_attention: true}",
+        "model.image.args.drop_path_rate=0.5",
+    ],
 }
-ZERO_CASES = ["superclass", "lit", "every-hook", "skips"]
-ANY_SPLIT = [case for case in CASES if case != "batch-norm"]
+CASES = (
+    {name: [f"tiny/{name}"] for name in OBJECTIVES}
+    | VARIANTS
+    | {
+        "every-hook": ["tiny/superclass", EVERY_HOOK, "optimizer.clip_norm=0.7"],
+        "skips": ["tiny/superclass", EVERY_HOOK, "objective.poisoned_steps=[1,5]"],
+        "drop-path": ["tiny/superclass", *DROP_PATH],
+        "lars": ["tiny/superclass", "optimizer.name=lars", "optimizer.lr=2", PATCH_DROPOUT],
+        "batch-norm": ["tiny/superclass", *BATCH_NORM],
+        "slotcon-batch-norm": ["tiny/slotcon", "objective.batch_norm=true", "optimizer.name=sgd"],
+        "fresh-crops": ["tiny/lit", "objective.fresh_crops=true", "optimizer.clip_norm=0.1"],
+    }
+)
+# dino has a teacher and clips each tensor, and simclr's recipe has LARS.
+ZERO_CASES = ["superclass", "lit", "every-hook", "skips", "dino", "simclr"]
+WHOLE_BATCH = ["batch-norm", "slotcon-batch-norm"]  # BatchNorm sees each micro-batch by itself
+ANY_SPLIT = [case for case in CASES if case not in WHOLE_BATCH]
 RECOMPUTE = "train.activation_checkpointing=true"
+# By default ZeRO-3 keeps small parameters whole, and a tiny model has no others.
+SPLIT_ALL = f"engine.deepspeed={Path(__file__).with_name('split_every_parameter.json')}"
 
 # name -> ranks, overrides, cases
 LAYOUTS = {
     "plain-torch": (1, ["engine.name=torch", "train.micro_batch_size=5"], ANY_SPLIT),
-    "workers": (1, ["data.workers=2", "train.micro_batch_size=auto"], ["superclass", "lit"]),
+    "workers": (
+        1,
+        ["data.workers=2", "train.micro_batch_size=auto"],
+        ["superclass", "lit", "cgssl"],
+    ),
     "one-rank-zero3": (1, ["engine.zero_stage=3", "train.micro_batch_size=7"], ZERO_CASES),
-    "two-ranks": (2, [RECOMPUTE], ["batch-norm", "lit", "drop-path"]),
+    "two-ranks": (2, [RECOMPUTE], [*WHOLE_BATCH, "lit", "drop-path", "all-phases"]),
     "accumulation": (2, ["train.micro_batch_size=3", "data.workers=1"], ANY_SPLIT),
     "zero1": (2, ["engine.zero_stage=1", "train.micro_batch_size=4"], ZERO_CASES),
-    "zero2": (2, ["engine.zero_stage=2", "train.micro_batch_size=3", RECOMPUTE], ZERO_CASES),
-    "zero3": (2, ["engine.zero_stage=3", "train.micro_batch_size=3"], ZERO_CASES),
-    "zero3-recompute": (2, ["engine.zero_stage=3", RECOMPUTE], [*ZERO_CASES, "batch-norm"]),
+    "zero2": (
+        2,
+        ["engine.zero_stage=2", "train.micro_batch_size=3", RECOMPUTE],
+        [*ZERO_CASES, "cgssl"],
+    ),
+    "zero3": (2, ["engine.zero_stage=3", "train.micro_batch_size=4"], ZERO_CASES),
+    "zero3-split-recompute": (
+        2,
+        ["engine.zero_stage=3", SPLIT_ALL, RECOMPUTE],
+        [*ZERO_CASES, *WHOLE_BATCH, "cgssl", "mae", "ocl-groups"],
+    ),
     "one-at-a-time": (
         2,
         ["engine.zero_stage=2", "train.micro_batch_size=1"],
-        ["lit", "every-hook"],
+        ["lit", "every-hook", "sinkhorn"],
     ),
 }
 # With SGD and no decay, the momentum after one step is the gradient itself.
-FIRST_STEP = ["train.steps=1", "optimizer.name=sgd", "optimizer.weight_decay=0"]
+FIRST_STEP = ["train.steps=1", "optimizer={name: sgd, lr: 0.1, weight_decay: 0}"]
 GRADIENT_LAYOUTS = ("accumulation", "zero1", "zero2", "zero3")
+WITH_TEACHER = [
+    "moco",
+    "mocov3",
+    "byol",
+    "dino",
+    "ibot",
+    "slotcon",
+    "slotmim",
+    "cgssl",
+    "all-phases",
+]
 
 
 def gradient_cases(layout):
-    return [case for case in LAYOUTS[layout][2] if case in OBJECTIVES]
+    return [case for case in LAYOUTS[layout][2] if case in OBJECTIVES or case in VARIANTS]
 
 
 @pytest.fixture(scope="module")
@@ -118,6 +162,7 @@ def runs(shards, tower, tmp_path_factory):
 
 
 def all_weights(run_dir):
+    """With the heads, teachers, queues and centres that `model/` leaves out."""
     return load_file(max((run_dir / "checkpoints").iterdir()) / "weights.safetensors")
 
 
@@ -138,18 +183,17 @@ def test_any_layout_gives_the_one_rank_result(runs, layout, case):
 
 
 def full_batch_gradient(words):
-    """Plain autograd on the whole first batch, with no engine and no loop."""
-    recipe, device = setup.check_and_join(resolve(words[0], words[1:]))
-    corpus = setup.open_corpus(recipe)
-    objective = setup.build_objective(recipe, corpus, device)
-    stream = Stream(corpus, objective.inputs, recipe.train.seed)
-    batch = stream.batch(stream.order.batch(0, BATCH))
-    objective.before_step([batch], Step(1, 1, BATCH))
-    with Layers(objective, recipe.train.seed).forward_pass(batch.positions, final=True):
-        output = objective(batch)
-        terms = output.terms | objective.batch_loss(output.features, slice(0, BATCH))
-    sum(term.sum / term.over for term in terms.values()).backward()
-    return {name: p.grad for name, p in objective.named_parameters() if p.requires_grad}
+    """Plain autograd on the whole first batch, then the objective's own clips and freezes."""
+    first = OneStep(words)
+    sum(first.losses.values()).backward()
+    gradients = {
+        name: torch.zeros_like(p) if p.grad is None else p.grad
+        for name, p in first.objective.named_parameters()
+        if p.requires_grad
+    }
+    norms = {name: gradient.norm().item() for name, gradient in gradients.items()}
+    factors = first.objective.before_update(norms, first.step)
+    return {name: factors.get(name, 1) * gradient for name, gradient in gradients.items()}
 
 
 @pytest.mark.parametrize(
@@ -161,17 +205,58 @@ def test_first_gradient_is_that_of_full_batch_autograd(runs, layout, case):
     checkpoint = runs.folder(case, f"{layout}-first") / "checkpoints" / "step-00000001"
     state = load_file(checkpoint / "optimizer.safetensors")
     found = {name.removesuffix("/momentum_buffer"): value for name, value in state.items()}
-    assert max(gradient.abs().max() for gradient in expected.values()) > 1e-2
-    torch.testing.assert_close(found, expected, rtol=1e-3, atol=2e-5)
+    largest = max(gradient.abs().max().item() for gradient in expected.values())
+    assert largest > 1e-3
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4 * largest)
+
+
+@pytest.mark.parametrize(
+    ("layout", "case"),
+    [(name, c) for name in GRADIENT_LAYOUTS for c in gradient_cases(name) if c in WITH_TEACHER],
+)
+def test_a_step_moves_teacher_centres_and_queue_once(runs, layout, case):
+    runs.train_layout(layout)
+    first = OneStep(runs.words(case, "unused", *FIRST_STEP))
+    objective, state = first.objective, first.objective.state_dict()
+    before = {name: p.clone() for name, p in objective.teacher.named_parameters()}
+    expected = {
+        f"{name.removeprefix('centre/')}_centre.value": 0.1 * mean.sum / mean.over
+        for name, mean in first.output.statistics.items()
+        if name.startswith("centre/")
+    }
+    if case == "moco":
+        with torch.no_grad():
+            keys = objective.teacher.projector(objective.teacher.image(first.batch.views[1]))
+        in_order = torch.nn.functional.normalize(keys)[first.batch.positions.argsort()]
+        expected["queue.keys"] = torch.cat([in_order, state["queue.keys"][BATCH:]])
+        expected["queue.oldest"] = torch.tensor(BATCH)
+    assert expected or case in ("mocov3", "byol")
+
+    after = all_weights(runs.folder(case, f"{layout}-first"))
+    torch.testing.assert_close({name: after[name] for name in expected}, expected)
+    objective.load_state_dict(after, strict=False)
+    tower = "student" if hasattr(objective, "student") else "network.image"
+    moved = 0
+    for name, teacher in objective.teacher.named_parameters():
+        student = objective.get_parameter(tower + name[5:] if name.startswith("image.") else name)
+        moved = max(moved, (teacher - before[name]).abs().max())
+        torch.testing.assert_close(teacher, 0.9 * before[name] + 0.1 * student, rtol=0, atol=2e-6)
+    assert moved > 1e-4
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_resume_is_exact(runs, case):
-    for stop in ("stop_at=4", "stop_at=9"):
-        train_until([*runs.words(case, "resumed"), stop])
-        assert logged(runs.folder(case, "resumed"))[-1]["step"] == int(stop[-1])
+    folder, stops = runs.folder(case, "resumed"), (2, 6, 10) if case == "cgssl" else (4, 9)
+    for stop in stops:
+        train_until([*runs.words(case, "resumed"), f"stop_at={stop}"])
+        assert logged(folder)[-1]["step"] == stop
     train_until(runs.words(case, "resumed"))
-    assert_identical(runs.folder(case, "resumed"), runs.reference(case))
+    assert_identical(folder, runs.reference(case))
+    found, expected = all_weights(folder), all_weights(runs.reference(case))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    if case == "cgssl":
+        phases = [line["phase"] for line in logged(folder)]
+        assert [phases[stop - 1 : stop + 1] for stop in stops] == [[1, 1], [2, 2], [3, 3]]
 
 
 def test_a_run_moves_between_ranks_and_zero_stages(runs):
