@@ -11,8 +11,8 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from tests.support import wordnet
-from tests.support.data import captioned_shards
-from tests.support.running import train
+from tests.support.data import captioned_shards, class_folders
+from tests.support.running import train, vlp
 
 settings.register_profile(
     "seeded",
@@ -50,6 +50,14 @@ def fresh_cache(tmp_path, monkeypatch):
 def shards(tmp_path_factory):
     """90 drawn pictures with three captions each, in uneven shards. `train.csv` is beside them."""
     return captioned_shards(tmp_path_factory.mktemp("data"), count=90, shard_samples=25)
+
+
+@pytest.fixture(scope="session")
+def labelled_shards(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("labelled")
+    classes = class_folders(folder / "classes", [("red", "star"), ("blue", "circle")], 20)
+    vlp("shards", "build", classes, "--out", folder / "shards")
+    return folder / "shards"
 
 
 @pytest.fixture(scope="session")

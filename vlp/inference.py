@@ -33,7 +33,7 @@ _IMAGE_BATCH, _TEXT_BATCH = 64, 512
 def load(
     model: str | Path, device: str = "auto", image_size: int | None = None, arch: str | None = None
 ) -> "Model":
-    """Open a run, a model folder, a checkpoint file, `timm:NAME`, `open_clip:NAME[/TAG]` or `hf:NAME`.
+    """Open a run, a model folder, a checkpoint file, or a `timm:`, `open_clip:` or `hf:` name.
 
     `arch` describes a checkpoint file that has no config beside it.
     """

@@ -5,7 +5,7 @@
 # weight 1; 4 concept tokens (6 for scenes) refined by plain cross-attention; masked distillation of
 # each token; a feature decoder with masks of its own; regions matched across views by geometry.
 # Choices: the run's length and the phases' shares, the depth, width and start of the clustering
-# module and the decoder, the concept head, squared error for the reconstruction, the formula of the
+# module and the decoder, the concept head, a mixture's squared error for the reconstruction, the formula of the
 # alignment, overlapping global crops, and iBOT's ViT-S settings for everything else.
 # With init_from=RUN, an ibot run of the same tower and head, it begins at phase 2.
 # It has not been reproduced here.

@@ -23,7 +23,7 @@ def main() -> None:
     parser.add_argument(
         "rows", nargs="*", metavar="ROW", help=f"of {', '.join(ROWS)} (default: all)"
     )
-    parser.add_argument("--data", type=Path, help="the folder that holds coco/, for real photos")
+    parser.add_argument("--data", type=Path, help="the folder that holds coco/ and cifar10/")
     parser.add_argument("--quick", action="store_true", help="fewer turns and smaller sources")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     options = parser.parse_args()

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from eval import suite as script
 from tests.support.data import write
 from tests.support.running import deepspeed, run, torchrun, train, vlp
 from tests.support.scenes import NAMES, scenes
@@ -85,7 +86,7 @@ def test_one_rank_and_two_give_the_same_scores_on_odd_sets(
 
 
 def test_a_suite_skips_what_is_done_and_what_a_model_cannot_do(
-    tower, shards, classes, pool, tmp_path
+    tower, shards, classes, pool, tmp_path, capsys
 ):
     train("tiny/dcl", shards, tmp_path / "dcl", "train.steps=1", "engine.name=torch")
     described = {
@@ -98,13 +99,18 @@ def test_a_suite_skips_what_is_done_and_what_a_model_cannot_do(
         },
     }
     suite, out = write(tmp_path / "suite.yaml", yaml.safe_dump(described)), tmp_path / "out"
-    command = [sys.executable, SCRIPTS / "suite.py", suite, "--out", out]
-    first = run(command)
-    assert (first.stderr.count("Scoring"), first.stdout.count("n/a")) == (3, 1)
-    assert first.stdout == (out / "table.md").read_text()
+
+    def printed(*flags):
+        capsys.readouterr()
+        assert script.main([str(suite), "--out", str(out), *flags]) == 0
+        return capsys.readouterr()
+
+    first = printed()
+    assert (first.err.count("Scoring"), first.out.count("n/a")) == (3, 1)
+    assert first.out == (out / "table.md").read_text()
     (classes / "red_star/0.png").unlink()
-    assert run([*command, "--models", "head"]).stderr.count("Scoring") == 2
-    assert run(command).stderr.count("Scoring") == 1
+    assert printed("--models", "head").err.count("Scoring") == 2
+    assert printed().err.count("Scoring") == 1
     pair = (
         max((out / "results").glob(f"{name}-shapes-knn*"), key=lambda p: p.stat().st_mtime)
         for name in ("head", "bare")
@@ -114,16 +120,13 @@ def test_a_suite_skips_what_is_done_and_what_a_model_cannot_do(
 
 
 @pytest.mark.parametrize("path", sorted((SCRIPTS / "suites").iterdir()), ids=lambda path: path.stem)
-def test_the_built_in_suites_are_valid(path, monkeypatch):
-    monkeypatch.syspath_prepend(SCRIPTS)
-    import suite
-
-    tree = suite.filled(
+def test_the_built_in_suites_are_valid(path):
+    tree = script.filled(
         yaml.safe_load(path.read_text()), dict.fromkeys(["data", "model", "tower"], "X")
     )
-    for settings, shown in suite.columns_of(suite.Suite(**tree)).values():
+    for settings, shown in script.columns_of(script.Suite(**tree)).values():
         assert settings.data.startswith("X/")
-        assert set(shown) <= set(suite.METRICS[settings.task])
+        assert set(shown) <= set(script.METRICS[settings.task])
 
 
 def test_a_comparison_on_a_worked_example():

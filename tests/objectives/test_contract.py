@@ -95,12 +95,12 @@ LAYOUTS = {
     "zero3-split-recompute": (
         2,
         ["engine.zero_stage=3", SPLIT_ALL, RECOMPUTE],
-        [*ZERO_CASES, *WHOLE_BATCH, "cgssl", "mae", "ocl-groups"],
+        [*ZERO_CASES, *WHOLE_BATCH, "cgssl", "mae", "ocl-groups", "linear_probe"],
     ),
     "one-at-a-time": (
         2,
         ["engine.zero_stage=2", "train.micro_batch_size=1"],
-        ["lit", "every-hook", "sinkhorn"],
+        ["lit", "every-hook", "sinkhorn", "linear_probe"],
     ),
 }
 # With SGD and no decay, the momentum after one step is the gradient itself.
@@ -124,7 +124,7 @@ def gradient_cases(layout):
 
 
 @pytest.fixture(scope="module")
-def runs(shards, tower, tmp_path_factory):
+def runs(shards, labelled_shards, tower, tmp_path_factory):
     root = tmp_path_factory.mktemp("contract")
 
     class Runs:
@@ -133,10 +133,11 @@ def runs(shards, tower, tmp_path_factory):
 
         def words(self, case, layout, *overrides):
             recipe, *own = CASES[case]
-            locked = [f"init_from={tower}"] if recipe == "tiny/lit" else []
+            locked = [f"init_from={tower}"] if recipe in ("tiny/lit", "tiny/linear_probe") else []
+            data = labelled_shards if recipe == "tiny/linear_probe" else shards
             sizes = ["train.steps=12", f"train.batch_size={BATCH}"]
             folder = self.folder(case, layout)
-            return train_words(recipe, shards, folder, *locked, *sizes, *own, *overrides)
+            return train_words(recipe, data, folder, *locked, *sizes, *own, *overrides)
 
         def launch(self, ranks, all_words, launcher=deepspeed):
             if ranks == 1:

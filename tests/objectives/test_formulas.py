@@ -155,11 +155,10 @@ def ibot(o, batch):
 
 
 def concepts(module, x):
-    """The tokens, the masks and the decoded features, with the whole MLP run for every pair."""
+    """The tokens, the masks and each concept's feature, with the whole MLP run for every pair."""
     c, d = module.clustering(x), module.decoder
     hidden = F.gelu(d.middle(F.gelu(d.first(c[:, :, None].expand(-1, -1, 16, -1)) + d.positions)))
-    masks = d.logit(hidden).softmax(1)
-    return c, masks[..., 0].mT, (masks * d.feature(hidden)).sum(1)
+    return c, d.logit(hidden).softmax(1)[..., 0].mT, d.feature(hidden).mean(2)
 
 
 def cgssl(o, batch, weights=(1, 1, 1, 1, 1)):
@@ -171,10 +170,11 @@ def cgssl(o, batch, weights=(1, 1, 1, 1, 1)):
 
     concept, rebuilt, regions = [], [], []
     for a, b in DIRECTIONS:
-        ours, _, decoded = concepts(o.concepts, student[a])
+        ours, shares, features = concepts(o.concepts, student[a])
         theirs, masks, _ = concepts(o.teacher.concepts, teacher[a])
         concept.append(apart(ours, theirs, o.concept_centre))
-        rebuilt.append((decoded - teacher[a]).square().mean())
+        errors = (features[:, None] - teacher[a, :, :, None]).square().mean(3)
+        rebuilt.append(-0.1 * (shares * (-errors / 0.1).exp()).sum(2).log().mean())
         for i, (here, there) in enumerate(zip(batch.crops[a], batch.crops[b], strict=True)):
             shown, seen = aligned(teacher[a, i], here, there), aligned(student[b, i], there, here)
             for r in aligned(masks[i], here, there).T if shown is not None else ():

@@ -99,7 +99,10 @@ def test_simsiams_predictor_keeps_the_peak_rate(shards, tmp_path):
     first = OneStep(train_words("tiny/simsiam", shards, "unused", *SHORT))
     state = load_file(tmp_path / "checkpoints" / "step-00000002" / "optimizer.safetensors")
     sum(first.losses.values()).backward()
-    for name, rates in (("predictor.0.weight", (0.1, 0.1)), ("projector.0.weight", (0.01, 0.02))):
+    for name, rates in (
+        ("predictor.0.weight", (0.1, 0.1)),
+        ("network.projector.0.weight", (0.01, 0.02)),
+    ):
         start = first.objective.get_parameter(name)
         expected = start - rates[0] * start.grad - rates[1] * state[f"{name}/momentum_buffer"]
         torch.testing.assert_close(saved(tmp_path, 2)[name], expected)

@@ -26,7 +26,9 @@ class Parser(argparse.ArgumentParser):
         raise InputError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
 
     def parse(self, arguments: Sequence[str]) -> Options:
-        options, rest = self.parse_known_args(arguments)
+        # A launcher adds this flag wherever it likes, and the environment says the same.
+        own = [w for w in arguments if not w.startswith(("--local_rank=", "--local-rank="))]
+        options, rest = self.parse_known_args(own)
         # Overrides may stand after a flag, where argparse has stopped collecting them.
         if hasattr(options, "overrides"):
             options.overrides = [*options.overrides, *(w for w in rest if not w.startswith("-"))]

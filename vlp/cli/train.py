@@ -1,6 +1,5 @@
 """`vlp train` and `vlp recipes`."""
 
-import argparse
 from typing import Any
 
 from vlp.cli.parsing import Options, Result, command, table, with_counts
@@ -27,7 +26,6 @@ def add_commands(commands: Any) -> None:
     parser.add_argument(
         "--dry-run", action="store_true", help="check all, and estimate memory and time"
     )
-    parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)  # launchers add it
 
 
 def _recipes(options: Options) -> Result:

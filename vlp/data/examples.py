@@ -80,7 +80,7 @@ class Examples:
         return keys
 
     def _complete_benchmark_layout(self, shards: int) -> None:
-        """CLIP_benchmark counts its shards in a file, and joins an image's captions with newlines."""
+        """CLIP_benchmark counts its shards in a file, and puts each caption on a line."""
         expected = (self.folder / "nshards.txt").read_text("utf-8-sig", "replace").strip()
         if Path(self.source).is_dir() and expected.isdecimal() and int(expected) != shards:
             raise InputError(

@@ -20,7 +20,7 @@ CROWD = -1  # in a map that is drawn from COCO's outlines
 
 
 class MaskFolder:
-    """An image's mask has its path with `.png` for its extension, or is the one file with its stem."""
+    """An image's mask has its path but for `.png`, or is the one file with its stem."""
 
     def __init__(self, folder: str, flag: str) -> None:
         root = Path(folder).expanduser()

@@ -15,7 +15,7 @@ _CONFUSIONS = 20
 
 
 def guesses(scores: Scores, labels: Tensor) -> tuple[np.ndarray, np.ndarray]:
-    """Each sample's best class, and its own class's rank from 0. A tie goes to the earlier class."""
+    """Each sample's best class, and its own class's rank from 0. The earlier class wins a tie."""
     best, ranks, order = [], [], torch.arange(scores.width)
     for part, values in scores.chunks():
         label = labels[part, None]

@@ -1,4 +1,4 @@
-"""CAPI's attentive probe on cached patches. A grid of them trains at once, and the best is scored."""
+"""CAPI's attentive probe on cached patches. A grid trains at once, and the best is scored."""
 
 import math
 from itertools import chain, count, islice, product

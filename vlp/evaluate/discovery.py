@@ -1,4 +1,4 @@
-"""Unsupervised object discovery, from slots, from concepts, or from k-means on an image's patches."""
+"""Unsupervised object discovery, from slots, concepts, or k-means on an image's patches."""
 
 from typing import Any
 

@@ -155,7 +155,7 @@ class Extractor:
         return failed
 
     def _store(self, readout: Readout, view: CentreView) -> FeatureStore:
-        # The copy of a model under training is gone after this evaluation, so it needs no digest.
+        # A scratch folder serves one model, so it needs no digest.
         tower = None if self._scratch else self.tower_digest
         name = files.digest(store.VERSION, tower, repr(view), str(readout))
         if name not in self._stores:

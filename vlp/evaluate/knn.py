@@ -18,7 +18,7 @@ _QUERY_ROWS, _BANK_ROWS = 1024, 8192
 def nearest(queries: Tensor, bank: Tensor, k: int, cosine: bool = True) -> tuple[Tensor, Tensor]:
     """The scores and the rows of each query's `k` nearest in the bank, which is never copied.
 
-    A score is a cosine, or else falls with the Euclidean distance. The work is on the queries' device.
+    A score is a cosine, or else falls with the Euclidean distance. The queries' device works.
     """
     scores, rows, device = [], [], queries.device
     lengths = torch.linalg.vector_norm(bank, dim=1).clamp_min(1e-12).to(device)

@@ -60,7 +60,7 @@ def fit(
 
 
 def search(scores_of: Callable[[list[float]], list[float]]) -> float:
-    """The best of 97 decays, from 7 coarse ones and then steps that halve. A tie goes to the least."""
+    """The best of 97 decays, from 7 coarse ones and then steps that halve. The least wins a tie."""
     known: dict[int, float] = {}
 
     def peak(places: list[int]) -> int:

@@ -1,4 +1,4 @@
-"""A data set's masks: where they are, which of their values are classes, and the IoU against them."""
+"""A data set's masks: where they are, which values are classes, and the IoU against them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -122,7 +122,7 @@ class Legend:
 
 
 def _in_order(names: list[str], ignored: set[int], highest: int) -> dict[int, str]:
-    """The list names the void too where it reaches the highest value in the masks, and no further."""
+    """A list that ends at the masks' highest value names the void too."""
     skipped = set() if len(names) == highest + 1 else ignored
     values = (value for value in count() if value not in skipped)
     return {value: name for value, name in zip(values, names, strict=False) if value not in ignored}

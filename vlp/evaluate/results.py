@@ -27,7 +27,7 @@ def read(path: Path) -> Result:
 
 
 def setting_of(result: Result) -> str:
-    """The same for results that can be compared: one task, with one set of flags, on one data set."""
+    """The same for results that can be compared: one task, its flags, and its data."""
     told = result["provenance"]
     flags = {k: v for k, v in told["settings"].items() if k not in _PLACES and k != "image_size"}
     return files.digest(flags, [told.get(role, {}).get("digest") for role in ("data", "train")])[

@@ -28,7 +28,7 @@ class ZeroShot(Task):
         if (names := class_names(self.test, settings.classnames)) is None:
             raise InputError(
                 f"The classes of {self.test.source} are numbers ({some(self.test.classes)}), which "
-                "make no prompts. Give their names with --classnames FILE, or --classnames imagenet."
+                "make no prompts. Add --classnames FILE, or --classnames imagenet."
             )
         self.names = list(names.values())
         self.index = {label: number for number, label in enumerate(names)}

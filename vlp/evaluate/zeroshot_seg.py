@@ -36,7 +36,7 @@ _CHUNK_SCORES = 2**24
 
 
 class WholeImage:
-    """An image at the tower's size on its shorter side, and as near its own shape as cells allow."""
+    """An image at the tower's size on its shorter side, as near its own shape as cells allow."""
 
     def __init__(self, model: Model) -> None:
         encoder, self.size = model.network.image, model.view.size

@@ -1,4 +1,4 @@
-"""Pool patches into slots, and pair the slots of two views."""
+"""Pool patches into slots, pair the slots of two views, and explain patches by concepts."""
 
 import torch
 from torch import Tensor
@@ -32,3 +32,14 @@ def paired_slots(
         active(student[1]).gather(-1, chosen),
         in_teacher.gather(-1, chosen),
     )
+
+
+def mixture_error(log_masks: Tensor, features: Tensor, patches: Tensor, softness: float) -> Tensor:
+    """(batch, cells): each patch's squared error to the feature of its concept, as a soft minimum.
+
+    It is `softness` x the negative log-likelihood of a mixture whose weights are the masks.
+    """
+    with torch.autocast(patches.device.type, enabled=False):
+        squares = patches.square().sum(2, keepdim=True) + features.square().sum(2)[:, None]
+        errors = (squares - 2 * patches @ features.mT) / patches.shape[2]
+    return -softness * (log_masks - errors / softness).logsumexp(2)

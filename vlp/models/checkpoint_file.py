@@ -38,7 +38,7 @@ def read_weights(path: Path) -> Weights:
     except pickle.UnpicklingError as error:
         if named := re.search(r"GLOBAL (\S+)", str(error)):
             raise InputError(
-                f"{path} holds code ({named[1]}), and is refused. If you trust it, load it yourself "
+                f"{path} holds code ({named[1]}), and is refused. If you trust it, load it "
                 "and save its state_dict alone."
             ) from None
         raise InputError(f"{path} is no checkpoint file, or is damaged. Check the path.") from None
@@ -128,7 +128,7 @@ class StoredHead:
 
 
 def _batch_size(shares: np.ndarray) -> int:
-    """Each sum of shares is a count over the batch size, and rare tokens have neighbouring counts."""
+    """Each sum of shares is a count over the batch size, and rare tokens' counts differ by 1."""
     gaps = np.diff(smallest := np.unique(np.append(shares, 0))[:2000])
     if (gaps := gaps[gaps > 5e-7]).size:
         size = max(1, round(1 / gaps.min()))

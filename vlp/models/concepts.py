@@ -40,16 +40,17 @@ class _Clustering(nn.Module):
 
     def forward(self, patches: Tensor) -> Tensor:
         concepts = self.queries.repeat(len(patches), 1, 1)
+        # A tower's last features say little of their place, which the decoder must recover.
+        patches = patches + sin_cos(math.isqrt(patches.shape[1]), patches.shape[2]).to(patches)
         for block in self.blocks:
             concepts = block(concepts, patches)
         return self.norm(concepts)
 
 
 class _Decoder(nn.Module):
-    """One MLP gives a feature and a logit for each concept at each position.
+    """One MLP gives each concept a logit at each position, and one feature for all of them.
 
-    Its first and last layers are linear, so they run once for each concept and each position, not
-    for each pair: the positions are learned after the first, and the mixture comes before the last.
+    Its first layer is linear, so it runs once for each concept, and the positions come after it.
     """
 
     def __init__(self, spec: ConceptsSpec, width: int) -> None:
@@ -60,15 +61,16 @@ class _Decoder(nn.Module):
         self.logit, self.feature = nn.Linear(hidden, 1, bias=False), nn.Linear(hidden, width)
 
     def forward(self, concepts: Tensor, cells: int) -> tuple[Tensor, Tensor]:
-        """(batch, cells, concepts) masks, and the (batch, cells, width) features that they mix."""
+        """(batch, cells, concepts) log-shares, and (batch, concepts, width) features."""
         positions = self.positions
         if cells != len(positions):
             from timm.layers import resample_abs_pos_embed
 
             positions = resample_abs_pos_embed(positions[None], [math.isqrt(cells)] * 2, None, 0)[0]
         hidden = F.gelu(self.middle(F.gelu(self.first(concepts)[:, None] + positions[:, None])))
-        masks = self.logit(hidden).float().softmax(2)
-        return masks[..., 0], self.feature((masks * hidden).sum(2)).float()
+        return self.logit(hidden)[..., 0].float().log_softmax(2), self.feature(
+            hidden.mean(1)
+        ).float()
 
 
 class Concepts(nn.Module):
@@ -78,10 +80,10 @@ class Concepts(nn.Module):
         self.clustering, self.decoder = _Clustering(spec, width), _Decoder(spec, width)
 
     def forward(self, patches: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The concept tokens, their masks, and the patch features that they decode to."""
+        """The concept tokens, the logarithms of their masks, and the feature of each."""
         tokens = self.clustering(patches)
         return tokens, *self.decoder(tokens, patches.shape[1])
 
     def assignments(self, patches: Tensor) -> Tensor:
         """(batch, cells, concepts) shares that sum to 1 for each cell."""
-        return self(patches)[1]
+        return self(patches)[1].exp()

@@ -8,13 +8,14 @@ from typing import Self
 
 import torch
 import torch.nn.functional as F
-from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor
 
 from vlp.data.overlap import Overlap
 from vlp.data.stream import Batch
 from vlp.errors import InputError
 from vlp.losses.distillation import distillation
+from vlp.losses.slots import mixture_error
 from vlp.models.concepts import Concepts, ConceptsSpec
 from vlp.models.projectors import DinoHead
 from vlp.objectives.base import Context, Output, Step, Term
@@ -36,6 +37,8 @@ class CgSslSettings(IbotSettings):
     concept_prototypes: int = Field(default=8192, ge=2)
     decoder_width: int | None = Field(default=None, gt=0, multiple_of=4)
     """By default, twice the tower's."""
+    reconstruction_softness: PositiveFloat = 0.1
+    """Concepts whose squared errors on a patch differ by less than about this share it."""
     slot_attention: bool = False
     """The authors' ablation: concepts compete for patches."""
     phases: tuple[Share, Share] | None = None
@@ -77,7 +80,8 @@ class CgSsl(Ibot):
         self.concept_head = DinoHead([width, *settings.projector], settings.concept_prototypes)
         self.teacher.copy(concepts=self.concepts, concept_head=self.concept_head)
         self.network.concepts = self.teacher.concepts
-        self.concept_centre = Centre(settings.concept_prototypes)
+        # With one centre for all, a token could win by naming its own index, whatever the image.
+        self.concept_centre = Centre(settings.concepts, settings.concept_prototypes)
         self.region_centre = Centre(settings.concept_prototypes)
 
     @property
@@ -103,16 +107,15 @@ class CgSsl(Ibot):
 
     def _discover(self, output: Output, student: Tensor, teacher: Tensor) -> Tensor:
         """Adds phase 2's terms, and returns the teacher's masks."""
-        samples, (tokens, _, decoded) = len(student) // 2, self.concepts(student)
-        taught_tokens, masks, _ = self.teacher.concepts(teacher)
-        taught = self.teacher.concept_head(taught_tokens)
+        samples, (tokens, *decoded) = len(student) // 2, self.concepts(student)
+        taught_tokens, log_masks, _ = self.teacher.concepts(teacher)
+        taught, masks = self.teacher.concept_head(taught_tokens), log_masks.exp()
         targets = self.concept_centre(taught, self.teacher_temperature)
         concept = distillation(self.concept_head(tokens), targets).mean()
         output.terms["concept"] = Term(samples * concept, samples)
-        output.terms["reconstruction"] = Term(
-            samples * F.mse_loss(decoded, teacher.float()), samples
-        )
-        output.statistics["centre/concept"] = mean_row(taught)
+        errors = mixture_error(*decoded, teacher.float(), self.settings.reconstruction_softness)
+        output.terms["reconstruction"] = Term(samples * errors.mean(), samples)
+        output.statistics["centre/concept"] = Term(taught.sum(0), len(taught))
         if self.step.logged:
             output.statistics.update(_concept_health(taught_tokens, masks))
         return masks

@@ -33,7 +33,7 @@ class LinearProbeSettings(ObjectiveSettings):
 
 
 class LinearProbe(Objective):
-    """The tower runs once, before the step, so the statistics are the global batch's in any layout."""
+    """The tower runs once, before the step, so any layout has the global batch's statistics."""
 
     Settings = LinearProbeSettings
     needs_captions = False

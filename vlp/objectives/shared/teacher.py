@@ -51,9 +51,9 @@ class Centre(nn.Module):
 
     value: Tensor
 
-    def __init__(self, prototypes: int) -> None:
+    def __init__(self, *shape: int) -> None:
         super().__init__()
-        self.register_buffer("value", torch.zeros(prototypes))
+        self.register_buffer("value", torch.zeros(shape))
 
     def forward(self, scores: Tensor, temperature: float) -> Tensor:
         return ((scores - self.value) / temperature).softmax(-1)
