@@ -62,7 +62,7 @@ def read_suite(options: argparse.Namespace) -> Suite:
         raise InputError(f"'{malformed[0]}' gives no value. Write name=value.")
     tree = recipe_files.read_yaml(options.suite)
     for part, chosen in (("models", options.models), ("data", options.data)):
-        listed = tree.get(part) if isinstance(tree.get(part), dict) else {}
+        listed = tree[part] if isinstance(tree.get(part), dict) else {}
         for name in set(chosen or []) - listed.keys():
             raise InputError(f"The suite's {part} have no '{name}'. {nearest(name, listed)}")
         tree |= {part: {name: listed[name] for name in chosen}} if chosen else {}

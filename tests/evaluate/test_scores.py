@@ -244,7 +244,7 @@ def test_objects_are_matched_one_to_one(clusters, seed):
 
 
 def test_discovery_on_a_worked_example():
-    """Three masks, for two objects of one class. The second object's mask also takes a void cell."""
+    """Three masks, for two objects of one class. The second's mask also takes a void cell."""
     predicted = torch.tensor([[0, 0, 0, 0], [1, 1, 1, 0], [2, 2, 2, 2], [0, 0, 0, 0]])
     instances = np.array([[0, 0, 0, 0], [1, 1, 0, 0], [2, 2, 2, 255], [0, 0, 0, 0]])
     classes = np.where(instances == 2, 1, instances)

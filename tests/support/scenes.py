@@ -1,4 +1,4 @@
-"""Pictures made of coloured blocks, with their masks, and a model that sees exactly their colours."""
+"""Pictures of coloured blocks, their masks, and a model that sees exactly their colours."""
 
 import numpy as np
 import torch
@@ -42,7 +42,7 @@ def scenes(folder, count, seed=0, shape=(4, 4), values=lambda blocks: blocks):
 
 
 def colour_model(folder):
-    """A ViT whose blocks do nothing, with a text tower whose vector for a colour is a patch of it."""
+    """A ViT whose blocks do nothing, and a text tower whose vector for a colour is its patch."""
     torch.manual_seed(0)
     args = {"layers": 1, "width": 64, "patch_size": BLOCK}
     encoder = from_library(

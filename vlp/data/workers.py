@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from multiprocessing.connection import wait
 from queue import Empty, SimpleQueue
-from typing import Any
+from typing import Any, cast
 
 from torch.utils.data import DataLoader
 from torch.utils.data._utils.signal_handling import _remove_worker_pids
@@ -44,7 +44,7 @@ def _unless_error(item: Any) -> Any:
 
 class _Workers:
     def __init__(self, loader: DataLoader) -> None:
-        self._items: Any = iter(loader)
+        self._items = cast(Any, iter(loader))
         _remove_worker_pids(id(self._items))  # from torch's SIGCHLD handler
         self._items._worker_pids_set = False
         self._by_sentinel = {process.sentinel: process for process in self._items._workers}

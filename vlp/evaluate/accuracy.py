@@ -31,7 +31,7 @@ def report(runs: Sequence[Scores], labels: Tensor, names: Sequence[str]) -> dict
     best, ranks = map(np.stack, zip(*(guesses(run, labels) for run in runs), strict=True))
     truth, hits = labels.numpy(), (ranks == 0).mean(0)
     sizes = np.bincount(truth, minlength=len(names))
-    present = np.flatnonzero(sizes)
+    present = np.flatnonzero(sizes).tolist()
     counts, right = sizes[present], np.bincount(truth, hits, len(names))[present]
     metrics = {"top1": float(hits.mean()), "top5": float((ranks < 5).mean())}
     bounds = {name: intervals.wilson(share, len(truth)) for name, share in metrics.items()}

@@ -164,8 +164,8 @@ class Discovery(PatchTask):
                     else k_means(patches[0], clusters)
                 )
                 try:
-                    truth = self._truth(self.entries[index], view.size)
-                    found.append(score_image(shares, *truth, void, self.background))
+                    classes, instances = self._truth(self.entries[index], view.size)
+                    found.append(score_image(shares, classes, instances, void, self.background))
                 except Unusable as problem:
                     problems[place] = problem
                 bar.advance()

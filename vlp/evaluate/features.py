@@ -116,7 +116,7 @@ class Extractor:
     def measure(
         self, job: Job[Entry], selection: Selection, entries: list[Entry]
     ) -> tuple[Selection, list[Any]]:
-        """For work that no other task can use: the usable entries, and the job's result for each."""
+        """For work that no other task can use: the usable entries, and each one's result."""
         results: list[Any] = []
         with console.progress("scoring images", len(entries)) as bar:
             for _, found in self.team.map(job, entries):

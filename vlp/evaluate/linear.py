@@ -38,7 +38,9 @@ def fit(
     start = torch.empty(classes, x.shape[1]).uniform_(-bound, bound, generator=generator)
     weights = start.repeat(len(decays), 1, 1).to(device)
     gradients = torch.zeros_like(weights)
-    groups = [{"params": [w], "weight_decay": d} for w, d in zip(weights, decays, strict=True)]
+    groups: list[dict[str, Any]] = [
+        {"params": [w], "weight_decay": d} for w, d in zip(weights, decays, strict=True)
+    ]
     for group, gradient in zip(groups, gradients, strict=True):
         group["params"][0].grad = gradient
     optimizer, x, targets = torch.optim.AdamW(groups), placed(x, device), targets.to(device)

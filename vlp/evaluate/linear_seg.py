@@ -123,7 +123,8 @@ class LinearSeg(PatchTask):
 
     def run(self, extractor: Extractor) -> dict[str, Any]:
         (view, side), device = self.square_view(extractor.model), extractor.model.device
-        readout, cell, counts, sets = self.readout(self.settings), round(view.size / side), {}, []
+        readout, cell, sets = self.readout(self.settings), round(view.size / side), []
+        counts: dict[str, Any] = {}
         for prefix, masked in (("train_", self.taught), ("", self.asked)):
             encoded = extractor.encode(masked.selection, readout, view)
             maps = (

@@ -99,7 +99,7 @@ class Legend:
         if stray := sorted(met.keys() - by_value.keys() - ignored):
             raise InputError(
                 f"The mask of {met[stray[0]]} holds the value {stray[0]}, and {file} names "
-                f"{len(by_value):,} classes. Add names, or --ignore {' '.join(map(str, stray[:5]))}."
+                f"{len(by_value):,} classes. Add names, or --ignore {stray[0]}."
             )
         spoken = distinct_classes(name.replace("_", " ") for name in by_value.values())
         return cls(tuple(by_value), tuple(spoken), tuple(sorted(ignored)))._checked()

@@ -69,7 +69,7 @@ def _mean(precisions: Sequence[float] | np.ndarray) -> float:
 
 def report(scores: Scores, truth: Tensor, names: Sequence[str]) -> dict[str, Any]:
     precisions, ranked = average_precisions(scores, truth), _ranked(scores, truth)
-    present = np.flatnonzero(np.isfinite(precisions))
+    present = np.flatnonzero(np.isfinite(precisions)).tolist()
     if absent := [name for index, name in enumerate(names) if index not in present]:
         console.note(
             f"No image has {some(absent)}; map leaves those out, map_all_classes has them as 0."
@@ -153,6 +153,7 @@ class MultiLabel(Task):
     @classmethod
     def check(cls, settings: EvalSettings, network: Network, name: str) -> None:
         super().check(settings, network, name)
+        needless: tuple[object, object]
         if settings.train:
             needless, way = (settings.templates, settings.template_file), "a probe takes no prompts"
         else:
@@ -164,7 +165,7 @@ class MultiLabel(Task):
     def _truth(self, selection: Selection, labels: dict[int, list[str]]) -> Tensor:
         columns = {label: number for number, label in enumerate(self.classes)}
         truth = torch.zeros(len(selection), len(columns))
-        for row, index in enumerate(selection.indices):
+        for row, index in enumerate(selection.indices.tolist()):
             truth[row, [columns[label] for label in labels[index]]] = 1
         return truth
 

@@ -1,7 +1,7 @@
 """MaskCLIP: each patch of the whole image is matched against the classes' prompts."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -97,8 +97,9 @@ class _Segment:
         except Unusable as problem:
             return problem
         encoder, trunk = model.network.image, model.network.image.tower.trunk()
-        smooths = self.settings.key_smoothing and trunk
-        with readout.last_keys(trunk) if smooths and trunk else nullcontext([]) as found:
+        with ExitStack() as stack:
+            smooths = self.settings.key_smoothing
+            found = stack.enter_context(readout.last_keys(trunk)) if smooths and trunk else []
             features = readout.unmixed(encoder, pixels.to(model.device))[0]
         logits = model.matcher.image_vectors(features) @ self.classes.to(model.device).T
         keys = found[0].reshape(len(features), -1) if found else None

@@ -14,7 +14,8 @@ def groups(tower: nn.Module) -> list[list[nn.Parameter]]:
     """From the end, as open_clip counts: the projection, which may be empty; the last block with
     all that follows it; each earlier block; and the stem."""
     found: list[list[nn.Parameter]] = [[]]
-    projection, waiting, block = [], [], None
+    projection, block = [], None
+    waiting: list[nn.Parameter] = []
     for name, parameter in tower.named_parameters():
         match = _BLOCK.search(name)
         if _PROJECTION.search(name):

@@ -55,7 +55,7 @@ class Network(nn.Module):
 
     @property
     def spec(self) -> NetworkSpec:
-        return NetworkSpec(**{name: part.spec for name, part in self.named_children()})
+        return NetworkSpec.model_validate({name: part.spec for name, part in self.named_children()})
 
     @classmethod
     def from_spec(cls, spec: NetworkSpec) -> "Network":

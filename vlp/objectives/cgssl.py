@@ -107,13 +107,15 @@ class CgSsl(Ibot):
 
     def _discover(self, output: Output, student: Tensor, teacher: Tensor) -> Tensor:
         """Adds phase 2's terms, and returns the teacher's masks."""
-        samples, (tokens, *decoded) = len(student) // 2, self.concepts(student)
+        samples, (tokens, shares, features) = len(student) // 2, self.concepts(student)
         taught_tokens, log_masks, _ = self.teacher.concepts(teacher)
         taught, masks = self.teacher.concept_head(taught_tokens), log_masks.exp()
         targets = self.concept_centre(taught, self.teacher_temperature)
         concept = distillation(self.concept_head(tokens), targets).mean()
         output.terms["concept"] = Term(samples * concept, samples)
-        errors = mixture_error(*decoded, teacher.float(), self.settings.reconstruction_softness)
+        errors = mixture_error(
+            shares, features, teacher.float(), self.settings.reconstruction_softness
+        )
         output.terms["reconstruction"] = Term(samples * errors.mean(), samples)
         output.statistics["centre/concept"] = Term(taught.sum(0), len(taught))
         if self.step.logged:

@@ -1,7 +1,7 @@
 """CLIP: an image and its caption pick each other out of the batch. The base of all such heads."""
 
 import math
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt
 from torch import Tensor
@@ -42,7 +42,7 @@ class ClipSettings(ObjectiveSettings):
 
 
 class Clip(Objective):
-    Settings = ClipSettings
+    Settings: ClassVar[type[ObjectiveSettings]] = ClipSettings
     takes_text_tower = True
     """Of `init_from`, where that has one."""
 

@@ -137,7 +137,7 @@ class WeightedSum(Objective):
         return total
 
     def batch_loss(self, features: dict[str, Tensor], own: slice) -> dict[str, Term]:
-        terms = {}
+        terms: dict[str, Term] = {}
         for name, part in self.parts.items():
             terms |= self._weighted(name, part.batch_loss(_of_part(name, features), own))
         return terms

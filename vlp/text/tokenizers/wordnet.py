@@ -91,7 +91,7 @@ class WordNetTokenizer(Tokenizer):
             raise InputError(f"{path} does not exist. Make it with `vlp shards words`.")
         entries = files.read_json(path, "vlp-words", VERSION).get("words")
         listed = entries if isinstance(entries, list) else []
-        words = [entry.get("word") for entry in listed if isinstance(entry, dict)]
+        words: list[Any] = [entry.get("word") for entry in listed if isinstance(entry, dict)]
         if not words or len({w for w in words if isinstance(w, str)}) != len(listed):
             raise InputError(f"{path} does not list each word once. Run `vlp shards words` again.")
         if odd := [word for word in words if _WORDS.findall(clean(word)) != [word]]:
