@@ -1,6 +1,7 @@
 # A reconstruction of CG-SSL on a two-block ViT: runs in seconds on any shards.
 #   vlp train tiny/cgssl data.train=SHARDS run_dir=runs/tiny
 base: tiny/dcl
+model: {image: {pooling: class}}
 objective:
   name: cgssl
   projector: [64, 32]

@@ -6,7 +6,7 @@ model:
     name: timm:vit_tiny_patch16_224
     args: {depth: 2, embed_dim: 32, num_heads: 2, patch_size: 8}
     size: 32
-    pooling: class
+    pooling: mean  # a fresh class token hardly varies, so BatchNorm would magnify its rounding
 objective: {name: dcl, projector: [64, 32], activation: gelu}
 # The projector's BatchNorm cancels the tower's last bias. With a smaller eps, Adam would turn the
 # rounding in that gradient of 0 into whole steps, which differ between layouts.

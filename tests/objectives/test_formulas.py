@@ -31,7 +31,8 @@ def pixels(encoder, images):
 
 
 def pooled(encoder, images):
-    return encoder.tower.net.forward_features(pixels(encoder, images))[:, 0]
+    x = encoder.tower.net.forward_features(pixels(encoder, images))
+    return x[:, 0] if encoder.spec.pooling == "class" else x[:, 1:].mean(1)
 
 
 def tokens(encoder, images, hidden=None, token=None, kept=None):
@@ -280,12 +281,13 @@ def test_the_terms_and_the_gradient_are_the_formulas(case, shards):
 
     def as_in_mid_run(objective):
         """At the start the teacher is the student, and the centres and the mask token are 0."""
-        for name, tensor in objective.state_dict().items():
+        for name, tensor in [*objective.named_parameters(), *objective.named_buffers()]:
+            if name.endswith(("weight", "gain")):
+                tensor.mul_(1 + 0.1 * torch.randn_like(tensor))
+            elif name.endswith(("token", "centre.value")):
+                tensor.add_(0.05 * torch.randn_like(tensor))
             if name.endswith("decoder.logit.weight"):
                 tensor.mul_(80)  # so that some regions are too small to count
-        for name, tensor in [*objective.named_parameters(), *objective.named_buffers()]:
-            if name.endswith(("weight", "token", "gain", "centre.value")):
-                tensor.add_(0.05 * torch.randn_like(tensor))
         copies.append(deepcopy(objective).double())
 
     recipe, size = f"tiny/{case.partition('/')[0]}", f"train.batch_size={BATCH}"

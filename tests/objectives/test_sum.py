@@ -12,7 +12,7 @@ DINO = "{projector: [16], prototypes: 8, local_crops: 0, momentum: 0.5}"
 def summed(tmp_path):
     def recipe(parts):
         path = tmp_path / "sum.yaml"
-        path.write_text(f"base: tiny/dcl\nobjective: {{name: sum, parts: {{{parts}}}}}\n")
+        path.write_text(f"base: tiny/dino\nobjective: {{name: sum, parts: {{{parts}}}}}\n")
         return str(path)
 
     return recipe
