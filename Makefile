@@ -8,12 +8,12 @@ INSTALLED := $(VENV)/.vlp-installed
 # With none of DeepSpeed's ops built, an install needs no compiler.
 PIP := DS_BUILD_OPS=0 $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint install reference
+.PHONY: demo test lint install reference browser
 
 demo: $(INSTALLED)
 	@$(BIN)/vlp demo
 
-test: $(INSTALLED)-dev $(VENV)/img2dataset/bin/img2dataset
+test: $(INSTALLED)-dev $(VENV)/img2dataset/bin/img2dataset browser
 	VLP_TEST_DATA=$(DATA) $(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: $(INSTALLED)-dev
@@ -48,3 +48,8 @@ $(INSTALLED)-dev: $(INSTALLED)
 $(VENV)/img2dataset/bin/img2dataset: | $(BIN)/python
 	$(BIN)/python -m venv $(VENV)/img2dataset
 	$(VENV)/img2dataset/bin/python -m pip install --quiet img2dataset==1.47.0
+
+# The report's tests open it in Chromium. Only root on Debian gets it installed; elsewhere they skip.
+browser:
+	@if ! command -v chromium >/dev/null && [ "$$(id -u)" = 0 ] && [ -e /etc/debian_version ]; then \
+		apt-get update -qq && apt-get install -qq -y --no-install-recommends chromium >/dev/null; fi

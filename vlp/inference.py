@@ -69,7 +69,7 @@ class Model:
         """(images, texts): cosines, a SuperClass head's scores, or a captioner's likelihoods."""
         if self.scores_by_likelihood:
             texts = [texts] if isinstance(texts, str) else list(texts)
-            patches = (self.network.image.encode(b.to(self.device)) for b in self._decoded(images))
+            patches = (self.network.image.encode(b.to(self.device)) for b in self.decoded(images))
             scores = map(self.likelihoods(texts), (each.patches for each in patches))
             return torch.cat([torch.empty(0, len(texts)), *scores])
         by_text = self.text_vectors(texts)
@@ -77,9 +77,10 @@ class Model:
 
     def image_features(self, images: Images) -> Tensor:
         """The tower's pooled features, before any head or projection."""
-        return self.encode_pixels(self._decoded(images))
+        return self.encode_pixels(self.decoded(images))
 
-    def _decoded(self, images: Images) -> Iterator[Tensor]:
+    def decoded(self, images: Images) -> Iterator[Tensor]:
+        """Batches of uint8 pixels, as the tower takes them."""
         if isinstance(images, str | os.PathLike | bytes | Image.Image):
             images = [images]
         return self.decode(images, self._pixels)

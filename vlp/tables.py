@@ -8,9 +8,14 @@ from collections.abc import Iterable, Sequence
 _MARKUP = re.compile(r"([\\`*\[\]<>|&]|(?<!\w)_|_(?!\w))")
 
 
+def plain(text: str) -> str:
+    """As Markdown that shows these very characters, on one line."""
+    return _MARKUP.sub(r"\\\1", " ".join(text.split()))
+
+
 def markdown(rows: Sequence[Sequence[str]]) -> str:
     """The first row is the header."""
-    cells = [[_MARKUP.sub(r"\\\1", " ".join(cell.split())) for cell in row] for row in rows]
+    cells = [[plain(cell) for cell in row] for row in rows]
     lines = [cells[0], ["---"] * len(cells[0]), *cells[1:]]
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 

@@ -96,7 +96,7 @@ def test_the_baselines_of_transformers_give_their_tokens_in_order(kind, tmp_path
     else:
         expected = peer(**inputs).last_hidden_state[:, -16:]
     expected = peer.post_layernorm(expected) if kind == "clip" else expected
-    encoder, images = model.network.image, next(model._decoded([noise(0, (32, 32))]))
+    encoder, images = model.network.image, next(model.decoded([noise(0, (32, 32))]))
     torch.testing.assert_close(Readout("patches")(encoder, images)[0], expected, atol=1e-4, rtol=0)
     torch.testing.assert_close(
         Readout("patches", 2)(encoder, images)[0][..., 32:], expected, atol=1e-4, rtol=0

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 
 from vlp import __version__
-from vlp.cli import demo, evaluate, shards, train
+from vlp.cli import demo, evaluate, shards, train, use
 from vlp.cli.parsing import Parser, Result
 from vlp.errors import InputError, VlpError
 
@@ -26,6 +26,7 @@ def build_parser() -> Parser:
     shards.add_commands(commands)
     train.add_commands(commands)
     evaluate.add_command(commands)
+    use.add_commands(commands)
     return parser
 
 

@@ -43,6 +43,8 @@ def _demo(run: Run, options: Options) -> Result:
     retrieval = vlp("eval", "retrieval", lit, data / "retrieval.csv")
     fewshot = vlp("eval", "fewshot", lit, data / "unseen", "--train", data / "shots")
 
+    report = vlp("report", tower, lit, "--out", out / "report.html")
+
     chance, ceiling = 1 / len(synthetic.UNSEEN), synthetic.one_attribute_ceiling()
     scores = [
         ("zero-shot top-1, SuperClass head", head["metrics"]["top1"], chance),
@@ -54,11 +56,13 @@ def _demo(run: Run, options: Options) -> Result:
     text = (
         f"\nSynthetic pictures: {len(synthetic.UNSEEN)} colour-shape pairs held out of training\n"
         f"{table([('', 'score', 'chance'), *rows])}\n"
-        f"Colour alone, or shape alone, could score {ceiling:.1%} top-1 at most."
+        f"Colour alone, or shape alone, could score {ceiling:.1%} top-1 at most.\n"
+        f"Open {report['out']} to see what it learned."
     )
     summary = {
         "synthetic": True,
         "out": str(out),
+        "report": report["out"],
         "metrics": zeroshot["metrics"],
         "chance": chance,
         "one_attribute_ceiling": ceiling,

@@ -62,13 +62,23 @@ def share(text: str) -> float:
     return float(text)
 
 
-def add_model(parser: Parser, name: str = "model", **more: Any) -> None:
+def add_model(parser: Parser, name: str = "model", device: bool = True, **more: Any) -> None:
     forms = "a run, a model folder, a checkpoint file, timm:NAME, hf:NAME or open_clip:NAME/TAG"
     add = parser.add_argument
     add(name, metavar="MODEL", help=forms, **more)
     add("--arch", metavar="NAME", help="of a bare checkpoint file: an open_clip name, or a config")
     add("--image-size", type=positive, metavar="N", help="in place of the model's own")
-    add("--device", choices=("auto", "cpu", "cuda", "mps"), default="auto", help="(default: auto)")
+    if device:
+        kinds = ("auto", "cpu", "cuda", "mps")
+        add(
+            "--device",
+            choices=kinds,
+            default="auto",
+            metavar="D",
+            help="%(choices)s (default: auto)",
+        )
+    else:
+        parser.set_defaults(device="cpu")
 
 
 def load_model(options: Options) -> "Model":

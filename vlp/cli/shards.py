@@ -15,6 +15,7 @@ from vlp.cli.parsing import (
     table,
     with_counts,
 )
+from vlp.cli.use import add_filter
 
 _SHARDS: dict[str, Any] = {
     "metavar": "SHARDS",
@@ -24,7 +25,9 @@ _FIELD: dict[str, Any] = {"metavar": "NAME", "help": "the JSON field that holds 
 
 
 def add_commands(commands: Any) -> None:
-    group = commands.add_parser("shards", help="build, inspect, verify and index webdataset shards")
+    group = commands.add_parser(
+        "shards", help="build, inspect, verify, index and filter webdataset shards"
+    )
     actions = group.add_subparsers(metavar="ACTION", required=True)
 
     parser = command(
@@ -114,6 +117,8 @@ def add_commands(commands: Any) -> None:
     parser.add_argument(
         "--scan", action="store_true", help="read the tars, not img2dataset's side files"
     )
+
+    add_filter(actions)
 
     parser = command(actions, "idf", _idf, "count in how many captions each token occurs")
     parser.add_argument("shards", **_SHARDS)

@@ -5,53 +5,36 @@ import json
 import os
 import tempfile
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
 from functools import cache, cached_property
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
-from vlp.data.catalog import Catalog
+from vlp.data.catalog import Catalog, Entry
 from vlp.data.shards.locate import looks_like_shards
 from vlp.data.sources import Rejected, SourceOptions, open_source
 from vlp.errors import InputError, some
 
 MAX_REJECTED = 0.5
+_BLOCK_ENTRIES = 32_768
 
 
-class Examples:
+class Block:
+    """Entries of one source, and its rows that gave none."""
+
     def __init__(
-        self, source: str, options: SourceOptions | None = None, limit: int | None = None
+        self, source: str, entries: list[Entry], rejections: list[Rejected], scratch: str
     ) -> None:
-        """`limit` keeps a seeded subset."""
-        self.source = source
-        opened = open_source(source, options)
-        self._folder = tempfile.TemporaryDirectory(prefix="vlp-")  # holds any embedded images
-        with closing(Catalog(opened, Path(self._folder.name))) as catalog:
-            self.available = len(catalog)
-            self.entries = list(catalog.entries())
-            self.used_classes = {entry.label for entry in self.entries if entry.label}
-            if limit:
-                catalog.keep(limit)
-                self.entries = list(catalog.entries())
-            self.classes, self.listed_classes = catalog.classes, opened.classes
-            self.rejections = list(catalog.rejections())
-            self.fingerprint = catalog.fingerprint
-            self.check(self.rejections, catalog.rows)
-        if (self.folder / "nshards.txt").is_file():
-            self._complete_benchmark_layout(len(opened.files))
-
-    @property
-    def folder(self) -> Path:
-        """Where files that describe the data would stand."""
-        path = Path(self.source).expanduser().absolute()
-        return path if path.is_dir() else path.parent
-
-    def beside(self, name: str) -> Path | None:
-        """A file in that folder, or one up as CLIP_benchmark has it."""
-        return next(
-            (p for f in (self.folder, self.folder.parent) if (p := f / name).is_file()), None
+        """`scratch` is the folder of any images that the source embeds."""
+        self.source, self.entries, self.rejections, self._scratch = (
+            source,
+            entries,
+            rejections,
+            scratch,
         )
 
     def check(self, rejections: list[Rejected], total: int) -> None:
@@ -70,7 +53,7 @@ class Examples:
         status = cache(os.stat)
         keys = np.zeros(len(self.entries), np.int64)
         for index, image in enumerate(entry.image for entry in self.entries):
-            if image.path.startswith(self._folder.name):
+            if image.path.startswith(self._scratch):
                 identity = image.read()
             else:
                 found = status(image.path)
@@ -78,6 +61,62 @@ class Examples:
             digest = hashlib.blake2b(identity, digest_size=8).digest()
             keys[index] = int.from_bytes(digest, "little", signed=True)
         return keys
+
+
+class Blocks:
+    """A source of any size, a block at a time, as often as it is iterated."""
+
+    def __init__(self, source: str, options: SourceOptions | None = None) -> None:
+        self.source, self.opened = source, open_source(source, options)
+        self.scratch = tempfile.TemporaryDirectory(prefix="vlp-")
+        self.catalog = Catalog(self.opened, Path(self.scratch.name))
+        self.rejections = list(self.catalog.rejections())
+        self._block([]).check(self.rejections, self.catalog.rows)
+
+    def _block(self, entries: list[Entry]) -> Block:
+        return Block(self.source, entries, [], self.scratch.name)
+
+    def __len__(self) -> int:
+        return len(self.catalog)
+
+    def __iter__(self) -> Iterator[Block]:
+        # Equal blocks, so that no short last one can be mostly damaged by chance.
+        entries, count = self.catalog.entries(), -(-len(self) // _BLOCK_ENTRIES)
+        while block := list(islice(entries, -(-len(self) // count))):
+            yield self._block(block)
+
+
+class Examples(Block):
+    """A whole data set in memory."""
+
+    def __init__(
+        self, source: str, options: SourceOptions | None = None, limit: int | None = None
+    ) -> None:
+        """`limit` keeps a seeded subset."""
+        self._blocks = blocks = Blocks(source, options)  # its folder holds any embedded images
+        with closing(blocks.catalog) as catalog:
+            self.available, entries = len(catalog), list(catalog.entries())
+            self.used_classes = {entry.label for entry in entries if entry.label}
+            if limit:
+                catalog.keep(limit)
+                entries = list(catalog.entries())
+        super().__init__(source, entries, blocks.rejections, blocks.scratch.name)
+        self.classes, self.listed_classes = catalog.classes, blocks.opened.classes
+        self.fingerprint = catalog.fingerprint
+        if (self.folder / "nshards.txt").is_file():
+            self._complete_benchmark_layout(len(blocks.opened.files))
+
+    @property
+    def folder(self) -> Path:
+        """Where files that describe the data would stand."""
+        path = Path(self.source).expanduser().absolute()
+        return path if path.is_dir() else path.parent
+
+    def beside(self, name: str) -> Path | None:
+        """A file in that folder, or one up as CLIP_benchmark has it."""
+        return next(
+            (p for f in (self.folder, self.folder.parent) if (p := f / name).is_file()), None
+        )
 
     def _complete_benchmark_layout(self, shards: int) -> None:
         """CLIP_benchmark counts its shards in a file, and puts each caption on a line."""

@@ -98,7 +98,7 @@ class Stream:
     def batch(self, positions: Integers) -> Batch:
         inputs = self.inputs
         shards, rows = self.order.locate(positions)
-        choices = draws.uniform(draws.key(self.seed, "caption"), positions)[:, 0]
+        choices = self._caption_draws(positions)
         # Stored features take the draws of the view that they stand for, and so choose as it would.
         drawing = (inputs.features.views,) if inputs.features else inputs.views
         crops = [
@@ -129,6 +129,17 @@ class Stream:
                 if isinstance(view, RandomView) and view.colour
             },
         )
+
+    def captions(self, batch: Batch) -> list[str]:
+        """The captions that a batch's samples drew, as text; none where any sample was replaced."""
+        if batch.damage or not self.inputs.texts:
+            return [""] * len(batch)
+        shards, rows = (each.tolist() for each in self.order.locate(batch.positions))
+        drawn = zip(shards, rows, self._caption_draws(batch.positions), strict=True)
+        return [self._captions.pick(self._reader.read(s, r), choice) for s, r, choice in drawn]
+
+    def _caption_draws(self, positions: Integers) -> np.ndarray:
+        return draws.uniform(draws.key(self.seed, "caption"), positions)[:, 0]
 
     def _colour_draws(self, view: int, positions: Integers) -> np.ndarray:
         return draws.uniform(draws.key(self.seed, "colour", view), positions, Colour.draws)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from vlp import console, files
 from vlp.data.catalog import Entry
-from vlp.data.examples import Examples
+from vlp.data.examples import Block
 from vlp.data.images import Picture
 from vlp.data.limits import Unusable
 from vlp.data.sources import Rejected
@@ -33,7 +33,7 @@ _HALF_MAX = torch.finfo(torch.float16).max
 class Selection:
     """The entries of a data set that a task uses, and an account of all others."""
 
-    def __init__(self, examples: Examples) -> None:
+    def __init__(self, examples: Block) -> None:
         self.examples, self.rejections = examples, list(examples.rejections)
         self.indices = np.arange(len(examples.entries))
 
@@ -70,16 +70,18 @@ class Selection:
 
     def counts(self, prefix: str = "") -> dict[str, Any]:
         """For a result. What was left out is also said."""
-        if self.rejections:
-            listed = some(f"{row.source} ({row.reason})" for row in self.rejections)
-            console.warn(f"Left out of {self.examples.source}, and counted as rejected: {listed}.")
-        reasons = Counter(row.reason for row in self.rejections)
-        found = {
-            "samples": len(self),
-            "rejected": reasons.total(),
-            "rejected_by_reason": {**reasons},
+        return {
+            prefix + k: v
+            for k, v in account(self.examples.source, len(self), self.rejections).items()
         }
-        return {prefix + name: value for name, value in found.items()}
+
+
+def account(source: str, samples: int, rejections: list[Rejected]) -> dict[str, Any]:
+    if rejections:
+        listed = some(f"{row.source} ({row.reason})" for row in rejections)
+        console.warn(f"Left out of {source}, and counted as rejected: {listed}.")
+    reasons = Counter(row.reason for row in rejections)
+    return {"samples": samples, "rejected": reasons.total(), "rejected_by_reason": dict(reasons)}
 
 
 @dataclass

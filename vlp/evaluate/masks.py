@@ -42,6 +42,7 @@ class Masked:
     """The images of a data set that have a readable mask, and the values that those hold."""
 
     def __init__(self, examples: Examples, folder: str | None, flag: str) -> None:
+        self.folder = examples.folder
         self.entries = with_masks(examples.entries, folder, flag, CLASS_MEMBER)
         need_masks(self.entries, examples.source, folder, flag)
         self.first_with: dict[int, str] = {}  # a value, and the first image whose mask has it
@@ -130,7 +131,7 @@ def _in_order(names: list[str], ignored: set[int], highest: int) -> dict[int, st
 
 def _names_nearby(settings: EvalSettings, sets: Sequence[Masked]) -> Path | None:
     folder = Path(settings.masks).expanduser().absolute() if settings.masks else None
-    places = [folder, *folder.parents[:2]] if folder else [sets[0].selection.examples.folder]
+    places = [folder, *folder.parents[:2]] if folder else [sets[0].folder]
     found = next((p for place in places if (p := place / "classnames.txt").is_file()), None)
     if found:
         console.note(f"The class names come from {found}.")

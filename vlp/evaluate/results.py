@@ -6,6 +6,7 @@ from typing import Any
 
 from vlp import console, files
 from vlp.errors import InputError, some
+from vlp.models.network import Network
 
 KIND, VERSION = "vlp-result", 1
 RUN_FOLDER = "evals"
@@ -27,12 +28,18 @@ def read(path: Path) -> Result:
 
 
 def setting_of(result: Result) -> str:
-    """The same for results that can be compared: one task, its flags, and its data."""
+    """The same for one task with the same flags on the same data."""
     told = result["provenance"]
     flags = {k: v for k, v in told["settings"].items() if k not in _PLACES and k != "image_size"}
     return files.digest(flags, [told.get(role, {}).get("digest") for role in ("data", "train")])[
         :12
     ]
+
+
+def data_of(result: Result) -> str:
+    """The same for one task on the same test images, whatever its other flags."""
+    told = result["provenance"]
+    return files.digest(result["task"], told["data"]["digest"], told["settings"].get("limit"))
 
 
 def keep_with_run(run: Path, result: Result) -> None:
@@ -41,6 +48,23 @@ def keep_with_run(run: Path, result: Result) -> None:
         name = f"{result['task']}-{setting_of(result)}-{result['image_size']}.json"
         with suppress(PermissionError):
             write(run / RUN_FOLDER / name, result)
+
+
+def of_run(run: Path) -> list[Result]:
+    found = []
+    for path in sorted((run / RUN_FOLDER).glob("*.json")):
+        try:
+            found.append(read(path))
+        except InputError as error:
+            console.warn(f"A result is left out: {error}")
+    return found
+
+
+def of_model(run: Path, network: Network) -> list[Result]:
+    """Those of the run's results that these very weights got."""
+    found = of_run(run)
+    digest = found and network.digest()
+    return [result for result in found if result["provenance"]["model"]["digest"] == digest]
 
 
 def compare(first: Result, second: Result) -> dict[str, Any]:

@@ -50,7 +50,7 @@ class FeatureStore:
         self.folder = folder
         self._parts: dict[Path, dict[str, Tensor]] = {}
         self._waiting: list[tuple[np.ndarray, Tensor]] = []
-        self._written_at = time.monotonic()
+        self._opened_at = self._written_at = time.monotonic()
 
     def holds(self, keys: np.ndarray) -> np.ndarray:
         return np.isin(keys, self._keys())
@@ -67,7 +67,9 @@ class FeatureStore:
     def add(self, keys: np.ndarray, values: Tensor) -> None:
         self._waiting.append((keys, values))
         is_large = sum(each.nbytes for _, each in self._waiting) >= _FILE_BYTES
-        if is_large or time.monotonic() - self._written_at > _FILE_SECONDS:
+        # A kill loses a tenth of the work at most, and a long pass makes few files.
+        now = time.monotonic()
+        if is_large or now - self._written_at > min(_FILE_SECONDS, (now - self._opened_at) / 10):
             self.flush()
 
     def flush(self) -> None:

@@ -17,7 +17,6 @@ from vlp.evaluate.settings import TASKS, EvalSettings
 from vlp.evaluate.team import Team, leading, serve
 from vlp.inference import Model
 from vlp.models.network import Network
-from vlp.models.weights import weights_digest
 
 _JOIN_SECONDS = 1800
 _FIRST = ("task", "protocol", "metrics", "intervals", "samples", "rejected")
@@ -44,7 +43,7 @@ def model_identity(model: Model) -> dict[str, Any]:
         "tower": f"{spec.image.library}:{spec.image.name}",
         "pooling": spec.image.pooling,
         "preprocessing": asdict(model.view) | {"mean": spec.image.mean, "std": spec.image.std},
-        "digest": weights_digest(model.network, spec.model_dump_json()),
+        "digest": model.network.digest(),
     }
 
 

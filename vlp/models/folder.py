@@ -1,5 +1,6 @@
 """The model folder: `config.json`, `model.safetensors`, and the files of any tokenizer."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,8 @@ from vlp.errors import InputError, first_line
 from vlp.models.network import TEXT_PARTS, NetworkSpec
 from vlp.models.weights import save_weights
 
-VERSION = 1
+VERSION = CHECKPOINT_VERSION = 1
+_NETWORK = "network."
 CONFIG_FILE, WEIGHTS_FILE = "config.json", "model.safetensors"
 
 
@@ -58,9 +60,13 @@ def _config(folder: Path) -> dict[str, Any]:
 
 
 def read_folder(path: Path) -> tuple[NetworkSpec, dict[str, Tensor]]:
-    """`path` is a model folder, or a run folder that holds one."""
+    """`path` is a model folder, a run folder that holds one, or one of a run's checkpoints."""
+    if (path / "state.json").is_file():
+        return _read_checkpoint(path)
     folder = path / "model" if (path / "model" / CONFIG_FILE).exists() else path
     if not (folder / CONFIG_FILE).is_file():
+        if saved := sorted(path.glob("checkpoints/step-*")):  # a kill came before the model
+            return _read_checkpoint(saved[-1])
         if (path / "config.yaml").exists():
             raise InputError(f"The run in {path} has saved no model yet. Resume its training.")
         problem = "is not a run folder or a model folder" if path.exists() else "does not exist"
@@ -83,3 +89,38 @@ def read_folder(path: Path) -> tuple[NetworkSpec, dict[str, Tensor]]:
             f"The model in {folder} is damaged: {first_line(error)}. Restore it from a copy, or "
             "run its training command again to rewrite it."
         ) from None
+
+
+def network_weights(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The model's part of all that an objective holds."""
+    return {k.removeprefix(_NETWORK): v for k, v in weights.items() if k.startswith(_NETWORK)}
+
+
+def _read_checkpoint(folder: Path) -> tuple[NetworkSpec, dict[str, Tensor]]:
+    stored, name = (
+        files.read_json(folder / "state.json", "vlp-checkpoint", CHECKPOINT_VERSION),
+        "weights.safetensors",
+    )
+    digest = stored.pop("digest", None)
+    if digest != files.digest(stored) or files.file_digest(folder / name) != stored["sha256"][name]:
+        raise InputError(f"The checkpoint {folder} is damaged. Name another.")
+    if (step := stored["state"]["step"]) < stored["run"]["steps"]:
+        console.warn(f"{folder} is unfinished: step {step:,} of {stored['run']['steps']:,}.")
+    spec = NetworkSpec.model_validate_json(json.dumps(stored["run"]["network"]))
+    return spec, network_weights(load_file(folder / name))
+
+
+def training_of(path: Path) -> dict[str, Any]:
+    """The `training_record` of any folder that `read_folder` opens; nothing for another MODEL."""
+    if not (path / "state.json").is_file():
+        return (training_record(path / "model") or training_record(path)) if path.is_dir() else {}
+    stored = files.read_json(path / "state.json", "vlp-checkpoint", CHECKPOINT_VERSION)
+    recipe, lengths = (
+        stored["run"]["recipe"],
+        {"step": stored["state"]["step"], "steps": stored["run"]["steps"]},
+    )
+    return {
+        "objective": recipe["objective"]["name"],
+        **lengths,
+        "batch_size": recipe["train"]["batch_size"],
+    }

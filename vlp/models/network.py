@@ -11,7 +11,7 @@ from vlp.models.projectors import Projector, ProjectorSpec
 from vlp.models.slots import Slots, SlotsSpec
 from vlp.models.token_head import HeadSpec, TokenHead
 from vlp.models.towers.base import ImageSpec
-from vlp.models.weights import load_exactly
+from vlp.models.weights import load_exactly, weights_digest
 from vlp.settings import Settings
 
 TEXT_PARTS = ("joint", "head", "captioner")
@@ -56,6 +56,10 @@ class Network(nn.Module):
     @property
     def spec(self) -> NetworkSpec:
         return NetworkSpec.model_validate({name: part.spec for name, part in self.named_children()})
+
+    def digest(self) -> str:
+        """Of the weights, the architecture and the preprocessing."""
+        return weights_digest(self, self.spec.model_dump_json())
 
     @classmethod
     def from_spec(cls, spec: NetworkSpec) -> "Network":

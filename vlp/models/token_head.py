@@ -78,6 +78,9 @@ class TokenHead(nn.Module):
     def _hidden(self, features: Tensor) -> Tensor:
         return self.norm(self.mlps(features))
 
+    def logits(self, features: Tensor) -> Tensor:
+        return F.linear(self._hidden(features), self.weight, self.bias)
+
     def log_prior(self) -> Tensor:
         """(rows,) of the targets that training saw."""
         return self.vocabulary.select(self.idf.log_prior(self.spec.weighted))

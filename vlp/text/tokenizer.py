@@ -45,15 +45,19 @@ def decode(ids: Sequence[int]) -> str:
     return _bpe().decode(list(ids), skip_special_tokens=False).replace(_WORD_END, " ").strip()
 
 
+def tables() -> tuple[dict[str, int], list[tuple[str, str]]]:
+    """Each token's id, and the merges."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    merges = _merges(VOCABULARY_SIZE - 2 * len(alphabet) - len(_MARKERS))
+    tokens = [*alphabet, *(c + _WORD_END for c in alphabet), *map("".join, merges), *_MARKERS]
+    return {token: index for index, token in enumerate(tokens)}, merges
+
+
 @cache
 def _bpe() -> tokenizers.Tokenizer:
     # Loader workers are the parallelism; a thread pool does not survive their fork.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    merges = _merges(VOCABULARY_SIZE - 2 * len(alphabet) - len(_MARKERS))
-    tokens = [*alphabet, *(c + _WORD_END for c in alphabet), *map("".join, merges), *_MARKERS]
-    ids = {token: index for index, token in enumerate(tokens)}
-    bpe = tokenizers.Tokenizer(models.BPE(ids, merges, end_of_word_suffix=_WORD_END))
+    bpe = tokenizers.Tokenizer(models.BPE(*tables(), end_of_word_suffix=_WORD_END))
     bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     bpe.decoder = decoders.ByteLevel()
     bpe.add_special_tokens(list(_MARKERS))

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from vlp import console, files
 from vlp.errors import InputError, first_line
+from vlp.models.folder import CHECKPOINT_VERSION
 from vlp.models.weights import save_weights
 from vlp.train.optimizers import LossScale
 
-VERSION = 1
 STATE_FILE = "state.json"
 TENSOR_FILES = ("weights.safetensors", "optimizer.safetensors")
 NAME = re.compile(r"step-(\d+)")
@@ -63,7 +63,7 @@ def save(
         checksums = {name: files.file_digest(scratch / name) for name in TENSOR_FILES}
         content: dict[str, Any] = {"state": asdict(state), "run": run, "sha256": checksums}
         content |= {"digest": files.digest(content)}
-        files.write_json(scratch / STATE_FILE, "vlp-checkpoint", VERSION, content)
+        files.write_json(scratch / STATE_FILE, "vlp-checkpoint", CHECKPOINT_VERSION, content)
     return folder
 
 
@@ -93,7 +93,7 @@ def prune(root: Path, keep: int) -> None:
 
 def read(folder: Path) -> Checkpoint:
     """Raises InputError or OSError if any byte is not as it was written."""
-    content = files.read_json(folder / STATE_FILE, "vlp-checkpoint", VERSION)
+    content = files.read_json(folder / STATE_FILE, "vlp-checkpoint", CHECKPOINT_VERSION)
     if (digest := content.pop("digest", None)) != files.digest(content):
         raise InputError(f"{STATE_FILE} does not match its checksum")
     for name in TENSOR_FILES:

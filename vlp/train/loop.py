@@ -13,12 +13,13 @@ from vlp.errors import Interrupted, VlpError, first_line
 from vlp.evaluate import results
 from vlp.evaluate.tasks import Evaluation
 from vlp.inference import Model
+from vlp.models.folder import network_weights
 from vlp.models.image import ImageSettings
 from vlp.models.network import Network
 from vlp.objectives.base import Step
 from vlp.train import collapse
 from vlp.train.faults import DamageWatch
-from vlp.train.run_folder import RunFolder, network_weights
+from vlp.train.run_folder import RunFolder
 from vlp.train.setup import Job
 from vlp.train.update import Outcome
 

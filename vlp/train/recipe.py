@@ -135,7 +135,7 @@ class Recipe(Settings):
 
     def differences(self, other: "Recipe") -> dict[str, tuple[Any, Any]]:
         """The keys that can alter the result and differ, but for the run's length."""
-        ours, theirs = _flat(self.as_dict()), _flat(other.as_dict())
+        ours, theirs = flat(self.as_dict()), flat(other.as_dict())
         free = (*FREE_KEYS, *(f"train.{key}" for key in LENGTH_KEYS))
         keys = sorted(ours | theirs, key=lambda key: key != "objective.name")
         return {
@@ -145,10 +145,10 @@ class Recipe(Settings):
         }
 
 
-def _flat(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
+def flat(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    found: dict[str, Any] = {}
     for key, value in tree.items():
-        flat |= (
-            _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+        found |= (
+            flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
         )
-    return flat
+    return found

@@ -12,7 +12,7 @@ from torch import Tensor
 from vlp import __version__, console, files, recipe_files
 from vlp.data.corpus import Corpus
 from vlp.errors import InputError, some
-from vlp.models.folder import amend_training_record, save_folder, training_record
+from vlp.models.folder import amend_training_record, network_weights, save_folder, training_record
 from vlp.models.network import NetworkSpec
 from vlp.train import checkpoints, metrics
 from vlp.train.checkpoints import Checkpoint, State
@@ -23,11 +23,6 @@ from vlp.train.recipe import Recipe
 from vlp.train.resolve import from_tree
 
 CONFIG_FILE = "config.yaml"
-_NETWORK = "network."
-
-
-def network_weights(weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {k.removeprefix(_NETWORK): v for k, v in weights.items() if k.startswith(_NETWORK)}
 
 
 class RunFolder:

@@ -1,0 +1,193 @@
+import json
+import random
+import sys
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import vlp as library
+from tests.support.data import class_folders, encoded, write
+from tests.support.many_runs import train_until
+from tests.support.published import transformers_folder
+from tests.support.running import refused, run, train, train_words, vlp
+from vlp.data import synthetic
+from vlp.errors import VlpError
+from vlp.export import to_timm
+
+TEXTS = ["a red ring", "Two blue crosses, 3 stars!", "a green star on a plain ground " * 40]
+ALL = ("open_clip", "timm", "transformers")
+RESNET = "model.image=timm:resnet10t", "model.image.args={channels: [8, 16, 16, 32], stem_width: 8}"
+CLIP_RESNET = "model.image=open_clip:RN50", "model.image.args={layers: [1, 1, 1, 1], width: 8}"
+TIMM_VIT = (
+    "model.image=timm:vit_tiny_patch16_224",
+    "model.image.args={depth: 2, embed_dim: 24, patch_size: 8}",
+)
+OWN = "model.image.pooling=own"
+# name -> a recipe and its overrides, and the formats that hold it. {NAME} is another model.
+MODELS = {
+    "tower": ([], ("timm", "transformers")),
+    "lit": ([], ALL),
+    "class-token": (["tiny/siglip", "model.image.pooling=class", "objective.vocabulary=seen"], ALL),
+    "timm-vit": (["tiny/clip", *TIMM_VIT], ALL),
+    "resnet": (["tiny/clip", *RESNET, OWN], ALL),
+    "convnext": (["tiny/dcl", "model.image=timm:test_convnext", OWN], ("timm", "transformers")),
+    "clip-resnet": (["tiny/clip", *CLIP_RESNET, OWN], ("open_clip",)),
+    "dinov2-lit": (["tiny/lit", "init_from={dinov2}"], ALL),
+    "class+mean": (
+        ["tiny/lit", "init_from={dinov2}", "model.image.pooling=class+mean"],
+        ("transformers",),
+    ),
+    "quick-gelu": (["tiny/lit", "init_from={clip}"], ("open_clip",)),
+    "minilm": (
+        ["tiny/lit", "init_from={tower}", "model.text=hf:sentence-transformers/all-MiniLM-L6-v2"],
+        ("open_clip",),
+    ),
+    "clip": (None, ("timm", "transformers")),
+    "siglip": (None, ("transformers",)),
+    "vit": (None, ("timm", "transformers")),
+    "hf-resnet": (None, ("transformers",)),
+    "dinov2": (None, ()),
+}
+PAIRS = [(name, kind) for name, (_, kinds) in MODELS.items() for kind in kinds]
+
+
+@pytest.fixture(scope="module")
+def models(shards, tower, lit, tmp_path_factory):
+    root = tmp_path_factory.mktemp("models")
+
+    @cache
+    def made(name):
+        words = MODELS[name][0]
+        if not words:
+            return {"tower": tower, "lit": lit}.get(name) or transformers_folder(
+                name.removeprefix("hf-"), root / name
+            )
+        words = [f"init_from={made(w[11:-1])}" if w.startswith("init_from=") else w for w in words]
+        train(
+            words[0],
+            shards,
+            root / name,
+            *words[1:],
+            "train.steps=2",
+            "train.batch_size=8",
+            "engine.name=torch",
+        )
+        return root / name
+
+    return made
+
+
+@pytest.fixture(scope="module")
+def stock(models, tmp_path_factory):
+    """Every export, loaded by one process that cannot import vlp."""
+    root, generator = tmp_path_factory.mktemp("exports"), random.Random(0)
+    pictures = [synthetic.draw(*pair, generator) for pair in synthetic.SEEN[::7]]
+    sizes = [(64, 64), (96, 64), (64, 128)] * len(pictures)
+    images = [
+        str(write(root / f"{n}.jpg", encoded(p.resize(sizes[n])))) for n, p in enumerate(pictures)
+    ]
+    for name, kind in PAIRS:
+        vlp("export", models(name), "--format", kind, "--out", root / name / kind)
+    exports = {str(root / name / kind): kind for name, kind in PAIRS}
+    job = {"images": images, "texts": TEXTS, "exports": exports, "out": str(root / "found.pt")}
+    run([sys.executable, Path(__file__).with_name("stock_loader.py"), json.dumps(job)])
+    return root, images, torch.load(root / "found.pt")
+
+
+@pytest.mark.parametrize(("name", "kind"), PAIRS)
+def test_a_stock_library_gives_our_embeddings(name, kind, models, stock):
+    root, images, found = stock
+    model, outputs = library.load(models(name), "cpu"), found[str(root / name / kind)]
+    assert len(outputs) == 1 + (
+        bool(model.network.joint) and kind != "timm" and name != "class+mean"
+    )
+    expected = [model.encode_images(images), model.network.joint and model.encode_texts(TEXTS)]
+    for theirs, ours in zip(outputs, expected, strict=False):
+        assert F.cosine_similarity(theirs, ours).min() > 0.999
+        # A barely trained model gives all inputs nearly one vector, so compare what differs too.
+        apart = (F.normalize(each) - F.normalize(each).mean(0) for each in (theirs, ours))
+        assert F.cosine_similarity(*apart).min() > 0.99
+
+
+def test_transformers_gets_its_own_clip_where_that_pools_alike(stock):
+    classes = {
+        name: json.loads((stock[0] / name / "transformers/config.json").read_text())[
+            "architectures"
+        ]
+        for name in ("class-token", "lit")
+    }
+    assert classes == {"class-token": ["CLIPModel"], "lit": ["VisionTextDualEncoderModel"]}
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "message"),
+    [
+        (
+            "tower",
+            "open_clip",
+            "no text tower until LiT adds it. These work: --format timm; --format transformers.",
+        ),
+        ("class+mean", "timm", "These work: --format transformers."),
+        ("clip-resnet", "transformers", "These work: --format open_clip."),
+        (
+            "minilm",
+            "transformers",
+            "--format open_clip; --format timm; --format transformers --image-only",
+        ),
+    ],
+)
+def test_a_refusal_names_the_formats_that_work(name, kind, message, models, tmp_path):
+    assert message in refused("export", models(name), "--format", kind, "--out", tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_open_clip_has_no_crop_fraction(shards, tower, tmp_path):
+    crops = (
+        f"init_from={tower}",
+        "model.image.crop_fraction=0.8",
+        "train.steps=1",
+        "engine.name=torch",
+    )
+    train("tiny/lit", shards, tmp_path / "run", *crops)
+    words = "export", tmp_path / "run", "--out", tmp_path / "out", "--format"
+    assert "--crop-fraction 1" in refused(*words, "open_clip")
+    for flags in (["open_clip", "--crop-fraction", 1], ["timm"], ["transformers"]):
+        assert vlp(*words, *flags)["least_cosine"]["image"] > 0.9999
+
+
+def test_an_export_that_differs_is_not_kept(tower, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        to_timm, "_USAGE", to_timm._USAGE.replace("transform(image)", "-transform(image)")
+    )
+    with pytest.raises(VlpError, match="not the model's"):
+        vlp("export", tower, "--format", "timm", "--out", tmp_path / "out")
+    assert not list(tmp_path.iterdir())
+
+
+def test_only_an_earlier_export_is_replaced(tower, tmp_path):
+    words = "export", tower, "--format", "timm", "--out", tmp_path
+    assert vlp(*words)["left_out"] == vlp(*words)["left_out"] == ["head"]
+    write(tmp_path / "notes.txt", "mine")
+    assert "holds notes.txt" in refused(*words)
+
+
+def test_a_checkpoint_of_an_unfinished_zero_3_run_exports_with_its_card(shards, tower, tmp_path):
+    saves = "engine.zero_stage=3", "train.steps=6", "train.checkpoint_every=2", "stop_at=4"
+    train_until(
+        train_words("tiny/lit", shards, folder := tmp_path / "<b>", f"init_from={tower}", *saves)
+    )
+    top1 = vlp(
+        "eval", "zeroshot", folder, class_folders(tmp_path / "shapes", synthetic.SEEN[:2], 2)
+    )["metrics"]["top1"]
+    cards = []
+    for model in (folder, folder / "checkpoints/step-00000002"):
+        vlp("export", model, "--format", "open_clip", "--out", tmp_path / "out")
+        cards.append((tmp_path / "out/README.md").read_text())
+    assert "4 of 6 steps" in cards[0]
+    assert "2 of 6 steps" in cards[1]
+    assert [f"| top1 | {top1:.1%} |" in card for card in cards] == [True, False]
+    assert "# \\<b\\>" in cards[0]
+    assert str(tmp_path.parent) not in cards[0]

@@ -1,0 +1,180 @@
+"""The pages, as headless Chromium shows them."""
+
+import json
+import shutil
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+from playwright.sync_api import sync_playwright
+
+from tests.support.data import class_folders, tree, write
+from tests.support.running import VLP, logged, refused, started, train, train_words, vlp, wait_for
+from vlp.report import charts
+
+HOSTILE = "<script>alert(1)</script> =1+1 $x^$"
+QUIET = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--disable-quic",
+]
+
+
+@pytest.fixture(scope="module")
+def opened():
+    path = next(
+        filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
+    )
+    if path is None:
+        pytest.skip("Chromium is not on the PATH")
+
+    @contextmanager
+    def open_page(file):
+        page, events = browser.new_page(), []
+        for kind in ("console", "pageerror", "dialog", "request"):
+            page.on(
+                kind, lambda event, kind=kind: events.append((kind, getattr(event, "url", event)))
+            )
+        page.goto(file.as_uri())
+        yield page
+        assert [each for each in events if not str(each[1]).startswith("data:")] == [
+            ("request", file.as_uri())
+        ]
+        assert page.locator("script").count() == 0
+        page.close()
+
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=path, args=QUIET)
+        yield open_page
+
+
+def drawn(page, selector):
+    """How many such images there are. Each must have been painted in more than two colours."""
+    colours = page.eval_on_selector_all(
+        selector,
+        """images => images.map(image => {
+            const context = new OffscreenCanvas(64, 64).getContext("2d");
+            context.drawImage(image, 0, 0, 64, 64);
+            return new Set(new Uint32Array(context.getImageData(0, 0, 64, 64).data.buffer)).size;
+        })""",
+    )
+    assert all(count > 2 for count in colours)
+    return len(colours)
+
+
+@pytest.fixture(scope="module")
+def hostile(shards, tmp_path_factory):
+    root = tmp_path_factory.mktemp("hostile")
+    rows = (
+        f"{path},{HOSTILE} {path.stem}\n"
+        for path in sorted((shards.parent / "images").iterdir())[:20]
+    )
+    vlp(
+        "shards",
+        "build",
+        write(root / "t.csv", "image,caption\n" + "".join(rows)),
+        "--out",
+        root / "shards",
+    )
+    return root / "shards"
+
+
+def test_the_report_draws_all_its_parts_and_keeps_text_as_text(opened, hostile, tmp_path):
+    runs, short = (
+        [tmp_path / name for name in ("<i>tower", "lit", "slots")],
+        ("train.steps=4", "engine.name=torch"),
+    )
+    train("tiny/superclass", hostile, runs[0], *short, "objective.vocabulary=seen")
+    train(
+        "tiny/lit",
+        hostile,
+        runs[1],
+        *short,
+        f"init_from={runs[0]}",
+        f"eval.data={hostile}",
+        "eval.every=2",
+    )
+    train("tiny/slotmim", hostile, runs[2], *short)
+    classes = class_folders(tmp_path / "classes", [("red", "star"), ("blue", "ring")], 4)
+    names = write(tmp_path / "names.txt", f"{HOSTILE}\nalert\n")
+    for run in runs[:2]:
+        vlp("eval", "zeroshot", run, classes, "--classnames", names)
+    before = [tree(run) for run in runs]
+    assert vlp("report", *runs, "--out", tmp_path / "report.html")["notes"] == []
+    assert [tree(run) for run in runs] == before
+
+    with opened(tmp_path / "report.html") as page:
+        titles = page.locator(".charts figcaption").all_text_contents()
+        assert {"Loss", "Learning rate", "Samples a second", "Evaluation: mean_recall"} <= set(
+            titles
+        )
+        assert drawn(page, "img.chart") == len(titles) + 1
+        assert [drawn(page, f"img.{kind}") for kind in ("heat", "groups", "matches")] == [12, 6, 9]
+        assert drawn(page, ".views img") == 8 * 4
+        assert drawn(page, ".query img") >= 6 * 4
+        text = page.locator("body").text_content()
+        for expected in (
+            HOSTILE,
+            "<i>tower",
+            "Commonest confusions",
+            "lit against <i>tower",
+            "miss: rank",
+        ):
+            assert expected in text
+        keys = page.locator("#differences td:first-child").all_text_contents()
+        assert "objective.name" in map(str.strip, keys)
+        assert "train.steps" not in map(str.strip, keys)
+        shades = dict(
+            page.eval_on_selector_all(
+                ".token", "all => all.map(e => [e.textContent, e.style.background])"
+            )
+        )
+        assert shades["script"] == "rgba(245, 158, 11, 0)"  # every caption has it
+        assert len(set(shades.values())) > 2
+
+
+def test_the_search_page(opened, lit, hostile, tmp_path):
+    vlp("search", lit, hostile, HOSTILE, "--top", 4, "--out", tmp_path / "hits.html")
+    with opened(tmp_path / "hits.html") as page:
+        assert (page.locator("h1").text_content(), drawn(page, "img")) == (HOSTILE, 4)
+
+
+def test_a_run_that_is_still_going(shards, tmp_path):
+    endless = (
+        "train.steps=100000",
+        "train.checkpoint_every=3",
+        "objective.vocabulary=seen",
+        "engine.name=torch",
+    )
+    with started(
+        [*VLP, "train", *train_words("tiny/superclass", shards, tmp_path / "run", *endless)]
+    ) as process:
+        wait_for(lambda: len(logged(tmp_path / "run")) > 4, process)
+        found = vlp("report", tmp_path / "run", "--out", tmp_path / "report.html")
+        assert process.poll() is None
+    assert found["notes"] == []
+    assert "of 100,000, unfinished" in (tmp_path / "report.html").read_text()
+
+
+def test_a_long_log_gives_a_small_page_that_says_what_it_lacks(tower, tmp_path):
+    run = tmp_path / "run"
+    write(run / "config.yaml", (tower / "config.yaml").read_text())
+    lines = (json.dumps({"step": step, "loss": 1 / step, "lr": None}) for step in range(1, 100_001))
+    write(run / "metrics.jsonl", "\n".join([*lines, "torn", '{"step": 100001, "lo']))
+    found = vlp("report", run, "--out", tmp_path / "report.html")
+    assert found["bytes"] < 200_000
+    assert ["cannot be read: 1." in found["notes"][0], "saved no model" in found["notes"][1]] == [
+        True,
+        True,
+    ]
+    assert "no earlier output" in refused("report", run, "--out", run / "config.yaml")
+    assert "no config.yaml" in refused("report", tmp_path, "--out", tmp_path / "other.html")
+
+
+def test_thinning_a_curve_keeps_its_spikes():
+    values = np.ones(100_000)
+    values[[5, 77_777]] = 9, -3
+    steps, means, lows, highs = charts.binned(np.stack([np.arange(100_000), values]))
+    assert (len(steps), lows.min(), highs.max()) == (400, -3, 9)
+    assert means.mean() == pytest.approx(values.mean())

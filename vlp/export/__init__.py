@@ -1,0 +1,80 @@
+"""`vlp export`: a folder that stock open_clip, timm or transformers loads."""
+
+import importlib
+from pathlib import Path
+from typing import Any
+
+from vlp import console, files
+from vlp.errors import InputError, some
+from vlp.export import card, check
+from vlp.export.base import Export, Inexpressible
+from vlp.inference import Model
+from vlp.models.network import Network
+
+FORMATS = ("open_clip", "timm", "transformers")
+VERSION = 1
+RECORD_FILE = "vlp-export.json"
+
+
+def check_folder(out: Path) -> None:
+    """An earlier export is replaced, but never a file that it did not write."""
+    if out.exists() and not out.is_dir():
+        raise InputError(f"--out {out} is a file. Name a folder.")
+    record = out / RECORD_FILE
+    written = files.read_json(record, "vlp-export", VERSION)["files"] if record.exists() else []
+    if foreign := sorted({*_listed(out)} - {*written, RECORD_FILE}):
+        raise InputError(f"--out {out} holds {some(foreign)}. Name a new folder.")
+
+
+def _listed(folder: Path) -> list[str]:
+    return sorted(p.relative_to(folder).as_posix() for p in folder.rglob("*") if not p.is_dir())
+
+
+def planned(network: Network, kind: str) -> Export:
+    return importlib.import_module(f"vlp.export.to_{kind}").plan(network)
+
+
+def export(
+    model: Model, kind: str, out: Path, image_only: bool = False, crop_fraction: float | None = None
+) -> dict[str, Any]:
+    check_folder(out)
+    network = model.network
+    if image_only:
+        network = Network(network.image)
+    if crop_fraction:
+        network.image.spec = network.image.spec.model_copy(update={"crop_fraction": crop_fraction})
+    try:
+        plan = planned(network, kind)
+    except Inexpressible as lack:
+        raise InputError(
+            f"{kind} cannot hold {model.name}: {lack}. {_mend(network, kind)}"
+        ) from None
+    parts = {name for name, _ in model.network.named_children()} - {"image", "joint"}
+    left_out = sorted(parts) + (["text tower"] if model.network.joint and not plan.has_text else [])
+    if left_out:
+        console.note(f"Not in the export: the model's {some(left_out, 9)}.")
+    with files.atomic(out.absolute()) as scratch:
+        scratch.mkdir()
+        plan.write(scratch)
+        cosines = check.compare(plan, scratch, Model(network, model.device, model.name))
+        files.write_text(scratch / "README.md", card.text(model, network, plan, kind, cosines))
+        for path in scratch.rglob("*.safetensors"):
+            path.chmod(scratch.stat().st_mode & 0o666)
+        summary = {"library": kind, "loads_as": plan.loads_as, "least_cosine": cosines}
+        summary |= {"left_out": left_out, "files": _listed(scratch)}
+        files.write_json(scratch / RECORD_FILE, "vlp-export", VERSION, summary)
+    return {"out": str(out), **summary}
+
+
+def _mend(network: Network, refused: str) -> str:
+    def holds(candidate: Network, kind: str) -> bool:
+        try:
+            return bool(planned(candidate, kind))
+        except Inexpressible:
+            return False
+
+    ways = [f"--format {kind}" for kind in FORMATS if kind != refused and holds(network, kind)]
+    if network.joint:
+        alone = [kind for kind in FORMATS if holds(Network(network.image), kind)]
+        ways += [f"--format {k} --image-only" for k in alone if f"--format {k}" not in ways]
+    return f"These work: {'; '.join(ways)}." if ways else "No format can; vlp.load opens it."

@@ -1,0 +1,30 @@
+"""What each format's planner returns."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import Tensor
+
+Weights = dict[str, Tensor]
+
+
+class Inexpressible(Exception):
+    """No stock class of this format computes the model. The message is a clause that says why."""
+
+
+@dataclass
+class Export:
+    loads_as: str  # the stock class
+    write: Callable[[Path], None]
+    usage: str
+    """Python that reads `folder`, `images` and `texts`, and sets `image_features` and, with a text
+    tower, `text_features`. The model card shows it, and the check runs it."""
+
+    @property
+    def has_text(self) -> bool:
+        return "text_features" in self.usage
+
+
+def prefixed(prefix: str, weights: Weights) -> Weights:
+    return {prefix + name: tensor.clone().contiguous() for name, tensor in weights.items()}

@@ -1,0 +1,69 @@
+"""An export's model card, from what the model's run recorded. It holds no path."""
+
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from vlp import __version__, recipe_files, tables
+from vlp.errors import InputError
+from vlp.evaluate import results
+from vlp.export.base import Export
+from vlp.inference import Model
+from vlp.models.folder import training_of
+from vlp.models.network import Network
+
+_SECTIONS = ("model", "objective", "optimizer", "train")
+_PLACES = ("mirror", "idf_table", "arch")
+
+
+def _shareable(value: Any) -> Any:
+    """Without what is unset, and with a path's last name alone."""
+    if isinstance(value, dict):
+        return {
+            k: _shareable(v) for k, v in value.items() if v not in (None, {}) and k not in _PLACES
+        }
+    is_path = isinstance(value, str) and re.search(r"(^|:)[/~.]", value)
+    return Path(value).name if is_path else value
+
+
+def text(model: Model, network: Network, plan: Export, kind: str, cosines: dict[str, float]) -> str:
+    path, recipe, scores = Path(model.name).expanduser(), {}, []
+    run = next(
+        (p for p in (path, *path.absolute().parents[:2]) if (p / "config.yaml").is_file()), None
+    )
+    training = training_of(path)
+    if run and path.is_dir():
+        with suppress(InputError):
+            whole = recipe_files.read_yaml(run / "config.yaml")
+            recipe = {key: _shareable(whole[key]) for key in _SECTIONS if key in whole}
+        for found in results.of_model(run, model.network):
+            for name, value in found["metrics"].items():
+                bounds = found["intervals"].get(name)
+                interval = "{:.1%} to {:.1%}".format(*bounds) if bounds else ""
+                data = f"{Path(found['data']).name} ({found['samples']:,} images)"
+                scores.append([found["protocol"], data, name, f"{value:.1%}", interval])
+    loader = PackageLoader("vlp.export", ".")
+    templates = Environment(
+        loader=loader, undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True
+    )
+    templates.filters["plain"] = tables.plain
+    header = ["protocol", "data", "metric", "score", "95% interval"]
+    return templates.get_template("card.md.jinja").render(
+        name=(run or path).absolute().name,
+        tower=_shareable(f"{network.image.spec.library}:{network.image.spec.name}"),
+        library=kind,
+        plan=plan,
+        image=network.image.spec,
+        joint=network.joint and network.joint.spec,
+        parameters=sum(parameter.numel() for parameter in network.image.parameters()),
+        training=training,
+        recipe=recipe
+        and yaml.safe_dump(recipe, sort_keys=False, default_flow_style=None).replace("`", "'"),
+        scores=scores and tables.markdown([header, *scores]),
+        cosine=min(cosines.values()),
+        version=__version__,
+    )

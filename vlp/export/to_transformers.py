@@ -1,0 +1,266 @@
+"""transformers' folder, in the first stock class that computes the model."""
+
+import math
+from collections.abc import Callable
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers as hf
+from torch import Tensor, nn
+
+from vlp.export import text_towers
+from vlp.export.as_timm import TimmForm, block_weights, preprocessing, timm_form
+from vlp.export.base import Export, Inexpressible, Weights, prefixed
+from vlp.models.joint import JointSpace
+from vlp.models.library_text import LibraryText
+from vlp.models.network import Network
+
+_START = """\
+import transformers
+
+model = transformers.{model}.from_pretrained(folder)
+pixels = transformers.AutoImageProcessor.from_pretrained(folder)(images, return_tensors="pt")
+"""
+_TOKENS = """\
+tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+tokens = tokenizer(texts, padding="max_length", truncation=True, return_tensors="pt")["input_ids"]
+"""
+_PAIR = (
+    _START.format(model="AutoModel")
+    + _TOKENS
+    + "image_features = model.get_image_features(**pixels).pooler_output\n"
+    + "text_features = model.get_text_features(tokens).pooler_output\n"
+)
+_TEXT_APART = """\
+text_model = transformers.CLIPTextModelWithProjection.from_pretrained(folder, subfolder="text")
+text_features = text_model(tokens).text_embeds
+"""
+_CLIP_BLOCK = {"norm1": "layer_norm1", "norm2": "layer_norm2", "attn.proj": "self_attn.out_proj"}
+_BILINEAR, _BICUBIC = 2, 3
+
+Built = tuple[Any, Weights]  # a config, and the weights by its model's names
+
+
+def plan(network: Network) -> Export:
+    hf.logging.set_verbosity_error()
+    hf.logging.disable_progress_bar()
+    spec, joint = network.image.spec, network.joint
+    if spec.pooling == "class+mean" and spec.args.get("model_type", "").startswith("dinov2"):
+        return _dinov2_classifier(network)
+    if joint is None:
+        return _tower_alone(network)
+    if isinstance(joint.text, LibraryText) and joint.text.spec.half_of_pair and _is_native(network):
+        return _published_pair(network, joint.text)
+    text, text_projection = _clip_text(joint)
+    shared = prefixed("text_model.", text[1]) | {"text_projection.weight": text_projection}
+    shared["logit_scale"] = joint.temperature.log_scale[0]
+    form = timm_form(network)
+    form = form if form.projection else form.then(torch.eye(network.image.width))
+    assert form.projection is not None
+    if form.projection[1].any():
+        raise Inexpressible("its projections have no bias, and this tower's has one")
+    shared["visual_projection.weight"] = form.projection[0]
+    sizes = {"projection_dim": joint.spec.embed_dim, "text_config": text[0].to_dict()}
+    if vision := _clip_vision(form):
+        config = hf.CLIPConfig(vision_config=vision[0].to_dict(), **sizes)
+        weights = shared | prefixed("vision_model.", vision[1])
+        return _export(hf.CLIPModel, (config, weights), network, _PAIR)
+    # Its CLIP reads the class token alone. Its dual encoder takes any timm tower's pooling.
+    wrapper = _wrapper(form, network, hidden_size=form.projection[0].shape[1])
+    config = hf.VisionTextDualEncoderConfig(vision_config=wrapper.to_dict(), **sizes)
+    weights = shared | prefixed("vision_model.timm_model.", form.weights)
+    return _export(hf.VisionTextDualEncoderModel, (config, weights), network, _PAIR)
+
+
+def _export(
+    model_class: Any,
+    built: Built,
+    network: Network,
+    usage: str,
+    more: Callable[[Path], None] | None = None,
+) -> Export:
+    def write(folder: Path) -> None:
+        _save(model_class, built, folder)
+        if model_class is not hf.TimmWrapperModel:  # its config holds its preprocessing
+            _image_processor(network).save_pretrained(folder)
+        if network.joint:
+            text_towers.write_tokenizer(network.joint, folder)
+        if more:
+            more(folder)
+
+    return Export(model_class.__name__, write, usage)
+
+
+def _save(model_class: Any, built: Built, folder: Path) -> None:
+    options = {"add_pooling_layer": False} if built[0].model_type in ("vit", "deit") else {}
+    model = model_class(built[0], **options)
+    model.load_state_dict(built[1])
+    model.save_pretrained(folder)
+
+
+def _image_processor(network: Network) -> Any:
+    spec = network.image.spec
+    side = math.floor(spec.size / spec.crop_fraction + 1e-6)
+    return hf.CLIPImageProcessorPil(
+        size={"height": side, "width": side}
+        if spec.resize == "squash"
+        else {"shortest_edge": side},
+        crop_size={"height": spec.size, "width": spec.size},
+        resample=_BILINEAR if spec.interpolation == "bilinear" else _BICUBIC,
+        image_mean=list(spec.mean),
+        image_std=list(spec.std),
+    )
+
+
+def _is_native(network: Network) -> bool:
+    """Whether transformers' own class gives the features with no further argument."""
+    spec, net = network.image.spec, network.image.tower.net
+    if spec.library != "hf" or spec.pooling != "own" or net.config.model_type == "vit_mae":
+        return False
+    takes_any_size = not network.image.tower.trunk() or net.config.model_type.startswith("dinov2")
+    return takes_any_size or net.config.image_size == spec.size
+
+
+def _wrapper(form: TimmForm, network: Network, **more: Any) -> Any:
+    described = {"architecture": form.architecture, "model_args": form.args}
+    return hf.TimmWrapperConfig(
+        **described, pretrained_cfg=preprocessing(network), num_labels=0, **more
+    )
+
+
+def _tower_alone(network: Network) -> Export:
+    start, net = _START.format(model="AutoModel"), network.image.tower.net
+    pooled = start + "image_features = model(**pixels).pooler_output.flatten(1)\n"
+    if _is_native(network):
+        size = network.image.spec.size
+        if getattr(net(torch.zeros(1, 3, size, size)), "pooler_output", None) is None:
+            trunk = network.image.tower.trunk()
+            read = "[:, 0]" if trunk and trunk.prefix else ".mean(1)"
+            pooled = start + f"image_features = model(**pixels).last_hidden_state{read}\n"
+        return _export(type(net), (net.config, net.state_dict()), network, pooled)
+    form = timm_form(network)
+    if form.projection:
+        raise Inexpressible("its timm wrapper has no place for the layer that open_clip adds")
+    if vision := _clip_vision(form):
+        return _export(hf.CLIPVisionModel, vision, network, pooled)
+    built = _wrapper(form, network), prefixed("timm_model.", form.weights)
+    return _export(hf.TimmWrapperModel, built, network, pooled)
+
+
+def _published_pair(network: Network, text: LibraryText) -> Export:
+    net, joint = network.image.tower.net, network.joint
+    assert joint is not None
+    halves = {"vision_config": net.config.to_dict(), "text_config": text.net.config.to_dict()}
+    weights = prefixed("vision_model.", net.state_dict()) | prefixed(
+        "text_model.", text.net.state_dict()
+    )
+    if text.spec.half_of_pair == "SiglipTextModel":
+        bias = torch.zeros(1) if joint.temperature.bias is None else joint.temperature.bias
+        weights |= {"logit_scale": joint.temperature.log_scale, "logit_bias": bias}
+        return _export(hf.SiglipModel, (hf.SiglipConfig(**halves), weights), network, _PAIR)
+    weights |= joint.projection.state_dict(prefix="visual_projection.")
+    weights |= text.text_projection.state_dict(prefix="text_projection.")
+    weights["logit_scale"] = joint.temperature.log_scale[0]
+    config = hf.CLIPConfig(**halves, projection_dim=joint.spec.embed_dim)
+    return _export(hf.CLIPModel, (config, weights), network, _PAIR)
+
+
+def _dinov2_classifier(network: Network) -> Export:
+    """Its classifier reads the class token and the mean, so its logits can be the embedding."""
+    net, joint, width = network.image.tower.net, network.joint, network.image.width
+    layer = joint.projection if joint else None
+    projection = layer.weight if isinstance(layer, nn.Linear) else torch.eye(width)
+    config = deepcopy(net.config)
+    config.num_labels = len(projection)
+    model_class = hf.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING[type(config)]
+    weights = prefixed(f"{model_class.base_model_prefix}.", net.state_dict())
+    weights |= {"classifier.weight": projection, "classifier.bias": torch.zeros(len(projection))}
+    usage = _START.format(model="AutoModelForImageClassification")
+    usage += "image_features = model(**pixels).logits\n"
+    if joint is None:
+        return _export(model_class, (config, weights), network, usage)
+    (text_config, text), text_projection = _clip_text(joint)
+    built = text_config, prefixed("text_model.", text) | {"text_projection.weight": text_projection}
+
+    def write_text(folder: Path) -> None:
+        _save(hf.CLIPTextModelWithProjection, built, folder / "text")
+
+    return _export(
+        model_class, (config, weights), network, usage + _TOKENS + _TEXT_APART, write_text
+    )
+
+
+def _clip_blocks(weights: Weights) -> Weights:
+    """From timm's names, `blocks.N.`, to those of CLIP's encoder."""
+    found: Weights = {}
+    for name, tensor in weights.items():
+        if name.startswith("blocks."):
+            _, number, rest = name.split(".", 2)
+            part, _, kind = rest.rpartition(".")
+            names = (
+                [f"self_attn.{each}_proj" for each in "qkv"]
+                if part == "attn.qkv"
+                else [_CLIP_BLOCK.get(part, part)]
+            )
+            for own, piece in zip(names, tensor.chunk(len(names)), strict=True):
+                found[f"encoder.layers.{number}.{own}.{kind}"] = piece
+    return found
+
+
+def _clip_vision(form: TimmForm) -> Built | None:
+    args, weights = form.args, form.weights
+    like_clip = {"pre_norm": True, "global_pool": "token", "init_values": None, "reg_tokens": 0}
+    if any(key not in args or args[key] != value for key, value in like_clip.items()):
+        return None
+    config = hf.CLIPVisionConfig(
+        hidden_size=args["embed_dim"],
+        intermediate_size=len(weights["blocks.0.mlp.fc1.weight"]),
+        num_hidden_layers=args["depth"],
+        num_attention_heads=args["num_heads"],
+        image_size=args["img_size"],
+        patch_size=args["patch_size"],
+        hidden_act=args["act_layer"],
+    )
+    first, last = weights["cls_token"][0], "fc_norm" if args["fc_norm"] else "norm"
+    found = {
+        "embeddings.class_embedding": first[0],
+        "embeddings.patch_embedding.weight": weights["patch_embed.proj.weight"],
+        # The class token has its position in it already.
+        "embeddings.position_embedding.weight": torch.cat([0 * first, weights["pos_embed"][0]]),
+    }
+    for kind in ("weight", "bias"):
+        found[f"pre_layrnorm.{kind}"] = weights[f"norm_pre.{kind}"]
+        found[f"post_layernorm.{kind}"] = weights[f"{last}.{kind}"]
+    return config, found | _clip_blocks(weights)
+
+
+def _clip_text(joint: JointSpace) -> tuple[Built, Tensor]:
+    """Also its projection's weight."""
+    if isinstance(joint.text, LibraryText) and joint.text.spec.library == "hf":
+        raise Inexpressible("its pairs cannot pool this text encoder, or not at this image size")
+    own, weights, quick_gelu = text_towers.as_open_clip(joint)
+    if not text_towers.is_plain(own) or joint.spec.tokenizer.kind != "clip":
+        raise Inexpressible("its CLIP text tower has another shape or tokenizer")
+    tower = getattr(joint.text, "net", joint.text)
+    blocks = {
+        f"blocks.{number}.{name}": tensor
+        for number, block in enumerate(tower.transformer.resblocks)
+        for name, tensor in block_weights(block).items()
+    }
+    config = hf.CLIPTextConfig(
+        hidden_size=len(weights["ln_final.weight"]),
+        intermediate_size=len(blocks["blocks.0.mlp.fc1.weight"]),
+        num_hidden_layers=len(tower.transformer.resblocks),
+        num_attention_heads=own.get("heads", 8),
+        max_position_embeddings=len(weights["positional_embedding"]),
+        projection_dim=joint.spec.embed_dim,
+        hidden_act="quick_gelu" if quick_gelu else "gelu",
+    )
+    found = {
+        "embeddings.token_embedding.weight": weights["token_embedding.weight"],
+        "embeddings.position_embedding.weight": weights["positional_embedding"],
+        **{f"final_layer_norm.{kind}": weights[f"ln_final.{kind}"] for kind in ("weight", "bias")},
+    }
+    return (config, found | _clip_blocks(blocks)), weights["text_projection"].T

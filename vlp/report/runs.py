@@ -1,0 +1,92 @@
+"""What a run's folder says so far. Nothing is written to it, and it may still be growing."""
+
+import json
+import os
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vlp import recipe_files
+from vlp.errors import InputError
+from vlp.evaluate import results
+from vlp.models.folder import training_record
+from vlp.train import metrics
+from vlp.train.recipe import flat
+from vlp.train.run_folder import CONFIG_FILE
+
+
+@dataclass
+class Run:
+    path: Path
+    name: str
+    recipe: dict[str, Any]
+    series: dict[str, np.ndarray]  # (2, points): steps and values
+    results: list[results.Result]
+    steps: int | None  # how many it will take
+    notes: list[str]
+
+    @property
+    def step(self) -> int:
+        return int(max((points[0, -1] for points in self.series.values()), default=0))
+
+    def last(self, name: str) -> float | None:
+        return float(self.series[name][1, -1]) if name in self.series else None
+
+
+def read_runs(paths: list[Path]) -> list[Run]:
+    paths = list(dict.fromkeys(path.expanduser().resolve() for path in paths))
+    if strangers := [path for path in paths if not (path / CONFIG_FILE).is_file()]:
+        problem = f"has no {CONFIG_FILE}" if strangers[0].exists() else "does not exist"
+        raise InputError(f"{strangers[0]} {problem}. Name the run_dir of a run.")
+    names = [path.name for path in paths]
+    if len(set(names)) < len(names):
+        names = [os.path.relpath(path, os.path.commonpath(paths)) for path in paths]
+    return [_read(path, name) for path, name in zip(paths, names, strict=True)]
+
+
+def _read(path: Path, name: str) -> Run:
+    recipe, log = recipe_files.read_yaml(path / CONFIG_FILE), path / metrics.FILE
+    # What follows the last newline is still being written.
+    lines = log.read_bytes().split(b"\n")[:-1] if log.exists() else []
+    points: dict[str, list[float]] = defaultdict(list)
+    damaged = skipped = 0
+    for text in filter(bytes.strip, lines):
+        try:
+            line = json.loads(text)
+            step = float(line.pop("step"))
+        except (ValueError, KeyError, TypeError, AttributeError):
+            damaged += 1
+            continue
+        skipped += bool(line.pop("skipped", False))
+        for key, value in line.items():
+            if isinstance(value, int | float):
+                points[key] += step, value
+    series = {key: np.reshape(values, (-1, 2)).T for key, values in points.items()}
+    series = {
+        key: kept
+        for key, each in series.items()
+        if (kept := each[:, np.isfinite(each).all(0)]).size
+    }
+    notes = [f"Lines of {metrics.FILE} that cannot be read: {damaged:,}."] if damaged else []
+    notes += (
+        [f"Steps skipped for a loss or gradient that was not finite: {skipped:,}."]
+        if skipped
+        else []
+    )
+    steps = training_record(path / "model").get("steps") or flat(recipe).get("train.steps")
+    return Run(path, name, recipe, series, results.of_run(path), steps, notes)
+
+
+def differences(runs: list[Run]) -> dict[str, list[str]]:
+    """The recipe keys in which the runs differ, each with every run's value."""
+    recipes, found = [flat(run.recipe) for run in runs], {}
+    for key in dict.fromkeys(key for recipe in recipes for key in recipe if key != "run_dir"):
+        values = [recipe.get(key) for recipe in recipes]
+        if any(value != values[0] for value in values):
+            found[key] = [
+                "" if v is None else v if isinstance(v, str) else json.dumps(v) for v in values
+            ]
+    return found

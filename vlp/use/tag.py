@@ -1,0 +1,112 @@
+"""`vlp tag`: the whole words that a SuperClass head sees in an image."""
+
+from collections import Counter
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+
+import regex
+import torch
+from torch import Tensor
+
+from vlp import console, recipe_files
+from vlp.data.corpus import Corpus, DataSettings
+from vlp.data.limits import Unusable
+from vlp.data.shards import storage
+from vlp.data.shards.reader import ShardReader
+from vlp.errors import InputError, VlpError, some
+from vlp.inference import Model
+from vlp.models.token_head import TokenHead
+from vlp.settings import validated
+from vlp.text.tokenizer import clean
+from vlp.text.tokenizers import open_tokenizer
+from vlp.text.tokens import Tokens
+
+_WORDS = regex.compile(r"[\p{L}\p{M}]{2,}")
+_SAMPLES, _MOST_WORDS = 50_000, 50_000
+_LEAST_LIFT = 1.2  # over a word's prior: "the" is likely in any image, and seen in none
+
+
+def head_of(model: Model) -> TokenHead:
+    if model.network.head is None:
+        raise InputError(
+            f"{model.name} has no SuperClass head. Name the run that trained the tower, or use "
+            "`vlp eval zeroshot` with your own class names."
+        )
+    return model.network.head
+
+
+def caption_words(run: Path) -> Counter[str]:
+    """From the first of a run's training captions, where its shards are on this machine."""
+    counts: Counter[str] = Counter()
+    with suppress(VlpError, OSError):
+        settings = validated(
+            DataSettings, recipe_files.read_yaml(run / "config.yaml").get("data", {}), ""
+        )
+        if not any(map(storage.is_remote, settings.sources)):
+            reader = ShardReader(Corpus.open(settings, needs_captions=True).shards)
+            for place in islice(reader.places(), _SAMPLES):
+                with suppress(Unusable):
+                    for caption in reader.read(*place).captions(settings.caption_field):
+                        counts.update(set(_WORDS.findall(clean(caption))))
+    return Counter(dict(counts.most_common(_MOST_WORDS)))
+
+
+def token_words(head: TokenHead) -> list[str]:
+    """The trained tokens that are a word by themselves. Some of those are mere endings."""
+    tokenizer, ids = (
+        open_tokenizer(head.spec.tokenizer),
+        head.idf.frequency.nonzero()[:, 0].tolist(),
+    )
+    spelled = {each: word for each in ids if _WORDS.fullmatch(word := tokenizer.decode([each]))}
+    again = tokenizer.encode(list(spelled.values()))
+    return [word for (each, word), own in zip(spelled.items(), again, strict=True) if own == [each]]
+
+
+class Tagger:
+    """A word is as likely as its least likely token, times its share of that token's uses."""
+
+    def __init__(self, model: Model, words: list[str] | None = None) -> None:
+        self.model, self.head = model, head_of(model)
+        self.given = words is not None
+        counts = Counter(set(words)) if words else caption_words(Path(model.name).expanduser())
+        self.source = "given" if words else "captions" if counts else "tokens"
+        counts = counts or Counter(token_words(self.head))
+        names = sorted(counts)
+        frequency = self.head.idf.frequency.cpu().numpy()
+        rows = self.head.spec.text_form().content(names)
+        known = {n: r for n, r in zip(names, rows, strict=True) if r and frequency[r].all()}
+        if self.given and (unknown := [name for name in names if name not in known]):
+            console.warn(f"The head was not trained on, and leaves out: {some(unknown)}.")
+        if not known:
+            raise InputError(f"The head of {model.name} knows none of the words. Try --words FILE.")
+        self.words, self.tokens = list(known), Tokens.pack(list(known.values())).to(model.device)
+        uses = torch.tensor([float(counts[word]) for word in known], device=model.device)[
+            self.tokens.rows
+        ]
+        totals = uses.new_zeros(len(frequency)).index_add_(0, self.tokens.ids, uses)
+        self._shares = 1 if self.given else uses / totals[self.tokens.ids]
+        self._columns = self.head.vocabulary.rows(self.tokens.ids)[0]
+
+    def _by_word(self, by_token: Tensor) -> Tensor:
+        found = by_token.new_ones(len(self.words))
+        return found.scatter_reduce_(
+            0, self.tokens.rows, by_token[self._columns] * self._shares, "amin"
+        )
+
+    def tags(self, pixels: Tensor, count: int) -> list[list[tuple[str, float]]]:
+        """For each of a batch of images, its best words and their scores."""
+        encoding, head = self.model.network.image.encode(pixels.to(self.model.device)), self.head
+        logits = head.logits(
+            encoding.pooled if head.spec.reads == "pooled" else encoding.patches.mean(1)
+        )
+        if head.spec.loss == "softmax":
+            chances, prior = logits.softmax(1), head.log_prior().exp()
+        else:
+            chances, prior = logits.sigmoid(), head.vocabulary.select(head.idf.log_odds()).sigmoid()
+        usual, found = self._by_word(prior) * (0 if self.given else _LEAST_LIFT), []
+        for scores in map(self._by_word, chances):
+            best = scores.where(scores >= usual, -1).topk(min(count, len(scores)))
+            pairs = zip(best.indices.tolist(), best.values.tolist(), strict=True)
+            found.append([(self.words[index], score) for index, score in pairs if score >= 0])
+        return found
