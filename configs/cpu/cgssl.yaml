@@ -14,3 +14,5 @@ objective:
   concept_heads: 3
   concept_prototypes: 256
   decoder_width: 96
+  concept_lr: 3
+  phases: [0.15, 0.5]

@@ -37,11 +37,7 @@ def with_transformers(folder, images, texts):
         return (model(**pixels).logits,)
     if not hasattr(model, "text_model"):
         output = model(**pixels)
-        return (
-            output.last_hidden_state[:, 0]
-            if output.pooler_output is None
-            else output.pooler_output.flatten(1),
-        )
+        return (output.pooler_output.flatten(1),)
     padding = "max_length" if config.model_type == "siglip" else True
     inputs = transformers.AutoProcessor.from_pretrained(folder)(
         text=texts, images=images, padding=padding, truncation=True, return_tensors="pt"

@@ -85,7 +85,7 @@ def stock(models, tmp_path_factory):
     """Every export, loaded by one process that cannot import vlp."""
     root, generator = tmp_path_factory.mktemp("exports"), random.Random(0)
     pictures = [synthetic.draw(*pair, generator) for pair in synthetic.SEEN[::7]]
-    sizes = [(64, 64), (96, 64), (64, 128)] * len(pictures)
+    sizes = [(64, 64), (96, 64), (41, 97)] * len(pictures)
     images = [
         str(write(root / f"{n}.jpg", encoded(p.resize(sizes[n])))) for n, p in enumerate(pictures)
     ]

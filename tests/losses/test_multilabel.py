@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tests.support import caption_formulas as formulas
 from tests.support.caption_formulas import chunks_of, largest_tensor, with_gradients
 from vlp.losses.bag_softmax import SparseTargets
-from vlp.losses.multilabel import asymmetric_loss, bce_loss, two_way_loss
+from vlp.losses.multilabel import asymmetric_loss, asymmetric_prior, bce_loss, two_way_loss
 
 LOSSES = [
     (bce_loss, formulas.bce),
@@ -91,3 +91,14 @@ def test_no_tensor_of_batch_by_vocabulary_is_made(loss_of):
     sparse = SparseTargets(*(each[::10] for each in sparse))
     with chunks_of(4000):
         assert largest_tensor(lambda *x: loss_of(*x, sparse), inputs) == 4000
+
+
+def test_the_prior_of_asl_is_its_best_constant():
+    odds = torch.tensor([-9.0, -4, 0])
+    found = asymmetric_prior(odds, 0, 0, 0)  # with these it is BCE
+    torch.testing.assert_close(found, odds, atol=0.051, rtol=0)
+    p = torch.stack(
+        [asymmetric_prior(odds, 0, 4, 0.05) + step for step in (0, -0.2, 0.2)]
+    ).sigmoid()
+    losses = -odds.sigmoid() * p.log() - (-odds).sigmoid() * (p - 0.05) ** 4 * (1.05 - p).log()
+    assert not losses.argmin(0).any()

@@ -175,7 +175,7 @@ def cgssl(o, batch, weights=(1, 1, 1, 1, 1)):
         theirs, masks, _ = concepts(o.teacher.concepts, teacher[a])
         concept.append(apart(ours, theirs, o.concept_centre))
         errors = (features[:, None] - teacher[a, :, :, None]).square().mean(3)
-        rebuilt.append(-0.1 * (shares * (-errors / 0.1).exp()).sum(2).log().mean())
+        rebuilt.append(-(shares * (-errors / 0.1).exp()).sum(2).log().mean())
         for i, (here, there) in enumerate(zip(batch.crops[a], batch.crops[b], strict=True)):
             shown, seen = aligned(teacher[a, i], here, there), aligned(student[b, i], there, here)
             for r in aligned(masks[i], here, there).T if shown is not None else ():

@@ -131,7 +131,7 @@ def test_the_report_draws_all_its_parts_and_keeps_text_as_text(opened, hostile, 
             )
         )
         assert shades["script"] == "rgba(245, 158, 11, 0)"  # every caption has it
-        assert len(set(shades.values())) > 2
+        assert "rgba(245, 158, 11, 0.75)" in shades.values()  # the digit that is its own
 
 
 def test_the_search_page(opened, lit, hostile, tmp_path):

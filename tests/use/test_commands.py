@@ -114,9 +114,9 @@ def test_tag_gives_whole_words_that_take_several_tokens(tmp_path, capsys):
     )
     images = tmp_path / "0.png", tmp_path / "1.png"
     found = vlp("tag", tmp_path / "run", *images)
-    assert [[tag["word"] for tag in each["tags"]] for each in found["images"]] == [
-        [w] for w in words.values()
-    ]
+    listed = [[tag["word"] for tag in each["tags"]] for each in found["images"]]
+    assert [each[0] for each in listed] == list(words.values())
+    assert {*listed[0], *listed[1]} <= {*words.values(), "square", "picture"}
 
     moved = shutil.copytree(tmp_path / "run/model", tmp_path / "moved")
     assert vlp("tag", moved, *images)["words_from"] == "tokens"

@@ -38,6 +38,7 @@ text_model = transformers.CLIPTextModelWithProjection.from_pretrained(folder, su
 text_features = text_model(tokens).text_embeds
 """
 _CLIP_BLOCK = {"norm1": "layer_norm1", "norm2": "layer_norm2", "attn.proj": "self_attn.out_proj"}
+_MISLEADING = ("vit", "deit", "vit_mae")  # as loaded, they have a random pooler or shuffle patches
 _BILINEAR, _BICUBIC = 2, 3
 
 Built = tuple[Any, Weights]  # a config, and the weights by its model's names
@@ -94,8 +95,7 @@ def _export(
 
 
 def _save(model_class: Any, built: Built, folder: Path) -> None:
-    options = {"add_pooling_layer": False} if built[0].model_type in ("vit", "deit") else {}
-    model = model_class(built[0], **options)
+    model = model_class(built[0])
     model.load_state_dict(built[1])
     model.save_pretrained(folder)
 
@@ -117,7 +117,7 @@ def _image_processor(network: Network) -> Any:
 def _is_native(network: Network) -> bool:
     """Whether transformers' own class gives the features with no further argument."""
     spec, net = network.image.spec, network.image.tower.net
-    if spec.library != "hf" or spec.pooling != "own" or net.config.model_type == "vit_mae":
+    if spec.library != "hf" or spec.pooling != "own" or net.config.model_type in _MISLEADING:
         return False
     takes_any_size = not network.image.tower.trunk() or net.config.model_type.startswith("dinov2")
     return takes_any_size or net.config.image_size == spec.size

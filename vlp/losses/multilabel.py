@@ -95,3 +95,14 @@ def two_way_loss(
     layer = torch.cat([weight[present[start:stop]], bias[present[start:stop], None]], 1)
     classes = sum_over_rows(by_class, layer, F.pad(features, (0, 1), value=1.0))
     return batch * (samples / max(1, len(rows.unique())) + classes / max(1, len(present)))
+
+
+def asymmetric_prior(log_odds: Tensor, positive: float, negative: float, margin: float) -> Tensor:
+    """The constant logits that are best under ASL, for tokens with these odds.
+
+    It forgives unlikely negatives, so these lie far above the odds.
+    """
+    p = (logits := torch.linspace(-16, 4, 201)).sigmoid()
+    shifted, share = (p - margin).clamp_min(0), log_odds.sigmoid()[:, None]
+    present, absent = (1 - p) ** positive * p.log(), shifted**negative * torch.log1p(-shifted)
+    return logits[(share * present + (1 - share) * absent).argmax(1)]

@@ -35,11 +35,11 @@ def paired_slots(
 
 
 def mixture_error(log_masks: Tensor, features: Tensor, patches: Tensor, softness: float) -> Tensor:
-    """(batch, cells): each patch's squared error to the feature of its concept, as a soft minimum.
+    """(batch, cells): each patch's negative log-likelihood, less a constant, under a mixture.
 
-    It is `softness` x the negative log-likelihood of a mixture whose weights are the masks.
+    The masks are its weights. A concept's cost is the patch's mean squared error over `softness`.
     """
     with torch.autocast(patches.device.type, enabled=False):
         squares = patches.square().sum(2, keepdim=True) + features.square().sum(2)[:, None]
         errors = (squares - 2 * patches @ features.mT) / patches.shape[2]
-    return -softness * (log_masks - errors / softness).logsumexp(2)
+    return -(log_masks - errors / softness).logsumexp(2)

@@ -9,7 +9,7 @@ from typing import Self
 import torch
 import torch.nn.functional as F
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
-from torch import Tensor
+from torch import Tensor, nn
 
 from vlp.data.overlap import Overlap
 from vlp.data.stream import Batch
@@ -18,7 +18,7 @@ from vlp.losses.distillation import distillation
 from vlp.losses.slots import mixture_error
 from vlp.models.concepts import Concepts, ConceptsSpec
 from vlp.models.projectors import DinoHead
-from vlp.objectives.base import Context, Output, Step, Term
+from vlp.objectives.base import Context, Output, Rate, Step, Term
 from vlp.objectives.ibot import Ibot, IbotSettings
 from vlp.objectives.shared.image_only import Share, asymmetric
 from vlp.objectives.shared.teacher import Centre, mean_row
@@ -39,6 +39,8 @@ class CgSslSettings(IbotSettings):
     """By default, twice the tower's."""
     reconstruction_softness: PositiveFloat = 0.1
     """Concepts whose squared errors on a patch differ by less than about this share it."""
+    concept_lr: PositiveFloat = 1.0
+    """A factor on the rate of the clustering module and the decoder, which start late."""
     slot_attention: bool = False
     """The authors' ablation: concepts compete for patches."""
     phases: tuple[Share, Share] | None = None
@@ -87,6 +89,9 @@ class CgSsl(Ibot):
     @property
     def phase(self) -> int:
         return 1 + sum(self.step.progress >= start for start in self.starts)
+
+    def rate(self, name: str, parameter: nn.Parameter) -> Rate:
+        return Rate(self.settings.concept_lr if name.startswith("concepts.") else 1.0)
 
     def before_step(self, batches: list[Batch], step: Step) -> dict[str, float] | None:
         # How many regions are large enough is known only from a pass.

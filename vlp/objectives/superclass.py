@@ -10,6 +10,7 @@ from torch import Tensor
 from vlp import console, ranks
 from vlp.data.shards.label_tables import read_idf
 from vlp.data.stream import Batch, Inputs
+from vlp.losses.multilabel import asymmetric_prior
 from vlp.models.network import Network
 from vlp.models.token_head import HeadSpec, Loss, TokenHead
 from vlp.objectives.base import Context, Objective, ObjectiveSettings, Output, Step, Term
@@ -107,6 +108,8 @@ class Classifier:
                     if spec.loss == "softmax"
                     else counted.log_odds()
                 )
+                if spec.loss == "asl":
+                    prior = asymmetric_prior(prior, *spec.asl)
                 head.bias.copy_(head.vocabulary.select(prior))
 
     def continue_from(self, earlier: TokenHead, source: str | None) -> None:

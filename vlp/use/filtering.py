@@ -153,7 +153,7 @@ def filter_shards(
 ) -> dict[str, Any]:
     if not any(entry.captions for entry in blocks.catalog.entries()):
         raise InputError(f"{blocks.source} has no captions to score. Give captioned shards.")
-    scan, decisions = Scan(extractor, blocks), Counter[str]()
+    scan = Scan(extractor, blocks)
     with tempfile.TemporaryFile("w+") as spool:
         scores, unread = _score(scan, options, spool)
         order = np.argsort(-scores, kind="stable")[: round(options.keep * len(scores))]
@@ -161,31 +161,13 @@ def filter_shards(
         kept[order] = ~np.isnan(scores[order])
         if not kept.any():
             raise InputError("No sample would be left. Raise --keep, or drop fewer.")
-        with (
-            files.atomic(out / SCORES_FILE) as scratch,
-            scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as table,
-        ):
-            table.write(tables.csv_text([_COLUMNS]))
-            for entry, (_, own, matched, cosine, _), decision in _decided(blocks, spool, kept):
-                decisions[decision] += 1
-                rest = float(np.mean(own)) if own else None, matched, cosine, decision
-                pairs = list(zip(entry.captions, own, strict=True)) or [(None, None)]
-                table.write(tables.csv_text([entry.name, *pair, *rest] for pair in pairs))
-            table.write(
-                tables.csv_text([row.source, *[None] * 5, row.reason] for row in scan.rejections)
-            )
-            chosen = (
-                entry for entry, _, decision in _decided(blocks, spool, kept) if decision == _KEPT
-            )
-            source = Source(
-                "the kept samples",
-                map(_record, chosen),
-                blocks.catalog.classes or None,
-                blocks.opened.files,
-            )
-            built = build_shards(
-                source, out, BuildOptions(shuffle=False), overwrite=options.overwrite
-            )
+        chosen = (
+            entry for entry, _, decision in _decided(blocks, spool, kept) if decision == _KEPT
+        )
+        classes = blocks.catalog.classes or None
+        source = Source("the kept samples", map(_record, chosen), classes, blocks.opened.files)
+        built = build_shards(source, out, BuildOptions(shuffle=False), overwrite=options.overwrite)
+        decisions = _write_scores(out / SCORES_FILE, _decided(blocks, spool, kept), scan.rejections)
     return scan.counts() | {
         "out": str(out),
         "scores": str(out / SCORES_FILE),
@@ -195,6 +177,25 @@ def filter_shards(
         "least_kept_score": float(scores[kept].min()),
         **({"evaluation_rejected": unread} if options.drop_near else {}),
     }
+
+
+def _write_scores(
+    path: Path, decided: Iterator[tuple[Entry, list[Any], str]], rejections: list[Rejected]
+) -> Counter[str]:
+    """A row for each caption. Returns how many images got each decision."""
+    decisions: Counter[str] = Counter()
+    with (
+        files.atomic(path) as scratch,
+        scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as table,
+    ):
+        table.write(tables.csv_text([_COLUMNS]))
+        for entry, (_, own, matched, cosine, _), decision in decided:
+            decisions[decision] += 1
+            rest = float(np.mean(own)) if own else None, matched, cosine, decision
+            pairs: list[Any] = list(zip(entry.captions, own, strict=True)) or [(None, None)]
+            table.write(tables.csv_text([entry.name, *pair, *rest] for pair in pairs))
+        table.write(tables.csv_text([row.source, *[None] * 5, row.reason] for row in rejections))
+    return decisions
 
 
 def _record(entry: Entry) -> Record | Rejected:

@@ -24,6 +24,7 @@ from vlp.text.tokens import Tokens
 
 _WORDS = regex.compile(r"[\p{L}\p{M}]{2,}")
 _SAMPLES, _MOST_WORDS = 50_000, 50_000
+_MOST_SHARE = 0.9  # of the captions; a word in more has no weight, and so was not learned
 _LEAST_LIFT = 1.2  # over a word's prior: "the" is likely in any image, and seen in none
 
 
@@ -76,7 +77,10 @@ class Tagger:
         frequency = self.head.idf.frequency.cpu().numpy()
         rows = self.head.spec.text_form().content(names)
         known = {n: r for n, r in zip(names, rows, strict=True) if r and frequency[r].all()}
-        if self.given and (unknown := [name for name in names if name not in known]):
+        if not self.given:
+            everywhere = _MOST_SHARE * self.head.idf.captions.item()
+            known = {n: r for n, r in known.items() if frequency[r].min() < everywhere}
+        elif unknown := [name for name in names if name not in known]:
             console.warn(f"The head was not trained on, and leaves out: {some(unknown)}.")
         if not known:
             raise InputError(f"The head of {model.name} knows none of the words. Try --words FILE.")
