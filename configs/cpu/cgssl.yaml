@@ -15,4 +15,3 @@ objective:
   concept_prototypes: 256
   decoder_width: 96
   concept_lr: 3
-  phases: [0.15, 0.5]

@@ -9,4 +9,4 @@ model:
     pooling: mean
 objective: {name: ocl, mask_ratio: 0.25}
 optimizer: {lr: 1.0e-3, warmup: 0.1, weight_decay: 0.05, betas: [0.9, 0.95]}
-train: {samples: 50000, batch_size: 64}
+train: {samples: 100000, batch_size: 64}

@@ -87,10 +87,11 @@ def curve(runs: Sequence[Run], name: str, title: str) -> Chart:
         axes.xaxis.set(
             major_locator=MaxNLocator(5, integer=True), major_formatter=EngFormatter(sep="")
         )
-        if name in ("lr", "samples_per_s", "data_wait"):
-            axes.set_ylim(bottom=0)
-        if name == "data_wait" or name.startswith("eval/"):
-            axes.yaxis.set_major_formatter(PercentFormatter(1))
+        is_share = name == "data_wait" or name.startswith("eval/")
+        if is_share or name in ("lr", "samples_per_s"):
+            axes.set_ylim(0, 1.06 * axes.dataLim.ymax or 1)
+        if is_share:
+            axes.yaxis.set_major_formatter(lambda share, _: f"{100 * share:.3g}%")
         return Chart(title, _url(figure))
 
 
@@ -98,7 +99,9 @@ def curves(runs: Sequence[Run]) -> tuple[list[Chart], list[Chart]]:
     """The main ones, and all others that were logged."""
     logged = dict.fromkeys(name for run in runs for name in run.series)
     main = {name: title for name, title in _MAIN.items() if name in logged}
-    main |= {name: f"Evaluation: {name[5:]}" for name in logged if name.startswith("eval/")}
+    # A score that was taken once is no curve.
+    repeated = {name for run in runs for name, points in run.series.items() if points.shape[1] > 1}
+    main |= {n: f"Evaluation: {n[5:]}" for n in logged if n.startswith("eval/") and n in repeated}
     others = [name for name in logged if name not in main and name not in _COUNTERS]
     return [curve(runs, *pair) for pair in main.items()], [curve(runs, n, n) for n in others]
 

@@ -26,7 +26,7 @@ from vlp.train.resolve import from_tree
 from vlp.use.tag import Tagger
 
 _SAMPLES, _MAPS, _VIEWS, _TAGS, _MATCHES = 8, 6, 4, 5, 12
-_LEAST_SIDE = 7  # of a ConvNet's map
+_LEAST_SIDE = 6  # of a ConvNet's map
 _LONGEST_CAPTION = 400
 _WORDS = regex.compile(r"[\p{L}\p{M}]{3,}")
 _CPU = torch.device("cpu")
@@ -130,7 +130,7 @@ def _heat_maps(
         vectors = model.text_vectors(words)
         scores = pooled @ vectors.T
         best = int((scores[index] - scores.mean(0)).argmax())
-        heat, side = model.image_vectors(cells[index]) @ vectors[best], math.isqrt(cells.shape[1])
+        heat, side = _heat(model, cells[index], vectors[best]), math.isqrt(cells.shape[1])
         heat = F.interpolate(heat.view(1, 1, side, side), SIDE, mode="bilinear")[0, 0]
         heat = ((heat - heat.min()) / (heat.max() - heat.min()).clamp_min(1e-9)).numpy()
         colours = Image.fromarray(matplotlib.colormaps["inferno"](heat, bytes=True)[..., :3])
@@ -138,6 +138,17 @@ def _heat_maps(
             (words[best], _beside(_image(pixels), Image.blend(_grey(pixels), colours, 0.65)))
         )
     return found
+
+
+def _heat(model: Model, cells: Tensor, word: Tensor) -> Tensor:
+    """Each cell's own score; or where the tower averages them, its part in the image's score."""
+    encoder = model.network.image
+    if encoder.tower.trunk() and encoder.spec.pooling != "mean":
+        return model.image_vectors(cells) @ word
+    with torch.enable_grad():
+        mean = cells.mean(0, keepdim=True).requires_grad_()
+        (slope,) = torch.autograd.grad((model.matcher.image_vectors(mean) @ word).sum(), mean)
+    return cells @ slope[0]
 
 
 def _grey(pixels: Tensor) -> Image.Image:
