@@ -15,3 +15,4 @@ objective:
   concept_prototypes: 256
   decoder_width: 96
   concept_lr: 3
+  reconstruction_softness: 0.15
