@@ -22,9 +22,13 @@ def markdown(rows: Sequence[Sequence[str]]) -> str:
 
 def csv_text(rows: Iterable[Sequence[object]]) -> str:
     """A spreadsheet would run text that begins as a formula does, so that gets an apostrophe."""
+    return "".join(map(_csv_line, rows))
+
+
+def _csv_line(row: Sequence[object]) -> str:
     text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(
-        [f"'{c}" if isinstance(c, str) and c.lstrip()[:1] in tuple("=+-@") else c for c in row]
-        for row in rows
+    # With its own line end, the writer quotes a cell that holds either of that end's characters.
+    csv.writer(text).writerow(
+        f"'{c}" if isinstance(c, str) and c.lstrip()[:1] in tuple("=+-@") else c for c in row
     )
-    return text.getvalue()
+    return text.getvalue().removesuffix("\r\n") + "\n"
