@@ -6,6 +6,7 @@ import re
 import warnings
 import zipfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -87,16 +88,23 @@ def read(path: Path, arch: str | None) -> tuple[Published, "StoredHead | None"]:
             )
         if "visual.proj" in weights:
             console.note(f"{path} has no text tower, so its projection visual.proj is not used.")
-    vision, positions = config["vision_cfg"], weights.get("visual.positional_embedding")
-    if positions is not None and isinstance(vision.get("patch_size"), int):
-        size = math.isqrt(len(positions) - 1) * vision["patch_size"]
-        if (
-            not isinstance(told := vision.get("image_size", 224), int)
-            or not 0 <= told - size < vision["patch_size"]
-        ):
-            console.note(f"The positions in {path} are those of {size} px, which is used.")
-            vision["image_size"] = size
+    _follow_positions(config["vision_cfg"], weights.get("visual.positional_embedding"), path)
     return from_open_clip.published(described.name, config, described.preprocess, weights), head
+
+
+def _follow_positions(vision: dict[str, Any], positions: Tensor | None, path: Path) -> None:
+    """A ViT's image size is the one that it was trained at, whatever its config says."""
+    if positions is None or positions.ndim != 2 or not (patch := vision.get("patch_size", 16)):
+        return
+    cells = max(1, len(positions) - 1)
+    if (side := math.isqrt(cells)) ** 2 != cells:
+        raise InputError(
+            f"visual.positional_embedding of {path} has {cells:,} patches, which make no square "
+            "image. vlp's images are square."
+        )
+    if vision.get("image_size", 224) // patch != side:
+        console.note(f"The positions in {path} are those of {side * patch} px, which is used.")
+        vision["image_size"] = side * patch
 
 
 class StoredHead:

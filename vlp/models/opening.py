@@ -56,7 +56,7 @@ def _built(name: str, published: Published, settings: ImageSettings, text: bool)
         return Network(encoder)
     try:
         network = Network(encoder, joint=spec)
-    except (TypeError, ValueError, AssertionError) as error:
+    except (TypeError, ValueError, AssertionError, RuntimeError, OSError) as error:
         raise InputError(f"Cannot build the text tower of {name}: {first_line(error)}.") from None
     assert network.joint is not None
     load_exactly(network.joint, weights, f"the text tower of {name}", _as_published)
@@ -64,5 +64,9 @@ def _built(name: str, published: Published, settings: ImageSettings, text: bool)
 
 
 def _as_published(name: str) -> str:
-    others = {"projection.weight": "visual.proj", "temperature.bias": "logit_bias"}
+    others = {
+        "projection.weight": "visual.proj",
+        "temperature.log_scale": "logit_scale",
+        "temperature.bias": "logit_bias",
+    }
     return others.get(name, name.removeprefix("text.net."))

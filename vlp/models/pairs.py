@@ -19,9 +19,9 @@ def joint_of(published: Published) -> tuple[JointSpec, Weights]:
         (spec, weights), state = _from_transformers(published), published.pair.state_dict()
     else:
         (spec, weights), state = _from_open_clip(published), published.pair.weights
-    weights["temperature.log_scale"] = state["logit_scale"].view(1)
+    weights["temperature.log_scale"] = state["logit_scale"].flatten()
     if "logit_bias" in state:
-        spec.sigmoid, weights["temperature.bias"] = True, state["logit_bias"].view(1)
+        spec.sigmoid, weights["temperature.bias"] = True, state["logit_bias"].flatten()
     return spec, weights
 
 
@@ -69,7 +69,7 @@ def _from_open_clip(published: Published) -> tuple[JointSpec, Weights]:
         weights["projection.weight"] = projection.T.contiguous()
     args = config["text_cfg"] | {"quick_gelu": published.spec.args["quick_gelu"]}
     spec = JointSpec(
-        text=TextSettings(context_length=args.get("context_length", 77)),
+        text=TextSettings(context_length=args.get("context_length") or 77),
         embed_dim=config["embed_dim"],
         tokenizer=tokenizer,
         library=LibraryTextSpec(library="open_clip", args=args, reads_padding=True),
