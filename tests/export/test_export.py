@@ -1,5 +1,6 @@
 import json
 import random
+import shutil
 import sys
 from functools import cache
 from pathlib import Path
@@ -15,7 +16,7 @@ from tests.support.published import transformers_folder
 from tests.support.running import refused, run, train, train_words, vlp
 from vlp.data import synthetic
 from vlp.errors import VlpError
-from vlp.export import to_timm
+from vlp.export import export, to_timm
 
 TEXTS = ["a red ring", "Two blue crosses, 3 stars!", "a green star on a plain ground " * 40]
 ALL = ("open_clip", "timm", "transformers")
@@ -147,7 +148,7 @@ def test_a_refusal_names_the_formats_that_work(name, kind, message, models, tmp_
 def test_open_clip_has_no_crop_fraction(shards, tower, tmp_path):
     crops = (
         f"init_from={tower}",
-        "model.image.crop_fraction=0.8",
+        "model.image.crop_fraction=0.82",
         "train.steps=1",
         "engine.name=torch",
     )
@@ -172,6 +173,51 @@ def test_only_an_earlier_export_is_replaced(tower, tmp_path):
     assert vlp(*words)["left_out"] == vlp(*words)["left_out"] == ["head"]
     write(tmp_path / "notes.txt", "mine")
     assert "holds notes.txt" in refused(*words)
+    (tmp_path / "notes.txt").unlink()
+    write(tmp_path / "README.md", "my own card")
+    assert "README.md was changed" in refused(*words)
+
+
+def test_an_export_replaces_neither_its_source_nor_the_current_folder(lit, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert "current folder" in refused("export", lit, "--format", "timm", "--out", ".")
+    vlp("export", lit, "--format", "open_clip", "--out", "out")
+    for model in ("out/open_clip_model.safetensors", "open_clip:local-dir:out"):
+        assert "the model itself" in refused("export", model, "--format", "timm", "--out", "out")
+    assert "open_clip:local-dir:out" in refused("export", "out", "--format", "timm", "--out", "b")
+
+
+def test_a_card_tells_of_its_own_run_alone(tower, tmp_path):
+    write(tmp_path / "config.yaml", "train: {seed: 12345}")
+    killed = shutil.copytree(tower, tmp_path / "killed")
+    moved = (killed / "model").rename(tmp_path / "moved")
+    cards = []
+    for model in (moved, killed):
+        vlp("export", model, "--format", "timm", "--out", tmp_path / "out")
+        cards.append((tmp_path / "out/README.md").read_text())
+    assert ["# moved" in cards[0], "12345" in cards[0]] == [True, False]
+    assert "60 of 60 steps" in cards[1]
+
+
+def test_the_check_sees_an_error_that_a_shared_direction_hides(tower, tmp_path, monkeypatch):
+    model = library.load(tower, "cpu")
+    model.network.image.tower.net.ln_post.bias += 100
+    export(model, "timm", tmp_path / "right")
+    monkeypatch.setattr(
+        to_timm, "_USAGE", to_timm._USAGE + "image_features = image_features.flip(0)"
+    )
+    with pytest.raises(VlpError, match=r"not the model's \(cosine (0.999|1.0)"):
+        export(model, "timm", tmp_path / "wrong")
+
+
+def test_a_logit_bias_that_a_class_lacks_is_reported(stock):
+    left_out = {
+        kind: json.loads((stock[0] / "class-token" / kind / "vlp-export.json").read_text())[
+            "left_out"
+        ]
+        for kind in ("open_clip", "transformers")
+    }
+    assert left_out == {"open_clip": [], "transformers": ["logit_bias"]}
 
 
 def test_a_checkpoint_of_an_unfinished_zero_3_run_exports_with_its_card(shards, tower, tmp_path):

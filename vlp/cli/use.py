@@ -1,5 +1,7 @@
 """`vlp export`, `embed`, `search`, `tag`, `report` and `shards filter`."""
 
+import argparse
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,6 @@ from vlp.cli.parsing import (
     command,
     load_model,
     positive,
-    share,
     source_options,
     table,
     with_counts,
@@ -22,6 +23,13 @@ _DATA: dict[str, Any] = {
     "metavar": "DATA",
     "help": "shards, or anything that `vlp shards build` reads",
 }
+
+
+def _some_share(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) <= 1:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"'{text}' is not a share above 0 and up to 1, such as 0.8")
 
 
 def add_commands(commands: Any) -> None:
@@ -39,7 +47,7 @@ def add_commands(commands: Any) -> None:
     )
     add("--out", required=True, type=Path, metavar="DIR", help="a new folder, or an earlier export")
     add("--image-only", action="store_true", help="the tower alone, with its pooled features")
-    add("--crop-fraction", type=share, metavar="SHARE", help="in place of the model's own")
+    add("--crop-fraction", type=_some_share, metavar="SHARE", help="in place of the model's own")
 
     parser = command(commands, "embed", _embed, "write each image's features with its key")
     add_model(parser)
@@ -91,28 +99,38 @@ def add_filter(actions: Any) -> None:
     add = parser.add_argument
     add("shards", metavar="SHARDS", help="they are never changed")
     add_model(parser, "--model", required=True)
-    add("--keep", required=True, type=share, metavar="FRACTION", help="of all samples, at most")
+    add(
+        "--keep",
+        required=True,
+        type=_some_share,
+        metavar="FRACTION",
+        help="of the readable samples",
+    )
     add("--out", required=True, type=Path, metavar="DIR", help="for the new shards and scores.csv")
     add("--overwrite", action="store_true", help="replace an earlier build in --out")
     more: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
     add("--drop-text", **more, metavar="TEXT", help="drop samples that match any of these")
     add(
-        "--drop-above", type=share, default=0.95, metavar="SHARE", help="that match (default: 0.95)"
+        "--drop-above",
+        type=_some_share,
+        default=0.95,
+        metavar="SHARE",
+        help="that match (default: 0.95)",
     )
     add("--drop-near", **more, metavar="DATA", help="drop near-duplicates of these evaluation sets")
-    add("--near-above", type=share, default=0.95, metavar="COSINE", help="(default: 0.95)")
+    add("--near-above", type=_some_share, default=0.95, metavar="COSINE", help="(default: 0.95)")
     add_source_flags(parser)
 
 
 def _export(options: Options) -> Result:
     from vlp.export import check_folder, export
 
-    check_folder(options.out)
+    check_folder(options.out, options.model)
     found = export(
         load_model(options), options.format, options.out, options.image_only, options.crop_fraction
     )
     cosine = min(found["least_cosine"].values())
-    text = f"{found['out']} loads as {options.format}'s {found['loads_as']}, and matches the model"
+    text = f"{found['out']} loads in {options.format} as {found['loads_as']}, and matches the model"
     return Result(found, f"{text} (cosine {cosine:.5f}). Its README.md has the code.")
 
 
@@ -145,7 +163,7 @@ def _search(options: Options) -> Result:
     text, image = options.text, options.image
     if (text is None) == (image is None):
         raise InputError("Give a TEXT or --image FILE, and not both.")
-    if text and is_image_name(text) and Path(text).is_file():
+    if text and is_image_name(text) and (Path(text).is_file() or len(text.split()) == 1):
         image = Path(text)
     if options.out:
         page.check_out(options.out)
@@ -189,7 +207,8 @@ def _tag(options: Options) -> Result:
         {"image": name, "tags": [{"word": w, "score": s} for w, s in own]} for name, own in pairs
     ]
     lines = [
-        f"{name}: {', '.join(f'{word} {score:.3f}' for word, score in own)}" for name, own in pairs
+        f"{name}: {', '.join(f'{word} {score:.3f}' for word, score in own) or '(none)'}"
+        for name, own in pairs
     ]
     return Result({"images": images, "words_from": tagger.source}, "\n".join(lines))
 
@@ -215,11 +234,12 @@ def _filter(options: Options) -> Result:
         if extractor is None:
             return Result({}, "")
         blocks = Blocks(options.shards, source_options(options))
-        filtering.check_out(options.out, blocks, options.overwrite)
+        filtering.check_out(options.out, blocks, chosen)
         found = filtering.filter_shards(extractor, blocks, options.out, chosen)
     lines = [f"Kept {found['kept']:,} of {found['samples']:,} samples. Scores: {found['scores']}"]
     lines += [f"Dropped, {reason}: {count:,}" for reason, count in found["dropped"].items()]
-    return with_counts(found, "\n".join(lines), rejected="Rejected")
+    unknown = "Captions that score 0, as the model knows none of their words"
+    return with_counts(found, "\n".join(lines), rejected="Rejected", unknown_captions=unknown)
 
 
 def _report(options: Options) -> Result:

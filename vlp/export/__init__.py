@@ -1,6 +1,7 @@
 """`vlp export`: a folder that stock open_clip, timm or transformers loads."""
 
 import importlib
+import re
 from pathlib import Path
 from typing import Any
 
@@ -12,22 +13,31 @@ from vlp.inference import Model
 from vlp.models.network import Network
 
 FORMATS = ("open_clip", "timm", "transformers")
-VERSION = 1
+KIND, VERSION = "vlp-export", 1
 RECORD_FILE = "vlp-export.json"
 
 
-def check_folder(out: Path) -> None:
-    """An earlier export is replaced, but never a file that it did not write."""
+def check_folder(out: Path, model: str) -> None:
+    """An earlier export is replaced whole, but never a file that it did not write."""
     if out.exists() and not out.is_dir():
         raise InputError(f"--out {out} is a file. Name a folder.")
+    if out.resolve() == Path.cwd():
+        raise InputError(f"--out {out} is the current folder. Name a new one, such as export.")
+    source = Path(re.sub(r"^(hf|open_clip:local-dir):", "", model)).expanduser().resolve()
+    if source.exists() and source.is_relative_to(out.resolve()):
+        raise InputError(f"--out {out} holds the model itself. Name a new folder.")
     record = out / RECORD_FILE
-    written = files.read_json(record, "vlp-export", VERSION)["files"] if record.exists() else []
-    if foreign := sorted({*_listed(out)} - {*written, RECORD_FILE}):
-        raise InputError(f"--out {out} holds {some(foreign)}. Name a new folder.")
+    written = files.read_json(record, KIND, VERSION).get("sha256", {}) if record.exists() else {}
+    for name in _listed(out):
+        if name not in written:
+            raise InputError(f"--out {out} holds {name}. Name a new folder.")
+        if written[name] != files.file_digest(out / name):
+            raise InputError(f"{out / name} was changed after its export. Name a new folder.")
 
 
 def _listed(folder: Path) -> list[str]:
-    return sorted(p.relative_to(folder).as_posix() for p in folder.rglob("*") if not p.is_dir())
+    paths = (path for path in folder.rglob("*") if not path.is_dir())
+    return sorted(p.relative_to(folder).as_posix() for p in paths if p != folder / RECORD_FILE)
 
 
 def planned(network: Network, kind: str) -> Export:
@@ -37,7 +47,7 @@ def planned(network: Network, kind: str) -> Export:
 def export(
     model: Model, kind: str, out: Path, image_only: bool = False, crop_fraction: float | None = None
 ) -> dict[str, Any]:
-    check_folder(out)
+    check_folder(out, model.name)
     network = model.network
     if image_only:
         network = Network(network.image)
@@ -51,9 +61,10 @@ def export(
         ) from None
     parts = {name for name, _ in model.network.named_children()} - {"image", "joint"}
     left_out = sorted(parts) + (["text tower"] if model.network.joint and not plan.has_text else [])
+    left_out += plan.lacks
     if left_out:
         console.note(f"Not in the export: the model's {some(left_out, 9)}.")
-    with files.atomic(out.absolute()) as scratch:
+    with files.atomic(out.resolve()) as scratch:
         scratch.mkdir()
         plan.write(scratch)
         cosines = check.compare(plan, scratch, Model(network, model.device, model.name))
@@ -62,7 +73,8 @@ def export(
             path.chmod(scratch.stat().st_mode & 0o666)
         summary = {"library": kind, "loads_as": plan.loads_as, "least_cosine": cosines}
         summary |= {"left_out": left_out, "files": _listed(scratch)}
-        files.write_json(scratch / RECORD_FILE, "vlp-export", VERSION, summary)
+        digests = {name: files.file_digest(scratch / name) for name in _listed(scratch)}
+        files.write_json(scratch / RECORD_FILE, KIND, VERSION, summary | {"sha256": digests})
     return {"out": str(out), **summary}
 
 

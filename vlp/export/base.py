@@ -20,6 +20,8 @@ class Export:
     usage: str
     """Python that reads `folder`, `images` and `texts`, and sets `image_features` and, with a text
     tower, `text_features`. The model card shows it, and the check runs it."""
+    rounds_down: bool = False  # where the centre crop's margin is odd
+    lacks: tuple[str, ...] = ()  # parts of the pair that the class has no place for
 
     @property
     def has_text(self) -> bool:

@@ -13,10 +13,10 @@ from vlp.errors import InputError
 from vlp.evaluate import results
 from vlp.export.base import Export
 from vlp.inference import Model
-from vlp.models.folder import training_of
+from vlp.models.folder import run_of, training_of
 from vlp.models.network import Network
 
-_SECTIONS = ("model", "objective", "optimizer", "train")
+_SECTIONS = ("init_from", "model", "objective", "optimizer", "train")
 _PLACES = ("mirror", "idf_table", "arch")
 
 
@@ -26,20 +26,19 @@ def _shareable(value: Any) -> Any:
         return {
             k: _shareable(v) for k, v in value.items() if v not in (None, {}) and k not in _PLACES
         }
+    if isinstance(value, list):
+        return [_shareable(each) for each in value]
     is_path = isinstance(value, str) and re.search(r"(^|:)[/~.]", value)
     return Path(value).name if is_path else value
 
 
 def text(model: Model, network: Network, plan: Export, kind: str, cosines: dict[str, float]) -> str:
     path, recipe, scores = Path(model.name).expanduser(), {}, []
-    run = next(
-        (p for p in (path, *path.absolute().parents[:2]) if (p / "config.yaml").is_file()), None
-    )
-    training = training_of(path)
-    if run and path.is_dir():
+    run, training = run_of(path), training_of(path)
+    if run:
         with suppress(InputError):
             whole = recipe_files.read_yaml(run / "config.yaml")
-            recipe = {key: _shareable(whole[key]) for key in _SECTIONS if key in whole}
+            recipe = {key: _shareable(whole[key]) for key in _SECTIONS if whole.get(key)}
         for found in results.of_model(run, model.network):
             for name, value in found["metrics"].items():
                 bounds = found["intervals"].get(name)
@@ -53,7 +52,7 @@ def text(model: Model, network: Network, plan: Export, kind: str, cosines: dict[
     templates.filters["plain"] = tables.plain
     header = ["protocol", "data", "metric", "score", "95% interval"]
     return templates.get_template("card.md.jinja").render(
-        name=(run or path).absolute().name,
+        name=(run or path.resolve()).name if path.exists() else _shareable(model.name),
         tower=_shareable(f"{network.image.spec.library}:{network.image.spec.name}"),
         library=kind,
         plan=plan,
@@ -64,6 +63,7 @@ def text(model: Model, network: Network, plan: Export, kind: str, cosines: dict[
         recipe=recipe
         and yaml.safe_dump(recipe, sort_keys=False, default_flow_style=None).replace("`", "'"),
         scores=scores and tables.markdown([header, *scores]),
+        crops_apart=plan.rounds_down != model.view.rounds_down,
         cosine=min(cosines.values()),
         version=__version__,
     )

@@ -1,6 +1,7 @@
 """Load an export by its card's own code, and hold it to the model that it came from."""
 
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,17 +9,19 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL import Image
+from torch import Tensor
 
-from vlp.errors import VlpError, first_line
+from vlp.errors import InputError, VlpError, first_line
 from vlp.export.base import Export
 from vlp.inference import Model
 
 LEAST_COSINE = 0.999
+_MOST_ERROR, _ROUNDING = 0.02, 1e-4  # as a share of the distance between inputs; and in any case
 _TEXTS = ["a photo of a dog", "Two people, 3 bicycles and a café!", "a red ring on grass " * 200]
 
 
 def _pictures(size: int) -> list[Image.Image]:
-    """Smooth noise. The libraries round an odd margin differently, so these leave none."""
+    """Smooth noise: square, wide and tall."""
     generator, side = np.random.default_rng(0), 4 * size
     shapes = [(side, side), (2 * side, side), (side, 2 * side)]
     grids = (generator.integers(256, size=(6, 6, 3), dtype=np.uint8) for _ in shapes)
@@ -28,6 +31,7 @@ def _pictures(size: int) -> list[Image.Image]:
 def compare(plan: Export, folder: Path, model: Model) -> dict[str, float]:
     """The least cosine of the images' features, and of any texts'."""
     images = _pictures(model.view.size)
+    model.view = replace(model.view, rounds_down=plan.rounds_down)
     found: dict[str, Any] = {"folder": str(folder), "images": images, "texts": _TEXTS}
     try:
         with torch.no_grad(), warnings.catch_warnings(action="ignore"):
@@ -40,13 +44,21 @@ def compare(plan: Export, folder: Path, model: Model) -> dict[str, float]:
         expected["text"] = model.matcher.text_vectors(form(_TEXTS).to(model.device)).cpu()
     cosines = {}
     for kind, ours in expected.items():
+        if not ours.isfinite().all():
+            raise InputError(f"{model.name} gives features that are not finite. It has diverged.")
         theirs = found[f"{kind}_features"].float()
-        cosines[kind] = (
-            F.cosine_similarity(ours, theirs).min().item() if ours.shape == theirs.shape else 0.0
-        )
-        if not cosines[kind] > LEAST_COSINE:
+        cosine = F.cosine_similarity(ours, theirs).min().item() if ours.shape == theirs.shape else 0
+        if not (cosine > LEAST_COSINE and _tells_apart_alike(ours, theirs)):
             raise VlpError(
-                f"The export's {kind} features are not the model's (cosine "
-                f"{cosines[kind]:.4f}), so it is not kept. Try another --format."
+                f"The export's {kind} features are not the model's (cosine {cosine:.5f}), so it "
+                "is not kept. Try another --format."
             )
+        cosines[kind] = cosine
     return cosines
+
+
+def _tells_apart_alike(ours: Tensor, theirs: Tensor) -> bool:
+    """Many models give all inputs nearly one direction, where even a wrong export's cosine is 1."""
+    ours, theirs = F.normalize(ours), F.normalize(theirs)
+    error = (ours - theirs).norm(dim=1).max()
+    return bool(error <= _MOST_ERROR * torch.pdist(ours).mean() + _ROUNDING)

@@ -91,7 +91,11 @@ def _export(
         if more:
             more(folder)
 
-    return Export(model_class.__name__, write, usage)
+    has_timms_crop = model_class is hf.TimmWrapperModel
+    terms = {"logit_scale": "log_scale", "logit_bias": "bias"}
+    own = network.joint.temperature.state_dict() if network.joint else {}
+    lacks = tuple(name for name, ours in terms.items() if ours in own and name not in built[1])
+    return Export(model_class.__name__, write, usage, not has_timms_crop, lacks)
 
 
 def _save(model_class: Any, built: Built, folder: Path) -> None:

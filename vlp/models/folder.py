@@ -15,7 +15,7 @@ from vlp.models.network import TEXT_PARTS, NetworkSpec
 from vlp.models.weights import save_weights
 
 VERSION = CHECKPOINT_VERSION = 1
-_NETWORK = "network."
+_NETWORK, _STATE_FILE = "network.", "state.json"
 CONFIG_FILE, WEIGHTS_FILE = "config.json", "model.safetensors"
 
 
@@ -59,14 +59,32 @@ def _config(folder: Path) -> dict[str, Any]:
     return files.parse_json(text, folder / CONFIG_FILE, "vlp-model", VERSION)
 
 
+def run_of(path: Path) -> Path | None:
+    """The run whose folder, model folder or checkpoint `path` is."""
+    path = path.expanduser().resolve()
+    if not path.is_dir():
+        return None
+    run = path.parent if path.name == "model" else path
+    run = path.parent.parent if path.parent.name == "checkpoints" else run
+    return next((each for each in (path, run) if (each / "config.yaml").is_file()), None)
+
+
+def _holder(path: Path) -> Path:
+    """The model folder or the checkpoint that `path` stands for."""
+    for folder in (path / "model", path):
+        if (folder / CONFIG_FILE).is_file():
+            return folder
+    return max(path.glob("checkpoints/step-*"), default=path)  # a kill came before the model
+
+
 def read_folder(path: Path) -> tuple[NetworkSpec, dict[str, Tensor]]:
     """`path` is a model folder, a run folder that holds one, or one of a run's checkpoints."""
-    if (path / "state.json").is_file():
-        return _read_checkpoint(path)
-    folder = path / "model" if (path / "model" / CONFIG_FILE).exists() else path
+    folder = _holder(path)
+    if (folder / _STATE_FILE).is_file():
+        return _read_checkpoint(folder)
+    if (folder / "open_clip_config.json").is_file():
+        raise InputError(f"{path} is an open_clip folder. Write open_clip:local-dir:{path}.")
     if not (folder / CONFIG_FILE).is_file():
-        if saved := sorted(path.glob("checkpoints/step-*")):  # a kill came before the model
-            return _read_checkpoint(saved[-1])
         if (path / "config.yaml").exists():
             raise InputError(f"The run in {path} has saved no model yet. Resume its training.")
         problem = "is not a run folder or a model folder" if path.exists() else "does not exist"
@@ -96,11 +114,12 @@ def network_weights(weights: dict[str, Tensor]) -> dict[str, Tensor]:
     return {k.removeprefix(_NETWORK): v for k, v in weights.items() if k.startswith(_NETWORK)}
 
 
+def _state(checkpoint: Path) -> dict[str, Any]:
+    return files.read_json(checkpoint / _STATE_FILE, "vlp-checkpoint", CHECKPOINT_VERSION)
+
+
 def _read_checkpoint(folder: Path) -> tuple[NetworkSpec, dict[str, Tensor]]:
-    stored, name = (
-        files.read_json(folder / "state.json", "vlp-checkpoint", CHECKPOINT_VERSION),
-        "weights.safetensors",
-    )
+    stored, name = _state(folder), "weights.safetensors"
     digest = stored.pop("digest", None)
     if digest != files.digest(stored) or files.file_digest(folder / name) != stored["sha256"][name]:
         raise InputError(f"The checkpoint {folder} is damaged. Name another.")
@@ -112,15 +131,13 @@ def _read_checkpoint(folder: Path) -> tuple[NetworkSpec, dict[str, Tensor]]:
 
 def training_of(path: Path) -> dict[str, Any]:
     """The `training_record` of any folder that `read_folder` opens; nothing for another MODEL."""
-    if not (path / "state.json").is_file():
-        return (training_record(path / "model") or training_record(path)) if path.is_dir() else {}
-    stored = files.read_json(path / "state.json", "vlp-checkpoint", CHECKPOINT_VERSION)
-    recipe, lengths = (
-        stored["run"]["recipe"],
-        {"step": stored["state"]["step"], "steps": stored["run"]["steps"]},
-    )
+    folder = _holder(path)
+    if not (folder / _STATE_FILE).is_file():
+        return training_record(folder) if folder.is_dir() else {}
+    stored = _state(folder)
     return {
-        "objective": recipe["objective"]["name"],
-        **lengths,
-        "batch_size": recipe["train"]["batch_size"],
+        "objective": stored["run"]["recipe"]["objective"]["name"],
+        "step": stored["state"]["step"],
+        "steps": stored["run"]["steps"],
+        "batch_size": stored["run"]["recipe"]["train"]["batch_size"],
     }
