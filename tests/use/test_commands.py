@@ -15,7 +15,10 @@ import vlp as library
 from tests.support.data import captions_by_source, encoded, jpeg, read_samples, tree, write
 from tests.support.running import VLP, refused, started, train, vlp, wait_for
 from tests.support.scenes import NAMES, picture
+from vlp import tables
 from vlp.data import examples, synthetic
+from vlp.models.vocabulary import Vocabulary
+from vlp.use.tag import Tagger
 
 
 @pytest.fixture
@@ -52,12 +55,12 @@ def test_embed_writes_each_images_features_beside_its_key(lit, shards, tmp_path,
 
 
 def test_embed_counts_what_it_cannot_read_and_replaces_only_its_own_files(tower, tmp_path):
-    for name, content in {"a.jpg": jpeg(0), "b.jpg": "no", "c\nd.jpg": jpeg(1)}.items():
+    for name, content in {"a.jpg": jpeg(0), "b.jpg": "no", "c\nd\u202f.jpg": jpeg(1)}.items():
         write(tmp_path / "images" / name, content)
     words = "embed", tower, tmp_path / "images", "--out"
     for name in ("a.npy", "a.parquet") * 2:
         assert vlp(*words, tmp_path / name)["rejected"] == 1
-    assert (tmp_path / "a.keys.txt").read_text() == "a.jpg\nc\\nd.jpg\n"
+    assert (tmp_path / "a.keys.txt").read_text() == "a.jpg\nc\\nd\u202f.jpg\n"
     for name in ("mine.npy", "mine.parquet"):
         assert "no earlier output" in refused(*words, write(tmp_path / name, "mine"))
     assert ".parquet or .npy" in refused(*words, tmp_path / "a.csv")
@@ -80,7 +83,7 @@ def test_embed_carries_on_after_a_kill(tower, tmp_path, fresh_cache):
 def test_search_ranks_as_the_model_scores(name, shards, request, small_blocks):
     folder, paths = request.getfixturevalue(name), sorted((shards.parent / "images").iterdir())
     best = library.load(folder, "cpu").score(paths, "a red star")[:, 0].topk(5)
-    hits = vlp("search", folder, shards, "a red star", "--top", 5)["hits"]
+    hits = vlp("search", folder, shards, "--top", 5, "a red star")["hits"]
     assert [shards.parent / hit["key"] for hit in hits] == [paths[index] for index in best.indices]
     assert [hit["score"] for hit in hits] == pytest.approx(best.values.tolist(), abs=1e-4)
     found = vlp("search", folder, shards, "--image", paths[7])
@@ -88,7 +91,11 @@ def test_search_ranks_as_the_model_scores(name, shards, request, small_blocks):
     assert found["hits"][0]["score"] == pytest.approx(1)
 
 
-def test_search_refuses_what_it_cannot_answer(tower, shards):
+def test_search_refuses_what_it_cannot_answer(tower, shards, capsys):
+    vlp("search", tower, shards, "red zebra")
+    assert "leaves out: zebra." in capsys.readouterr().err
+    with pytest.raises(FileNotFoundError):
+        vlp("search", tower, shards, "red-star.jpg")
     assert "met no word" in refused("search", tower, shards, "zebra")
     assert "not both" in refused("search", tower, shards)
     assert "empty" in refused("search", tower, shards, " ")
@@ -124,6 +131,14 @@ def test_tag_gives_whole_words_that_take_several_tokens(tmp_path, capsys):
     tags = vlp("tag", moved, images[0], "--words", given)["images"][0]["tags"]
     assert [tag["word"] for tag in tags] == list(words.values())
     assert "leaves out: zebra" in capsys.readouterr().err
+
+
+def test_tag_leaves_out_a_word_that_was_counted_but_has_no_row(tower):
+    model = library.load(tower, "cpu")
+    head = model.network.head
+    head.vocabulary = Vocabulary(len(head.idf.frequency), 1)
+    head.vocabulary.choose(torch.tensor(head.spec.text_form().content(["red"])[0]))
+    assert Tagger(model, ["red", "blue"]).words == ["red"]
 
 
 def test_tag_needs_a_head(lit, shards):
@@ -214,8 +229,42 @@ def test_the_filter_drops_texts_and_near_duplicates_and_keeps_text_as_text(tower
     assert vlp(*words, "--overwrite")["kept"] == len(rows) - 1
 
 
+def test_a_carriage_return_in_a_cell_begins_no_row():
+    assert tables.csv_text([["a\r=1+1", -1], ["b", "-1"]]) == '"a\r=1+1",-1\nb,\'-1\n'
+
+
+def test_embed_spells_out_a_class_name_that_is_not_utf_8(tower, tmp_path):
+    for number, name in enumerate(("caf\udce9", "tea")):
+        write(tmp_path / "images" / name / "a.jpg", jpeg(number))
+    vlp("embed", tower, tmp_path / "images", "--out", tmp_path / "a.parquet")
+    assert pq.read_table(tmp_path / "a.parquet")["label"].to_pylist() == ["caf\\udce9", "tea"]
+
+
 def test_the_filter_never_writes_into_its_source(tower, shards):
     for out in (shards, shards / "best", shards.parent):
         assert "Choose another" in refused(
             "shards", "filter", shards, "--model", tower, "--keep", 1, "--out", out
         )
+
+
+def test_the_filter_never_writes_into_an_evaluation_set(tower, shards, tmp_path):
+    held_out = shutil.copytree(shards, tmp_path / "held-out")
+    words = "shards", "filter", shards, "--model", tower, "--out", held_out, "--overwrite"
+    assert "Choose another" in refused(*words, "--keep", 1, "--drop-near", held_out)
+    assert "above 0" in refused(*words, "--keep", 0)
+
+
+def test_the_filter_matches_whole_words_in_any_script_and_every_true_copy(tower, tmp_path, capsys):
+    captions = ["a CAT's bowl", "cattle", "一只狗在跑", "un café  noir", "zebra"]
+    rows = [(write(tmp_path / f"{n}.jpg", jpeg(n)), text) for n, text in enumerate(captions)]
+    rows += [(write(tmp_path / f"test/{n}.jpg", jpeg(n)), "red") for n in range(10, 30)]
+    source, out = table(tmp_path / "t.csv", rows), tmp_path / "out"
+    texts = "--drop-text", "cat", "狗", " cafe\u0301 noir", "--drop-above", 1
+    copies = "--drop-near", tmp_path / "test", "--near-above", 1
+    words = "shards", "filter", source, "--model", tower, "--keep", 1, "--out", out
+    found = vlp(*words, *texts, *copies)
+    assert found["dropped"] == {"matches a text": 3, "near-duplicate": 20}
+    kept = [row["caption"] for row in scores_of(out) if row["decision"] == "kept"]
+    assert kept == ["cattle", "zebra"]
+    assert found["unknown_captions"] == sum(float(r["score"]) == 0 for r in scores_of(out)) >= 3
+    assert "only captions can match: cat, 狗" in capsys.readouterr().err

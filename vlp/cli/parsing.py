@@ -33,6 +33,8 @@ class Parser(argparse.ArgumentParser):
         if hasattr(options, "overrides"):
             options.overrides = [*options.overrides, *(w for w in rest if not w.startswith("-"))]
             rest = [word for word in rest if word.startswith("-")]
+        if getattr(options, "text", "") is None and rest and not rest[0].startswith("-"):
+            options.text = rest.pop(0)  # so may a search's text
         if rest:
             options.parser.error(f"unrecognized arguments: {' '.join(rest)}")
         return options

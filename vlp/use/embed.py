@@ -1,19 +1,21 @@
 """`vlp embed`: each image's features with its key, as Parquet or `.npy`."""
 
 import json
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from vlp import console, files
+from vlp import files
 from vlp.data.catalog import Entry
 from vlp.errors import InputError
 from vlp.evaluate.tasks import model_identity
 from vlp.use.scan import Scan
 
 KIND, VERSION = "vlp-embeddings", 1
+_LINE_BREAK = re.compile(r"[\n\r\v\f\x1c-\x1e\x85\u2028\u2029]")  # all that splitlines knows
 Parts = Iterable[tuple[list[Entry], np.ndarray]]
 
 
@@ -29,7 +31,8 @@ def check_out(out: Path) -> None:
     if out.suffix == ".npy":
         keys, record = companions(out)
         files.check_replaceable(record, KIND)
-        taken = [] if record.exists() else [path for path in (out, keys) if path.exists()]
+        is_ours = record.exists() and record.stat().st_size
+        taken = [] if is_ours else [path for path in (out, keys) if path.exists()]
     else:
         taken = [out] if out.exists() and not _is_ours(out) else []
     if taken:
@@ -56,6 +59,15 @@ def embed(scan: Scan, out: Path, pooled: bool) -> dict[str, Any]:
     return {"out": str(out), **keys, "width": width, "features": about["features"], **scan.counts()}
 
 
+def _utf8(text: str | None) -> str | None:
+    """The name of a file or of a class's folder may hold other bytes."""
+    return text and text.encode(errors="backslashreplace").decode()
+
+
+def _line(key: str) -> str:
+    return _LINE_BREAK.sub(lambda found: ascii(found[0])[1:-1], key) + "\n"
+
+
 def _write_parquet(out: Path, parts: Parts, width: int, about: dict[str, Any]) -> None:
     import pyarrow as pa
     import pyarrow.parquet as pq
@@ -66,9 +78,9 @@ def _write_parquet(out: Path, parts: Parts, width: int, about: dict[str, Any]) -
     with files.atomic(out) as scratch, pq.ParquetWriter(scratch, schema) as writer:
         for entries, rows in parts:
             table = {
-                "key": [entry.name.encode(errors="backslashreplace").decode() for entry in entries],
-                "caption": [next(iter(entry.captions), None) for entry in entries],
-                "label": [entry.label for entry in entries],
+                "key": [_utf8(entry.name) for entry in entries],
+                "caption": [_utf8(next(iter(entry.captions), None)) for entry in entries],
+                "label": [_utf8(entry.label) for entry in entries],
                 "embedding": pa.FixedSizeListArray.from_arrays(rows.ravel(), width),
             }
             writer.write_table(pa.table(table, schema))
@@ -80,13 +92,13 @@ def _write_npy(out: Path, parts: Parts, width: int, about: dict[str, Any]) -> No
         files.atomic(out) as scratch,
         files.atomic(keys_path) as keys_scratch,
         scratch.open("wb") as array,
-        keys_scratch.open("w", encoding="utf-8", newline="\n") as keys,
+        keys_scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as keys,
     ):
         header: dict[str, Any] = {"descr": "<f4", "fortran_order": False, "shape": (0, width)}
         np.lib.format.write_array_header_1_0(array, header)  # it leaves room for any count
         for entries, rows in parts:
             array.write(rows.astype("<f4").tobytes())
-            keys.writelines(console.printable(e.name).replace("\n", "\\n") + "\n" for e in entries)
+            keys.writelines(_line(entry.name) for entry in entries)
             count += len(entries)
         array.seek(0)
         np.lib.format.write_array_header_1_0(array, header | {"shape": (count, width)})

@@ -1,8 +1,9 @@
 """`vlp shards filter`: score each caption against its image, and write the best as new shards."""
 
 import json
-import re
 import tempfile
+import unicodedata
+from array import array
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,21 +12,23 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+import regex
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vlp import files, tables
+from vlp import console, files, tables
 from vlp.data.catalog import Entry
 from vlp.data.examples import Blocks
 from vlp.data.shards.build import BuildOptions, build_shards
 from vlp.data.shards.index_files import UNFINISHED_BUILD
 from vlp.data.shards.locate import is_shard_name
-from vlp.data.shards.output import RECORD_FILE
+from vlp.data.shards.output import RECORD_FILE, REJECTED_FILE
 from vlp.data.sources import Record, Rejected, Source
-from vlp.errors import InputError
+from vlp.errors import InputError, some
 from vlp.evaluate import knn
 from vlp.evaluate.features import Extractor
+from vlp.inference import Model
 from vlp.use.scan import Scan
 
 SCORES_FILE = "scores.csv"
@@ -38,7 +41,9 @@ _COLUMNS = (
     "nearest_cosine",
     "decision",
 )
-_USUAL_CAPTIONS = 512
+_USUAL_CAPTIONS, _PAIRS = 512, 4096
+# A character that would go on with a word. These scripts put no spaces between words.
+_WORD = r"[^\W\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]"
 _KEPT, _LOW = "kept", "low score"
 
 
@@ -52,22 +57,28 @@ class FilterOptions:
     overwrite: bool = False
 
 
-def check_out(out: Path, blocks: Blocks, overwrite: bool) -> None:
+def check_out(out: Path, blocks: Blocks, options: FilterOptions) -> None:
     """Before the scoring, which is the long part."""
-    sources = [Path(name).resolve() for name in (blocks.source, *blocks.opened.files)]
-    if (
-        any(out.resolve() in (path, *path.parents) for path in sources)
-        or sources[0] in out.resolve().parents
-    ):
-        raise InputError(f"--out {out} holds the source, or lies inside it. Choose another folder.")
+    target = out.resolve()
+    for name in (blocks.source, *blocks.opened.files, *options.drop_near):
+        path = Path(name).expanduser().resolve()
+        if path.is_relative_to(target) or target.is_relative_to(path):
+            raise InputError(f"--out {out} holds {name}, or lies inside it. Choose another folder.")
     if out.exists() and not out.is_dir():
         raise InputError(f"--out {out} is a file. Name a folder.")
     files.check_replaceable(out / SCORES_FILE, ",".join(_COLUMNS))
-    if (out / RECORD_FILE).exists() and not overwrite:
+    if (out / RECORD_FILE).exists() and not options.overwrite:
         raise InputError(f"{out} holds shards already. Choose another --out, or add --overwrite.")
     is_ours = (out / RECORD_FILE).exists() or (out / UNFINISHED_BUILD).exists()
     if not is_ours and any(is_shard_name(path.name) for path in out.glob("*")):
         raise InputError(f"{out} holds another tool's shards. Choose another --out.")
+
+
+def _whole_words(text: str) -> str:
+    """A pattern that finds "cat" in "a cat's bowl", and not in "cattle"."""
+    words = unicodedata.normalize("NFC", text).split()  # as captions are read
+    edge = rf"(?!(?<={_WORD}){_WORD})"
+    return edge + r"\s+".join(map(regex.escape, words)) + edge
 
 
 class _TextMatch:
@@ -76,14 +87,15 @@ class _TextMatch:
     That reads the same for any model. An image whose own caption holds a text gets 1.
     """
 
-    def __init__(self, extractor: Extractor, blocks: Blocks, texts: tuple[str, ...]) -> None:
-        entries = islice(blocks.catalog.entries(shuffled=True), _USUAL_CAPTIONS)
-        self.usual = extractor.model.text_vectors([e.captions[0] for e in entries if e.captions])
-        self.vectors = extractor.model.text_vectors(texts)
-        self.vectors = self.vectors[self.vectors.any(1)]  # a head has none for words it never met
-        self.pattern = re.compile(
-            rf"(?<!\w)({'|'.join(map(re.escape, texts))})(?!\w)", re.IGNORECASE
-        )
+    def __init__(self, model: Model, blocks: Blocks, texts: tuple[str, ...]) -> None:
+        captions = (e.captions[0] for e in blocks.catalog.entries(shuffled=True) if e.captions)
+        self.usual = model.text_vectors(islice(captions, _USUAL_CAPTIONS))
+        vectors = model.text_vectors(texts)
+        is_known = vectors.any(1)  # a head has no vector for words that it never met
+        if unknown := [text for text, known in zip(texts, is_known, strict=True) if not known]:
+            console.warn(f"The model cannot see, so only captions can match: {some(unknown)}.")
+        self.vectors = vectors[is_known]
+        self.pattern = regex.compile("|".join(map(_whole_words, texts)), regex.IGNORECASE)
 
     def __call__(self, entries: list[Entry], images: Tensor) -> list[float]:
         best = F.pad(images @ self.vectors.T, (0, 1), value=-torch.inf).amax(1, keepdim=True)
@@ -97,34 +109,43 @@ class _Nearness:
 
     def __init__(self, extractor: Extractor, sources: tuple[str, ...]) -> None:
         scans = [Scan(extractor, Blocks(source)) for source in sources]
-        self.bank, self.mean = (
-            torch.cat([features for _, features in chain(*scans)]),
-            torch.empty(0),
-        )
+        self.bank = torch.cat([features for _, features in chain(*scans)])
+        self.mean = torch.empty(0)  # until the source's first block is seen
         self.rejected = sum(scan.counts()["rejected"] for scan in scans)
 
     def __call__(self, features: Tensor) -> list[float]:
         if not len(self.mean):
             self.mean = torch.cat([features, self.bank]).mean(0)
             self.bank -= self.mean
-        return knn.nearest(features - self.mean, self.bank, 1)[0][:, 0].tolist()
+        cosines = knn.nearest(features - self.mean, self.bank, 1)[0][:, 0]
+        return cosines.double().round(decimals=5).tolist()  # so that a true copy gets 1
 
 
-def _score(scan: Scan, options: FilterOptions, spool: IO[str]) -> tuple[np.ndarray, int]:
+def _fits(model: Model, entries: list[Entry], images: Tensor) -> tuple[list[Tensor], int]:
+    """Each entry's captions' scores, and how many captions hold no word that the model knows."""
+    sizes = [len(entry.captions) for entry in entries]
+    texts = model.text_vectors([caption for entry in entries for caption in entry.captions])
+    owners = torch.repeat_interleave(torch.tensor(sizes))
+    parts = zip(owners.split(_PAIRS), texts.split(_PAIRS), strict=True)
+    fits = torch.cat([(images[own] * part).sum(1) for own, part in parts])
+    return list(fits.split(sizes)), int((~texts.any(1)).sum())
+
+
+def _score(scan: Scan, options: FilterOptions, spool: IO[str]) -> tuple[np.ndarray, dict[str, int]]:
     """Writes a line for each readable image. Returns the scores, with NaN for one that is dropped,
-    and how many rows of the evaluation sets could not be read."""
-    extractor, model, scores = scan.extractor, scan.extractor.model, []
-    match = options.drop_texts and _TextMatch(extractor, scan.blocks, options.drop_texts)
-    nearness = _Nearness(extractor, options.drop_near) if options.drop_near else None
+    and the counts of what could not be judged."""
+    model, scores, counts = scan.extractor.model, array("f"), {"unknown_captions": 0}
+    match = _TextMatch(model, scan.blocks, options.drop_texts) if options.drop_texts else None
+    nearness = _Nearness(scan.extractor, options.drop_near) if options.drop_near else None
+    if nearness:
+        counts["evaluation_rejected"] = nearness.rejected
     for entries, features in scan:
-        images, sizes = model.image_vectors(features), [len(entry.captions) for entry in entries]
-        texts = model.text_vectors([caption for entry in entries for caption in entry.captions])
-        fits = (images.repeat_interleave(torch.tensor(sizes), 0) * texts).sum(1).split(sizes)
+        images = model.image_vectors(features)
+        fits, unknown = _fits(model, entries, images)
+        counts["unknown_captions"] += unknown
         none: list[Any] = [None] * len(entries)
-        matches, cosines = (
-            match(entries, images) if match else none,
-            nearness(features) if nearness else none,
-        )
+        matches = match(entries, images) if match else none
+        cosines = nearness(features) if nearness else none
         for entry, own, matched, cosine in zip(entries, fits, matches, cosines, strict=True):
             reasons = {
                 "near-duplicate": cosine is not None and cosine >= options.near_above,
@@ -134,7 +155,7 @@ def _score(scan: Scan, options: FilterOptions, spool: IO[str]) -> tuple[np.ndarr
             reason = next((name for name, applies in reasons.items() if applies), None)
             scores.append(np.nan if reason else own.mean().item())
             spool.write(json.dumps([entry.image, own.tolist(), matched, cosine, reason]) + "\n")
-    return np.array(scores), nearness.rejected if nearness else 0
+    return np.asarray(scores), counts
 
 
 def _decided(
@@ -155,7 +176,7 @@ def filter_shards(
         raise InputError(f"{blocks.source} has no captions to score. Give captioned shards.")
     scan = Scan(extractor, blocks)
     with tempfile.TemporaryFile("w+") as spool:
-        scores, unread = _score(scan, options, spool)
+        scores, counts = _score(scan, options, spool)
         order = np.argsort(-scores, kind="stable")[: round(options.keep * len(scores))]
         kept = np.zeros(len(scores), bool)
         kept[order] = ~np.isnan(scores[order])
@@ -167,6 +188,8 @@ def filter_shards(
         classes = blocks.catalog.classes or None
         source = Source("the kept samples", map(_record, chosen), classes, blocks.opened.files)
         built = build_shards(source, out, BuildOptions(shuffle=False), overwrite=options.overwrite)
+        if lost := built["rejected"]:
+            console.warn(f"{lost:,} kept samples could not be copied: see {out / REJECTED_FILE}.")
         decisions = _write_scores(out / SCORES_FILE, _decided(blocks, spool, kept), scan.rejections)
     return scan.counts() | {
         "out": str(out),
@@ -175,7 +198,7 @@ def filter_shards(
         "shards": built["shards"],
         "dropped": {reason: count for reason, count in decisions.items() if reason != _KEPT},
         "least_kept_score": float(scores[kept].min()),
-        **({"evaluation_rejected": unread} if options.drop_near else {}),
+        **counts,
     }
 
 

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import torch.nn.functional as F
 from torch import Tensor
 
+from vlp import console
 from vlp.data.catalog import Entry
-from vlp.errors import InputError
+from vlp.errors import InputError, some
 from vlp.inference import Model
 from vlp.use.scan import Scan
 
@@ -28,6 +29,12 @@ def by_text(model: Model, text: str) -> Scorer:
         raise InputError(
             f"The head of {model.name} met no word of '{text}' in training. Try others."
         )
+    if not model.network.joint:
+        words = text.split()
+        if unknown := [
+            w for w, v in zip(words, model.text_vectors(words), strict=True) if not v.any()
+        ]:
+            console.warn(f"The head has learned nothing of, and leaves out: {some(unknown)}.")
     return lambda features: model.image_vectors(features) @ query
 
 

@@ -16,6 +16,7 @@ from vlp.data.shards import storage
 from vlp.data.shards.reader import ShardReader
 from vlp.errors import InputError, VlpError, some
 from vlp.inference import Model
+from vlp.models.folder import run_of
 from vlp.models.token_head import TokenHead
 from vlp.settings import validated
 from vlp.text.tokenizer import clean
@@ -53,12 +54,18 @@ def caption_words(run: Path) -> Counter[str]:
     return Counter(dict(counts.most_common(_MOST_WORDS)))
 
 
+def _trained_frequency(head: TokenHead) -> Tensor:
+    """How many captions held each token; 0 for one that was counted, but has no row."""
+    frequency = head.idf.frequency
+    return (
+        frequency * head.vocabulary.rows(torch.arange(len(frequency), device=frequency.device))[1]
+    )
+
+
 def token_words(head: TokenHead) -> list[str]:
     """The trained tokens that are a word by themselves. Some of those are mere endings."""
-    tokenizer, ids = (
-        open_tokenizer(head.spec.tokenizer),
-        head.idf.frequency.nonzero()[:, 0].tolist(),
-    )
+    tokenizer = open_tokenizer(head.spec.tokenizer)
+    ids = _trained_frequency(head).nonzero()[:, 0].tolist()
     spelled = {each: word for each in ids if _WORDS.fullmatch(word := tokenizer.decode([each]))}
     again = tokenizer.encode(list(spelled.values()))
     return [word for (each, word), own in zip(spelled.items(), again, strict=True) if own == [each]]
@@ -70,11 +77,13 @@ class Tagger:
     def __init__(self, model: Model, words: list[str] | None = None) -> None:
         self.model, self.head = model, head_of(model)
         self.given = words is not None
-        counts = Counter(set(words)) if words else caption_words(Path(model.name).expanduser())
+        counts = Counter(set(words or []))
+        if not words and (run := run_of(Path(model.name))):
+            counts = caption_words(run)
         self.source = "given" if words else "captions" if counts else "tokens"
         counts = counts or Counter(token_words(self.head))
         names = sorted(counts)
-        frequency = self.head.idf.frequency.cpu().numpy()
+        frequency = _trained_frequency(self.head).cpu().numpy()
         rows = self.head.spec.text_form().content(names)
         known = {n: r for n, r in zip(names, rows, strict=True) if r and frequency[r].all()}
         if not self.given:
@@ -85,9 +94,8 @@ class Tagger:
         if not known:
             raise InputError(f"The head of {model.name} knows none of the words. Try --words FILE.")
         self.words, self.tokens = list(known), Tokens.pack(list(known.values())).to(model.device)
-        uses = torch.tensor([float(counts[word]) for word in known], device=model.device)[
-            self.tokens.rows
-        ]
+        by_word = torch.tensor([float(counts[word]) for word in known], device=model.device)
+        uses = by_word[self.tokens.rows]
         totals = uses.new_zeros(len(frequency)).index_add_(0, self.tokens.ids, uses)
         self._shares = 1 if self.given else uses / totals[self.tokens.ids]
         self._columns = self.head.vocabulary.rows(self.tokens.ids)[0]
