@@ -5,12 +5,15 @@ import shutil
 from contextlib import contextmanager
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from playwright.sync_api import sync_playwright
 
-from tests.support.data import class_folders, tree, write
+from tests.support.data import class_folders, jpeg, tree, write
 from tests.support.running import VLP, logged, refused, started, train, train_words, vlp, wait_for
-from vlp.report import charts
+from vlp.report import charts, scores
+from vlp.report.runs import read_runs
 
 HOSTILE = "<script>alert(1)</script> =1+1 $x^$"
 QUIET = [
@@ -169,6 +172,10 @@ def test_a_long_log_gives_a_small_page_that_says_what_it_lacks(tower, tmp_path):
         True,
     ]
     assert "no earlier output" in refused("report", run, "--out", run / "config.yaml")
+    write(tmp_path / "foreign/config.yaml", "objective: accuracy")
+    assert "no recipe of vlp" in refused(
+        "report", tmp_path / "foreign", "--out", tmp_path / "b.html"
+    )
     assert "no config.yaml" in refused("report", tmp_path, "--out", tmp_path / "other.html")
 
 
@@ -178,3 +185,30 @@ def test_thinning_a_curve_keeps_its_spikes():
     steps, means, lows, highs = charts.binned(np.stack([np.arange(100_000), values]))
     assert (len(steps), lows.min(), highs.max()) == (400, -3, 9)
     assert means.mean() == pytest.approx(values.mean())
+
+
+def test_retrieval_examples_show_images_that_their_source_embeds(lit, tmp_path):
+    run, source = shutil.copytree(lit, tmp_path / "run"), tmp_path / "test.parquet"
+    shutil.rmtree(run / "evals", ignore_errors=True)
+    pairs = {"image": [jpeg(n) for n in range(6)], "caption": [f"star {n}" for n in range(6)]}
+    pq.write_table(pa.table(pairs), source)
+    vlp("eval", "retrieval", run, source)
+    (section,) = scores.sections(read_runs([run]), pictures=True)
+    assert {bool(each["own"]["url"]) for each in section["examples"][0]} == {True}
+
+
+def test_classes_are_compared_like_with_like(tower, labelled_shards, tmp_path):
+    first, second, renamed = paths = [tmp_path / name for name in "abc"]
+    for path in paths:
+        shutil.copytree(tower, path, ignore=shutil.ignore_patterns("evals", "checkpoints"))
+    swapped = write(tmp_path / "swapped.txt", "red star\nblue circle\n")
+    others = write(tmp_path / "others.txt", "red\nblue\n")
+    vlp("eval", "zeroshot", first, labelled_shards, "--classnames", swapped)
+    for path in (first, second):
+        vlp("eval", "zeroshot", path, labelled_shards)
+    vlp("eval", "zeroshot", renamed, labelled_shards, "--classnames", others)
+    runs = read_runs(paths)
+    runs[0].results.sort(key=lambda result: not result["provenance"]["settings"].get("classnames"))
+    (section,) = scores.sections(runs, pictures=False)
+    assert [(each["run"], each["ties"]) for each in section["comparisons"]] == [(1, 2)]
+    assert ["other names" in "".join(run.notes) for run in runs] == [False, False, True]

@@ -1,6 +1,7 @@
 """What a run's folder says so far. Nothing is written to it, and it may still be growing."""
 
 import json
+import math
 import os
 from collections import defaultdict
 from dataclasses import dataclass
@@ -48,7 +49,16 @@ def read_runs(paths: list[Path]) -> list[Run]:
 
 
 def _read(path: Path, name: str) -> Run:
-    recipe, log = recipe_files.read_yaml(path / CONFIG_FILE), path / metrics.FILE
+    recipe = recipe_files.read_yaml(path / CONFIG_FILE)
+    if not all(isinstance(recipe.get(section), dict) for section in ("objective", "data")):
+        raise InputError(f"{path / CONFIG_FILE} is no recipe of vlp. Name the run_dir of a run.")
+    series, notes = _read_log(path / metrics.FILE)
+    steps = training_record(path / "model").get("steps") or flat(recipe).get("train.steps")
+    return Run(path, name, recipe, series, results.of_run(path), steps, notes)
+
+
+def _read_log(log: Path) -> tuple[dict[str, np.ndarray], list[str]]:
+    """The series, and notes of what they leave out."""
     # What follows the last newline is still being written.
     lines = log.read_bytes().split(b"\n")[:-1] if log.exists() else []
     points: dict[str, list[float]] = defaultdict(list)
@@ -62,22 +72,14 @@ def _read(path: Path, name: str) -> Run:
             continue
         skipped += bool(line.pop("skipped", False))
         for key, value in line.items():
-            if isinstance(value, int | float):
+            if isinstance(value, int | float) and math.isfinite(step + value):
                 points[key] += step, value
-    series = {key: np.reshape(values, (-1, 2)).T for key, values in points.items()}
-    series = {
-        key: kept
-        for key, each in series.items()
-        if (kept := each[:, np.isfinite(each).all(0)]).size
+    counts = {
+        f"Lines of {metrics.FILE} that cannot be read": damaged,
+        "Steps skipped for a loss or gradient that was not finite": skipped,
     }
-    notes = [f"Lines of {metrics.FILE} that cannot be read: {damaged:,}."] if damaged else []
-    notes += (
-        [f"Steps skipped for a loss or gradient that was not finite: {skipped:,}."]
-        if skipped
-        else []
-    )
-    steps = training_record(path / "model").get("steps") or flat(recipe).get("train.steps")
-    return Run(path, name, recipe, series, results.of_run(path), steps, notes)
+    series = {key: np.reshape(values, (-1, 2)).T for key, values in points.items()}
+    return series, [f"{what}: {count:,}." for what, count in counts.items() if count]
 
 
 def differences(runs: list[Run]) -> dict[str, list[str]]:

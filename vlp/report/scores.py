@@ -1,6 +1,6 @@
 """The runs' stored results, side by side where they share a task and its data."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +23,18 @@ def sections(runs: list[Run], pictures: bool) -> list[dict[str, Any]]:
     return [_section(found, runs, pictures) for found in alike.values()]
 
 
+def _by_class(found: list[tuple[int, Result]]) -> dict[int, Result]:
+    """One result of each run, with the flags that most runs share, so that like meets like."""
+    found = [(number, result) for number, result in found if result.get("per_class")]
+    uses = Counter(results.setting_of(result) for _, result in found)
+    chosen: dict[int, Result] = {}
+    for number, result in sorted(found, key=lambda pair: -uses[results.setting_of(pair[1])]):
+        chosen.setdefault(number, result)
+    return dict(sorted(chosen.items()))
+
+
 def _section(found: list[tuple[int, Result]], runs: list[Run], pictures: bool) -> dict[str, Any]:
-    first, by_class = found[0][1], {n: r for n, r in reversed(found) if r.get("per_class")}
-    by_class = dict(sorted(by_class.items()))
+    first, by_class = found[0][1], _by_class(found)
     section = {
         "task": first["task"],
         "data": "/".join(Path(first["data"]).parts[-2:]),
@@ -49,7 +58,12 @@ def _section(found: list[tuple[int, Result]], runs: list[Run], pictures: bool) -
         names = sorted(own["per_class"], key=own["per_class"].get, reverse=True)
         section["chart_is_cut"] = len(names) > _CLASSES
         names = names[: _CLASSES // 2] + names[-_CLASSES // 2 :] if len(names) > _CLASSES else names
-        scores = {n: [r["per_class"].get(name, 0) for name in names] for n, r in by_class.items()}
+        # A missing bar would read as a score of 0.
+        whole = {n: r["per_class"] for n, r in by_class.items() if {*names} <= {*r["per_class"]}}
+        for number in by_class.keys() - whole.keys():
+            note = f"Its {first['task']} classes have other names, and are not in that chart."
+            runs[number].notes.append(note)
+        scores = {number: [each[name] for name in names] for number, each in whole.items()}
         section["chart"] = charts.bars(names, scores)
     return section
 
@@ -75,7 +89,8 @@ def _examples(result: Result, run: Run) -> list[dict[str, Any]]:
     try:
         settings = EvalSettings(**result["provenance"]["settings"])
         source = benchmark_split(settings.data, "test", "val") or settings.data
-        entries = {entry.name: entry for entry in Examples(source, settings.reading()).entries}
+        examples = Examples(source, settings.reading())  # embedded images last as long as it does
+        entries = {entry.name: entry for entry in examples.entries}
     except (VlpError, OSError, ValueError) as error:
         run.notes.append(f"The retrieval examples have no pictures: {error}")
         entries = {}
