@@ -262,3 +262,11 @@ def test_maskclips_refinements():
     torch.testing.assert_close(
         zeroshot_seg.refined(logits, keys, False), unit @ unit.T @ logits.softmax(1)
     )
+
+
+def test_the_interval_of_map_surrounds_it_when_positives_are_rare():
+    generator = torch.Generator().manual_seed(0)
+    scores, truth = torch.randn(60, 60, generator=generator), torch.eye(60)
+    found = multilabel.report(Scores(scores + truth), truth, [*map(str, range(60))])
+    (low, high), score = found["intervals"]["map"], found["metrics"]["map"]
+    assert 0.5 < (score - low) / (high - score) < 2

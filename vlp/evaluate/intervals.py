@@ -34,16 +34,18 @@ def resamples(count: int, times: int = RESAMPLES) -> Iterator[np.ndarray]:
         yield np.bincount(generator.integers(count, size=count), minlength=count).astype(float)
 
 
-def percentiles(scores: list[float]) -> Interval:
-    low, high = np.nanpercentile(scores, [2.5, 97.5])
-    return float(low), float(high)
+def around(score: float, draws: list[float]) -> Interval:
+    """The draws' spread, moved to the score: a mean over rare classes is biased in every draw."""
+    low, middle, high = np.nanpercentile(draws, [2.5, 50, 97.5])
+    least = 0.0 if min(low, score) >= 0 else -1.0  # ARI may be negative
+    return max(least, float(score + (low - middle))), min(1.0, float(score + (high - middle)))
 
 
 def bootstrap(by_sample: np.ndarray, score: Callable[[np.ndarray], float]) -> Interval:
     """Of a score that is a function of the samples' summed rows."""
     rows = by_sample.reshape(len(by_sample), -1).astype(float)
     sums = ((drawn @ rows).reshape(by_sample.shape[1:]) for drawn in resamples(len(rows)))
-    return percentiles([score(each) for each in sums])
+    return around(score(by_sample.sum(0)), [score(each) for each in sums])
 
 
 def of_mean(values: np.ndarray) -> Interval:

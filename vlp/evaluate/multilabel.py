@@ -70,16 +70,14 @@ def _mean(precisions: Sequence[float] | np.ndarray) -> float:
 def report(scores: Scores, truth: Tensor, names: Sequence[str]) -> dict[str, Any]:
     precisions, ranked = average_precisions(scores, truth), _ranked(scores, truth)
     present = np.flatnonzero(np.isfinite(precisions)).tolist()
-    if absent := [name for index, name in enumerate(names) if index not in present]:
+    if absent := [name for index, name in enumerate(names) if np.isnan(precisions[index])]:
         console.note(
             f"No image has {some(absent)}; map leaves those out, map_all_classes has them as 0."
         )
     drawn = intervals.resamples(len(truth), _RESAMPLES)
-    low, high = intervals.percentiles(
-        [_mean([r.average_precision(w) for r in ranked]) for w in drawn]
-    )
+    draws = [_mean([each.average_precision(weights) for each in ranked]) for weights in drawn]
     found, share = _mean(precisions), len(present) / len(names)
-    low, high = min(low, found), max(high, found)
+    low, high = intervals.around(found, draws)
     return {
         "metrics": {"map": found, "map_all_classes": found * share},
         "intervals": {"map": (low, high), "map_all_classes": (low * share, high * share)},
@@ -124,6 +122,8 @@ def _labelled(examples: Examples) -> tuple[Selection, dict[int, list[str]]]:
             f"{examples.source} has no labels. Give COCO's instance JSON, or a table whose "
             "--label-column lists an image's labels."
         )
+    if all(len(each) < 2 for each in labels.values()):
+        console.warn(f"No image of {examples.source} has two labels. Part a cell's with ; or |.")
     return Selection(examples).without(problems), labels
 
 
@@ -150,16 +150,19 @@ class MultiLabel(Task):
             )
         self.names = [(names or {}).get(label, label) for label in self.classes]
 
+    def classes_as_read(self) -> object:
+        return self.names
+
     @classmethod
     def check(cls, settings: EvalSettings, network: Network, name: str) -> None:
         super().check(settings, network, name)
-        needless: tuple[object, object]
         if settings.train:
-            needless, way = (settings.templates, settings.template_file), "a probe takes no prompts"
+            needless, way = {"templates", "template_file"}, "a probe takes no prompts"
         else:
             need_text(network, name)
-            needless, way = (settings.features, settings.weight_decay), "a probe needs --train"
-        if any(each is not None for each in needless):
+            needless = {"features", "weight_decay", "train_images", "train_split", "train_limit"}
+            way = "a probe needs --train"
+        if needless & settings.given().keys():
             raise InputError(f"The flags mix zero-shot scoring with a probe: {way}.")
 
     def _truth(self, selection: Selection, labels: dict[int, list[str]]) -> Tensor:
