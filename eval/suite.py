@@ -19,23 +19,25 @@ import vlp
 from vlp import console, files, ranks, recipe_files, tables
 from vlp.cli.scripts import run_script, script_parser
 from vlp.data.examples import Examples
-from vlp.errors import InputError, VlpError, nearest
+from vlp.errors import InputError, nearest
 from vlp.evaluate import results
 from vlp.evaluate.features import Extractor
-from vlp.evaluate.settings import METRICS, EvalSettings, belongs_elsewhere
+from vlp.evaluate.settings import METRICS, EvalSettings, Features, belongs_elsewhere
 from vlp.evaluate.tasks import Evaluation, check_model, extracting, model_identity
 from vlp.settings import Settings, validated
 
 VERSION = 1
 _VARIABLE = re.compile(r"\{([a-z_]\w+)\}")
 _TEXT_KEYS = ("templates", "caption_template")  # their braces are their own
+_OF_FIXED_SIZE = ("linear-seg", "discovery")
+_IN_THE_TABLE = ("protocol", "metrics", "intervals", "samples", "rejected", "image_size")
 
 
 class ModelEntry(Settings):
     model: str
     image_size: int | None = None
     arch: str | None = None
-    features: str | None = None  # for the tasks that take it
+    features: Features | None = None  # for the tasks that take it
 
 
 class Suite(Settings):
@@ -62,7 +64,8 @@ def read_suite(options: argparse.Namespace) -> Suite:
         raise InputError(f"'{malformed[0]}' gives no value. Write name=value.")
     tree = recipe_files.read_yaml(options.suite)
     for part, chosen in (("models", options.models), ("data", options.data)):
-        listed = tree[part] if isinstance(tree.get(part), dict) else {}
+        section = tree[part] if isinstance(tree.get(part), dict) else {}
+        listed = {str(name): each for name, each in section.items()}
         for name in set(chosen or []) - listed.keys():
             raise InputError(f"The suite's {part} have no '{name}'. {nearest(name, listed)}")
         tree |= {part: {name: listed[name] for name in chosen}} if chosen else {}
@@ -78,87 +81,124 @@ def columns_of(suite: Suite) -> dict[str, tuple[EvalSettings, list[str]]]:
             raise InputError(f"data.{data} needs a list of `tasks`, such as [knn, linear].")
         for task in keys["tasks"]:
             own = dict(task) if isinstance(task, dict) else {"task": task}
+            if "task" not in own:
+                raise InputError(
+                    f"data.{data} lists {task}, with no task. Write {{task: knn, ...}}."
+                )
             title, shown = own.pop("name", own.get("task")), own.pop("metrics", None)
             taken = {k: v for k, v in shared.items() if not belongs_elsewhere(k, own.get("task"))}
             settings = validated(EvalSettings, taken | own, f"data.{data}.")
             if f"{data} {title}" in columns:
                 raise InputError(f"data.{data} has {title} twice. Give one of them a `name`.")
-            columns[f"{data} {title}"] = settings, shown or [METRICS[settings.task][0]]
+            columns[f"{data} {title}"] = settings, _metrics(shown, settings, f"{data} {title}")
     return columns
 
 
-def score(
-    evaluation: Evaluation, extractor: Extractor, stem: str, identity: object, out: Path
-) -> tuple[Path, results.Result]:
-    key = files.digest(identity, evaluation.settings.given(), evaluation.inputs_digest())
-    path = out / "results" / f"{re.sub(r'[^a-z0-9]+', '-', stem.lower())[:80]}-{key[:8]}.json"
-    if not path.exists():
-        console.note(f"Scoring {stem}")
-        results.write(path, evaluation.run(extractor))
-    return path, results.read(path)
+def _metrics(shown: Any, settings: EvalSettings, where: str) -> list[str]:
+    known = list(METRICS[settings.task])
+    if settings.task == "fewshot":
+        counts = settings.shots if isinstance(settings.shots, list) else []
+        tops = ["top1", *(f"top1_{count}shot" for count in counts if len(set(counts)) > 1)]
+        known += [*tops[1:], *(f"{top}_std" for top in tops)]
+    shown = shown or known[:1]
+    names = [str(name) for name in (shown if isinstance(shown, list) else [shown])]
+    for name in set(names) - set(known):
+        raise InputError(f"{where} has no metric '{name}'. {nearest(name, known)}")
+    return names
+
+
+def for_model(settings: EvalSettings, entry: ModelEntry) -> EvalSettings:
+    """A task's own keys win. The patch protocols fix their size, whatever the entry says."""
+    wanted: dict[str, Any] = {}
+    if settings.task not in _OF_FIXED_SIZE:
+        wanted["image_size"] = entry.image_size
+    is_zero_shot = settings.task == "multilabel" and not settings.train
+    if not (is_zero_shot or belongs_elsewhere("features", settings.task)):
+        wanted["features"] = entry.features
+    return validated(EvalSettings, wanted | settings.given(), "")
+
+
+class Scorer:
+    """Fills the table's cells. Rank 0 alone opens data and keeps results."""
+
+    def __init__(self, out: Path, device: str) -> None:
+        self.out, self.device, self.opener = out, device, cache(Examples)
+        self.rows: list[dict[str, Any]] = []
+        self.failures: list[str] = []
+        self._opened: dict[str, Evaluation] = {}
+
+    def evaluation(self, settings: EvalSettings) -> Evaluation:
+        if (key := settings.model_dump_json()) not in self._opened:
+            self._opened[key] = Evaluation(settings, self.opener)
+        return self._opened[key]
+
+    def score_model(self, name: str, entry: ModelEntry, cells: dict[str, EvalSettings]) -> None:
+        for size in dict.fromkeys(settings.image_size for settings in cells.values()):
+            try:
+                model = vlp.load(entry.model, self.device, size, entry.arch)
+            except InputError as error:
+                if ranks.Place.from_environment().world > 1:  # the others may have loaded it
+                    raise
+                self.failures.append(f"{name}: {error}")
+                continue
+            with extracting(model) as extractor:
+                identity = extractor and model_identity(model)
+                for column, settings in cells.items():
+                    if extractor and settings.image_size == size:
+                        self._fill(name, column, settings, extractor, identity)
+
+    def _fill(
+        self, name: str, column: str, settings: EvalSettings, extractor: Extractor, identity: object
+    ) -> None:
+        row = {"model": name, "column": column}
+        try:
+            check_model(settings, extractor.model.network, extractor.model.name)
+        except InputError as lack:
+            console.note(f"{name} cannot do {column}: {lack}")
+            self.rows.append(row | {"skipped": str(lack)})
+            return
+        try:
+            evaluation = self.evaluation(settings)
+            key = files.digest(
+                vlp.__version__, identity, settings.given(), evaluation.inputs_digest()
+            )
+            stem = re.sub("[^a-z0-9]+", "-", f"{name} {column}".lower())[:80]
+            file = f"results/{stem}-{key[:8]}.json"
+            if (found := _kept(self.out / file)) is None:
+                console.note(f"Scoring {name} {column}")
+                results.write(self.out / file, found := evaluation.run(extractor))
+        except InputError as error:
+            self.failures.append(f"{name}, {column}: {error}")
+            return
+        self.rows.append(row | {key: found[key] for key in _IN_THE_TABLE} | {"file": file})
+
+
+def _kept(path: Path) -> results.Result | None:
+    try:
+        return results.read(path)
+    except (FileNotFoundError, InputError):  # a damaged one is made again
+        return None
 
 
 def run_suite(options: argparse.Namespace) -> None:
-    suite = read_suite(options)
-    columns, opener = columns_of(suite), cache(Examples)
-    place = ranks.Place.from_environment()
-    is_leader = place.rank == 0
-    opened: dict[str, Evaluation] = {}
-
-    def evaluation_of(settings: EvalSettings) -> Evaluation:
-        if (key := settings.model_dump_json()) not in opened:
-            opened[key] = Evaluation(settings, opener)
-        return opened[key]
-
-    for settings, _ in columns.values() if is_leader else []:
-        evaluation_of(settings)  # a slip in the last data set must not wait for the first
-    rows, failures = [], []
+    suite, scorer = read_suite(options), Scorer(options.out, options.device)
+    columns, is_leader = columns_of(suite), ranks.Place.from_environment().rank == 0
+    work = []
     for name, given in suite.models.items():
         entry = ModelEntry(model=given) if isinstance(given, str) else given
-        try:
-            model = vlp.load(entry.model, options.device, entry.image_size, entry.arch)
-        except InputError as error:
-            if place.world > 1:
-                raise
-            failures.append(f"{name}: {error}")
-            continue
-        with extracting(model) as extractor:
-            identity = extractor and model_identity(model)
-            for column, (settings, _) in columns.items() if extractor else []:
-                assert extractor is not None
-                row: dict[str, Any] = {"model": name, "column": column}
-                if entry.features and not belongs_elsewhere("features", settings.task):
-                    settings = validated(
-                        EvalSettings, {"features": entry.features} | settings.given(), ""
-                    )
-                try:
-                    check_model(settings, model.network, entry.model)
-                except InputError as lack:
-                    console.note(f"{name} cannot do {column}: {lack}")
-                    rows.append(row | {"skipped": str(lack)})
-                    continue
-                try:
-                    path, found = score(
-                        evaluation_of(settings),
-                        extractor,
-                        f"{name} {column}",
-                        identity,
-                        options.out,
-                    )
-                except InputError as error:
-                    failures.append(f"{name}, {column}: {error}")
-                    continue
-                kept = ("protocol", "metrics", "intervals", "samples", "rejected", "image_size")
-                rows.append(
-                    row | {key: found[key] for key in kept} | {"file": f"results/{path.name}"}
-                )
+        work.append((name, entry, {c: for_model(each, entry) for c, (each, _) in columns.items()}))
+    if is_leader:  # a slip in the last data set must not wait for the first
+        (options.out / "results").mkdir(parents=True, exist_ok=True)
+        for settings in work[0][2].values():
+            scorer.evaluation(settings)
+    for each in work:
+        scorer.score_model(*each)
     ranks.leave()
     if is_leader:
-        print(
-            write_tables(options.out, rows, {c: shown for c, (_, shown) in columns.items()}), end=""
-        )
-    if failures:
-        raise VlpError("\n".join([f"Not in the table: {len(failures)}", *failures]))
+        shown = {column: metrics for column, (_, metrics) in columns.items()}
+        print(write_tables(options.out, scorer.rows, shown), end="")
+    if failures := list(dict.fromkeys(scorer.failures)):
+        raise InputError("\n".join(["Not in the table:", *failures]))
 
 
 def write_tables(out: Path, rows: list[dict[str, Any]], columns: dict[str, list[str]]) -> str:

@@ -17,9 +17,10 @@ import vlp as library
 from tests.support.data import encoded, write, write_tar
 from tests.support.running import refused, train, train_words, vlp, weights
 from tests.support.scenes import NAMES, picture
+from vlp import InputError
 from vlp.data.examples import Examples
 from vlp.evaluate import prompts
-from vlp.evaluate.class_names import class_names
+from vlp.evaluate.class_names import class_names, read_names, read_text_list
 
 PROBES = ["fewshot", "knn", "linear", "attentive"]
 
@@ -133,6 +134,8 @@ def test_an_unreadable_image_is_counted(tower, classes, pool, tmp_path, capsys):
         ),
         ({"_0": "red", "_1": "blue"}, '{"1": ["n01443537", "blue"], "0": ["n01440764", "red"]}'),
         ({"a": "grey", "b": "green"}, '["grey", "green"]'),
+        ({"_0": "red", "_2": "blue"}, "0 red\n1 red\n2 blue"),
+        ({"_1": "red", "_2": "blue"}, "id,name\n2,blue\n1,red"),
     ],
 )
 def test_class_names_meet_their_folders(folders, names, colours, tmp_path):
@@ -146,7 +149,73 @@ def test_class_names_meet_their_folders(folders, names, colours, tmp_path):
     assert found["templates"] == 2
 
 
-def test_imagenets_ids_and_numbers_get_open_clips_names(tmp_path):
+@pytest.mark.parametrize(
+    "text",
+    [
+        '"0","café, black"\r\n"1","fire truck"\r\n',
+        'id,name\n0,"café, black",\n1,fire truck,\n,,\n',
+        "0.0\tcafe\u0301, black\n1.0\tfire\xa0truck",
+        "0. café, black\n1. fire truck",
+        "café, black\t0\nfire truck\t1",
+    ],
+)
+def test_names_by_label_however_they_were_saved(text, tmp_path):
+    assert read_names(write(tmp_path / "names.csv", text)) == {
+        "0": "café, black",
+        "1": "fire truck",
+    }
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("0,cat\n,dog\n2,eel", "',dog'"),
+        ("1\t0.15\twall\n2\t0.1\tsky", "not '1"),
+        ("éé\ndog".encode() + b"\xff", "UTF-8"),
+        ("['cat', 'dog']", "not valid JSON"),
+    ],
+)
+def test_names_that_cannot_be_told_are_refused(content, cause, tmp_path):
+    with pytest.raises(InputError, match=cause):
+        read_names(write(tmp_path / "names.txt", content))
+
+
+@pytest.mark.parametrize(
+    "text", ['["{}", "a {}, big"]', '[\n "{}",\n "a {}, big"\n]', '{}\n"a {}, big"']
+)
+def test_templates_may_be_json_or_quoted(text, tmp_path):
+    assert read_text_list(write(tmp_path / "templates.txt", text), "") == ["{}", "a {}, big"]
+
+
+def test_a_list_that_gives_one_class_anothers_name_is_refused(tmp_path):
+    data = Examples(str(colour_folders(tmp_path / "data", car="red", cat="red", dog="red")))
+    for names in ("cat\ndog\nautomobile", "dog,hound\ncat,kitten\ncar,automobile"):
+        with pytest.raises(InputError, match="names the class car"):
+            class_names(data, str(write(tmp_path / "names.txt", names)))
+    in_order = str(write(tmp_path / "names.txt", "automobile\ncat\nhound"))
+    assert class_names(data, in_order) == {"car": "automobile", "cat": "cat", "dog": "hound"}
+
+
+def test_sets_that_number_their_classes_differently_meet_by_name(colours, tmp_path):
+    for name, order in (("train", ["red", "blue"]), ("test", ["blue", "red"])):
+        colour_folders(tmp_path / name, _0=order[0], _1=order[1])
+        write(tmp_path / name / "classnames.txt", "\n".join(order))
+    found = vlp("eval", "knn", colours, tmp_path / "test", "--train", tmp_path / "train")
+    assert found["per_class"] == {"red": 1, "blue": 1}
+
+
+def test_column_flags_reach_each_table_and_no_folder(colours, tmp_path, capsys):
+    folders = colour_folders(tmp_path / "folders", red="red", blue="blue")
+    table = colour_folders(tmp_path / "table", r="red", b="blue") / "metadata.csv"
+    write(table, "file_name,label,hue\nr/a.png,blue,red\nb/a.png,red,blue")
+    for test, train_on in ((folders, table), (table.parent, folders), (table, table.parent)):
+        found = vlp("eval", "knn", colours, test, "--train", train_on, "--label-column", "hue")
+        assert found["metrics"]["top1"] == 1
+        warned = "2 of the 2 test images are training images" in capsys.readouterr().err
+        assert warned == (test == table)
+
+
+def test_imagenets_ids_and_numbers_get_open_clips_names(tmp_path, capsys):
     def names(folder, *labels, file=None):
         data = colour_folders(tmp_path / folder, **dict.fromkeys(labels, "red"))
         return list(class_names(Examples(str(data)), file).values())
@@ -155,6 +224,9 @@ def test_imagenets_ids_and_numbers_get_open_clips_names(tmp_path):
     assert names("subset", "n01498041", "n01531178") == ["stingray", "goldfinch"]
     assert names("beyond", "n01498041", "n02084071") == ["stingray", "dog"]
     assert names("numbers", "6", "11", file="imagenet") == ["stingray", "goldfinch"]
+    assert "numbered anew" not in capsys.readouterr().err
+    assert names("first", "0", "1", file="imagenet") == ["tench", "goldfish"]
+    assert "numbered anew" in capsys.readouterr().err
     assert names("v2", *map(str, range(1000)))[6:12:5] == ["stingray", "goldfinch"]
 
 

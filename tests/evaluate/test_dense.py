@@ -11,6 +11,7 @@ from tests.support.data import encoded, write
 from tests.support.running import refused, train, vlp
 from tests.support.scenes import NAMES, mask, picture, scenes
 from vlp.data import label_maps
+from vlp.data.examples import Examples
 
 
 def linear_seg(model, test, train, *flags):
@@ -90,6 +91,36 @@ def test_void_values_and_names_are_matched(values, flags, names, ignored, colour
         write(tmp_path / f"masks/{colour}.png", encoded(mask(np.full((4, 4), value)), "PNG"))
     found = vlp(*zeroshot_seg(colours, tmp_path, *flags, names=names))
     assert (found["per_class"], found["ignored_values"]) == (dict.fromkeys(NAMES[:3], 1), ignored)
+
+
+def test_a_limit_does_not_shift_the_names(colours, tmp_path):
+    """Names for the values 1 to 3. The subset lacks 3, and so looks like one of 0 to 2."""
+    for name in "abc":
+        write(tmp_path / f"images/{name}.png", encoded(picture(np.zeros((4, 4), int)), "PNG"))
+    (kept,) = Examples(str(tmp_path / "images"), limit=1).entries
+    for name in ("a.png", "b.png", "c.png"):
+        values = np.tile([0, 1, 1, 2 if name == kept.name else 3], (4, 1))
+        write(tmp_path / "masks" / name, encoded(mask(values), "PNG"))
+    found = vlp(*zeroshot_seg(colours, tmp_path, "--ignore", 0, "--limit", 1, names=NAMES[:3]))
+    assert found["per_class"] == pytest.approx({"red": 2 / 3, "green": 0})
+
+
+def test_255_is_a_class_among_hundreds(colours, tmp_path):
+    names = [*(f"thing{value}" for value in range(1, 255)), "blue", "red"]
+    for colour, value in ((2, 255), (0, 256)):
+        write(tmp_path / f"images/{value}.png", encoded(picture(np.full((4, 4), colour)), "PNG"))
+        values = Image.fromarray(np.full((32, 32), value, np.uint16))
+        write(tmp_path / f"masks/{value}.png", encoded(values, "PNG"))
+    found = vlp(*zeroshot_seg(colours, tmp_path, "--ignore", 0, "--template", "{}", names=names))
+    assert found["per_class"] == {"blue": 1, "red": 1}
+
+
+def test_an_image_never_gets_its_namesakes_mask(tmp_path):
+    for name in ("day/1.png", "2.png"):
+        write(tmp_path / name, "mask")
+    found = label_maps.MaskFolder(str(tmp_path), "").find(["day/1.jpg", "night/1.jpg", "day/2.jpg"])
+    paths = [str(tmp_path / "day/1.png"), None, str(tmp_path / "2.png")]
+    assert [each and each.path for each in found] == paths
 
 
 def test_bad_masks_are_counted_or_refused(colours, tmp_path):

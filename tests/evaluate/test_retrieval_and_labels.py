@@ -100,7 +100,8 @@ def test_multilabel_reads_coco_and_counts_a_class_without_positives(colours, tmp
         assert found["metrics"] == {"map": 1, "map_all_classes": 0.75}
         assert (found["classes_without_positives"], found["per_class_samples"]["red"]) == (1, 9)
     assert "several labels" in refused("eval", "zeroshot", colours, data)
-    assert "needs --train" in refused("eval", "multilabel", colours, data, "--features", "mean")
+    for flags in (["--features", "mean"], ["--train-limit", 5]):
+        assert "needs --train" in refused("eval", "multilabel", colours, data, *flags)
 
 
 def test_an_image_with_no_object_is_a_negative(colours, tmp_path):
@@ -108,6 +109,20 @@ def test_an_image_with_no_object_is_a_negative(colours, tmp_path):
     document = json.loads(data.read_text())
     write(data, json.dumps(document | {"annotations": document["annotations"][1:]}))
     assert vlp("eval", "multilabel", colours, data)["per_class"] == {"red": 0.5, "blue": 1}
+
+
+@pytest.mark.parametrize(("first_id", "cause"), [(1, "the same id"), ([0], "no number or text")])
+def test_coco_ids_that_tell_no_image_are_refused(first_id, cause, colours, tmp_path):
+    document = json.loads((data := coco_file(tmp_path, ["red", "blue"])).read_text())
+    document["images"][0]["id"] = first_id
+    assert cause in refused("eval", "multilabel", colours, write(data, json.dumps(document)))
+
+
+def test_labels_that_were_never_parted_get_a_warning(colours, tmp_path, capsys):
+    for separator, warnings in ((" ", 1), (";", 0)):
+        data = table(tmp_path, "image,label", [(e, e.replace(" ", separator)) for e in SHOWN[:4]])
+        vlp("eval", "multilabel", colours, data, "--template", "{}")
+        assert capsys.readouterr().err.count("has two labels") == warnings
 
 
 def test_multilabel_reads_lists_in_a_table_and_rows_in_shards(colours, tmp_path):

@@ -7,12 +7,15 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
+from safetensors.torch import save_file
 
 from eval import suite as script
 from tests.support.data import write
-from tests.support.running import deepspeed, run, torchrun, train, vlp
+from tests.support.running import deepspeed, run, torchrun, train, vlp, weights
 from tests.support.scenes import NAMES, scenes
+from vlp import InputError
 from vlp.evaluate import results
 
 SCRIPTS = Path(__file__).parents[2] / "eval"
@@ -64,13 +67,17 @@ def test_one_rank_and_two_give_the_same_scores_on_odd_sets(
         "captions": {"data": str(shards), "limit": 45, "tasks": ["retrieval"]},
         "scenes": masked | {"classnames": str(names), "tasks": ["zeroshot-seg", "discovery"]},
     }
-    suite = write(
-        tmp_path / "suite.yaml", yaml.safe_dump({"models": {"lit": str(lit)}, "data": data})
-    )
+    # Its error strikes every rank, and all must go on to the next model.
+    diverged = shutil.copytree(lit / "model", tmp_path / "diverged")
+    broken = {k: v * torch.nan if k.startswith("image.") else v for k, v in weights(lit).items()}
+    save_file(broken, diverged / "model.safetensors")
+    models = {"diverged": str(diverged), "lit": str(lit)}
+    suite = write(tmp_path / "suite.yaml", yaml.safe_dump({"models": models, "data": data}))
     tables = []
-    for name, start in (("one", [sys.executable]), ("two", torchrun(2)[:-2])):
+    for name, start, code in (("one", [sys.executable], 2), ("two", torchrun(2)[:-2], 1)):
         monkeypatch.setenv("VLP_CACHE", str(tmp_path / f"cache-{name}"))
-        run([*start, SCRIPTS / "suite.py", suite, f"pool={pool}", "--out", tmp_path / name])
+        words = SCRIPTS / "suite.py", suite, f"pool={pool}", "--out", tmp_path / name
+        assert run([*start, *words], code).stderr.count("It has diverged") == 6
         tables.append(json.loads((tmp_path / name / "table.json").read_text())["rows"])
     assert [row["samples"] for row in tables[1]] == [21, 21, 21, 45, 7, 7]
     for one, two in zip(*tables, strict=True):
@@ -117,6 +124,55 @@ def test_a_suite_skips_what_is_done_and_what_a_model_cannot_do(
     )
     found = json.loads(run([sys.executable, SCRIPTS / "compare.py", *pair, "--json"]).stdout)
     assert found["wins"] + found["losses"] + found["ties"] == 3
+
+
+def suite_rows(folder, model, keys):
+    described = {"models": {"one": model}, "data": {"set": keys}}
+    suite = write(folder / "suite.yaml", yaml.safe_dump(described))
+    assert script.main([str(suite), "--out", str(folder / "out")]) == 0
+    return json.loads((folder / "out/table.json").read_text())["rows"]
+
+
+def test_a_suite_scores_each_cell_at_its_own_size(colours, tmp_path):
+    scenes(tmp_path, 2)
+    table = write(tmp_path / "table.csv", "image,caption\n000.png,red\n001.png,blue")
+    tasks = ["retrieval", {"task": "retrieval", "name": "big", "image_size": 48}, "discovery"]
+    keys = {"data": str(table), "masks": str(tmp_path / "masks"), "tasks": tasks}
+    rows = suite_rows(tmp_path, {"model": str(colours), "image_size": 16}, keys)
+    assert [row["image_size"] for row in rows] == [16, 48, 224]
+
+
+def test_a_suite_notices_files_that_it_found_by_itself(colours, tmp_path, capsys):
+    scenes(tmp_path, 2)
+    keys = {"data": str(tmp_path / "images"), "masks": str(tmp_path / "masks")}
+
+    def scored_anew():
+        suite_rows(tmp_path, str(colours), keys | {"tasks": ["zeroshot-seg"]})
+        return "Scoring" in capsys.readouterr().err
+
+    write(tmp_path / "classnames.txt", "\n".join(NAMES))
+    write(tmp_path / "zeroshot_classification_templates.txt", "{c}")
+    assert [scored_anew(), scored_anew()] == [True, False]
+    write(tmp_path / "classnames.txt", "\n".join(NAMES[::-1]))
+    assert scored_anew()
+    write(tmp_path / "zeroshot_classification_templates.txt", "a {c}")
+    assert scored_anew()
+    for result in (tmp_path / "out/results").iterdir():
+        write(result, "{")
+    assert scored_anew()
+
+
+def test_a_suite_refuses_a_metric_that_would_stay_blank():
+    def shown(**task):
+        suite = script.Suite(models={"one": "X"}, data={"set": {"data": "X", "tasks": [task]}})
+        return next(iter(script.columns_of(suite).values()))[1]
+
+    assert shown(task="knn", metrics="top5") == ["top5"]
+    assert shown(task="fewshot", shots=[1, 5], metrics=["top1_5shot"]) == ["top1_5shot"]
+    with pytest.raises(InputError, match="Did you mean 'top1'"):
+        shown(task="knn", metrics=["top-1"])
+    with pytest.raises(InputError, match="no task"):
+        shown(name="knn")
 
 
 @pytest.mark.parametrize("path", sorted((SCRIPTS / "suites").iterdir()), ids=lambda path: path.stem)

@@ -93,6 +93,7 @@ class Examples(Block):
         self, source: str, options: SourceOptions | None = None, limit: int | None = None
     ) -> None:
         """`limit` keeps a seeded subset."""
+        self._options = options
         self._blocks = blocks = Blocks(source, options)  # its folder holds any embedded images
         with closing(blocks.catalog) as catalog:
             self.available, entries = len(catalog), list(catalog.entries())
@@ -105,6 +106,10 @@ class Examples(Block):
         self.fingerprint = catalog.fingerprint
         if (self.folder / "nshards.txt").is_file():
             self._complete_benchmark_layout(len(blocks.opened.files))
+
+    def unlimited(self) -> "Examples":
+        is_whole = len(self.entries) == self.available
+        return self if is_whole else Examples(self.source, self._options)
 
     @property
     def folder(self) -> Path:
@@ -121,7 +126,8 @@ class Examples(Block):
     def _complete_benchmark_layout(self, shards: int) -> None:
         """CLIP_benchmark counts its shards in a file, and puts each caption on a line."""
         expected = (self.folder / "nshards.txt").read_text("utf-8-sig", "replace").strip()
-        if Path(self.source).is_dir() and expected.isdecimal() and int(expected) != shards:
+        is_folder = Path(self.source).expanduser().is_dir()
+        if is_folder and expected.isdecimal() and int(expected) != shards:
             raise InputError(
                 f"{self.source} has {shards:,} shards, and its nshards.txt says {expected}. "
                 "Fetch the rest."
@@ -130,6 +136,17 @@ class Examples(Block):
             replace(e, captions=[c for text in e.captions for c in text.splitlines() if c.strip()])
             for e in self.entries
         ]
+
+
+def is_table(source: str) -> bool:
+    """Or an annotation file: anything that the flags for columns and splits may be meant for."""
+    if not (path := Path(source).expanduser()).is_dir():
+        return not looks_like_shards(source)
+    names = [name.lower() for name in os.listdir(path)]
+    has_parquet = any(name.endswith(".parquet") for name in names)
+    return any(name.startswith("metadata.") for name in names) or (
+        has_parquet and not looks_like_shards(source)
+    )
 
 
 def benchmark_split(source: str, *splits: str) -> str | None:

@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -35,10 +35,18 @@ class MaskFolder:
         if not self._by_path:
             raise InputError(f"{flag} {folder} holds no PNG files. Check the path.")
 
-    def find(self, image_name: str) -> FileSlice | None:
-        name = PurePosixPath(image_name)
+    def paths(self) -> list[Path]:
+        return [Path(path) for path in sorted(self._by_path.values()) if os.path.isfile(path)]
+
+    def find(self, image_names: list[str]) -> list[FileSlice | None]:
+        """A stem that two images share tells neither of them its mask."""
+        names = [PurePosixPath(name) for name in image_names]
+        stems = Counter(name.stem for name in set(names))
+        return [self._find(name, stems[name.stem] == 1) for name in names]
+
+    def _find(self, name: PurePosixPath, by_stem: bool) -> FileSlice | None:
         exact = self._by_path.get(name.with_suffix("").as_posix())
-        paths = [exact] if exact else self._by_stem.get(name.stem, [])
+        paths = [exact] if exact else self._by_stem.get(name.stem, []) if by_stem else []
         if len(paths) != 1 or not os.path.isfile(paths[0]):
             return None
         return FileSlice(os.path.abspath(paths[0]), 0, os.path.getsize(paths[0]))
@@ -90,6 +98,8 @@ def from_outlines(entry: Entry) -> tuple[np.ndarray, np.ndarray]:
     """
     picture = Picture(entry.image.read())
     shape = entry.extras.get("height", picture.height), entry.extras.get("width", picture.width)
+    if not all(isinstance(length, int) and length > 0 for length in shape):
+        raise Unusable("bad outline", "the image's width and height must be whole numbers")
     _check_shape(shape, picture)
     classes, instances = np.zeros((2, *shape), np.int32)
     drawn = [(outline(each, *shape), each) for each in entry.extras["instances"]]

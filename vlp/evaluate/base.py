@@ -2,15 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from vlp.data.examples import Examples, benchmark_split
-from vlp.data.shards.locate import looks_like_shards
+from vlp import console
+from vlp.data.examples import Examples, benchmark_split, is_table
 from vlp.data.sources import SourceOptions
 from vlp.data.views import CentreView
 from vlp.errors import InputError
@@ -33,11 +32,12 @@ class Task:
     """A protocol on its data. It is made once, and then scores any number of models."""
 
     features: ClassVar[Features] = "embedding"  # by default
+    templates: Sequence[str] | None = None  # that the user or the data gave
 
     def __init__(self, settings: EvalSettings, opener: Opener) -> None:
         self.settings, self._open = settings, opener
         source = benchmark_split(settings.data, "test", "val") or settings.data
-        self.test = opener(source, settings.reading(), settings.limit)
+        self.test = opener(source, self._reading(source, settings.train), settings.limit)
         self.train: Examples | None = None
 
     @classmethod
@@ -51,14 +51,23 @@ class Task:
         """A result's `protocol`, `metrics`, `intervals` and counts."""
         raise NotImplementedError
 
+    def classes_as_read(self) -> object:
+        """What files of class names gave, for telling whether a kept result still holds."""
+        return None
+
+    def _reading(self, source: str, other: str | None) -> SourceOptions:
+        """Where only one of two sources is a table, the flags are for that one."""
+        reading = self.settings.reading()
+        if other and is_table(other) and not is_table(source):
+            return SourceOptions(encoding=reading.encoding)
+        return reading
+
     def open_train(self) -> Examples:
-        settings, reading = self.settings, self.settings.reading()
+        settings = self.settings
         source = benchmark_split(settings.train or settings.data, "train") or settings.train
         if source is None:
             raise InputError(f"{settings.task} learns from labelled images. Add --train DATA.")
-        if looks_like_shards(source) or (Path(source).is_dir() and _is_file(settings.data)):
-            reading = SourceOptions(encoding=reading.encoding)  # the flags are for the table
-        reading = replace(reading, split=settings.train_split)
+        reading = replace(self._reading(source, settings.data), split=settings.train_split)
         try:
             images = settings.train_images or reading.images
             self.train = self._open(source, replace(reading, images=images), settings.train_limit)
@@ -66,6 +75,11 @@ class Task:
             if settings.train_images or not reading.images:
                 raise
             self.train = self._open(source, replace(reading, images=None), settings.train_limit)
+        if shared := int(np.isin(self.test.keys, self.train.keys).sum()):
+            console.warn(
+                f"{shared:,} of the {len(self.test.keys):,} test images are training images too, "
+                "which raises the score. Check --train, --train-split and --train-images."
+            )
         return self.train
 
     @classmethod
@@ -104,10 +118,6 @@ class PatchTask(Task):
             if (grid := model.network.image.grid(size, size)) and grid[0] == grid[1] > 1:
                 return CentreView(size, resize="squash"), grid[0]
         raise InputError(f"{model.name} gives no map of patches at {own} px. Try --image-size.")
-
-
-def _is_file(source: str) -> bool:
-    return Path(source).expanduser().is_file()
 
 
 def need_text(network: Network, name: str) -> None:

@@ -2,45 +2,85 @@
 
 import json
 import re
+import unicodedata
 from functools import cache
+from itertools import dropwhile
 from pathlib import Path
 
 from vlp import console
 from vlp.data.examples import Examples
 from vlp.data.sources.records import plain_class_name
-from vlp.data.sources.text_files import read_lines
+from vlp.data.sources.text_files import detect_encoding, read_lines
 from vlp.errors import InputError, first_line, some
 
 IMAGENET = "imagenet"
 _WORDNET_ID = re.compile(r"n\d{8}")
-_KEYED_LINE = re.compile(r"([^\t]+)\t\s*(.+)|(n\d{8}|\d+)\s*[\s,;:]\s*(.+)")
+_KEYED_LINES = (
+    re.compile(r'"?(?P<label>n\d{8}|\d+)(?:\.0?)?"?\s*[\s,;:]\s*(?P<name>.*[^,;])[,;]*'),
+    re.compile(r'(?P<name>.+?)[\t,;:]\s*"?(?P<label>n\d{8}|\d+)"?'),
+    re.compile(r'"?(?P<label>[^\t]+?)"?\t\s*(?P<name>.+)'),
+)
+
+
+def _lines(file: str | Path, flag: str) -> list[str]:
+    if not (path := Path(file).expanduser()).is_file():
+        raise InputError(f"{flag} {file} is not a file. Check the path.")
+    encoding, is_certain = detect_encoding(path)
+    if not is_certain:
+        console.warn(f"{file} is read as {encoding}. If that is wrong, save it as UTF-8.")
+    text = "".join(read_lines(path, encoding))
+    if re.search("[\0\udc80-\udcff]", text):
+        raise InputError(f"{flag} {file} is not whole text. Save it as UTF-8.")
+    lines = unicodedata.normalize("NFC", text).replace("\xa0", " ").rstrip("\x1a").splitlines()
+    # A spreadsheet saves an empty row as its separators.
+    if not (lines := [line.strip() for line in lines if line.strip(",; \t")]):
+        raise InputError(f"{flag} {file} is empty. Give one on each line.")
+    return lines
+
+
+def _is_json(file: str | Path, lines: list[str]) -> bool:
+    """A template may begin with a brace, but not with a brace and a quote."""
+    start = "".join(lines[:2]).replace(" ", "")
+    return str(file).lower().endswith(".json") or start.startswith(('["', '{"', "['", "{0:"))
 
 
 def read_text_list(file: str | Path, flag: str) -> list[str]:
-    """The lines that are not blank."""
-    if not Path(file).expanduser().is_file():
-        raise InputError(f"{flag} {file} does not exist. Check the path.")
-    lines = [line.strip(" \t\r\n\xa0\x1a") for line in read_lines(Path(file).expanduser())]
-    if not any(lines):
-        raise InputError(f"{flag} {file} is empty. Give one on each line.")
-    return [line for line in lines if line]
+    """The lines that are not blank, or a JSON list."""
+    if not _is_json(file, lines := _lines(file, flag)):
+        return [_unquoted(line) for line in lines]
+    if not isinstance(texts := _from_json("\n".join(lines), file), list):
+        raise InputError(f"{flag} {file} is no list. Give one, or a text on each line.")
+    return texts
 
 
 def read_names(file: str | Path) -> list[str] | dict[str, str]:
     """Names in order, or by label. The file has one on each line, or is JSON."""
-    if str(file) == IMAGENET and not Path(file).exists():
+    if str(file) == IMAGENET and not Path(file).is_file():
         return list(_imagenet().values())
-    lines = read_text_list(file, "--classnames")
-    if lines[0].startswith(("[", "{")):
+    if _is_json(file, lines := _lines(file, "--classnames")):
         return _from_json("\n".join(lines), file)
-    pairs = [[g for g in m.groups() if g] for line in lines if (m := _KEYED_LINE.fullmatch(line))]
-    if len(pairs) < len(lines) or len(dict(pairs)) < len(lines):  # as in "2 dogs", "2 cats"
-        return [_unquoted(line) for line in lines]
-    return {label: _unquoted(name) for label, name in pairs}
+    keyed = (_by_label(lines, form, file) for form in _KEYED_LINES)
+    return next(filter(None, keyed), None) or [_unquoted(line) for line in lines]
+
+
+def _by_label(lines: list[str], form: re.Pattern[str], file: object) -> dict[str, str] | None:
+    """Where most lines have this form. Those above the first of them are a heading."""
+    rows = list(dropwhile(lambda line: not form.fullmatch(line), lines))
+    matches = [match for line in rows if (match := form.fullmatch(line))]
+    names = {match["label"]: _unquoted(match["name"]) for match in matches}
+    if len(names) < len(matches) or 2 * len(names) <= len(lines):  # as in "2 dogs", "2 cats"
+        return None
+    for line in rows:
+        if not (match := form.fullmatch(line)) or "\t" in match["name"]:
+            raise InputError(
+                f"Most lines of {file} are a label and a name, but not {line!r}. Mend that line, "
+                "or give the names as a JSON list."
+            )
+    return names
 
 
 def _unquoted(text: str) -> str:
-    """As a spreadsheet saves a name that holds a comma."""
+    """As a spreadsheet saves a text that holds a comma."""
     is_quoted = len(text) > 2 and text[0] == text[-1] == '"'
     return text[1:-1].replace('""', '"') if is_quoted else text
 
@@ -51,12 +91,16 @@ def _from_json(text: str, file: object) -> list[str] | dict[str, str]:
     except (ValueError, RecursionError) as error:
         raise InputError(f"{file} is not valid JSON: {first_line(error)}. Mend it.") from None
     values = list(found.values()) if isinstance(found, dict) else found
-    if values and all(isinstance(value, str) and value.strip() for value in values):
+    if values and isinstance(values, list) and all(map(_is_text, values)):
         return found
     # {"0": ["n01440764", "tench"], ...}
-    if isinstance(found, dict) and all(_is_two_texts(value) for value in values):
+    if values and isinstance(found, dict) and all(map(_is_two_texts, values)):
         return {key: name for number, (wnid, name) in found.items() for key in (number, wnid)}
-    raise InputError(f"{file} holds no class names. Give a list of them, or a name for each label.")
+    raise InputError(f"{file} holds no texts. Give a list of them, or a name for each label.")
+
+
+def _is_text(value: object) -> bool:
+    return isinstance(value, str) and bool(value.strip())
 
 
 def _is_two_texts(value: object) -> bool:
@@ -74,6 +118,10 @@ def _imagenet() -> dict[str, str]:
 
 def _spoken(label: str) -> str:
     return plain_class_name(label).replace("_", " ")
+
+
+def _key(label: str) -> int | str:
+    return int(label) if label.isdecimal() else unicodedata.normalize("NFC", label)
 
 
 def class_names(examples: Examples, file: str | None) -> dict[str, str] | None:
@@ -102,13 +150,12 @@ def names_of(
     names = read_names(file)
     used = [label for label in labels if label in present] if numbered else labels
     if isinstance(names, dict):
-        keys = {
-            label: label if label in names or not numbered else str(int(label)) for label in labels
-        }
-        if unnamed := [label for label in used if keys[label] not in names]:
+        by_key = {_key(label): name for label, name in names.items()}
+        if unnamed := [label for label in used if _key(label) not in by_key]:
             raise InputError(f"{file} has no name for the classes {some(unnamed)}. Add them.")
-        return {label: _spoken(names[key]) for label, key in keys.items() if key in names}
+        return {label: _spoken(by_key[_key(label)]) for label in used}
     if found_names := _in_order(labels, used, [_spoken(name) for name in names], file == IMAGENET):
+        _check_order(found_names, file)
         return found_names
     raise InputError(
         f"{file} has {len(names):,} names, and {examples.source} has {len(used):,} classes. Give "
@@ -121,6 +168,11 @@ def _in_order(
 ) -> dict[str, str] | None:
     if all(label.isdecimal() for label in labels):
         if may_be_subset and int(used[-1]) < len(names):
+            if int(used[-1]) <= len(used) < len(names):
+                console.warn(
+                    f"The {len(used)} classes are taken to be ImageNet's first. A subset that is "
+                    "numbered anew, as ImageNet-A may be, needs its own --classnames FILE."
+                )
             return {label: names[int(label)] for label in used}
         from_one = labels[1:] if int(labels[0]) == 0 and labels[0] not in used else labels
         fitting = [each for each in (labels, from_one, used) if len(each) == len(names)]
@@ -134,6 +186,21 @@ def _in_order(
     if sorted(by_spelling) == sorted(_spoken(label).casefold() for label in labels):
         return {label: by_spelling[_spoken(label).casefold()] for label in labels}  # in any order
     return dict(zip(labels, names, strict=True))
+
+
+def _check_order(names: dict[str, str], file: str) -> None:
+    """A list says nothing of its labels, so show how it was read, and refuse what cannot be."""
+    spoken = {label: _spoken(label).casefold() for label in names}
+    words = {word for word in spoken.values() if not word.isdecimal()}
+    for label, name in names.items():
+        said = {part.strip() for part in re.split("[,;:]", name.casefold())}
+        if said & words and spoken[label] not in said:
+            raise InputError(
+                f"By its order, {file} names the class {label} '{name}', which is another class. "
+                "Sort it as the labels are, or begin each line with its label and a tab."
+            )
+    if pairs := [f"{k} is '{name}'" for k, name in names.items() if name.casefold() != spoken[k]]:
+        console.note(f"By the order of {file}, {some(pairs)}.")
 
 
 def _of_wordnet_ids(labels: list[str], source: str) -> dict[str, str]:

@@ -121,7 +121,8 @@ class Discovery(PatchTask):
         self.entries = masks.with_masks(
             entries, settings.instance_masks, "--instance-masks", INSTANCE_MEMBER
         )
-        self.outlined = not settings.masks and all("instances" in e.extras for e in self.entries)
+        has_files = settings.masks or settings.instance_masks
+        self.outlined = not has_files and all("instances" in e.extras for e in self.entries)
         if not self.outlined:
             masks.need_masks(self.entries, self.test.source, settings.masks, "--masks")
         self.has_instances = self.outlined or any(
@@ -169,18 +170,17 @@ class Discovery(PatchTask):
                 except Unusable as problem:
                     problems[place] = problem
                 bar.advance()
-        by_metric = dict(zip(METRICS["discovery"], np.transpose(found), strict=False))
         selection = test.selection.without(problems)
+        by_metric = dict(zip(METRICS["discovery"], np.transpose(found), strict=True))
+        grouping = "slots" if model.network.slots else "concepts"
         return {
-            "protocol": "k-means"
-            if own is None
-            else "slots"
-            if model.network.slots
-            else "concepts",
+            "protocol": "k-means" if own is None else grouping,
             "metrics": {name: float(values.mean()) for name, values in by_metric.items()},
             "intervals": {name: intervals.of_mean(values) for name, values in by_metric.items()},
             **selection.counts(),
             **({"clusters": clusters} if own is None else {}),
             "objects": "instances" if self.has_instances else "classes",
+            "background": self.background,
+            "ignored_values": sorted(void),
             "image_size": view.size,
         }

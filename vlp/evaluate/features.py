@@ -166,6 +166,14 @@ class Extractor:
         return self._stores[name]
 
 
+def check_finite(model: Model, *features: Tensor) -> None:
+    if not all(each.isfinite().all() for each in features):
+        raise InputError(
+            f"{model.name} gives features that are not finite. It has diverged: use an earlier "
+            "checkpoint."
+        )
+
+
 def _encode(
     readout: Readout, view: CentreView, model: Model, images: Sequence[FileSlice]
 ) -> list[Any]:
@@ -181,8 +189,7 @@ def _encode(
     rows = []
     for batch in model.decode(range(len(images)), pixels):
         values, pooled = readout(model.network.image, batch.to(model.device))
-        if not (values.isfinite().all() and pooled.isfinite().all()):
-            raise InputError(f"{model.name} gives features that are not finite. It has diverged.")
+        check_finite(model, values, pooled)
         if values.ndim == 3 and values.abs().max() < _HALF_MAX:  # patches fill disks
             values = values.half()
         pairs = zip(values.cpu().numpy(), pooled.cpu().numpy(), strict=True)

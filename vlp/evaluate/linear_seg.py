@@ -121,6 +121,9 @@ class LinearSeg(PatchTask):
         self.taught = Masked(train, settings.train_masks, "--train-masks")
         self.legend = Legend.of(settings, [self.asked, self.taught])
 
+    def classes_as_read(self) -> object:
+        return self.legend
+
     def run(self, extractor: Extractor) -> dict[str, Any]:
         (view, side), device = self.square_view(extractor.model), extractor.model.device
         readout, cell, sets = self.readout(self.settings), round(view.size / side), []

@@ -21,7 +21,7 @@ from vlp.evaluate.class_names import read_names
 from vlp.evaluate.features import Selection
 from vlp.evaluate.settings import EvalSettings
 
-VOID = 255
+VOID, _VOID_16_BITS = 255, 2**16 - 1
 _ADE20K_CLASSES = 150
 
 
@@ -29,12 +29,10 @@ def with_masks(entries: list[Entry], folder: str | None, flag: str, member: str)
     """Each entry with its file of `folder` as that member, where it has one."""
     if folder is None:
         return entries
-    masks, joined = MaskFolder(folder, flag), []
-    for entry in entries:
+    masks, joined = MaskFolder(folder, flag).find([entry.name for entry in entries]), []
+    for entry, mask in zip(entries, masks, strict=True):
         members = {name: each for name, each in entry.members.items() if name != member}
-        if found := masks.find(entry.name):
-            members[member] = found
-        joined.append(replace(entry, members=members))
+        joined.append(replace(entry, members=members | ({member: mask} if mask else {})))
     return joined
 
 
@@ -43,6 +41,7 @@ class Masked:
 
     def __init__(self, examples: Examples, folder: str | None, flag: str) -> None:
         self.folder = examples.folder
+        self._examples, self._masks = examples, (folder, flag)
         self.entries = with_masks(examples.entries, folder, flag, CLASS_MEMBER)
         need_masks(self.entries, examples.source, folder, flag)
         self.first_with: dict[int, str] = {}  # a value, and the first image whose mask has it
@@ -60,6 +59,10 @@ class Masked:
     def of(self, selection: Selection) -> list[Entry]:
         return [self.entries[index] for index in selection.indices]
 
+    def unlimited(self) -> "Masked":
+        whole = self._examples.unlimited()
+        return self if whole is self._examples else Masked(whole, *self._masks)
+
 
 def need_masks(entries: list[Entry], source: str, folder: str | None, flag: str) -> None:
     if not any(CLASS_MEMBER in entry.members for entry in entries):
@@ -68,9 +71,9 @@ def need_masks(entries: list[Entry], source: str, folder: str | None, flag: str)
         raise InputError(f"The images of {source} have no masks. {mend}.")
 
 
-def ignored_values(settings: EvalSettings) -> set[int]:
+def ignored_values(settings: EvalSettings, void: int = VOID) -> set[int]:
     given = [settings.ignore] if isinstance(settings.ignore, int) else settings.ignore or []
-    return {VOID, *given}
+    return {void, *given}
 
 
 @dataclass(frozen=True)
@@ -82,21 +85,21 @@ class Legend:
     @classmethod
     def of(cls, settings: EvalSettings, sets: Sequence[Masked]) -> "Legend":
         met = {value: name for each in sets for value, name in each.first_with.items()}
-        ignored, file = (
-            ignored_values(settings),
-            settings.classnames or _names_nearby(settings, sets),
-        )
+        file = settings.classnames or _names_nearby(settings, sets)
+        names = read_names(file) if file else []
+        ignored = ignored_values(settings)
+        if len(names) > VOID or max(met) > VOID:  # then 255 is a class like any other
+            ignored = ignored_values(settings, _VOID_16_BITS)
         if file is None:
             return cls(tuple(sorted(met.keys() - ignored)), None, tuple(sorted(ignored)))._checked()
-        names = read_names(file)
-        if len(names) > VOID and settings.ignore is None:
-            ignored = {2**16 - 1}
         if isinstance(names, dict) and all(key.isdecimal() for key in names):
             by_value = {int(key): name for key, name in names.items() if int(key) not in ignored}
         else:
             names = list(names.values()) if isinstance(names, dict) else names
+            if len(names) not in met:  # the highest value tells where names start: seek it in all
+                met |= sets[0].unlimited().first_with
             ignored |= _unnamed_void(len(names), met, file) if settings.ignore is None else set()
-            by_value = _in_order(names, ignored, max(met.keys() - {VOID}, default=0))
+            by_value = _in_order(names, ignored, max(met.keys() - {VOID, _VOID_16_BITS}, default=0))
         if stray := sorted(met.keys() - by_value.keys() - ignored):
             raise InputError(
                 f"The mask of {met[stray[0]]} holds the value {stray[0]}, and {file} names "
@@ -108,7 +111,8 @@ class Legend:
     def _checked(self) -> "Legend":
         if len(self.values) < 2:
             raise InputError(
-                f"The masks hold under two classes beside the ignored {some(self.ignored)}."
+                f"The masks hold under two classes beside the ignored {some(self.ignored)}. Store "
+                "the classes as 0, 1, 2 and so on."
             )
         return self
 
@@ -125,8 +129,10 @@ class Legend:
 def _in_order(names: list[str], ignored: set[int], highest: int) -> dict[int, str]:
     """A list that ends at the masks' highest value names the void too."""
     skipped = set() if len(names) == highest + 1 else ignored
-    values = (value for value in count() if value not in skipped)
-    return {value: name for value, name in zip(values, names, strict=False) if value not in ignored}
+    named = dict(zip((value for value in count() if value not in skipped), names, strict=False))
+    for value in sorted(named.keys() & ignored):
+        console.note(f"'{named.pop(value)}' is taken for the name of the ignored value {value}.")
+    return named
 
 
 def _names_nearby(settings: EvalSettings, sets: Sequence[Masked]) -> Path | None:

@@ -39,13 +39,22 @@ def matched(test: Examples, file: str | None, known: dict[str, str], owner: str)
     """The number of each test label among the `known` labels and names: by label, else by name."""
     present = {entry.label for entry in test.entries if entry.label}
     by_label = {label: number for number, label in enumerate(known)}
-    if present <= by_label.keys():
+    # Two sets that each name their own numbers need not number alike.
+    both_name_numbers = (
+        file is None
+        and test.beside("classnames.txt")
+        and all(label.isdecimal() and label != name for label, name in known.items())
+    )
+    if present <= by_label.keys() and not both_name_numbers:
         return by_label
     by_name = {name.casefold(): number for number, name in enumerate(known.values())}
     names = shown_names(test, file)
     if absent := sorted(label for label in present if names[label].casefold() not in by_name):
         listed = some([label for label in absent if label not in known] or absent)
-        raise InputError(f"{owner} has no images of the classes {listed}.")
+        raise InputError(
+            f"{owner} has no images of the classes {listed}. Label both sets alike, and raise any "
+            "--train-limit."
+        )
     return {label: by_name[names[label].casefold()] for label in present}
 
 
@@ -59,6 +68,9 @@ class Probe(Task):
         self.names = list(known.values())
         self.train_index = {label: number for number, label in enumerate(known)}
         self.test_index = matched(self.test, settings.classnames, known, train.source)
+
+    def classes_as_read(self) -> object:
+        return self.names, self.test_index
 
     def report(self, runs: list[Scores], test: Selection, train: Selection) -> dict[str, Any]:
         found = accuracy.report(runs, numbers(test, self.test_index), self.names)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 _CHUNK_SCORES = 2**23
+_CHUNK_ROWS = 1024  # with few candidates, what is right for each query takes the memory
 
 
 class Scores(NamedTuple):
@@ -24,7 +25,7 @@ class Scores(NamedTuple):
         return part if self.candidates is None else part @ self.candidates.T
 
     def chunks(self) -> Iterator[tuple[slice, Tensor]]:
-        step = max(1, _CHUNK_SCORES // self.width)
+        step = max(1, min(_CHUNK_ROWS, _CHUNK_SCORES // self.width))
         for start in range(0, len(self.queries), step):
             yield (part := slice(start, start + step)), self.rows(part)
 

@@ -4,13 +4,13 @@ import importlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from vlp import __version__, files, ranks
 from vlp.data.examples import Examples
+from vlp.data.label_maps import MaskFolder
 from vlp.evaluate.base import Opener, Task
 from vlp.evaluate.features import Extractor
 from vlp.evaluate.settings import TASKS, EvalSettings
@@ -61,18 +61,16 @@ class Evaluation:
         }
 
     def inputs_digest(self) -> str:
-        """Changes with any file that is read: images, labels, masks, names and templates."""
-        settings, sets = self.settings, list(filter(None, (self.task.test, self.task.train)))
-        named = (
-            settings.classnames,
-            settings.template_file,
-            *(each.beside("classnames.txt") for each in sets),
-        )
-        paths = [Path(name).expanduser() for name in named if name]
-        for folder in filter(None, (settings.masks, settings.train_masks, settings.instance_masks)):
-            paths += sorted(Path(folder).expanduser().rglob("*"))
-        times = [(str(path), path.stat().st_mtime_ns) for path in paths if path.is_file()]
-        return files.digest(times, [(each.fingerprint, int(each.keys.sum())) for each in sets])
+        """Changes with all that is read: images, labels, masks, names and templates."""
+        settings, task = self.settings, self.task
+        folders = filter(None, (settings.masks, settings.train_masks, settings.instance_masks))
+        masks = [
+            (str(path), path.stat().st_mtime_ns, path.stat().st_ctime_ns)
+            for folder in folders
+            for path in MaskFolder(folder, "--masks").paths()
+        ]
+        sets = [(s.fingerprint, int(s.keys.sum())) for s in (task.test, task.train) if s]
+        return files.digest(sets, masks, task.classes_as_read(), task.templates)
 
     def run(self, model: Model | Extractor) -> dict[str, Any]:
         """A bare model is scored in this process alone, and its features are not kept."""

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from vlp import ranks
 from vlp.data.limits import UNREADABLE_FILE, Unusable
+from vlp.errors import VlpError
 from vlp.inference import Model
 
 T = TypeVar("T")
@@ -43,12 +44,21 @@ def _is_out_of_reach(result: object) -> bool:
 
 
 def _round(model: Model, shares: list[Any] | None) -> list[list[Any]] | None:
-    """On rank 0, every rank's results; elsewhere, an empty list. None once the work has ended."""
+    """On rank 0, every rank's results; elsewhere, an empty list. None once the work has ended.
+
+    Any rank's error is raised on rank 0 alone, so the others are ready for whatever it does next.
+    """
     if (share := ranks.scatter_objects(shares)) is None:
         return None
-    with ranks.together():
+    try:
         found = share[0](model, share[1])
-    return ranks.collect_objects(found)
+    except (VlpError, OSError) as error:
+        found = error
+    collected = ranks.collect_objects(found)
+    for each in collected:
+        if isinstance(each, Exception):
+            raise each
+    return collected
 
 
 def serve(model: Model) -> None:
@@ -59,6 +69,13 @@ def serve(model: Model) -> None:
 
 @contextmanager
 def leading(model: Model) -> Iterator[Team]:
-    yield Team(model, helped=True)
-    if ranks.world() > 1:
-        _round(model, [None] * ranks.world())
+    def dismiss() -> None:
+        if ranks.world() > 1:
+            _round(model, [None] * ranks.world())
+
+    try:
+        yield Team(model, helped=True)
+    except (VlpError, OSError):  # these strike between rounds, and other errors may not
+        dismiss()
+        raise
+    dismiss()

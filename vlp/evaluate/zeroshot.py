@@ -33,6 +33,9 @@ class ZeroShot(Task):
         self.names = list(names.values())
         self.index = {label: number for number, label in enumerate(names)}
 
+    def classes_as_read(self) -> object:
+        return self.names, self.index
+
     @classmethod
     def check(cls, settings: EvalSettings, network: Network, name: str) -> None:
         need_text(network, name)

@@ -19,7 +19,7 @@ from vlp.data.sources.records import plain_class_name
 from vlp.errors import InputError, first_line
 from vlp.evaluate import masks, prompts
 from vlp.evaluate.base import Opener, Task, need_text, way_of_matching
-from vlp.evaluate.features import Extractor
+from vlp.evaluate.features import Extractor, check_finite
 from vlp.evaluate.masks import Legend, Masked
 from vlp.evaluate.settings import EvalSettings
 from vlp.inference import Model
@@ -101,6 +101,7 @@ class _Segment:
             smooths = self.settings.key_smoothing
             found = stack.enter_context(readout.last_keys(trunk)) if smooths and trunk else []
             features = readout.unmixed(encoder, pixels.to(model.device))[0]
+        check_finite(model, features)
         logits = model.matcher.image_vectors(features) @ self.classes.to(model.device).T
         keys = found[0].reshape(len(features), -1) if found else None
         logits = refined(
@@ -120,6 +121,10 @@ class ZeroShotSeg(Task):
             raise InputError(
                 "Mask values make no prompts. Give their names with --classnames FILE."
             )
+        self.names = self.legend.names
+
+    def classes_as_read(self) -> object:
+        return self.legend
 
     @classmethod
     def check(cls, settings: EvalSettings, network: Network, name: str) -> None:
@@ -142,7 +147,7 @@ class ZeroShotSeg(Task):
             ) from None
 
     def run(self, extractor: Extractor) -> dict[str, Any]:
-        model, names = extractor.model, [plain_class_name(n) for n in self.legend.names or ()]
+        model, names = extractor.model, [plain_class_name(n) for n in self.names]
         usual = prompts.default_templates(model) + (_SCENE_TEMPLATES if model.network.joint else [])
         templates, view = self.templates or usual, WholeImage(model)
         job = _Segment(

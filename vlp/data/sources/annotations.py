@@ -57,6 +57,15 @@ def coco(path: Path, document: dict[str, Any], options: SourceOptions) -> Source
     finder = ImageFinder(path, options.images, also=(beside,))
     if not all(isinstance(each, dict) for each in (*document["images"], *document["annotations"])):
         raise InputError(f"{path} has images or annotations that are no JSON objects. Mend them.")
+    ids = [each.get("id") for each in document["images"]]
+    ids += [
+        each.get(key) for each in document["annotations"] for key in ("image_id", "category_id")
+    ]
+    if any(isinstance(each, list | dict) for each in ids):
+        raise InputError(f"{path} has an id that is no number or text. Mend it.")
+    files = {(each.get("id"), str(each.get("file_name"))) for each in document["images"]}
+    if len(dict(files)) < len(files):
+        raise InputError(f"{path} gives two images the same id. Give each its own.")
     if any("caption" in annotation for annotation in document["annotations"]):
         return _coco_captions(document, finder)
     categories = document.get("categories")
