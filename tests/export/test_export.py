@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+from transformers import AutoImageProcessor
 
 import vlp as library
-from tests.support.data import class_folders, encoded, write
+from tests.support.data import class_folders, encoded, noise, write
 from tests.support.many_runs import train_until
 from tests.support.published import transformers_folder
 from tests.support.running import refused, run, train, train_words, vlp
@@ -208,6 +209,15 @@ def test_the_check_sees_an_error_that_a_shared_direction_hides(tower, tmp_path, 
     )
     with pytest.raises(VlpError, match=r"not the model's \(cosine (0.999|1.0)"):
         export(model, "timm", tmp_path / "wrong")
+
+
+def test_transformers_crops_an_odd_margin_as_we_do_or_the_export_says_so(models, stock):
+    model, picture = library.load(models("lit"), "cpu"), noise(0, (32, 35))
+    ours = model.network.image.normalised(next(model.decoded(picture)))
+    processor = AutoImageProcessor.from_pretrained(stock[0] / "lit/transformers")
+    torch.testing.assert_close(processor(picture)["pixel_values"], ours)
+    cards = [stock[0] / name / "transformers/README.md" for name in ("lit", "class-token")]
+    assert ["one pixel" in card.read_text() for card in cards] == [False, True]
 
 
 def test_a_logit_bias_that_a_class_lacks_is_reported(stock):

@@ -64,6 +64,8 @@ def export(
     left_out += plan.lacks
     if left_out:
         console.note(f"Not in the export: the model's {some(left_out, 9)}.")
+    if shifts := plan.shifts_crop(model.view):
+        console.note(f"{kind} may place an image's centre crop one pixel from where vlp does.")
     with files.atomic(out.resolve()) as scratch:
         scratch.mkdir()
         plan.write(scratch)
@@ -72,7 +74,7 @@ def export(
         for path in scratch.rglob("*.safetensors"):
             path.chmod(scratch.stat().st_mode & 0o666)
         summary = {"library": kind, "loads_as": plan.loads_as, "least_cosine": cosines}
-        summary |= {"left_out": left_out, "files": _listed(scratch)}
+        summary |= {"crop_may_shift": shifts, "left_out": left_out, "files": _listed(scratch)}
         digests = {name: files.file_digest(scratch / name) for name in _listed(scratch)}
         files.write_json(scratch / RECORD_FILE, KIND, VERSION, summary | {"sha256": digests})
     return {"out": str(out), **summary}

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from torch import Tensor
 
+from vlp.data.views import CentreView
+
 Weights = dict[str, Tensor]
 
 
@@ -26,6 +28,12 @@ class Export:
     @property
     def has_text(self) -> bool:
         return "text_features" in self.usage
+
+    def shifts_crop(self, view: CentreView) -> bool:
+        return self.rounds_down != view.rounds_down and (view.resize, view.crop_fraction) != (
+            "squash",
+            1,
+        )
 
 
 def prefixed(prefix: str, weights: Weights) -> Weights:

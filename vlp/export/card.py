@@ -63,7 +63,7 @@ def text(model: Model, network: Network, plan: Export, kind: str, cosines: dict[
         recipe=recipe
         and yaml.safe_dump(recipe, sort_keys=False, default_flow_style=None).replace("`", "'"),
         scores=scores and tables.markdown([header, *scores]),
-        crops_apart=plan.rounds_down != model.view.rounds_down,
+        shifts_crop=plan.shifts_crop(model.view),
         cosine=min(cosines.values()),
         version=__version__,
     )

@@ -31,6 +31,7 @@ def _pictures(size: int) -> list[Image.Image]:
 def compare(plan: Export, folder: Path, model: Model) -> dict[str, float]:
     """The least cosine of the images' features, and of any texts'."""
     images = _pictures(model.view.size)
+    # Where the two place a crop apart the export says so, and all else must agree.
     model.view = replace(model.view, rounds_down=plan.rounds_down)
     found: dict[str, Any] = {"folder": str(folder), "images": images, "texts": _TEXTS}
     try:

@@ -1,5 +1,6 @@
 """transformers' folder, in the first stock class that computes the model."""
 
+import json
 import math
 from collections.abc import Callable
 from copy import deepcopy
@@ -10,6 +11,7 @@ import torch
 import transformers as hf
 from torch import Tensor, nn
 
+from vlp.data.views import CentreView
 from vlp.export import text_towers
 from vlp.export.as_timm import TimmForm, block_weights, preprocessing, timm_form
 from vlp.export.base import Export, Inexpressible, Weights, prefixed
@@ -82,16 +84,21 @@ def _export(
     usage: str,
     more: Callable[[Path], None] | None = None,
 ) -> Export:
+    is_wrapper = model_class is hf.TimmWrapperModel  # its config holds its preprocessing
+    is_dual = model_class is hf.VisionTextDualEncoderModel
+    has_timms_crop = is_wrapper or (is_dual and not CentreView.of(network.image.spec).rounds_down)
+
     def write(folder: Path) -> None:
         _save(model_class, built, folder)
-        if model_class is not hf.TimmWrapperModel:  # its config holds its preprocessing
+        if not has_timms_crop:
             _image_processor(network).save_pretrained(folder)
+        elif not is_wrapper:
+            _write_timms_processor(network, folder)
         if network.joint:
             text_towers.write_tokenizer(network.joint, folder)
         if more:
             more(folder)
 
-    has_timms_crop = model_class is hf.TimmWrapperModel
     terms = {"logit_scale": "log_scale", "logit_bias": "bias"}
     own = network.joint.temperature.state_dict() if network.joint else {}
     lacks = tuple(name for name, ours in terms.items() if ours in own and name not in built[1])
@@ -116,6 +123,17 @@ def _image_processor(network: Network) -> Any:
         image_mean=list(spec.mean),
         image_std=list(spec.std),
     )
+
+
+def _write_timms_processor(network: Network, folder: Path) -> None:
+    """It alone places the crop as torchvision does; a pixel's shift can cost 0.02 of cosine."""
+    # With CLIP's keys too, for code that names that processor's class.
+    image = json.loads(_image_processor(network).to_json_string()) | {
+        "image_processor_type": "TimmWrapperImageProcessor",
+        "pretrained_cfg": preprocessing(network),
+    }
+    document = {"processor_class": "VisionTextDualEncoderProcessor", "image_processor": image}
+    (folder / "processor_config.json").write_text(json.dumps(document, indent=1) + "\n")
 
 
 def _is_native(network: Network) -> bool:
