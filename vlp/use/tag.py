@@ -57,9 +57,8 @@ def caption_words(run: Path) -> Counter[str]:
 def _trained_frequency(head: TokenHead) -> Tensor:
     """How many captions held each token; 0 for one that was counted, but has no row."""
     frequency = head.idf.frequency
-    return (
-        frequency * head.vocabulary.rows(torch.arange(len(frequency), device=frequency.device))[1]
-    )
+    _, has_row = head.vocabulary.rows(torch.arange(len(frequency), device=frequency.device))
+    return frequency * has_row
 
 
 def token_words(head: TokenHead) -> list[str]:
@@ -91,8 +90,8 @@ class Tagger:
             known = {n: r for n, r in known.items() if frequency[r].min() < everywhere}
         elif unknown := [name for name in names if name not in known]:
             console.warn(f"The head was not trained on, and leaves out: {some(unknown)}.")
-        if not known:
-            raise InputError(f"The head of {model.name} knows none of the words. Try --words FILE.")
+        if self.given and not known:
+            raise InputError(f"The head of {model.name} knows none of the words. Try others.")
         self.words, self.tokens = list(known), Tokens.pack(list(known.values())).to(model.device)
         by_word = torch.tensor([float(counts[word]) for word in known], device=model.device)
         uses = by_word[self.tokens.rows]
