@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from itertools import cycle
 from typing import Any
 
 import matplotlib
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from vlp.data.stream import Inputs, Stream
 from vlp.data.views import RandomView
+from vlp.errors import some
 from vlp.inference import Model, load
 from vlp.models import readout
 from vlp.models.token_head import TokenHead
@@ -64,9 +66,12 @@ def of_run(run: Run, words: list[str], data: str | None) -> dict[str, Any]:
         return found
     patches = model.network.image.encode(whole).patches
     if model.network.joint or head:
-        found["heat"] = _heat_maps(
-            model, whole, [words or _WORDS.findall(c) for c in captions], bool(words)
-        )
+        if unknown := [word for word in words if not model.text_vectors(word).any()]:
+            run.notes.append(f"Its head does not know, and gives no heat map of: {some(unknown)}.")
+        known = [word for word in words if word not in unknown]
+        given = [[known[i % len(known)]] for i in range(max(_MAPS, len(known)))] if known else []
+        own = [_WORDS.findall(caption.lower())[:60] for caption in captions[:_MAPS]]
+        found["heat"] = _heat_maps(model, whole, given or own)
     if grouping := model.network.slots or model.network.concepts:
         found["grouping"] = "Slots" if model.network.slots else "Concepts"
         found["groups"] = [
@@ -114,20 +119,17 @@ def _shaded(head: TokenHead, caption: str) -> list[tuple[str, float]]:
     ]
 
 
-def _heat_maps(
-    model: Model, images: Tensor, candidates: list[list[str]], in_turn: bool
-) -> list[tuple[str, str]]:
-    """For each image, the given words in turn, or the word of its caption that fits it best."""
+def _heat_maps(model: Model, images: Tensor, candidates: list[list[str]]) -> list[tuple[str, str]]:
+    """A map for each list of words, of the one that best fits its image. The images take turns."""
     try:
         cells = readout.unmixed(model.network.image, images)
     except (RuntimeError, ValueError, IndexError):
         return []  # as for blocks with rotary or relative positions
     pooled, found = model.image_vectors(model.network.image(images)), []
-    for index, (pixels, words) in enumerate(zip(images, candidates, strict=False)):
+    for index, words in zip(cycle(range(len(images))), candidates):
         if not words:
             continue
-        words = [words[index % len(words)]] if in_turn else [word.lower() for word in words[:60]]
-        vectors = model.text_vectors(words)
+        pixels, vectors = images[index], model.text_vectors(words)
         scores = pooled @ vectors.T
         best = int((scores[index] - scores.mean(0)).argmax())
         heat, side = _heat(model, cells[index], vectors[best]), math.isqrt(cells.shape[1])

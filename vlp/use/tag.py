@@ -26,7 +26,6 @@ from vlp.text.tokens import Tokens
 _WORDS = regex.compile(r"[\p{L}\p{M}]{2,}")
 _SAMPLES, _MOST_WORDS = 50_000, 50_000
 _MOST_SHARE = 0.9  # of the captions; a word in more has no weight, and so was not learned
-_LEAST_LIFT = 1.2  # over a word's prior: "the" is likely in any image, and seen in none
 
 
 def head_of(model: Model) -> TokenHead:
@@ -106,7 +105,7 @@ class Tagger:
         )
 
     def tags(self, pixels: Tensor, count: int) -> list[list[tuple[str, float]]]:
-        """For each of a batch of images, its best words and their scores."""
+        """For each image, its best words, and how much likelier they are than usual."""
         encoding, head = self.model.network.image.encode(pixels.to(self.model.device)), self.head
         logits = head.logits(
             encoding.pooled if head.spec.reads == "pooled" else encoding.patches.mean(1)
@@ -115,9 +114,10 @@ class Tagger:
             chances, prior = logits.softmax(1), head.log_prior().exp()
         else:
             chances, prior = logits.sigmoid(), head.vocabulary.select(head.idf.log_odds()).sigmoid()
-        usual, found = self._by_word(prior) * (0 if self.given else _LEAST_LIFT), []
-        for scores in map(self._by_word, chances):
-            best = scores.where(scores >= usual, -1).topk(min(count, len(scores)))
+        usual, found = self._by_word(prior), []
+        for own in map(self._by_word, chances):
+            # "The" is likely in any image, and seen in none.
+            best = (own - usual).topk(min(count, len(own)))
             pairs = zip(best.indices.tolist(), best.values.tolist(), strict=True)
-            found.append([(self.words[index], score) for index, score in pairs if score >= 0])
+            found.append([(self.words[i], score) for i, score in pairs if self.given or score > 0])
         return found
