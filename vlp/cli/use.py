@@ -176,7 +176,7 @@ def _search(options: Options) -> Result:
         hits = search.search(scan, scorer, options.top)
     if options.out:
         page.write_hits(options.out, image or text, hits, model.name, options.data)
-    listed = [
+    listed: list[dict[str, Any]] = [
         {"key": e.name, "score": score, "caption": next(iter(e.captions), e.label)}
         for score, e in hits
     ]

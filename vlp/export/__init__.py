@@ -73,7 +73,11 @@ def export(
         files.write_text(scratch / "README.md", card.text(model, network, plan, kind, cosines))
         for path in scratch.rglob("*.safetensors"):
             path.chmod(scratch.stat().st_mode & 0o666)
-        summary = {"library": kind, "loads_as": plan.loads_as, "least_cosine": cosines}
+        summary: dict[str, Any] = {
+            "library": kind,
+            "loads_as": plan.loads_as,
+            "least_cosine": cosines,
+        }
         summary |= {"crop_may_shift": shifts, "left_out": left_out, "files": _listed(scratch)}
         digests = {name: files.file_digest(scratch / name) for name in _listed(scratch)}
         files.write_json(scratch / RECORD_FILE, KIND, VERSION, summary | {"sha256": digests})

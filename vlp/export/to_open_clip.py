@@ -40,7 +40,7 @@ def plan(network: Network) -> Export:
             f"it crops the whole shorter side, and this tower {spec.crop_fraction:.1%} of it; "
             "--crop-fraction 1 accepts that"
         )
-    config = {
+    config: dict[str, Any] = {
         "embed_dim": joint.spec.embed_dim,
         "quick_gelu": text.quick_gelu,
         "vision_cfg": vision | {"image_size": spec.size},
@@ -108,7 +108,11 @@ def _timm_tower(network: Network) -> tuple[dict[str, Any], Weights]:
     form = timm_form(network)
     form = form if form.projection else form.then(torch.eye(network.image.width))
     assert form.projection is not None
-    config = {"timm_model_name": form.architecture, "timm_model_kwargs": form.args, "timm_pool": ""}
+    config: dict[str, Any] = {
+        "timm_model_name": form.architecture,
+        "timm_model_kwargs": form.args,
+        "timm_pool": "",
+    }
     config |= {"timm_proj": "linear", "timm_proj_bias": True}
     head = dict(zip(("head.proj.weight", "head.proj.bias"), form.projection, strict=True))
     return config, prefixed("trunk.", form.weights) | head

@@ -265,7 +265,7 @@ def _clip_text(joint: JointSpace) -> tuple[Built, Tensor]:
     own, weights, quick_gelu = text_towers.as_open_clip(joint)
     if not text_towers.is_plain(own) or joint.spec.tokenizer.kind != "clip":
         raise Inexpressible("its CLIP text tower has another shape or tokenizer")
-    tower = getattr(joint.text, "net", joint.text)
+    tower: Any = getattr(joint.text, "net", joint.text)
     blocks = {
         f"blocks.{number}.{name}": tensor
         for number, block in enumerate(tower.transformer.resblocks)

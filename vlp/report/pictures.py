@@ -61,7 +61,13 @@ def of_run(run: Run, words: list[str], data: str | None) -> dict[str, Any]:
     size = _map_size(model)
     views = replace(model.view, size=size), RandomView(size, (0.4, 0.6), flip=True)
     whole, cropped = Stream(corpus, Inputs(views), recipe.train.seed).batch(positions[:_MAPS]).views
-    found = {"samples": samples, "heat": [], "groups": [], "grouping": None, "matches": []}
+    found: dict[str, Any] = {
+        "samples": samples,
+        "heat": [],
+        "groups": [],
+        "grouping": None,
+        "matches": [],
+    }
     if math.isqrt(cells := model.network.image.cells) ** 2 != cells:
         return found
     patches = model.network.image.encode(whole).patches
@@ -134,8 +140,10 @@ def _heat_maps(model: Model, images: Tensor, candidates: list[list[str]]) -> lis
         best = int((scores[index] - scores.mean(0)).argmax())
         heat, side = _heat(model, cells[index], vectors[best]), math.isqrt(cells.shape[1])
         heat = F.interpolate(heat.view(1, 1, side, side), SIDE, mode="bilinear")[0, 0]
-        heat = ((heat - heat.min()) / (heat.max() - heat.min()).clamp_min(1e-9)).numpy()
-        colours = Image.fromarray(matplotlib.colormaps["inferno"](heat, bytes=True)[..., :3])
+        shades = ((heat - heat.min()) / (heat.max() - heat.min()).clamp_min(1e-9)).numpy()
+        colours = Image.fromarray(
+            np.array(matplotlib.colormaps["inferno"](shades, bytes=True))[..., :3]
+        )
         found.append(
             (words[best], _beside(_image(pixels), Image.blend(_grey(pixels), colours, 0.65)))
         )
