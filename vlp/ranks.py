@@ -1,5 +1,6 @@
 """The processes of one job, and the few collectives that vlp needs. One process needs none."""
 
+import atexit
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -107,7 +108,14 @@ def less_patient() -> Iterator[None]:
 
 
 def leave() -> None:
-    if dist.is_available() and dist.is_initialized():
+    """A job of one stays, since DeepSpeed keeps its groups and this process may train again."""
+    if world() > 1:
+        dist.destroy_process_group()
+
+
+@atexit.register
+def _leave_job_of_one() -> None:
+    if dist.is_available() and dist.is_initialized() and world() == 1:
         dist.destroy_process_group()
 
 

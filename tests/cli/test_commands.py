@@ -10,6 +10,7 @@ import pytest
 
 from tests.support.data import write, write_images
 from tests.support.running import VLP, run, started, train_words
+from vlp import cli
 
 ROOT = Path(__file__).parents[2]
 
@@ -87,6 +88,8 @@ def test_the_wheel_installs_vlp_alone_and_runs_the_demo_from_another_folder(tmp_
     found = json.loads(run([*VLP, "demo", "--json"], **there).stdout)
     assert found["metrics"]["top1"] > max(3 * found["chance"], found["one_attribute_ceiling"])
 
+    assert "Where a word is" in (tmp_path / "elsewhere" / found["report"]).read_text()
+
     captions = (tmp_path / "elsewhere/demo/pictures/train.csv").read_text()
     unseen = [path.name for path in (tmp_path / "elsewhere/demo/pictures/unseen").iterdir()]
     assert len(unseen) == 12
@@ -96,3 +99,11 @@ def test_the_wheel_installs_vlp_alone_and_runs_the_demo_from_another_folder(tmp_
 def test_the_reference_is_up_to_date():
     made = run([sys.executable, ROOT / "docs/make_reference.py"]).stdout
     assert made == (ROOT / "docs/reference.md").read_text(), "run `make reference`"
+
+
+def test_one_process_can_run_the_command_twice(shards, tmp_path):
+    for name in ("first", "second"):
+        assert (
+            cli.main(["train", *train_words("tiny/dcl", shards, tmp_path / name, "train.steps=1")])
+            == 0
+        )

@@ -30,9 +30,12 @@ def test_retrieval_on_a_known_case(colours, tmp_path):
     found = vlp("eval", "retrieval", colours, table(tmp_path, "image,caption", rows))
     assert found["metrics"]["text_to_image_r1"] == found["metrics"]["image_to_text_r1"] == 0.5
     assert found["metrics"]["text_to_image_r5"] == 1
-    assert {(e["caption"], e["best"][0]) for e in found["examples"]} == {
-        ("red", "0.png"),
-        ("green", "1.png"),
+    shown = {e["caption"]: (e["best"][0], e["rank"] == 1) for e in found["examples"]}
+    assert shown == {
+        "red": ("0.png", True),
+        "green": ("1.png", True),
+        "blue": ("2.png", False),
+        "grey": ("3.png", False),
     }
 
 

@@ -178,7 +178,8 @@ def test_cgssl_takes_only_the_tower_of_another_run(shards, tmp_path, capsys):
     train("tiny/dcl", shards, tmp_path, *SHORT)
     objective = built("cgssl", shards, f"init_from={tmp_path}")
     assert "the heads start anew" in capsys.readouterr().err
-    assert not moved(weights(tmp_path), objective.network.state_dict())
+    tower = {name: value for name, value in weights(tmp_path).items() if name.startswith("image.")}
+    assert not moved(tower, objective.network.state_dict())
 
 
 def test_in_slot_attention_the_concepts_compete_for_patches(shards):

@@ -36,7 +36,7 @@ def test_the_loss_is_each_parts_own_on_its_own_views_times_its_weight(shards):
 
 def test_the_model_has_the_head_of_its_part(shards, tmp_path):
     train("tiny/sum", shards, tmp_path, *SHORT)
-    assert {name.partition(".")[0] for name in weights(tmp_path)} == {"image", "head"}
+    assert {name.partition(".")[0] for name in weights(tmp_path)} == {"image", "head", "projector"}
     assert vlp("eval", "retrieval", tmp_path, shards)["metrics"]["text_to_image_r10"] > 0
 
 

@@ -104,7 +104,7 @@ class Retrieval(Task):
 
         order = np.random.default_rng(0).permutation(len(texts))
         rank = found["text_to_image"][order]
-        shown = [*order[rank == 0][:_EXAMPLES], *order[rank >= _SHOWN][:_EXAMPLES]]
+        shown = [*order[rank == 0][:_EXAMPLES], *order[rank > 0][:_EXAMPLES]]
         return {
             "protocol": way_of_matching(extractor.model),
             **recalls(found, owners.numpy()),

@@ -25,7 +25,8 @@ from vlp.text.tokens import Tokens
 
 _WORDS = regex.compile(r"[\p{L}\p{M}]{2,}")
 _SAMPLES, _MOST_WORDS = 50_000, 50_000
-_MOST_SHARE = 0.9  # of the captions; a word in more has no weight, and so was not learned
+_LEAST_SHARE = 0.05  # of the best word's score
+_MOST_SHARE = 0.9  # of the captions; a token in more has no weight, and so was not learned
 
 
 def head_of(model: Model) -> TokenHead:
@@ -70,7 +71,7 @@ def token_words(head: TokenHead) -> list[str]:
 
 
 class Tagger:
-    """A word is as likely as its least likely token, times its share of that token's uses."""
+    """A word is as likely as its least likely token. Of its rarest, it gets only its share."""
 
     def __init__(self, model: Model, words: list[str] | None = None) -> None:
         self.model, self.head = model, head_of(model)
@@ -84,18 +85,26 @@ class Tagger:
         frequency = _trained_frequency(self.head).cpu().numpy()
         rows = self.head.spec.text_form().content(names)
         known = {n: r for n, r in zip(names, rows, strict=True) if r and frequency[r].all()}
-        if not self.given:
-            everywhere = _MOST_SHARE * self.head.idf.captions.item()
-            known = {n: r for n, r in known.items() if frequency[r].min() < everywhere}
-        elif unknown := [name for name in names if name not in known]:
+        if self.given and (unknown := [name for name in names if name not in known]):
             console.warn(f"The head was not trained on, and leaves out: {some(unknown)}.")
+        everywhere = _MOST_SHARE * self.head.idf.captions.item()
+        known = {
+            name: sorted(telling or ids, key=frequency.__getitem__)
+            for name, ids in known.items()
+            if (telling := [each for each in ids if frequency[each] < everywhere]) or self.given
+        }
         if self.given and not known:
             raise InputError(f"The head of {model.name} knows none of the words. Try others.")
         self.words, self.tokens = list(known), Tokens.pack(list(known.values())).to(model.device)
-        by_word = torch.tensor([float(counts[word]) for word in known], device=model.device)
-        uses = by_word[self.tokens.rows]
-        totals = uses.new_zeros(len(frequency)).index_add_(0, self.tokens.ids, uses)
-        self._shares = 1 if self.given else uses / totals[self.tokens.ids]
+        uses: Counter[int] = Counter()
+        for name, ids in known.items():
+            uses.update(dict.fromkeys(ids, counts[name]))
+        shares = [
+            1.0 if place or self.given else counts[name] / uses[each]
+            for name, ids in known.items()
+            for place, each in enumerate(ids)
+        ]
+        self._shares = torch.tensor(shares, device=model.device)
         self._columns = self.head.vocabulary.rows(self.tokens.ids)[0]
 
     def _by_word(self, by_token: Tensor) -> Tensor:
@@ -119,5 +128,6 @@ class Tagger:
             # "The" is likely in any image, and seen in none.
             best = (own - usual).topk(min(count, len(own)))
             pairs = zip(best.indices.tolist(), best.values.tolist(), strict=True)
-            found.append([(self.words[i], score) for i, score in pairs if self.given or score > 0])
+            least = -1.0 if self.given else _LEAST_SHARE * max([0, *best.values.tolist()])
+            found.append([(self.words[index], score) for index, score in pairs if score > least])
         return found
