@@ -16,3 +16,4 @@ objective:
   decoder_width: 96
   concept_lr: 3
   reconstruction_softness: 0.15
+train: {samples: 100000}

@@ -10,3 +10,4 @@ objective:
   local_crops: 0
   momentum: 0.98
   teacher_temperature: [0.04, 0.04]
+train: {samples: 50000}
