@@ -82,3 +82,10 @@ def test_inference_does_not_import_deepspeed(lit):
     use = f"import sys, vlp; vlp.load({str(lit)!r}).encode_texts('a')"
     code = f"{use}; print('deepspeed' in sys.modules)"
     assert run([sys.executable, "-c", code]).stdout == "False\n"
+
+
+def test_an_asl_head_that_sees_nothing_prefers_no_text(shards, paths, tmp_path):
+    blind = "objective={loss: asl, vocabulary: seen, prior_bias: true, head_init: 0, idf: 'off'}"
+    train("tiny/superclass", shards, tmp_path, blind, "optimizer.lr=1e-9", "engine.name=torch")
+    scores = vlp.load(tmp_path).score(paths[:1], ["a", "red", "picture"])
+    assert scores.abs().max() < 0.25

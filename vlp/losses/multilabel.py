@@ -102,7 +102,7 @@ def asymmetric_prior(log_odds: Tensor, positive: float, negative: float, margin:
 
     It forgives unlikely negatives, so these lie far above the odds.
     """
-    p = (logits := torch.linspace(-16, 4, 201)).sigmoid()
+    p = (logits := torch.linspace(-16, 4, 201, device=log_odds.device)).sigmoid()
     shifted, share = (p - margin).clamp_min(0), log_odds.sigmoid()[:, None]
     present, absent = (1 - p) ** positive * p.log(), shifted**negative * torch.log1p(-shifted)
     return logits[(share * present + (1 - share) * absent).argmax(1)]

@@ -83,7 +83,16 @@ class TokenHead(nn.Module):
 
     def log_prior(self) -> Tensor:
         """(rows,) of the targets that training saw."""
+        if self.spec.loss == "asl":  # its logits of rare tokens lie far above their frequency
+            return self.usual_logits().log_softmax(0)
         return self.vocabulary.select(self.idf.log_prior(self.spec.weighted))
+
+    def usual_logits(self) -> Tensor:
+        """(rows,) what a head with a sigmoid would give without seeing the image."""
+        odds = self.vocabulary.select(self.idf.log_odds())
+        return (
+            multilabel.asymmetric_prior(odds, *self.spec.asl) if self.spec.loss == "asl" else odds
+        )
 
     # score(text, image) = sum_c y_c (log_softmax(z)_c - log prior_c) is linear in the image's
     # features and its log-partition, so it is the dot product of these two (width + 2)-vectors.

@@ -122,7 +122,7 @@ class Tagger:
         if head.spec.loss == "softmax":
             chances, prior = logits.softmax(1), head.log_prior().exp()
         else:
-            chances, prior = logits.sigmoid(), head.vocabulary.select(head.idf.log_odds()).sigmoid()
+            chances, prior = logits.sigmoid(), head.usual_logits().sigmoid()
         usual, found = self._by_word(prior), []
         for own in map(self._by_word, chances):
             # "The" is likely in any image, and seen in none.
