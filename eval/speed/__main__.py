@@ -11,6 +11,8 @@ import build_rows
 import contrastive_rows
 import head_rows
 import stream_rows
+import evaluation_rows
+import report_rows
 from measure import Settings, Skipped, machine
 
 from vlp.cli.parsing import table
@@ -30,7 +32,7 @@ def main() -> None:
     if unknown := set(options.rows) - ROWS.keys():
         parser.error(f"no row is called {min(unknown)}")
 
-    hardware, rows, skipped = machine(), [], {}
+    hardware, rows, skipped = machine(), [], {, **evaluation_rows.ROWS, **report_rows.ROWS}
     for name in options.rows or ROWS:
         print(f"measuring {name}", file=sys.stderr)
         try:
