@@ -110,6 +110,8 @@ def _put(tree: dict[str, Any], key: str, value: Any) -> None:
         if not isinstance(tree.get(section), dict):
             tree[section] = {}
         tree = tree[section]
+    if isinstance(value, dict) and isinstance(tree.get(name), dict):
+        value = tree[name] | value  # `data={flip: true}` must not undo an earlier `data.train=`
     tree[name] = value
 
 

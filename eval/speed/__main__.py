@@ -9,15 +9,16 @@ from typing import Any
 
 import build_rows
 import contrastive_rows
-import head_rows
-import stream_rows
 import evaluation_rows
+import head_rows
 import report_rows
+import stream_rows
 from measure import Settings, Skipped, machine
 
 from vlp.cli.parsing import table
 
 ROWS: dict[str, Any] = head_rows.ROWS | contrastive_rows.ROWS | build_rows.ROWS | stream_rows.ROWS
+ROWS |= evaluation_rows.ROWS | report_rows.ROWS
 
 
 def main() -> None:
@@ -32,7 +33,7 @@ def main() -> None:
     if unknown := set(options.rows) - ROWS.keys():
         parser.error(f"no row is called {min(unknown)}")
 
-    hardware, rows, skipped = machine(), [], {, **evaluation_rows.ROWS, **report_rows.ROWS}
+    hardware, rows, skipped = machine(), [], {}
     for name in options.rows or ROWS:
         print(f"measuring {name}", file=sys.stderr)
         try:

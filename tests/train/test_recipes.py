@@ -105,3 +105,8 @@ def test_the_loss_scale_takes_the_blame_until_it_is_one():
     for _ in range(2000):
         scale.update(finite=True)
     assert scale.value == 2
+
+
+def test_a_mapping_keeps_the_overrides_before_it():
+    data = resolve("tiny/dcl", ["data.train=shards", "data={flip: false}"]).data
+    assert (data.train, data.flip) == ("shards", False)
