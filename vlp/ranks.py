@@ -20,6 +20,7 @@ _patient_group: Any = None
 """Waits on work of unknown length (indexing, a download), which the step timeout must not end."""
 
 _saving_group: Any = None
+_gradient_group: Any = None
 _SAVING_TIMEOUTS = 6
 
 
@@ -79,7 +80,7 @@ def pick_device(name: str = "auto") -> torch.device:
 
 def join(device: torch.device, timeout: float) -> None:
     """Join the launcher's job, or form a job of one. Joining again does nothing."""
-    global _patient_group, _saving_group
+    global _patient_group, _saving_group, _gradient_group
     place = Place.from_environment()
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -91,9 +92,15 @@ def join(device: torch.device, timeout: float) -> None:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     else:
         dist.init_process_group(backend, timeout=timedelta(seconds=timeout))
+        _gradient_group = dist.new_group(timeout=timedelta(seconds=timeout))
         _patient_group = dist.new_group(backend="gloo", timeout=timedelta(days=2))
         limit = timedelta(seconds=_SAVING_TIMEOUTS * timeout)
         _saving_group = dist.new_group(backend="gloo", timeout=limit)
+
+
+def gradient_group() -> Any:
+    """Gradients go by a group of their own, so that a loss's collectives cannot mix with them."""
+    return _gradient_group
 
 
 @contextmanager

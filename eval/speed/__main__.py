@@ -1,67 +1,87 @@
-"""Time vlp beside a peer in the same run: python eval/speed [ROW ...] [--data DIR] [--json]"""
+"""Time vlp beside a peer in the same run: python eval/speed [ROW ...] --data DIR"""
 
 import argparse
+import importlib
 import json
+import os
 import sys
+import tempfile
+from contextlib import redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import build_rows
-import contrastive_rows
-import evaluation_rows
-import head_rows
-import report_rows
-import stream_rows
-from measure import Settings, Skipped, machine
+from measure import Row, Settings, Skipped, machine
 
 from vlp.cli.parsing import table
 
-ROWS: dict[str, Any] = head_rows.ROWS | contrastive_rows.ROWS | build_rows.ROWS | stream_rows.ROWS
-ROWS |= evaluation_rows.ROWS | report_rows.ROWS
+_FILES = (
+    "loader", "head", "training", "accuracy", "footprint", "contrastive", "build", "stream",
+    "evaluation", "report",
+)  # fmt: skip
+ROWS = {k: v for name in _FILES for k, v in importlib.import_module(f"{name}_rows").ROWS.items()}
+HEADLINE = (
+    "loader_256", "loader_640", "head", "superclass", "superclass_vs_clip", "clip", "lit", "engine",
+    "time_to_accuracy", "help",
+)  # fmt: skip
+
+
+def cells(row: Row) -> tuple[str, ...]:
+    peaks = f"{row.ours_peak_mb:,.0f} / {row.peer_peak_mb:,.0f}" if row.ours_peak_mb else ""
+    share = f"{row.matmul_share:.0%}" if row.matmul_share else ""
+    figures = f"{row.ours:,.1f}", f"{row.peer:,.1f}", f"{row.ratio:.3g}", f"{row.spread:.0%}"
+    return row.name, row.against, row.unit, *figures, peaks, share
+
+
+def show(hardware: dict[str, Any], rows: list[Row], skipped: dict[str, str]) -> None:
+    titles = (
+        "row",
+        "peer is",
+        "unit",
+        "ours",
+        "peer",
+        "ours/peer",
+        "spread",
+        "peak MB",
+        "of matmul",
+    )
+    print(", ".join(f"{name}: {value}" for name, value in hardware.items()))
+    print(table([titles, *map(cells, rows)], left=3))
+    for row in rows:
+        if row.details:
+            print(f"{row.name}: {json.dumps(row.details)}")
+    for name, why in skipped.items():
+        print(f"{name} was skipped: {why}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python eval/speed", description=__doc__)
-    parser.add_argument(
-        "rows", nargs="*", metavar="ROW", help=f"of {', '.join(ROWS)} (default: all)"
-    )
-    parser.add_argument("--data", type=Path, help="the folder that holds coco/ and cifar10/")
-    parser.add_argument("--quick", action="store_true", help="fewer turns and smaller sources")
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    add = parser.add_argument
+    add("rows", nargs="*", metavar="ROW", help=f"of {', '.join(ROWS)} (default: all)")
+    add("--data", type=Path, help="the folder that holds coco/, flickr8k/ and cifar10/")
+    add("--quick", action="store_true", help="few turns, and by default the headline rows alone")
+    add("--json", action="store_true", help="print one JSON object")
     options = parser.parse_args()
     if unknown := set(options.rows) - ROWS.keys():
         parser.error(f"no row is called {min(unknown)}")
+    if options.data and not options.data.is_dir():
+        parser.error(f"--data {options.data} is not a folder")
 
     hardware, rows, skipped = machine(), [], {}
-    for name in options.rows or ROWS:
-        print(f"measuring {name}", file=sys.stderr)
-        try:
-            rows += ROWS[name](Settings(options.data, options.quick))
-        except Skipped as reason:
-            skipped[name] = str(reason)
+    with tempfile.TemporaryDirectory(prefix="vlp-speed-") as scratch, redirect_stdout(sys.stderr):
+        os.environ["VLP_CACHE"] = f"{scratch}/cache"  # nothing counted or encoded earlier helps us
+        settings = Settings(options.data, options.quick, Path(scratch))
+        for name in options.rows or (HEADLINE if options.quick else ROWS):
+            print(f"measuring {name}")
+            try:
+                rows += ROWS[name](settings)
+            except Skipped as reason:
+                skipped[name] = str(reason)
     if options.json:
         listed = [asdict(row) | {"ratio": row.ratio} for row in rows]
         print(json.dumps({"machine": hardware, "rows": listed, "skipped": skipped}))
-        return
-    lines = [
-        (
-            r.name,
-            r.against,
-            r.unit,
-            f"{r.ours:,.1f}",
-            f"{r.peer:,.1f}",
-            f"{r.ratio:.3g}",
-            f"{r.spread:.0%}",
-        )
-        for r in rows
-    ]
-    print(", ".join(f"{name}: {value}" for name, value in hardware.items()))
-    print(
-        table([("row", "peer is", "unit", "ours", "peer", "ours/peer", "spread"), *lines], left=3)
-    )
-    for name, why in skipped.items():
-        print(f"{name} was skipped: {why}")
+    else:
+        show(hardware, rows, skipped)
 
 
 if __name__ == "__main__":

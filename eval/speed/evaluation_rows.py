@@ -6,7 +6,7 @@ import sys
 import tempfile
 
 import torch
-from measure import Row, Settings, Skipped, in_new_process, megabytes, reset_peak, seconds
+from measure import Row, Settings, in_new_process, megabytes, reset_peak, seconds
 
 from vlp.evaluate import knn, retrieval
 from vlp.evaluate.ranking import Scores
@@ -16,8 +16,7 @@ WIDTH, BUDGET = 768, 500
 
 def probes(settings: Settings) -> list[Row]:
     """Each is a command of its own, with an empty cache before the first."""
-    if not (settings.data and (cifar := settings.data / "cifar10").is_dir()):
-        raise Skipped("it needs --data DIR with cifar10/")
+    cifar = settings.needs("cifar10")
     sizes = ["--limit", "500", "--train-limit", "1500"]
     sizes = ["--limit", "50", "--train-limit", "200"] if settings.quick else sizes
     data = ["hf:facebook/dinov2-small", f"{cifar}/test", "--train", f"{cifar}/train", *sizes]

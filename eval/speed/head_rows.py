@@ -1,14 +1,15 @@
 """The fused SuperClass head beside a dense one: forward and backward, in fp32, on a GPU if any."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
 import torch.nn.functional as F
-from measure import Row, Settings, in_new_process, megabytes, race, reset_peak
+from measure import Row, Settings, in_new_process, matmul_rate, megabytes, race, reset_peak
 from torch import Tensor
 
-from vlp.losses.bag_softmax import SparseTargets, bag_softmax_loss
+from vlp.losses.bag_softmax import SparseTargets, bag_softmax_loss, chunk_softmax
 from vlp.text.idf import Idf
 from vlp.text.tokenizer import VOCABULARY_SIZE
 from vlp.text.tokens import Tokens
@@ -51,6 +52,28 @@ def speed(settings: Settings) -> list[Row]:
     ours, peer = (partial(step, each, inputs, targets) for each in (bag_softmax_loss, dense_loss))
     torch.testing.assert_close(ours(), peer(), rtol=1e-3, atol=1e-6)
     return [race("head_small", "a dense head", 256, ours, peer, 5 if settings.quick else 25)]
+
+
+def beside_matmuls(settings: Settings) -> list[Row]:
+    """The peer writes into memory that it has already, and on a GPU both are in bf16."""
+    inputs, targets = problem(2048, 768)
+    on_gpu = inputs[0].is_cuda
+    x, weight = (each.detach().bfloat16() if on_gpu else each.detach() for each in inputs[:2])
+    logits, d_x, d_weight = x.new_zeros(len(x), len(weight)), x.clone(), weight.clone()
+    softmax = torch.compile(chunk_softmax) if on_gpu else chunk_softmax
+
+    def ours() -> None:
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=on_gpu):
+            step(partial(bag_softmax_loss, softmax=softmax), inputs, targets)
+
+    def matmuls() -> None:
+        torch.mm(x, weight.T, out=logits)
+        torch.mm(logits, weight, out=d_x)
+        torch.mm(logits.T, x, out=d_weight)[0, 0].item()
+
+    turns = 50 if on_gpu else 1 if settings.quick else 5
+    row = race("head", "its three matmuls", len(x), ours, matmuls, turns)
+    return [replace(row, matmul_share=6 * weight.numel() * row.ours / matmul_rate())]
 
 
 def speed_with_idf(settings: Settings) -> list[Row]:
@@ -100,4 +123,9 @@ def memory(_: Settings) -> list[Row]:
     return [Row("head_memory", "a dense head", "MB", ours, peer)]
 
 
-ROWS = {"head_small": speed, "head_small_idf": speed_with_idf, "head_memory": memory}
+ROWS = {
+    "head": beside_matmuls,
+    "head_small": speed,
+    "head_small_idf": speed_with_idf,
+    "head_memory": memory,
+}

@@ -4,9 +4,9 @@ import multiprocessing
 import re
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -23,6 +23,12 @@ class Skipped(Exception):
 class Settings:
     data: Path | None
     quick: bool
+    scratch: Path = Path()  # for shards and runs; it is removed at the end
+
+    def needs(self, name: str) -> Path:
+        if not (self.data and (self.data / name).is_dir()):
+            raise Skipped(f"it needs --data DIR with {name}/")
+        return self.data / name
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,10 @@ class Row:
     ours: float
     peer: float
     spread: float = 0.0  # of the ratio over the turns: its range over its median
+    ours_peak_mb: float | None = None
+    peer_peak_mb: float | None = None
+    matmul_share: float | None = None  # our model FLOP/s over the machine's matmul rate
+    details: dict[str, Any] = field(default_factory=dict)
 
     @property
     def ratio(self) -> float:
@@ -55,16 +65,17 @@ def race(
 ) -> Row:
     """Median samples a second, after a turn to warm up. Turns alternate, so drift hits both."""
     times = [(seconds(ours), seconds(peer)) for _ in range(turns + 1)][1:]
-    ratios = [theirs / own for own, theirs in times]
-    own, theirs = (samples / statistics.median(each) for each in zip(*times, strict=True))
-    return Row(
-        name,
-        against,
-        "samples/s",
-        own,
-        theirs,
-        (max(ratios) - min(ratios)) / statistics.median(ratios),
-    )
+    return from_turns(name, against, samples, *zip(*times, strict=True))
+
+
+def from_turns(
+    name: str, against: str, samples: int, ours: Sequence[float], peer: Sequence[float]
+) -> Row:
+    """From the seconds that each side took for `samples` in each turn."""
+    ratios = [theirs / own for own, theirs in zip(ours, peer, strict=True)]
+    own, theirs = (samples / statistics.median(each) for each in (ours, peer))
+    spread = (max(ratios) - min(ratios)) / statistics.median(ratios)
+    return Row(name, against, "samples/s", own, theirs, spread)
 
 
 def in_new_process(work: Callable[..., T], *arguments: Any) -> T:
@@ -87,10 +98,22 @@ def reset_peak() -> float:
     return megabytes("VmRSS")
 
 
+def matmul_rate() -> float:
+    """FLOP/s now, in the precision that training has here: bf16 on a GPU, and fp32 on a CPU."""
+    import torch
+
+    from vlp.train import flops
+
+    if torch.cuda.is_available():
+        return flops.matmul_rate(torch.device("cuda"), torch.bfloat16, 8192, 10)
+    return flops.matmul_rate(torch.device("cpu"), torch.float32, 2048, 5)
+
+
 def machine() -> dict[str, Any]:
     import torch
 
-    square = torch.randn(2048, 2048)
-    fastest = min(seconds(lambda: square @ square) for _ in range(5))
-    found = {"cores": cores(), "fp32 matmul GFLOP/s": round(2 * 2048**3 / fastest / 1e9)}
-    return found | ({"gpu": torch.cuda.get_device_name()} if torch.cuda.is_available() else {})
+    found: dict[str, Any] = {"cores": cores()}
+    if torch.cuda.is_available():
+        found["gpu"] = torch.cuda.get_device_name()
+    precision = "bf16" if "gpu" in found else "fp32"
+    return found | {f"{precision} matmul GFLOP/s": round(matmul_rate() / 1e9)}

@@ -12,6 +12,8 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+from vlp import devices
+
 Jitter = tuple[float, float, float, float]  # brightness, contrast, saturation, hue
 
 _SIGMAS = (0.1, 2.0)
@@ -44,7 +46,7 @@ class Colour:
         def change(chosen: np.ndarray, how: Callable[..., Tensor], by: np.ndarray) -> None:
             if chosen.any():
                 rows, values = (
-                    torch.from_numpy(each).to(x.device, non_blocking=True)
+                    devices.sent(each, x.device)
                     for each in (np.flatnonzero(chosen), by[chosen].astype(np.float32))
                 )
                 x.index_copy_(0, rows, how(x.index_select(0, rows), values.view(-1, 1, 1, 1)))

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields, replace
 from itertools import islice
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import numpy as np
 from pydantic import Field, model_validator
@@ -59,6 +59,8 @@ class DataSettings(Settings):
     solarise_share: Chance | None = None
     workers: int | None = Field(default=None, ge=0)
     """Loader processes for each rank. By default none on a CPU, and the rank's cores on a GPU."""
+    decode: Literal["workers", "device"] = "workers"
+    """`device` leaves plain JPEGs to the GPU's nvJPEG, whose pixels differ slightly."""
     lanes: int = Field(default=8, ge=1)
     """Up to this many machines read remote shards without fetching the same one."""
     open_shards: int = Field(default=64, ge=2)

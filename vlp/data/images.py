@@ -83,6 +83,11 @@ class Picture:
             and not getattr(image, "is_animated", False)
         )
 
+    def plain_jpeg(self) -> bytes | None:
+        """Its bytes, where any JPEG decoder gives the picture that `decode` does."""
+        is_whole = self.image.format == "JPEG" and self._data.endswith(b"\xff\xd9")
+        return self._data if is_whole and self.is_plain else None
+
     def checksum(self) -> int:
         """Of the bytes that it was opened from."""
         return zlib.crc32(self._data)

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from vlp import ranks
 from vlp.data import parallel
+from vlp.data.limits import Unusable
 from vlp.data.order import Integers
 from vlp.data.shards.index import plain_tar
 from vlp.data.stream import Batch, Stream
@@ -59,7 +60,7 @@ class _MicroBatches(Dataset):
         step, index = divmod(number, self.layout.real_passes)
         positions = self.stream.order.batch(step, self.layout.batch_size)
         try:
-            return self.stream.batch(self.layout.micro_batch(positions, index))
+            return self.stream.batch(self.layout.micro_batch(positions, index), may_defer=True)
         except (VlpError, OSError) as error:
             return error
 
@@ -99,9 +100,31 @@ def load_steps(
         def each_step() -> Iterator[list[Batch]]:
             for step in steps:
                 fetcher.look_ahead(step)
-                yield [next(batches).to(device) for _ in range(passes)]
+                yield [_moved(next(batches), stream, device) for _ in range(passes)]
 
-        yield each_step()
+        yield a_step_ahead(each_step(), device) if device.type == "cuda" else each_step()
+
+
+def _moved(batch: Batch, stream: Stream, device: torch.device) -> Batch:
+    try:
+        return batch.to(device)
+    except Unusable:  # a JPEG that was left for the device: find it, count it and replace it
+        return stream.batch(batch.positions).to(device)
+
+
+def a_step_ahead(steps: Iterator[list[Batch]], device: torch.device) -> Iterator[list[Batch]]:
+    """Draw each step on a side stream, whose copies overlap the work of the step before."""
+    streams = torch.get_device_module(device)
+    side = streams.Stream()
+    with streams.stream(side):
+        coming = next(steps, None)
+    while (batches := coming) is not None:
+        streams.current_stream().wait_stream(side)
+        for tensor in (each for batch in batches for each in batch.tensors() if each.is_cuda):
+            tensor.record_stream(streams.current_stream())  # or its memory would be reused early
+        with streams.stream(side):
+            coming = next(steps, None)
+        yield batches
 
 
 class _Fetcher:

@@ -1,6 +1,9 @@
 """From positions to batches. What a position gives depends on the seed and on nothing else."""
 
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import count
 
 import numpy as np
@@ -12,10 +15,11 @@ from vlp.data.colour import Colour
 from vlp.data.corpus import Corpus
 from vlp.data.feature_cache import FeatureCache
 from vlp.data.images import Picture
+from vlp.data.jpegs import Jpegs
 from vlp.data.limits import Unusable
 from vlp.data.order import Integers
 from vlp.data.shards.reader import ShardReader
-from vlp.data.views import Crop, RandomView, View, render
+from vlp.data.views import Crop, RandomView, View, crops_of, render
 from vlp.errors import InputError
 from vlp.text.tokens import TextForm, Tokens
 
@@ -49,6 +53,7 @@ class Batch:
     labels: Tensor | None = None  # (batch,)
     damage: list[Damage] = field(default_factory=list)  # one for each replaced sample
     colours: dict[int, tuple[Colour, np.ndarray]] = field(default_factory=dict)  # to do, by view
+    jpegs: Jpegs | None = None  # samples whose views are yet to be filled in
 
     def __len__(self) -> int:
         return len(self.positions)
@@ -59,22 +64,35 @@ class Batch:
         return self.texts[0]
 
     def to(self, device: torch.device) -> "Batch":
-        """The views' colours are changed there."""
+        """Any JPEGs are decoded there, and the views' colours are changed there."""
         views = [view.to(device, non_blocking=True) for view in self.views]
+        if self.jpegs:
+            self.jpegs.fill_in(views, self.crops)
         for index, (colour, drawn) in self.colours.items():
             views[index] = colour(views[index], drawn)
         return replace(
             self,
             views=views,
             colours={},
+            jpegs=None,
             texts=[tokens.to(device) for tokens in self.texts],
             labels=None if self.labels is None else self.labels.to(device, non_blocking=True),
             features=None if self.features is None else self.features.to(device, non_blocking=True),
         )
 
     def pin_memory(self) -> "Batch":
-        features = None if self.features is None else self.features.pin_memory()
-        return replace(self, views=[view.pin_memory() for view in self.views], features=features)
+        return replace(
+            self,
+            views=[view.pin_memory() for view in self.views],
+            texts=[tokens.pin_memory() for tokens in self.texts],
+            features=None if self.features is None else self.features.pin_memory(),
+            labels=None if self.labels is None else self.labels.pin_memory(),
+        )
+
+    def tensors(self) -> list[Tensor]:
+        """Those that `to` moves."""
+        texts = [part for each in self.texts for part in (each.ids, each.rows, each.lengths)]
+        return [t for t in (*self.views, *texts, self.features, self.labels) if t is not None]
 
 
 @dataclass
@@ -84,19 +102,45 @@ class _Sample:
     caption: str
     features: np.ndarray | None
     label: int | None
+    jpeg: bytes | None = None  # in place of the views
+
+
+def _empty_pixels(count: int, size: int) -> Tensor:
+    """A worker's are in shared memory from the start, so that handing them over copies nothing."""
+    shape = (count, size, size, 3)
+    if torch.utils.data.get_worker_info() is None:
+        return torch.empty(shape, dtype=torch.uint8)
+    shared = torch.UntypedStorage._new_shared(math.prod(shape))
+    return torch.empty(0, dtype=torch.uint8).set_(shared).view(shape)
 
 
 class Stream:
-    def __init__(self, corpus: Corpus, inputs: Inputs, seed: int) -> None:
-        self.inputs, self.seed = inputs, seed
+    def __init__(
+        self, corpus: Corpus, inputs: Inputs, seed: int, first_sizes: Sequence[tuple[int, int]] = ()
+    ) -> None:
+        """Each of `first_sizes` is the side of the views before some position, and that side."""
+        self.inputs, self.seed, self.first_sizes = inputs, seed, first_sizes
         self.order = corpus.order(seed)
         self.shards = corpus.shards
         settings = corpus.settings
+        self._decodes_on_device = settings.decode == "device"
         self._captions = settings.caption_choice
         self._reader = ShardReader(self.shards, 2 * settings.open_shards * len(self.order.orders))
 
-    def batch(self, positions: Integers) -> Batch:
+    def size_at(self, position: int) -> int | None:
+        """None where the views have their own."""
+        return next((size for end, size in self.first_sizes if position < end), None)
+
+    def batch(self, positions: Integers, may_defer: bool = False) -> Batch:
+        """With `may_defer`, JPEGs are left for the device to decode, if the recipe asks for it."""
         inputs = self.inputs
+        if size := self.size_at(int(positions[0])):
+            views = (
+                replace(v, size=size) if isinstance(v, RandomView) else v for v in inputs.views
+            )
+            inputs = replace(inputs, views=tuple(views))
+        defers = may_defer and self._decodes_on_device
+        read = partial(self._sample, inputs, defers)
         shards, rows = self.order.locate(positions)
         choices = self._caption_draws(positions)
         # Stored features take the draws of the view that they stand for, and so choose as it would.
@@ -105,24 +149,28 @@ class Stream:
             draws.uniform(draws.key(self.seed, "view", index), positions, view.draws)
             for index, view in enumerate(drawing)
         ]
+        pixels = [_empty_pixels(len(positions), view.size) for view in inputs.views]
         samples, damage = [], []
         for index, (shard, row) in enumerate(zip(shards.tolist(), rows.tolist(), strict=True)):
-            numbers = [crop[index] for crop in crops]
+            attempt = partial(read, choices[index], [crop[index] for crop in crops])
             try:
-                sample = self._sample(shard, row, choices[index], numbers)
+                sample = attempt(shard, row)
             except Unusable as problem:
                 damage.append(Damage(shard, row, str(problem)))
-                sample = self._replacement(damage[-1], positions[index], choices[index], numbers)
+                sample = self._replacement(damage[-1], positions[index], attempt)
+            for whole in pixels if sample.views else ():
+                whole[index] = sample.views.pop(0)  # at once, while it is in the cache
             samples.append(sample)
         stored = [sample.features for sample in samples if sample.features is not None]
         return Batch(
             positions,
-            views=[torch.stack([s.views[i] for s in samples]) for i in range(len(inputs.views))],
+            views=pixels,
             crops=[np.array([s.crops[i] for s in samples]) for i in range(len(inputs.views))],
             texts=[form([sample.caption for sample in samples]) for form in inputs.texts],
             features=torch.from_numpy(np.stack(stored)) if stored else None,
             labels=torch.tensor([s.label for s in samples]) if inputs.classes else None,
             damage=damage,
+            jpegs=Jpegs.of([sample.jpeg for sample in samples]),
             colours={
                 index: (view.colour, self._colour_draws(index, positions))
                 for index, view in enumerate(inputs.views)
@@ -144,8 +192,16 @@ class Stream:
     def _colour_draws(self, view: int, positions: Integers) -> np.ndarray:
         return draws.uniform(draws.key(self.seed, "colour", view), positions, Colour.draws)
 
-    def _sample(self, shard: int, row: int, choice: float, numbers: list[np.ndarray]) -> _Sample:
-        inputs, stored = self.inputs, self._reader.read(shard, row)
+    def _sample(
+        self,
+        inputs: Inputs,
+        defers: bool,
+        choice: float,
+        numbers: list[np.ndarray],
+        shard: int,
+        row: int,
+    ) -> _Sample:
+        stored = self._reader.read(shard, row)
         caption = self._captions.pick(stored, choice) if inputs.texts else ""
         label = stored.label() if inputs.classes else None
         if inputs.classes and label not in range(inputs.classes):
@@ -153,13 +209,16 @@ class Stream:
         if cache := inputs.features:
             view = cache.views.index(numbers[0])
             return _Sample([], [], caption, cache.read(self.shards[shard], row, view), label)
-        views, crops = (
-            render(Picture(stored.image), inputs.views, numbers) if inputs.views else ([], [])
-        )
-        return _Sample(views, crops, caption, None, label)
+        if not inputs.views:
+            return _Sample([], [], caption, None, label)
+        picture = Picture(stored.image)
+        is_cropped = all(isinstance(view, RandomView) for view in inputs.views)
+        if defers and is_cropped and (jpeg := picture.plain_jpeg()):
+            return _Sample([], crops_of(picture, inputs.views, numbers), caption, None, label, jpeg)
+        return _Sample(*render(picture, inputs.views, numbers), caption, None, label)
 
     def _replacement(
-        self, damage: Damage, position: int, choice: float, numbers: list[np.ndarray]
+        self, damage: Damage, position: int, read: Callable[[int, int], _Sample]
     ) -> _Sample:
         """Another sample of the same shard, which is at hand; failing that, of the next ones."""
         stream = draws.key(self.seed, "replacement")
@@ -169,7 +228,7 @@ class Stream:
             shard = next(s for h in hops if self.shards[s := h % len(self.shards)].contents.samples)
             try:
                 row = int(pick * self.shards[shard].contents.samples)
-                return self._sample(shard, row, choice, numbers)
+                return read(shard, row)
             except Unusable:
                 continue
         raise InputError(

@@ -2,19 +2,21 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
 from vlp import draws as random
+from vlp.data import jpegs
 from vlp.data.colour import Colour
 from vlp.data.images import Picture
+from vlp.data.limits import Unusable
 
 _CROP_TRIES = _OVERLAP_TRIES = 10
 _CROP_DRAWS = 2 * _CROP_TRIES + 3
@@ -77,17 +79,12 @@ class Crop(NamedTuple):
         down = min(self.top + self.height, other.top + other.height) - max(self.top, other.top)
         return max(0, across) * max(0, down) / (self.width * self.height)
 
-    def cut(self, image: Image.Image, zoom: float, size: int) -> Tensor:
-        """(size, size, 3), from the picture decoded at `zoom` of its own size."""
+    def cut(self, pixels: Tensor, zoom: float, size: int) -> Tensor:
+        """(size, size, 3), from the (3, height, width) picture decoded at `zoom` of its size."""
         x, y = int(self.left * zoom), int(self.top * zoom)
-        right = min(image.width, x + max(1, round(self.width * zoom)))
-        bottom = min(image.height, y + max(1, round(self.height * zoom)))
-        crop = torch.from_numpy(np.array(image.crop((x, y, right, bottom))))
-        # On channels-last uint8, torch's resize is vectorised and Pillow's is not.
-        pixels = F.interpolate(
-            crop[None].permute(0, 3, 1, 2), (size, size), mode="bicubic", antialias=True
-        )[0].permute(1, 2, 0)
-        return pixels.flip(1) if self.flipped else pixels
+        width, height = (max(1, round(length * zoom)) for length in (self.width, self.height))
+        square = jpegs.resized(pixels[:, y : y + height, x : x + width], size)
+        return square.flip(1) if self.flipped else square
 
 
 @dataclass(frozen=True)
@@ -162,25 +159,42 @@ class FixedViews:
 View = CentreView | RandomView | FixedViews
 
 
-def render(
+def crops_of(
     picture: Picture, views: Sequence[View], draws: Sequence[NDArray[np.float64]]
-) -> tuple[list[Tensor], list[Crop]]:
-    """Each view's pixels and its crop, from one decoding. A view with no crop has the whole."""
-    whole = Crop(0, 0, picture.width, picture.height, False)
+) -> list[Crop]:
+    """A view with no crop has the whole."""
     crops: list[Crop] = []
-    scale = 0.0
     for view, drawn in zip(views, draws, strict=True):
         if isinstance(view, RandomView):
             crops.append(view.crop(picture, drawn, crops[-1] if view.overlaps else None))
-            scale = max(scale, view.size / min(crops[-1].width, crops[-1].height))
         else:
-            crops.append(whole)
-            scale = max(scale, float(len(views) > 1))
-    image = picture.decode(scale) if scale else None
+            crops.append(Crop(0, 0, picture.width, picture.height, False))
+    return crops
+
+
+def render(
+    picture: Picture, views: Sequence[View], draws: Sequence[NDArray[np.float64]]
+) -> tuple[list[Tensor], list[Crop]]:
+    """Each view's pixels and its crop, from one decoding."""
+    crops = crops_of(picture, views, draws)
+    scales = [
+        view.size / min(crop.width, crop.height) if isinstance(view, RandomView) else 1.0
+        for view, crop in zip(views, crops, strict=True)
+    ]
+    is_cropped = any(isinstance(view, RandomView) for view in views)
+    whole = decoded(picture, max(scales)) if is_cropped else torch.empty(0)
     pixels = [
-        crop.cut(image, image.width / picture.width, view.size)
-        if image and isinstance(view, RandomView)
+        crop.cut(whole, whole.shape[2] / picture.width, view.size)
+        if isinstance(view, RandomView)
         else view(picture, drawn)
         for view, drawn, crop in zip(views, draws, crops, strict=True)
     ]
     return pixels, crops
+
+
+def decoded(picture: Picture, scale: float = 1.0) -> Tensor:
+    """(3, height, width): the pixels of `Picture.decode`, with fewer copies where that can be."""
+    if scale > 0.5 and (data := picture.plain_jpeg()):
+        with suppress(Unusable):  # Pillow decides what is damaged
+            return jpegs.decode([jpegs.as_tensor(data)])[0]
+    return torch.from_numpy(np.array(picture.decode(scale))).permute(2, 0, 1)

@@ -5,6 +5,7 @@ while its logits are at hand. Nothing of size batch x vocabulary is kept, and no
 twice: the whole costs three matrix products.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,12 +25,24 @@ class SparseTargets(NamedTuple):
     weights: Tensor
 
 
+def chunk_softmax(
+    logits: Tensor, bias: Tensor, mass: Tensor, boost: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Of 16-bit logits, in fp32: each row's log-partition, `boost` x its softmax in 16 bits, and
+    the softmaxes' sum by `mass`. Compiled, it never holds the fp32 matrix."""
+    scores = logits + bias
+    partition = scores.logsumexp(1)
+    softmax = (scores - partition[:, None]).exp()
+    return partition, (softmax * boost).to(logits.dtype), (softmax * mass[:, None]).sum(0)
+
+
 def bag_softmax_loss(
     features: Tensor,  # (batch, width)
     weight: Tensor,  # (vocabulary, width)
     bias: Tensor,  # (vocabulary,)
     targets: SparseTargets,
     chunk_rows: int | None = None,
+    softmax: Callable[..., tuple[Tensor, Tensor, Tensor]] = chunk_softmax,
 ) -> Tensor:
     """-sum(targets * log_softmax(features @ weight.T + bias))."""
     if not len(features):  # every input still gets its gradient, which other ranks wait for
@@ -42,7 +55,9 @@ def bag_softmax_loss(
     wanted = torch.is_grad_enabled()
     with torch.autocast(device, enabled=False):
         features = features.to(weight.dtype)
-        return _BagSoftmax.apply(features, weight, bias, targets, chunk_rows, matmul, wanted)
+        return _BagSoftmax.apply(
+            features, weight, bias, targets, chunk_rows, matmul, softmax, wanted
+        )
 
 
 def _large_empty(like: Tensor, rows: int, columns: int) -> Tensor:
@@ -64,6 +79,7 @@ class _BagSoftmax(torch.autograd.Function):
         targets: SparseTargets,
         chunk_rows: int,
         matmul: torch.dtype,
+        softmax: Callable[..., tuple[Tensor, Tensor, Tensor]],
         wants_gradient: bool,
     ) -> Tensor:
         rows, columns, shares = targets.rows, targets.columns, targets.weights.to(weight.dtype)
@@ -71,7 +87,7 @@ class _BagSoftmax(torch.autograd.Function):
         unit_shares = shares / mass.clamp_min(torch.finfo(mass.dtype).tiny)[rows]
         narrow, table = matmul != weight.dtype, weight.to(matmul)
         boost = _FP16_BOOST if matmul == torch.float16 else 1.0
-        buffer = _large_empty(weight, min(chunk_rows, len(features)), len(weight))
+        buffer = _large_empty(weight, 0 if narrow else min(chunk_rows, len(features)), len(weight))
         loss = weight.new_zeros(())
         if wants_gradient:
             d_features, d_weight = torch.empty_like(features), _large_empty(weight, *weight.shape)
@@ -80,33 +96,35 @@ class _BagSoftmax(torch.autograd.Function):
         for start in range(0, len(features), chunk_rows):
             part = slice(start, start + chunk_rows)
             inputs = features[part]
-            scores = buffer[: len(inputs)]
-            if narrow:
-                torch.add(inputs.to(matmul) @ table.T, bias, out=scores)
-            else:
-                torch.addmm(bias, inputs, table.T, out=scores)
-            torch.log_softmax(scores, 1, out=scores)
             # Other chunks' targets get weight 0, which spares a GPU the wait for an index range.
             own = (rows - start).clamp_(0, len(inputs) - 1)
-            inside = own == rows - start
-            loss -= (scores[own, columns] * shares * inside).sum()
+            inside, places = own == rows - start, (own, columns)
+            if narrow:
+                logits = inputs.to(matmul) @ table.T
+                partition, errors, sums = softmax(logits, bias.detach(), mass[part], boost)
+                chosen = logits[places] + bias[columns] - partition[own]
+            else:
+                errors = torch.addmm(bias, inputs, table.T, out=buffer[: len(inputs)])
+                chosen = torch.log_softmax(errors, 1, out=errors)[places]
+            loss -= (chosen * shares * inside).sum()
             if not wants_gradient:
                 continue
 
             # d loss / d logits = mass x (softmax - target / mass); the mass joins the features.
-            scores.exp_().index_put_((own, columns), -unit_shares * inside, accumulate=True)
             scaled = inputs * mass[part, None]
-            d_bias.addmv_(scores.T, mass[part])
             if narrow:
-                errors = (scores if boost == 1 else scores.mul_(boost)).to(matmul)
+                errors.index_put_(places, (-boost * unit_shares * inside).to(matmul), True)
+                d_bias.add_(sums).index_put_((columns,), -shares * inside, accumulate=True)
                 d_features[part] = errors @ table
                 update = errors.T @ (scaled / len(inputs) ** 0.5).to(matmul)
                 if start == 0:
                     d_weight.zero_()
                 d_weight.add_(update, alpha=len(inputs) ** 0.5 / boost)
             else:
-                torch.mm(scores, table, out=d_features[part])
-                d_weight.addmm_(scores.T, scaled, beta=min(start, 1))
+                errors.exp_().index_put_(places, -unit_shares * inside, accumulate=True)
+                d_bias.addmv_(errors.T, mass[part])
+                torch.mm(errors, table, out=d_features[part])
+                d_weight.addmm_(errors.T, scaled, beta=min(start, 1))
 
         if wants_gradient:
             ctx.gradients = d_features.mul_(mass[:, None] / boost), d_weight, d_bias
@@ -119,4 +137,4 @@ class _BagSoftmax(torch.autograd.Function):
             raise RuntimeError("The fused loss hands over its gradients, so it goes backward once.")
         # With no other reference, autograd takes these as `.grad` without a copy.
         gradients, ctx.gradients = ctx.gradients, None
-        return *(gradient.mul_(upstream) for gradient in gradients), None, None, None, None
+        return *(gradient.mul_(upstream) for gradient in gradients), *[None] * 5

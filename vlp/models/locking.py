@@ -10,6 +10,10 @@ _BLOCK = re.compile(r"(?:^|\.)(?:resblocks|blocks?|layers?|layer\d|h)\.\d+(?:\.\
 _PROJECTION = re.compile(r"(?:^|\.)text_projection|^net\.head\.(?:weight|bias)")
 
 
+def is_in_block(name: str) -> bool:
+    return _BLOCK.search(name) is not None
+
+
 def groups(tower: nn.Module) -> list[list[nn.Parameter]]:
     """From the end, as open_clip counts: the projection, which may be empty; the last block with
     all that follows it; each earlier block; and the stem."""

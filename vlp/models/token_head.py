@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vlp.losses import multilabel
-from vlp.losses.bag_softmax import SparseTargets, bag_softmax_loss
+from vlp.losses.bag_softmax import SparseTargets, bag_softmax_loss, chunk_softmax
 from vlp.models.vocabulary import Vocabulary
 from vlp.settings import Settings
 from vlp.text.idf import Idf
@@ -59,6 +59,7 @@ class TokenHead(nn.Module):
         self.norm = nn.LayerNorm(width)
         self.weight = nn.Parameter(width**-0.5 * torch.randn(self.vocabulary.size, width))
         self.bias = nn.Parameter(torch.zeros(self.vocabulary.size))
+        self.softmax = chunk_softmax  # a run may put a compiled one here
 
     def forward(self, features: Tensor, bags: Tokens, own: slice = slice(None)) -> Tensor:
         """The loss, summed over the batch. Two-way gives the part of the `own` rows."""
@@ -66,7 +67,8 @@ class TokenHead(nn.Module):
         columns, known = self.vocabulary.rows(bags.ids)
         if spec.loss == "softmax":
             weights = self.idf.targets(bags, spec.weighted, known_only=False) * known
-            return bag_softmax_loss(*layer, SparseTargets(bags.rows, columns, weights))
+            targets = SparseTargets(bags.rows, columns, weights)
+            return bag_softmax_loss(*layer, targets, softmax=self.softmax)
         present = SparseTargets(bags.rows, columns, known.float())
         if spec.loss == "two_way":
             return multilabel.two_way_loss(*layer, present, own, *spec.two_way)

@@ -123,6 +123,7 @@ class Rate(NamedTuple):
 
     factor: float = 1.0
     constant: bool = False  # it stays at the peak
+    decays: bool = True  # where it is a matrix
 
 
 class EditWeights(Protocol):
@@ -145,6 +146,8 @@ class Objective(nn.Module):
 
     Settings: ClassVar[type[ObjectiveSettings]]
     needs_captions: ClassVar[bool] = True
+    takes_any_size: ClassVar[bool] = False
+    """Whether `train.first_sizes` may make its one view smaller."""
     continues: ClassVar[tuple[str, ...]] = ()
     """Where `init_from` is a run of one of these, its heads, teacher and centres are taken too."""
 
@@ -205,6 +208,11 @@ class Objective(nn.Module):
 
     def after_step(self, step: Step, statistics: dict[str, Tensor], edit: EditWeights) -> None:
         """Once for each update that was applied."""
+
+    @property
+    def reads_pooled_only(self) -> bool:
+        """Whether the last block of `network.image` may leave its patch tokens uncomputed."""
+        return False
 
     @property
     def couples_samples(self) -> bool:

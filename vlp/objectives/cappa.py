@@ -5,7 +5,7 @@ from typing import Literal
 import torch
 from pydantic import Field, PositiveInt
 
-from vlp import ranks
+from vlp import devices, ranks
 from vlp.data.stream import Batch, Inputs
 from vlp.errors import InputError
 from vlp.models.captioner import CaptionerSpec
@@ -30,6 +30,7 @@ class CapPaSettings(ObjectiveSettings):
 
 class CapPa(Objective):
     Settings = CapPaSettings
+    takes_any_size = True
 
     def __init__(self, settings: CapPaSettings, context: Context) -> None:
         super().__init__(settings, context)
@@ -65,6 +66,6 @@ class CapPa(Objective):
         pooled, patches = self.network.image.encode(batch.views[0])
         parallel = self.context.uniform("parallel", batch)[:, 0] < self.parallel_share
         loss, tokens = self.network.captioner(
-            patches, batch.captions, torch.from_numpy(parallel).to(patches.device)
+            patches, batch.captions, devices.sent(parallel, patches.device)
         )
         return Output({"caption": Term(loss, tokens)}, {}, {}, pooled)

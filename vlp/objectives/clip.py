@@ -43,6 +43,7 @@ class ClipSettings(ObjectiveSettings):
 
 class Clip(Objective):
     Settings: ClassVar[type[ObjectiveSettings]] = ClipSettings
+    takes_any_size = True
     takes_text_tower = True
     """Of `init_from`, where that has one."""
 
@@ -92,13 +93,18 @@ class Clip(Objective):
         assert self.network.joint is not None
         return self.network.joint
 
+    @property
+    def reads_pooled_only(self) -> bool:
+        return type(self).forward is Clip.forward
+
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
         locking.hold_still(self.network)
         return self
 
     def forward(self, batch: Batch) -> Output:
-        return self.paired(self.network.image(batch.views[0]), batch)
+        features = self.network.image(batch.views[0]) if batch.features is None else batch.features
+        return self.paired(features.float(), batch)
 
     def paired(self, features: Tensor, batch: Batch) -> Output:
         vectors = {

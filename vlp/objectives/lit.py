@@ -10,10 +10,9 @@ from torch import Tensor
 
 from vlp import console, ranks
 from vlp.data.feature_cache import FeatureCache
-from vlp.data.stream import Batch
 from vlp.data.views import CentreView, FixedViews
 from vlp.errors import InputError
-from vlp.objectives.base import Context, Output
+from vlp.objectives.base import Context
 from vlp.objectives.clip import Clip, ClipSettings
 
 _DISK_SHARE = 0.9
@@ -42,7 +41,7 @@ class LitSettings(ClipSettings):
 
 class Lit(Clip):
     Settings = LitSettings
-    takes_text_tower = False
+    takes_any_size = takes_text_tower = False
 
     def __init__(self, settings: LitSettings, context: Context) -> None:
         if context.init_from is None:
@@ -85,10 +84,6 @@ class Lit(Clip):
         console.note(f"Image features: {size}, in {cache.folder}")
         cache.fill(shards, self._encode, context.workers)
         self.inputs = replace(self.inputs, views=(), features=cache)
-
-    def forward(self, batch: Batch) -> Output:
-        features = self.network.image(batch.views[0]) if batch.features is None else batch.features
-        return self.paired(features.float(), batch)
 
     @torch.no_grad()
     def _encode(self, pixels: Tensor) -> Tensor:

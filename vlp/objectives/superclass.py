@@ -171,6 +171,7 @@ def _head_spec(settings: SuperClassSettings, context: Context) -> HeadSpec:
 
 class SuperClass(Objective):
     Settings = SuperClassSettings
+    takes_any_size = True
 
     def __init__(self, settings: SuperClassSettings, context: Context) -> None:
         super().__init__(settings, context)

@@ -56,6 +56,10 @@ class Tokens:
         )
         return Tokens(ids, rows, lengths, self.sizes, self.cut)
 
+    def pin_memory(self) -> "Tokens":
+        ids, rows, lengths = (each.pin_memory() for each in (self.ids, self.rows, self.lengths))
+        return Tokens(ids, rows, lengths, self.sizes, self.cut)
+
 
 @dataclass(frozen=True)
 class TextForm:

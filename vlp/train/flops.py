@@ -1,31 +1,121 @@
-"""Count the floating-point operations of matrix products, convolutions and attention."""
+"""Count the operations of matrix products, convolutions and attention, and a device's peak."""
 
 import math
+import time
+from contextlib import ExitStack
+from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from vlp import console
+from vlp.data.stream import Stream
+from vlp.errors import first_line
+from vlp.models.kernels import has_onednn
+from vlp.objectives.base import Objective, Step
+from vlp.train.layers import Layers
+from vlp.train.recipe import Recipe
+
 _aten = torch.ops.aten
+# Dense 16-bit TFLOP/s, as NVIDIA gives them. The first name that matches counts.
+_PEAKS = {
+    "H100 NVL": 835, "H100 PCIe": 756, "H100": 989, "H200 NVL": 835, "H200": 989, "A100": 312,
+}  # fmt: skip
+_PROBE_SAMPLES = 2
 
 
 def _attention(query: Any, key: Any, *_: Any, **__: Any) -> int:
     return 4 * math.prod(query) * key[-2]
 
 
-def _attention_backward(_: Any, query: Any, key: Any, *__: Any, **___: Any) -> int:
-    return _attention(query, key) * 5 // 2
-
-
 def _product_added(_: Any, left: Any, right: Any, *__: Any, **___: Any) -> int:
     return 2 * math.prod(left) * right[-1]
 
 
-def counter() -> FlopCounterMode:
-    """torch's own, which by itself passes over a CPU's attention and products made in place."""
-    unknown = {
-        _aten._scaled_dot_product_flash_attention_for_cpu: _attention,
-        _aten._scaled_dot_product_flash_attention_for_cpu_backward: _attention_backward,
-        _aten.addmm_: _product_added,
+def _linear(x: Any, weight: Any, *_: Any, **__: Any) -> int:
+    return 2 * math.prod(x) * weight[0]
+
+
+def counter(recomputed: bool = True) -> FlopCounterMode:
+    """torch's own, which by itself passes over a CPU's attention and products made in place.
+
+    Fused attention computes its scores again in the backward pass; `recomputed` counts that.
+    """
+
+    def backward(_: Any, query: Any, key: Any, *__: Any, **___: Any) -> int:
+        return _attention(query, key) * (5 if recomputed else 4) // 2
+
+    fused = ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
+    formulas: dict[Any, Any] = {
+        getattr(_aten, f"_scaled_dot_product_{name}_backward"): backward for name in fused
     }
-    return FlopCounterMode(display=False, custom_mapping=unknown)
+    formulas[_aten._scaled_dot_product_flash_attention_for_cpu] = _attention
+    formulas[_aten.addmm_] = _product_added
+    if has_onednn():
+        formulas[torch.ops.mkldnn._linear_pointwise] = _linear
+    return FlopCounterMode(display=False, custom_mapping=formulas)
+
+
+def matmul_rate(device: torch.device, dtype: torch.dtype, side: int, turns: int = 3) -> float:
+    """FLOP/s of the fastest of a few square products."""
+    square, times = torch.full((side, side), 0.5).triu_().to(device, dtype), []
+    for _ in range(turns + 1):
+        started = time.perf_counter()
+        (square @ square)[0, 0].item()
+        times.append(time.perf_counter() - started)
+    return 2 * side**3 / min(times)
+
+
+@cache
+def peak(device: torch.device, precision: str) -> float:
+    if device.type != "cuda":
+        return matmul_rate(device, torch.float32, 1024)
+    name = torch.cuda.get_device_name(device)
+    known = next((tera for part, tera in _PEAKS.items() if part in name), None)
+    if known and precision != "fp32":
+        return known * 1e12
+    return matmul_rate(device, torch.float32 if precision == "fp32" else torch.float16, 8192)
+
+
+class Utilisation:
+    """A model's FLOPs are those of one pass forward and back, with nothing computed twice.
+
+    Make it before activations are checkpointed and before the engine has split the weights.
+    """
+
+    def __init__(
+        self, objective: Objective, layers: Layers, stream: Stream, recipe: Recipe
+    ) -> None:
+        self.device, given = objective.context.device, recipe.engine.peak_tflops
+        self.peak = given * 1e12 if given else peak(self.device, recipe.engine.precision)
+        self._stream, self._by_size = stream, {}
+        objective.begin(Step(2**40, 2**40, recipe.train.batch_size))
+        try:
+            for start in (0, *(end for end, _ in stream.first_sizes)):
+                self._by_size[stream.size_at(start)] = self._count(objective, layers, start)
+        except Exception as error:  # a user's objective need not be able to run out of turn
+            console.note(f"The log has no mfu, since a trial pass failed: {first_line(error)}.")
+
+    def flops_at(self, position: int) -> float:
+        """Of a sample; 0 where that is unknown."""
+        return self._by_size.get(self._stream.size_at(position), 0.0)
+
+    def _count(self, objective: Objective, layers: Layers, start: int) -> float:
+        def drop_gradient(parameter: torch.Tensor) -> None:
+            parameter.grad = None
+
+        batch = self._stream.batch(start + np.arange(_PROBE_SAMPLES)).to(self.device)
+        with ExitStack() as stack:
+            for parameter in objective.parameters():
+                if parameter.requires_grad:
+                    stack.enter_context(parameter.register_post_accumulate_grad_hook(drop_gradient))
+            stack.enter_context(layers.forward_pass(batch.positions, final=False))
+            stack.enter_context(layers.on_global_batch())
+            counted = stack.enter_context(counter(recomputed=False))
+            with objective.context.autocast():
+                output = objective(batch)
+            parts = [*(term.sum for term in output.terms.values()), *output.features.values()]
+            torch.autograd.backward([part.sum() for part in parts if part.requires_grad])
+        return counted.get_total_flops() / _PROBE_SAMPLES

@@ -13,7 +13,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from vlp import console, ranks
+from vlp import console, devices, ranks
 from vlp.data.loader import Layout
 from vlp.data.stream import Batch
 from vlp.objectives.base import Objective, Output, Statistic, Step, Term
@@ -127,7 +127,7 @@ class Gradient:
                 local[name] = local.get(name, 0) + term.over
         device = self.engine.device
         counts = torch.stack(
-            [torch.as_tensor(n, dtype=torch.float32, device=device) for n in local.values()]
+            [devices.sent(torch.as_tensor(n).float(), device) for n in local.values()]
         )
         # A term with nothing to average over is 0.
         totals = ranks.add_up(counts.detach()).clamp_min(torch.finfo(counts.dtype).eps)

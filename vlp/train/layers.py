@@ -1,6 +1,6 @@
 """Free BatchNorm, drop-path and patch dropout from the layout."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -11,9 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from vlp import draws, ranks
+from vlp import devices, draws, ranks
 from vlp.data.order import Integers
 from vlp.errors import InputError
+
+
+def _take_over(layer: nn.Module, forward: Callable[[Tensor], Any]) -> None:
+    # Compiled, it would be specialised to one step's positions.
+    layer.forward = torch.compiler.disable(forward)
 
 
 class Layers:
@@ -29,13 +34,13 @@ class Layers:
         for name, layer in module.named_modules():
             if isinstance(layer, _BatchNorm) and layer.training:
                 self.batch_norms.append(layer)
-                layer.forward = partial(self._batch_norm, layer)  # type: ignore[method-assign]
+                _take_over(layer, partial(self._batch_norm, layer))
             elif type(layer).__name__.endswith("DropPath"):  # timm's, and transformers' copies
                 stream = draws.key(seed, "drop path", name)
-                layer.forward = partial(self._drop_path, layer, stream)
+                _take_over(layer, partial(self._drop_path, layer, stream))
             elif type(layer).__name__.startswith("PatchDropout"):  # open_clip's and timm's
                 stream = draws.key(seed, "drop patches", name)
-                layer.forward = partial(self._drop_patches, layer, stream)
+                _take_over(layer, partial(self._drop_patches, layer, stream))
 
     def running_statistics(self) -> list[Tensor]:
         return [buffer for layer in self.batch_norms for buffer in layer.buffers(recurse=False)]
@@ -77,7 +82,8 @@ class Layers:
         stream = draws.key(stream, x.shape[1])  # and so do crops of another size
         kept = draws.uniform(stream, self.positions, views).T.reshape(-1)[: len(x)] < keep
         scale = 1 / keep if keep and getattr(layer, "scale_by_keep", True) else 1.0
-        return x * torch.from_numpy(kept * scale).to(x).view(-1, *[1] * (x.ndim - 1))
+        factors = devices.sent(torch.from_numpy(kept * scale).to(x.dtype), x.device)
+        return x * factors.view(-1, *[1] * (x.ndim - 1))
 
     def _drop_patches(self, layer: Any, stream: int, x: Tensor) -> Any:
         kept = None
@@ -89,7 +95,7 @@ class Layers:
             noise = draws.uniform(stream, self.positions, views * patches)
             noise = noise.reshape(-1, views, patches).swapaxes(0, 1).reshape(-1, patches)[: len(x)]
             chosen = np.sort(noise.argsort(1)[:, : max(1, int(patches * (1 - layer.prob)))])
-            kept = torch.from_numpy(chosen).to(x.device)
+            kept = devices.sent(chosen, x.device)
             x = torch.cat([x[:, :prefix], x[:, prefix:].take_along_dim(kept[..., None], 1)], 1)
         return (x, kept) if type(layer).__name__.endswith("WithIndices") else x
 

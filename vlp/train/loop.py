@@ -21,6 +21,7 @@ from vlp.train import collapse
 from vlp.train.faults import DamageWatch
 from vlp.train.run_folder import RunFolder
 from vlp.train.setup import Job
+from vlp.train.speed import Speed
 from vlp.train.update import Outcome
 
 
@@ -39,7 +40,8 @@ class Loop:
         job, state, settings = self.job, self.state, self.settings
         if state.step == 0 and (scores := self._evaluate()) and ranks.rank() == 0:
             self.folder.log({"step": 0} | scores)
-        context, speed = job.objective.context, _Speed(settings.batch_size)
+        context = job.objective.context
+        speed = Speed(settings.batch_size, job.utilisation, context.workers)
         todo, timeout = range(state.step, job.steps), job.recipe.engine.timeout
         with (
             load_steps(
@@ -48,14 +50,14 @@ class Loop:
             console.progress("training", job.steps, state.step) as bar,
         ):
             for batches in data:
-                speed.data_arrived()
+                waited = {"waited": speed.microseconds_waited()}
                 number = state.step + 1
                 logged = number in (1, job.steps) or number % settings.log_every == 0
                 step = Step(number, job.steps, settings.batch_size, logged)
-                tallies = self._tallies(batches, stop=bool(stop_requests))
+                tallies = self._tallies(batches, stop=bool(stop_requests)) | waited
                 outcome = job.updater.step(batches, step, state.loss_scale, tallies)
                 self._count(outcome, batches)
-                speed.step_done()
+                speed.step_done(int(batches[0].positions[0]), outcome.tallies["waited"])
                 bar.advance(1, f"loss {outcome.loss:.3f}  {speed.recent:,.0f} samples/s")
 
                 scores = self._evaluate()
@@ -167,31 +169,3 @@ class Loop:
         listed = ", ".join(f"{name} {value:.1%}" for name, value in found.items())
         console.note(f"Step {self.state.step:,}: {listed}")
         return {f"eval/{name}": value for name, value in found.items()}
-
-
-class _Speed:
-    """Samples a second, and the share of the time spent on getting data. Saving does not count."""
-
-    def __init__(self, batch_size: int) -> None:
-        self.batch_size = batch_size
-        self.recent = self._step_seconds = 0.0
-        self._steps, self._seconds, self._waited = 0, 0.0, 0.0
-        self.restart()
-
-    def restart(self) -> None:
-        self._started = time.perf_counter()
-
-    def data_arrived(self) -> None:
-        self._waited += time.perf_counter() - self._started
-
-    def step_done(self) -> None:
-        seconds = time.perf_counter() - self._started
-        self._steps, self._seconds = self._steps + 1, self._seconds + seconds
-        self._step_seconds += (seconds - self._step_seconds) * (0.1 if self.recent else 1.0)
-        self.recent = self.batch_size / self._step_seconds
-
-    def report(self) -> dict[str, float]:
-        """Since the last report."""
-        rate, wait = self._steps * self.batch_size / self._seconds, self._waited / self._seconds
-        self._steps, self._seconds, self._waited = 0, 0.0, 0.0
-        return {"samples_per_s": round(rate, 1), "data_wait": round(wait, 3)}

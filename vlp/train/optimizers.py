@@ -1,5 +1,6 @@
 """Optimisers, their schedule, and the loss scale of fp16."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Annotated, Literal, NamedTuple
 
@@ -11,11 +12,13 @@ from vlp import ranks
 from vlp.objectives.base import Rate
 from vlp.schedules import cosine
 from vlp.settings import Settings
+from vlp.train.muon import Muon
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 STATE_NAMES = {
     "adamw": ("exp_avg", "exp_avg_sq"),
+    "muon": ("exp_avg", "exp_avg_sq"),
     "sgd": ("momentum_buffer",),
     "lars": ("momentum_buffer",),
 }
@@ -31,7 +34,8 @@ class Rates(NamedTuple):
 
 
 class OptimizerSettings(Settings):
-    name: Literal["adamw", "sgd", "lars"] = "adamw"
+    name: Literal["adamw", "muon", "sgd", "lars"] = "adamw"
+    """`muon` is for the matrices inside blocks, with AdamW for the rest, and needs ZeRO off."""
     lr: float = Field(default=5e-4, gt=0)
     """The peak learning rate, which then follows a cosine."""
     lr_scaling: Literal["none", "linear", "sqrt"] = "none"
@@ -74,25 +78,30 @@ class OptimizerSettings(Settings):
         decay = cosine(self.weight_decay, final, step / steps)
         return Rates(self.learning_rate(step, steps, batch_size), self.peak(batch_size), decay)
 
-    def build(self, parameters: list[tuple[nn.Parameter, Rate]]) -> torch.optim.Optimizer:
+    def build(
+        self, parameters: list[tuple[nn.Parameter, Rate]], orthogonal: Collection[nn.Parameter] = ()
+    ) -> torch.optim.Optimizer:
         """LARS is SGD, once `lars_updates` has turned the gradients into its own."""
-        alike: dict[tuple[bool, Rate], list[nn.Parameter]] = {}
+        alike: dict[tuple[bool, Rate, bool], list[nn.Parameter]] = {}
         for parameter, rate in parameters:
             if parameter.ndim < 2:
                 rate = rate._replace(factor=rate.factor * self.vector_lr)
-            alike.setdefault((parameter.ndim >= 2 and self.name != "lars", rate), []).append(
-                parameter
-            )
-        groups = [{"params": each, "decays": d, "rate": rate} for (d, rate), each in alike.items()]
-        if self.name == "adamw":
-            return torch.optim.AdamW(groups, self.lr, self.betas, self.eps, fused=True)
+            decays = parameter.ndim >= 2 and self.name != "lars" and rate.decays
+            alike.setdefault((decays, rate, parameter in orthogonal), []).append(parameter)
+        groups = [
+            {"params": each, "decays": decays, "rate": rate, "orthogonal": by_muon}
+            for (decays, rate, by_muon), each in alike.items()
+        ]
+        if self.name in ("adamw", "muon"):
+            kind = Muon if self.name == "muon" else torch.optim.AdamW
+            return kind(groups, self.lr, self.betas, self.eps, fused=True)
         return torch.optim.SGD(groups, self.lr, self.momentum)
 
 
 def apply_rates(optimizer: torch.optim.Optimizer, rates: Rates) -> None:
     for group in optimizer.param_groups:
-        factor, constant = group["rate"]
-        group["lr"] = factor * (rates.peak if constant else rates.lr)
+        rate = group["rate"]
+        group["lr"] = rate.factor * (rates.peak if rate.constant else rates.lr)
         group["weight_decay"] = rates.weight_decay * group["decays"]
 
 

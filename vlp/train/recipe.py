@@ -1,6 +1,6 @@
 """The recipe's schema. Each key's documentation is the string below it."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveInt, SerializeAsAny, model_validator
 
@@ -34,6 +34,8 @@ FREE_KEYS = (
     "engine.zero_stage",
     "engine.deepspeed",
     "engine.timeout",
+    "engine.compile",
+    "engine.peak_tflops",
     "eval",
     "log",
 )
@@ -53,6 +55,9 @@ class TrainSettings(Settings):
     """The most samples in one pass on one rank. `auto` finds what fits in memory."""
     activation_checkpointing: bool = False
     """Compute activations again in the backward pass, to save memory."""
+    first_sizes: list[tuple[Annotated[float, Field(gt=0, le=1)], PositiveInt]] | None = None
+    """Smaller images first: pairs of a share of the run and the side in pixels up to there, such
+    as `[[0.6, 112], [0.9, 160]]`. The rest has the tower's size."""
     seed: int = 0
     log_every: PositiveInt = 10
     """Steps between the lines of `metrics.jsonl`. The first and the last step are logged too."""
@@ -72,6 +77,9 @@ class TrainSettings(Settings):
     def _one_length(self) -> "TrainSettings":
         if sum(getattr(self, key) is not None for key in LENGTH_KEYS) != 1:
             raise ValueError("give exactly one of steps, samples and epochs")
+        shares = [share for share, _ in self.first_sizes or []]
+        if shares != sorted(set(shares)):
+            raise ValueError("the shares of first_sizes must rise")
         return self
 
     def total_steps(self, data_samples: int) -> int:
@@ -90,6 +98,11 @@ class EngineSettings(Settings):
     """A DeepSpeed JSON file to merge in, for offload or bucket sizes."""
     timeout: float = Field(default=600, gt=0)
     """Seconds to wait for a silent rank or loader worker before the job ends."""
+    compile: Literal["auto"] | bool = "auto"
+    """`torch.compile` the image tower and the head's softmax. `auto` does on a GPU of Ampere or
+    later, below ZeRO-3, where there is a C compiler."""
+    peak_tflops: float | None = Field(default=None, gt=0)
+    """Of one device, for the log's `mfu`. By default the maker's figure, or else a timed one."""
 
 
 class PeriodicEval(EvalSettings):

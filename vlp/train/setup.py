@@ -15,13 +15,14 @@ from vlp.models.network import NetworkSpec
 from vlp.models.weights import load_exactly, named_tensors
 from vlp.objectives import objective_class
 from vlp.objectives.base import Context, Objective
-from vlp.train import checkpoints, memory
+from vlp.train import checkpoints, memory, tuning
 from vlp.train.checkpoints import Checkpoint, State
 from vlp.train.engine import Engine, choose_engine
+from vlp.train.flops import Utilisation
 from vlp.train.layers import Layers
 from vlp.train.metrics import check_dashboards
 from vlp.train.optimizers import LossScale
-from vlp.train.recipe import Recipe
+from vlp.train.recipe import Recipe, TrainSettings
 from vlp.train.update import Updater
 
 _FIRST_LOSS_SCALE = 2.0**16
@@ -39,6 +40,7 @@ class Job:
     stream: Stream
     layout: Layout
     estimate: memory.Estimate | None
+    utilisation: Utilisation
 
 
 def check_and_join(recipe: Recipe) -> tuple[Recipe, torch.device]:
@@ -56,7 +58,9 @@ def check_and_join(recipe: Recipe) -> tuple[Recipe, torch.device]:
     if recipe.engine.precision == "fp16" and device.type != "cuda":
         raise InputError("engine.precision=fp16 needs a CUDA device. Use bf16 or fp32.")
     choose_engine(recipe.engine, device, place.world).check(recipe)
+    tuning.compiles(recipe.engine, device)
     check_dashboards(recipe.log)
+    tuning.reuse_freed_memory()
     if place.local_world > 1:
         torch.set_num_threads(place.cores)
     if place.world > 1:
@@ -135,13 +139,19 @@ def start(
     dry_run: bool = False,
 ) -> Job:
     context, train = objective.context, recipe.train
+    steps = train.total_steps(context.corpus.samples)
+    first_sizes = _first_sizes(objective, train, steps)
     objective.to(context.device)
+    if objective.reads_pooled_only:
+        objective.network.image.tower.spare_last_patches()
     if not dry_run:
         objective.prepare()
-    if train.activation_checkpointing:
-        _checkpoint_activations(objective)
     layers = Layers(objective, train.seed)
     stream = Stream(context.corpus, objective.inputs, train.seed)
+    sized = Stream(context.corpus, objective.inputs, train.seed, first_sizes)
+    utilisation = Utilisation(objective, layers, sized, recipe)
+    if train.activation_checkpointing:
+        _checkpoint_activations(objective)
 
     size, estimate = train.micro_batch_size, None
     if size == "auto" or dry_run:
@@ -152,6 +162,7 @@ def start(
     assert size != "auto"
     layout = Layout(train.batch_size, ranks.world(), ranks.rank(), size)
 
+    tuning.tune(objective, recipe.engine)
     engine = choose_engine(recipe.engine, context.device, ranks.world())(
         objective, recipe, context.device
     )
@@ -160,8 +171,25 @@ def start(
     state, optimizer_state = resumed or (fresh, None)
     engine.restore_optimizer(optimizer_state, state.updates)
     updater = Updater(objective, engine, layers, layout, recipe.optimizer)
-    steps = train.total_steps(context.corpus.samples)
-    return Job(recipe, steps, state, objective, engine, updater, stream, layout, estimate)
+    stream = stream if dry_run else sized  # a dry run gives the cost of the largest steps
+    return Job(
+        recipe, steps, state, objective, engine, updater, stream, layout, estimate, utilisation
+    )
+
+
+def _first_sizes(objective: Objective, train: TrainSettings, steps: int) -> list[tuple[int, int]]:
+    """Each size, after the position at which it ends."""
+    encoder = objective.network.image
+    if train.first_sizes and not objective.takes_any_size:
+        raise InputError("This objective works at one image size. Leave out train.first_sizes.")
+    for _, size in train.first_sizes or []:
+        if size > encoder.spec.size:
+            raise InputError(
+                f"train.first_sizes has {size} px, and the tower {encoder.spec.size}. Give smaller "
+                "sizes, or set it to null."
+            )
+        encoder.check_size(size, "Change train.first_sizes.")
+    return [(round(end * steps) * train.batch_size, px) for end, px in train.first_sizes or []]
 
 
 def _checkpoint_activations(objective: Objective) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from vlp import ranks
+from vlp import devices, ranks
 from vlp.data.loader import Layout
 from vlp.data.stream import Batch
 from vlp.objectives.base import Objective, Step
@@ -76,7 +76,7 @@ class Updater:
         outcome = Outcome(
             losses=dict(zip(sums.losses, losses.tolist(), strict=True)),
             statistics={
-                name: mean.to(engine.device)
+                name: devices.sent(mean, engine.device)
                 for name, mean in zip(sums.statistics, means, strict=True)
             },
             gradient_norm=math.hypot(*norms.values()),
@@ -119,6 +119,6 @@ class Updater:
 
 def _add_up(tensors: list[Tensor], device: torch.device) -> list[Tensor]:
     """Sum over ranks in one collective, and bring the result to the host in one wait."""
-    flat = torch.cat([tensor.to(device, torch.float32).flatten() for tensor in tensors])
+    flat = torch.cat([devices.sent(tensor.float(), device).flatten() for tensor in tensors])
     parts = ranks.add_up(flat).cpu().split([tensor.numel() for tensor in tensors])
     return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]

@@ -80,6 +80,9 @@ class Tower(nn.Module):
         """For a tower with no trunk: (rows, width) cells, each pooled as a map of its own."""
         return patches
 
+    def spare_last_patches(self) -> None:
+        """From now on only the pooled features are read, so the last block may skip the rest."""
+
     def checkpoint_activations(self) -> None:
         raise NotImplementedError
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import open_clip
 import torch
 from open_clip.model import _build_vision_tower
-from open_clip.transformer import VisionTransformer
+from open_clip.transformer import ResidualAttentionBlock, VisionTransformer
 from timm.layers import resample_abs_pos_embed
 from torch import Tensor, nn
 
@@ -24,6 +24,13 @@ def _embed_at_any_size(net: Any, pixels: Tensor) -> Tensor:
     first = net.class_embedding.to(grid.dtype).expand(len(grid), 1, -1)
     x = torch.cat([first, cells(grid)], 1) + positions.to(grid.dtype)
     return net.ln_pre(net.patch_dropout(x))
+
+
+def _class_token_alone(block: Any, x: Tensor, attn_mask: None = None) -> Tensor:
+    """In place of a block's `forward`. The patches give their keys and values, and no more."""
+    normed = block.ln_1(x)
+    first = x[:, :1] + block.ls_1(block.attn(normed[:, :1], normed, normed))
+    return first + block.ls_2(block.mlp(block.ln_2(first)))
 
 
 class OpenClipTower(Tower):
@@ -78,6 +85,12 @@ class OpenClipTower(Tower):
         if hasattr(net, "trunk"):
             return net.head(pooled_alone(net.trunk, patches))
         return net.attnpool.c_proj(net.attnpool.v_proj(patches))
+
+    def spare_last_patches(self) -> None:
+        if self.vit() and (self.pooling == "class" or self.net.pool_type == "tok"):
+            last = self.net.transformer.resblocks[-1]
+            if type(last) is ResidualAttentionBlock:
+                last.forward = partial(_class_token_alone, last)
 
     def checkpoint_activations(self) -> None:
         self.net.set_grad_checkpointing(True)

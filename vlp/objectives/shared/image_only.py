@@ -5,10 +5,10 @@ from dataclasses import replace
 from typing import Annotated, Any, ClassVar
 
 import numpy as np
-import torch
 from pydantic import Field
 from torch import Tensor, nn
 
+from vlp import devices
 from vlp.data import masks
 from vlp.data.colour import Colour
 from vlp.data.stream import Batch, Inputs
@@ -82,7 +82,7 @@ class ImageOnly(Objective):
         return masks.block_masks(side, ratios, drawn[:, 2:])
 
     def on_device(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self.context.device, non_blocking=True)
+        return devices.sent(array, self.context.device)
 
     def frozen(self, *modules: nn.Module) -> dict[str, float]:
         """For `before_update`: the factors that hold these modules still."""

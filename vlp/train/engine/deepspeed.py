@@ -5,7 +5,7 @@ import os
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from functools import partial
 from typing import Any, TypeVar
@@ -22,6 +22,7 @@ from vlp.models.weights import named_tensors
 from vlp.objectives.base import Objective
 from vlp.train.engine.deepspeed_config import deepspeed_config
 from vlp.train.engine.plain import Engine, Tensors, copied
+from vlp.train.engine.reducer import Reducer
 from vlp.train.recipe import Recipe
 
 T = TypeVar("T")
@@ -65,7 +66,7 @@ class DeepSpeedEngine(Engine):
         self._linear = F.linear  # ZeRO-3 replaces it for the whole process
         self._utils = self._deepspeed.utils
         ranks.join(device, recipe.engine.timeout)
-        config = deepspeed_config(recipe.engine)
+        config = deepspeed_config(recipe.engine, overlap=device.type == "cuda")
         # DeepSpeed makes process groups of its own, which would wait half an hour for a rank.
         new_group = partial(dist.new_group, timeout=timedelta(seconds=recipe.engine.timeout))
         try:
@@ -80,10 +81,20 @@ class DeepSpeedEngine(Engine):
             raise InputError(f"DeepSpeed refuses {recipe.engine.deepspeed}: {detail}") from None
         if self.stage == 0 and ranks.world() == 1:
             self._engine.enable_backward_allreduce = False  # it would copy every gradient twice
+        self._reducer = None
+        # DeepSpeed reduces after the backward pass at stage 0, and a user's JSON may tune that.
+        if self.stage == 0 and ranks.world() > 1 and recipe.engine.deepspeed is None:
+            self._engine.enable_backward_allreduce = False
+            self._reducer = Reducer(module, list(self.parameters.values()))
 
     @classmethod
     def check(cls, recipe: Recipe) -> None:
         deepspeed_config(recipe.engine)
+        if recipe.optimizer.name == "muon" and recipe.engine.zero_stage:
+            raise InputError(
+                "Muon needs each matrix whole, and ZeRO cuts them. Set engine.zero_stage=0, or "
+                "optimizer.name=adamw."
+            )
 
     def close(self) -> None:
         F.linear = self._linear
@@ -93,7 +104,8 @@ class DeepSpeedEngine(Engine):
 
     def backward(self, loss: Tensor, last: bool) -> None:
         self._engine.set_gradient_accumulation_boundary(last)
-        self._engine.backward(loss)
+        with self._reducer.reducing() if self._reducer and last else nullcontext():
+            self._engine.backward(loss)
 
     def _gradient(self, parameter: Any) -> Tensor:
         if self.stage == 0:

@@ -22,7 +22,8 @@ _OWNED_BY = {
 }
 
 
-def deepspeed_config(settings: EngineSettings) -> dict[str, Any]:
+def deepspeed_config(settings: EngineSettings, overlap: bool = False) -> dict[str, Any]:
+    """With `overlap`, ZeRO reduces gradients on a stream of its own during the backward pass."""
     own = _read(settings.deepspeed) if settings.deepspeed else {}
     zero = own.pop("zero_optimization", {})
     if zero.get("stage", settings.zero_stage) != settings.zero_stage:
@@ -54,6 +55,7 @@ def deepspeed_config(settings: EngineSettings) -> dict[str, Any]:
             # The default buckets take 2 GB each, whatever the model's size.
             "reduce_bucket_size": 25_000_000,
             "allgather_bucket_size": 25_000_000,
+            **({"overlap_comm": True} if overlap and settings.zero_stage else {}),
             **zero,
         },
     }

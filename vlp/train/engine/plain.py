@@ -7,6 +7,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
+from vlp.models.locking import is_in_block
 from vlp.models.weights import named_tensors
 from vlp.objectives.base import Objective
 from vlp.train.optimizers import STATE_NAMES, Rates, apply_rates, lars_updates
@@ -27,7 +28,9 @@ class Engine:
         self.module, self.device = module, device
         self.parameters = {name: p for name, p in module.named_parameters() if p.requires_grad}
         rated = [(p, module.rate(name, p)) for name, p in self.parameters.items()]
-        self.optimizer = recipe.optimizer.build(rated)
+        hidden = {p for name, p in self.parameters.items() if p.ndim >= 2 and is_in_block(name)}
+        self._by_muon = hidden if recipe.optimizer.name == "muon" else set()
+        self.optimizer = recipe.optimizer.build(rated, self._by_muon)
         # Found now, because ZeRO-3 takes the parameters' shapes away.
         matrices = [parameter for parameter in self.parameters.values() if parameter.ndim >= 2]
         self._by_lars = matrices if recipe.optimizer.name == "lars" else []
@@ -104,20 +107,23 @@ class Engine:
         return {
             f"{name}/{key}": copied(self.optimizer.state[parameter][key])
             for name, parameter in self.parameters.items()
-            for key in self.state_names
+            for key in self._state_of(parameter)
         }
 
     def restore_optimizer(self, state: Tensors | None, updates: int) -> None:
         """Set the state after `updates` applied steps. Without one, it starts at zero."""
         self._start_state(list(self.parameters.values()), updates)
         for name, parameter in self.parameters.items():
-            for key in self.state_names if state else ():
+            for key in self._state_of(parameter) if state else ():
                 assert state is not None
                 self._set_state(parameter, key, state[f"{name}/{key}"])
 
+    def _state_of(self, tensor: Tensor) -> tuple[str, ...]:
+        return self.state_names[:1] if tensor in self._by_muon else self.state_names
+
     def _start_state(self, tensors: Sequence[Tensor], updates: int) -> None:
         for tensor in tensors:
-            state = {key: torch.zeros_like(tensor) for key in self.state_names}
+            state = {key: torch.zeros_like(tensor) for key in self._state_of(tensor)}
             if isinstance(self.optimizer, torch.optim.AdamW):
                 state["step"] = torch.tensor(float(updates), device=tensor.device)
             self.optimizer.state[tensor] = state

@@ -1,0 +1,135 @@
+"""Whole training runs, loader included, beside open_clip's trainer and a dense SuperClass."""
+
+import json
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
+
+import same_work
+import torch
+import workloads
+from bare import Stepper
+from measure import Row, Settings, Skipped, from_turns, matmul_rate, race
+from turns import Side, running, take_turns
+from workloads import B16, ON_GPU, SMALL, STEPS_IN_A_LINE, Towers
+
+from vlp.train import flops
+
+EPOCHS = 10
+
+
+def _flops_per_sample(side: Side) -> float:
+    """From our log, whose peak is 1 TFLOP/s. The fastest line has lost the fewest digits."""
+    lines = map(json.loads, side.marked.read_text().split("\n")[:-1])
+    line = max(lines, key=lambda line: line["samples_per_s"])
+    return line["mfu"] * 1e12 / line["samples_per_s"]
+
+
+def _ours(settings: Settings, objective: str, towers: Towers, shards: Path) -> Side:
+    recipe = towers.recipe(objective, shards) | {"engine": {"peak_tflops": 1}}
+    return workloads.ours(settings, recipe)
+
+
+def _row(name: str, against: str, samples: int, own: Side, peer: Side, rate: float) -> Row:
+    row = from_turns(name, against, samples, own.seconds, peer.seconds)
+    share = _flops_per_sample(own) * row.ours / rate
+    return replace(row, ours_peak_mb=own.peak_mb, peer_peak_mb=peer.peak_mb, matmul_share=share)
+
+
+def _checked(row: Row, objective: str, shards: Path) -> Row:
+    gap = same_work.largest_gap(objective, replace(SMALL, batch=16), shards)
+    return replace(row, details={"largest_loss_gap": gap})
+
+
+@cache
+def _small_tower(settings: Settings) -> dict[str, Row]:
+    """Four runs give three rows."""
+    shards = workloads.flickr(settings, 1024 if settings.quick else 6000)
+    superclass, clip = (_ours(settings, name, SMALL, shards) for name in ("superclass", "clip"))
+    dense, trainer = (workloads.peer(settings, r, SMALL, shards) for r in ("dense", "trainer"))
+    turns, lines, before = *((2, 1) if settings.quick else (7, 2)), matmul_rate()
+    take_turns([superclass, dense, clip, trainer], 1 + ON_GPU + (not settings.quick), turns, lines)
+    samples, rate = lines * STEPS_IN_A_LINE * SMALL.batch, max(before, matmul_rate())
+    rows = [
+        _checked(
+            _row("superclass", "dense SuperClass", samples, superclass, dense, rate),
+            "superclass",
+            shards,
+        ),
+        _row("superclass_vs_clip", "open_clip's CLIP", samples, superclass, trainer, rate),
+        _checked(_row("clip", "open_clip's CLIP", samples, clip, trainer, rate), "clip", shards),
+    ]
+    return {row.name: row for row in rows}
+
+
+def small_tower(name: str, settings: Settings) -> list[Row]:
+    return [_small_tower(settings)[name]]
+
+
+def lit(settings: Settings) -> list[Row]:
+    """All the time from the first image to the last step counts, an epoch in each turn."""
+    steps = STEPS_IN_A_LINE * (1 if settings.quick else 4)
+    shards = workloads.flickr(settings, steps * SMALL.batch)
+    own = _ours(settings, "lit", SMALL, shards)
+    locked = ["--lock-image", "--lock-image-unlocked-groups", 1]
+    peer, rate = workloads.peer(settings, "trainer", SMALL, shards, *locked), matmul_rate()
+    with running() as stack:
+        for side, start in ((own, "Image features:"), (peer, "Start epoch 0")):
+            side.start(stack)
+            side.run_until(start)
+        for epoch in range(EPOCHS):
+            for side in (own, peer):
+                lines = steps // STEPS_IN_A_LINE + (epoch == 0 and ON_GPU)  # step 1 has its own
+                side.seconds.append(side.advance(lines))
+                side.note_memory()
+    samples = steps * SMALL.batch
+    later = from_turns("", "", samples, own.seconds[1:], peer.seconds[1:])
+    own.seconds, peer.seconds = [sum(own.seconds)], [sum(peer.seconds)]
+    row = _row("lit", "open_clip --lock-image", EPOCHS * samples, own, peer, rate)
+    return [_checked(replace(row, spread=later.spread), "lit", shards)]
+
+
+def engine(settings: Settings) -> list[Row]:
+    """Both sides step one tuned model on one batch, so that only the engine and the loop differ."""
+    stepper = Stepper(SMALL.recipe("superclass", workloads.flickr(settings, 1024)))
+    batch, objective = stepper.batch(0), stepper.job.objective
+    optimizer = torch.optim.AdamW(objective.parameters(), 1e-6, fused=True)
+
+    def bare() -> None:
+        objective.before_step([batch], objective.step)
+        with objective.context.autocast():
+            loss = objective(batch).terms["classification"].sum / len(batch)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        loss.item()
+
+    own, turns = partial(stepper.step, batch), 2 if settings.quick else 11
+    row = race("engine", "bare PyTorch", len(batch), own, bare, turns)
+    share = stepper.job.utilisation.flops_at(0) * row.ours / matmul_rate()
+    return [replace(row, matmul_share=share, details={"engine": stepper.job.engine.name})]
+
+
+def b16(settings: Settings) -> list[Row]:
+    if not ON_GPU:
+        raise Skipped("it needs a GPU")
+    has_photos = settings.data and (settings.data / "coco").is_dir()
+    shards = workloads.coco(settings, 256) if has_photos else workloads.drawn(settings)
+    own, peer = (
+        _ours(settings, "superclass", B16, shards),
+        workloads.peer(settings, "trainer", B16, shards),
+    )
+    # A turn is long beside the batches that workers have ready at its start.
+    take_turns([own, peer], 3, 3 if settings.quick else 7, 5)
+    samples = 5 * STEPS_IN_A_LINE * B16.batch
+    row = _row("b16_vs_clip", "open_clip's CLIP", samples, own, peer, matmul_rate())
+    used, peak = _flops_per_sample(own) * row.ours, flops.peak(torch.device("cuda"), "bf16")
+    return [row, Row("b16_mfu", "the GPU's peak", "TFLOP/s", used / 1e12, peak / 1e12)]
+
+
+ROWS = {
+    **{name: partial(small_tower, name) for name in ("superclass", "superclass_vs_clip", "clip")},
+    "lit": lit,
+    "engine": engine,
+    "b16": b16,
+}

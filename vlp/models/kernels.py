@@ -1,0 +1,71 @@
+"""Faster ways to compute what a tower computes. They change rounding, and nothing else."""
+
+import platform
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+from torch.overrides import TorchFunctionMode
+
+Tuning = Callable[[Callable[..., Any]], Callable[..., Any]]
+"""From a function to a faster one with the same result, as `torch.compile` is."""
+
+
+def has_onednn() -> bool:
+    is_x86 = platform.machine().lower() in ("x86_64", "amd64")
+    return is_x86 and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def on_onednn(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Its fp32 linear layers run on oneDNN, which beats torch's BLAS on a tower's tall matrices."""
+
+    def rerouted(*arguments: Any, **options: Any) -> Any:
+        with _LinearOnOneDnn():
+            return function(*arguments, **options)
+
+    return rerouted
+
+
+class _LinearOnOneDnn(TorchFunctionMode):
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function is F.linear and len(args) == 3 and _suits(*args[:2]):
+            return _Linear.apply(*args)
+        return function(*args, **(kwargs or {}))
+
+
+def _suits(x: Tensor, weight: Tensor) -> bool:
+    in_fp32 = x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    return in_fp32 and x.is_cpu and x.ndim > 1 and x.numel() > 0
+
+
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        return _product(x, weight, bias)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), (for_x, for_weight, for_bias) = ctx.saved_tensors, ctx.needs_input_grad
+        rows = upstream.flatten(0, -2)
+        return (
+            _product(upstream, weight.T) if for_x else None,
+            rows.T @ x.flatten(0, -2) if for_weight else None,  # where BLAS is the faster
+            rows.sum(0) if for_bias else None,
+        )
+
+
+def tune_each(blocks: list[nn.Module], tuning: Tuning) -> None:
+    """Block by block: equal blocks compile once, hooks still fire, and recomputing is tuned too."""
+    for block in blocks:
+        block.forward = tuning(block.forward)
