@@ -10,8 +10,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tests.support import wordnet
-from tests.support.data import captioned_shards, class_folders
+from tests.support import annotated, scenes, wordnet
+from tests.support.data import captioned_shards, class_folders, write
 from tests.support.running import train, vlp
 
 settings.register_profile(
@@ -58,6 +58,47 @@ def labelled_shards(tmp_path_factory):
     classes = class_folders(folder / "classes", [("red", "star"), ("blue", "circle")], 20)
     vlp("shards", "build", classes, "--out", folder / "shards")
     return folder / "shards"
+
+
+@pytest.fixture(scope="session")
+def mask_shards(tmp_path_factory):
+    """`images/` and `masks/` are beside them."""
+    scenes.scenes(folder := tmp_path_factory.mktemp("masks"), 24, shape=(4, 6))
+    write(folder / "masks/classnames.txt", "\n".join(scenes.NAMES))
+    vlp(
+        "shards",
+        "build",
+        folder / "images",
+        "--masks",
+        folder / "masks",
+        "--out",
+        folder / "shards",
+    )
+    return folder / "shards"
+
+
+@pytest.fixture(scope="session")
+def box_shards(tmp_path_factory):
+    """`instances.json` is beside them."""
+    folder = tmp_path_factory.mktemp("boxes")
+    vlp("shards", "build", annotated.instances(folder, 20), "--out", folder / "shards")
+    return folder / "shards"
+
+
+@pytest.fixture(scope="session")
+def conversation_shards(tmp_path_factory):
+    """`conversations.json` is beside them."""
+    folder = tmp_path_factory.mktemp("conversations")
+    vlp("shards", "build", annotated.conversations(folder, 24), "--out", folder / "shards")
+    return folder / "shards"
+
+
+@pytest.fixture(scope="session")
+def shards_for(shards, labelled_shards, mask_shards, box_shards, conversation_shards):
+    """The shards that an objective, by its name, trains on."""
+    others = {"linear_probe": labelled_shards, "finetune": labelled_shards, "upernet": mask_shards}
+    others |= {"maskrcnn": box_shards, "llava": conversation_shards}
+    return lambda objective: others.get(objective, shards)
 
 
 @pytest.fixture(scope="session")

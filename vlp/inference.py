@@ -3,19 +3,24 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from PIL import Image
 from torch import Tensor
 
-from vlp import console, ranks
+from vlp import console, prediction, ranks
+from vlp.data.annotators.conversations import Conversations
+from vlp.data.captions import CaptionChoice
 from vlp.data.images import Picture
 from vlp.data.limits import Unusable
 from vlp.data.views import CentreView
 from vlp.errors import InputError
+from vlp.models.assistant import patch_features
 from vlp.models.image import ImageSettings
 from vlp.models.joint import JointSpace
 from vlp.models.network import Network
@@ -149,14 +154,61 @@ class Model:
             )
         return batches
 
+    def segment(self, image: ImageLike) -> Tensor:
+        """(height, width): the value that a training mask would have at each pixel."""
+        values = torch.tensor(self._part("segmenter", "upernet").spec.values)
+        with _opened(image) as picture:
+            shape = picture.height, picture.width
+            return values[prediction.segment(self.network, picture, shape, self.device)]
+
+    def detect(self, image: ImageLike) -> prediction.Detections:
+        self._part("detector", "maskrcnn")
+        with _opened(image) as picture:
+            frame = picture.height, picture.width
+            return prediction.detect(self.network, picture, frame, self.device)
+
+    def answer(self, image: ImageLike, question: str | None = None, tokens: int = 128) -> str:
+        """Greedily, in so many tokens at most. With no question, it gives a caption."""
+        assistant = self._part("assistant", "llava")
+        with _opened(image) as picture:
+            pixels = self.conversations.view(picture)[None].to(self.device)
+        patches = patch_features(self.network.image, pixels)
+        ((text, has_ended),) = assistant.generate(patches, [question], tokens)
+        if not has_ended:
+            console.warn(f"The answer was cut at {tokens} tokens.")
+        return text
+
+    @cached_property
+    def conversations(self) -> Conversations:
+        """How its assistant reads images and texts."""
+        encoder, spec = self.network.image, self._part("assistant", "llava").spec
+        return Conversations.of(spec, encoder.spec, encoder.cells, CaptionChoice())
+
+    def _part(self, name: str, recipe: str) -> Any:
+        return needed_part(self.network, self.name, name, recipe)
+
     def _pixels(self, image: ImageLike) -> Tensor:
-        name = "An image"
-        try:
-            if not isinstance(image, bytes | Image.Image):
-                name, image = os.fspath(image), Path(image).read_bytes()
-            return self.view(Picture(image))
-        except Unusable as problem:
-            raise InputError(f"{name} cannot be used: {problem}.") from None
+        with _opened(image) as picture:
+            return self.view(picture)
+
+
+@contextmanager
+def _opened(image: ImageLike) -> Iterator[Picture]:
+    name = "An image"
+    try:
+        if not isinstance(image, bytes | Image.Image):
+            name, image = os.fspath(image), Path(image).read_bytes()
+        yield Picture(image)
+    except Unusable as problem:
+        raise InputError(f"{name} cannot be used: {problem}.") from None
+
+
+def needed_part(network: Network, name: str, part: str, recipe: str) -> Any:
+    if (found := getattr(network, part)) is None:
+        raise InputError(
+            f"{name} has no {part}. Train one with `vlp train cpu/{recipe} init_from=MODEL`."
+        )
+    return found
 
 
 def no_text_error(name: str) -> InputError:

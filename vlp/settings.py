@@ -1,9 +1,9 @@
 """The base of every typed setting, and validation whose errors name the key."""
 
-from collections.abc import Iterator
-from typing import Any, TypeVar, get_args
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, TypeVar, get_args
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError, model_serializer
 
 from vlp.errors import InputError, nearest
 
@@ -12,6 +12,18 @@ Model = TypeVar("Model", bound=BaseModel)
 
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+class Stored(Settings):
+    """Digests of its dump are stored, so keys that came later stay out while at their default."""
+
+    later_keys: ClassVar[tuple[str, ...]] = ()
+
+    @model_serializer(mode="wrap")
+    def _without_idle_keys(self, dump: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
+        fields = type(self).model_fields
+        idle = [key for key in self.later_keys if getattr(self, key) == fields[key].default]
+        return {key: value for key, value in dump(self).items() if key not in idle}
 
 
 def documented_keys(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, Any]]:

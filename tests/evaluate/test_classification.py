@@ -19,8 +19,9 @@ from tests.support.running import refused, train, train_words, vlp, weights
 from tests.support.scenes import NAMES, picture
 from vlp import InputError
 from vlp.data.examples import Examples
+from vlp.data.name_files import read_names, read_text_list
 from vlp.evaluate import prompts
-from vlp.evaluate.class_names import class_names, read_names, read_text_list
+from vlp.evaluate.class_names import class_names
 
 PROBES = ["fewshot", "knn", "linear", "attentive"]
 

@@ -13,7 +13,7 @@ from transformers import AutoImageProcessor
 import vlp as library
 from tests.support.data import class_folders, encoded, noise, write
 from tests.support.many_runs import train_until
-from tests.support.published import transformers_folder
+from tests.support.pretrained import transformers_folder
 from tests.support.running import refused, run, train, train_words, vlp
 from vlp.data import synthetic
 from vlp.errors import VlpError

@@ -11,6 +11,7 @@ import transformers as hf
 from safetensors.torch import save_file
 
 from tests.support.data import write
+from vlp.text import tokenizer as bpe
 
 SIZES = {
     "hidden_size": 32,
@@ -19,6 +20,7 @@ SIZES = {
     "num_attention_heads": 2,
 }
 VISION = SIZES | {"image_size": 32, "patch_size": 8}
+SQUARE = {"height": 32, "width": 32}
 CHARACTERS = [*string.ascii_lowercase, *string.punctuation]
 
 
@@ -115,3 +117,25 @@ def text_encoder(folder, family):
     else:
         config = hf.AutoConfig.for_model(family, **sizes)
     return _saved(folder, hf.AutoModel.from_config(config), tokenizer)
+
+
+def transformers_folder(kind, folder):
+    torch.manual_seed(0)
+    processor = hf.BitImageProcessorPil(size={"shortest_edge": 32}, crop_size=SQUARE)
+    if kind == "dinov2":  # its positions are those of another size
+        net = hf.Dinov2Model(hf.Dinov2Config(**VISION | {"image_size": 64}))
+    elif kind == "resnet":
+        net = hf.ResNetModel(hf.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1]))
+    elif kind == "vit":
+        net = hf.ViTModel(hf.ViTConfig(**VISION))
+    else:
+        config, model = (
+            (hf.CLIPConfig, hf.CLIPModel) if kind == "clip" else (hf.SiglipConfig, hf.SiglipModel)
+        )
+        net = model(config(vision_config=VISION, text_config=SIZES | {"vocab_size": 49_408}))
+        ids, merges = bpe.tables()
+        markers = {"bos_token": "<start_of_text>"} | dict.fromkeys(
+            ("eos_token", "pad_token", "unk_token"), "<end_of_text>"
+        )
+        hf.CLIPTokenizer(vocab=ids, merges=merges, **markers).save_pretrained(folder)
+    return _saved(folder, net, processor)

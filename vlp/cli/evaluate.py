@@ -22,6 +22,10 @@ TASKS = (
     "linear",
     "attentive",
     "classify",
+    "segment",
+    "detect",
+    "vqa",
+    "caption",
     "multilabel",
     "zeroshot-seg",
     "linear-seg",
@@ -38,6 +42,7 @@ def add_command(commands: Any) -> None:
     add("data", metavar="DATA", help="shards, or anything that `vlp shards build` reads")
     add("--limit", type=positive, metavar="N", help="score a seeded subset of the images")
     add("--out", type=Path, metavar="FILE", help="also write the whole result there, as JSON")
+    add("--max-tokens", type=positive, metavar="N", help="vqa, caption: to write (default: 16, 40)")
     add("--no-cache", action="store_true", help="neither read nor keep cached features")
 
     add = parser.add_argument_group("probes").add_argument
@@ -120,6 +125,7 @@ def _evaluate(options: Options) -> Result:
 
 def _text(found: dict[str, Any]) -> str:
     nouns = {"samples": "images", "captions": "captions", "classes": "classes", "shots": "shots"}
+    nouns |= {"samples": "questions"} if found["task"] == "vqa" else {}
     counts = [f"{found[key]:,} {noun}" for key, noun in nouns.items() if key in found]
     nouns = {"rejected": "rejected", "train_rejected": "rejected from --train"}
     counts += [f"{found[key]:,} {noun}" for key, noun in nouns.items() if found.get(key)]

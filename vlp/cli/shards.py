@@ -16,6 +16,7 @@ from vlp.cli.parsing import (
     with_counts,
 )
 from vlp.cli.use import add_filter
+from vlp.errors import InputError
 
 _SHARDS: dict[str, Any] = {
     "metavar": "SHARDS",
@@ -53,6 +54,10 @@ def add_commands(commands: Any) -> None:
         metavar="FILE",
         help="LaCLIP's files of extra captions",
     )
+    add = parser.add_argument_group("masks").add_argument
+    add("--masks", metavar="DIR", help="a PNG of class numbers for each image, with its name")
+    add("--classnames", metavar="FILE", help="of the masks (default: a classnames.txt near them)")
+    add("--ignore", type=int, nargs="+", metavar="N", help="void values, beside 255")
     add = parser.add_argument_group("images").add_argument
     add(
         "--longest-side",
@@ -150,7 +155,11 @@ def _context(text: str) -> int | None:
 def _build(options: Options) -> Result:
     from vlp.data.shards.build import BuildOptions, build_shards
     from vlp.data.shards.encode import ImageOptions
+    from vlp.data.sources.with_masks import MaskOptions
 
+    if not options.masks and (options.classnames or options.ignore):
+        raise InputError("--classnames and --ignore describe masks. Add --masks DIR.")
+    ignore = options.ignore and tuple(options.ignore)
     image = ImageOptions(
         options.longest_side, options.shortest_side, options.min_side, options.quality
     )
@@ -172,6 +181,7 @@ def _build(options: Options) -> Result:
         workers=options.workers,
         max_rejected=options.max_rejected,
         overwrite=options.overwrite,
+        masks=MaskOptions(options.masks, options.classnames, ignore) if options.masks else None,
     )
     return Result(summary, build_text(summary, options.out))
 

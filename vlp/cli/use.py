@@ -190,7 +190,7 @@ def _search(options: Options) -> Result:
 
 def _tag(options: Options) -> Result:
     from vlp import console
-    from vlp.evaluate.class_names import read_text_list
+    from vlp.data.name_files import read_text_list
     from vlp.use.tag import Tagger
 
     words = read_text_list(options.words, "--words") if options.words else None

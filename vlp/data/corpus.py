@@ -1,7 +1,7 @@
 """A run's training data: its settings, and the shards that they name."""
 
 import gc
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields, replace
 from itertools import islice
@@ -14,6 +14,7 @@ from pydantic import Field, model_validator
 from vlp import console, files
 from vlp.data.captions import ORIGINAL, REWRITES, CaptionChoice
 from vlp.data.colour import Colour
+from vlp.data.legend import Legend
 from vlp.data.limits import Unusable
 from vlp.data.order import Mixture
 from vlp.data.shards import storage
@@ -21,7 +22,8 @@ from vlp.data.shards.index import Shard, open_shards, require_captions
 from vlp.data.shards.label_tables import write_words
 from vlp.data.shards.reader import ShardReader
 from vlp.data.shards.statistics import count_tokens, representatives
-from vlp.data.sources.from_shards import class_names
+from vlp.data.shards.tar import Sample
+from vlp.data.sources.from_shards import LEGEND_FILE, class_names, legend_text
 from vlp.data.views import RandomView
 from vlp.errors import InputError, some
 from vlp.settings import Settings
@@ -166,17 +168,40 @@ class Corpus:
                     f"{shard} has no labels, and this job needs them. Build shards from class "
                     "folders, or with --label-column."
                 )
-        folders = {storage.split(shard.file.url)[0]: shard.file for shard in self.shards}
-        names, *others = map(class_names, folders.values())
-        if any(each != names for each in others):
-            raise InputError(f"{some(folders)} name different classes. Build them as one.")
-        if not (names or count):
-            raise InputError(f"{some(folders)} has no classnames.txt. Add objective.classes=N.")
+        if not ((names := self.class_names()) or count):
+            raise InputError(
+                f"{some(self._folders())} has no classnames.txt. Add objective.classes=N."
+            )
         if names and count and count != len(names):
             raise InputError(
                 f"The shards name {len(names):,} classes. Leave out objective.classes."
             )
         return names or [str(number) for number in range(count or 0)]
+
+    def _folders(self) -> dict[str, storage.File]:
+        return {storage.split(shard.file.url)[0]: shard.file for shard in self.shards}
+
+    def class_names(self) -> list[str] | None:
+        names, *others = map(class_names, self._folders().values())
+        if any(each != names for each in others):
+            raise InputError(f"{some(self._folders())} name different classes. Build them as one.")
+        return names
+
+    def legend(self) -> Legend | None:
+        """Of the masks, where `shards build --masks` stored them."""
+        text = legend_text(self._folders())
+        return Legend.parse(text, f"{min(self._folders())}/{LEGEND_FILE}") if text else None
+
+    def require(self, holds: Callable[[Sample], object], what: str, mend: str) -> None:
+        """Refuse at once a source in whose first samples no `what` is found."""
+        for pattern, shards in zip(self.settings.sources, self.sources, strict=True):
+            reader = ShardReader(shards)
+            for place in islice(reader.places(), _SAMPLES_TO_FIND_A_KIND):
+                with suppress(Unusable):
+                    if holds(reader.read(*place)):
+                        break
+            else:
+                raise InputError(f"{pattern} has no {what}, and this job needs them. {mend}.")
 
     def order(self, seed: int) -> Mixture:
         settings = self.settings

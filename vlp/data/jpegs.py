@@ -28,11 +28,13 @@ def as_tensor(data: bytes) -> Tensor:
     return torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
 
-def resized(pixels: Tensor, size: int) -> Tensor:
-    """(3, height, width) to (size, size, 3), both uint8."""
+def resized(pixels: Tensor, height: int, width: int | None = None) -> Tensor:
+    """From uint8 with its channels first to (height, width, 3); by default to a square."""
     # On channels-last uint8, torch's resize is vectorised and Pillow's is not. A GPU has none.
     source = pixels[None] if pixels.is_cpu else pixels[None].float()
-    square = F.interpolate(source, (size, size), mode="bicubic", antialias=True)[0].permute(1, 2, 0)
+    square = F.interpolate(source, (height, width or height), mode="bicubic", antialias=True)[
+        0
+    ].permute(1, 2, 0)
     return square if pixels.is_cpu else square.round_().clamp_(0, 255).byte()
 
 

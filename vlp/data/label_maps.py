@@ -17,6 +17,7 @@ from vlp.errors import InputError, first_line
 
 CLASS_MEMBER, INSTANCE_MEMBER = "mask.png", "instances.png"
 CROWD = -1  # in a map that is drawn from COCO's outlines
+_BOX_SLACK = 1.5  # pixels, for tools that round or count from 1
 
 
 class MaskFolder:
@@ -72,12 +73,15 @@ def decode(data: bytes) -> np.ndarray:
 def read(entry: Entry, member: str = CLASS_MEMBER) -> np.ndarray:
     if member not in entry.members:
         raise Unusable("missing mask")
-    values, picture = decode(entry.members[member].read()), Picture(entry.image.read())
-    _check_shape(values.shape, picture)
+    return decode_for(Picture(entry.image.read()), entry.members[member].read())
+
+
+def decode_for(picture: Picture, data: bytes) -> np.ndarray:
+    check_shape((values := decode(data)).shape, picture)
     return values
 
 
-def _check_shape(shape: tuple[int, ...], picture: Picture) -> None:
+def check_shape(shape: tuple[int, ...], picture: Picture) -> None:
     """The image may have been shrunk, but not cropped or turned."""
     height, width = shape
     if abs(width * picture.height - height * picture.width) > max(*shape, *picture.image.size):
@@ -85,10 +89,47 @@ def _check_shape(shape: tuple[int, ...], picture: Picture) -> None:
         raise Unusable("mask of another shape", sizes)
 
 
-def resized(values: np.ndarray, side: int) -> np.ndarray:
-    """To a square, by the nearest pixel."""
-    rows, columns = (((np.arange(side) + 0.5) * n / side).astype(int) for n in values.shape)
+def resized(values: np.ndarray, height: int, width: int | None = None) -> np.ndarray:
+    """By the nearest pixel; by default to a square."""
+    rows, columns = (
+        ((np.arange(new) + 0.5) * old / new).astype(int)
+        for old, new in zip(values.shape, (height, width or height), strict=True)
+    )
     return values[rows[:, None], columns]
+
+
+def frame(told: dict[str, Any], picture: Picture) -> tuple[int, int]:
+    """The height and width that an image's boxes and outlines refer to."""
+    shape = told.get("height", picture.height), told.get("width", picture.width)
+    if not all(isinstance(length, int) and length > 0 for length in shape):
+        raise Unusable("bad outline", "the image's width and height must be whole numbers")
+    check_shape(shape, picture)
+    return shape
+
+
+def box(instance: dict[str, Any], height: int, width: int) -> list[float]:
+    """Left, top, width and height: as given, or else around the outline."""
+    if (given := instance.get("bbox")) is None:
+        rows, columns = outline(instance, height, width).nonzero()
+        if not len(rows):
+            return [0.0] * 4
+        low, high = np.array([[columns.min(), rows.min()], [columns.max() + 1, rows.max() + 1]])
+        return [float(each) for each in (*low, *(high - low))]
+    if not (isinstance(given, list) and [isinstance(n, int | float) for n in given] == [True] * 4):
+        raise Unusable("bad box", f"{str(given)[:80]} is not four numbers")
+    left, top, across, down = given
+    room = (left, top, width - left - across, height - top - down)
+    if not (all(each >= -_BOX_SLACK for each in room) and across >= 0 and down >= 0):
+        raise Unusable("box outside its image", f"{given} in {width}x{height}")
+    return given
+
+
+def coco_masks() -> Any:
+    try:
+        from pycocotools import mask
+    except ImportError:
+        raise InputError("COCO's outlines need pycocotools. Run: pip install 'vlp[coco]'") from None
+    return mask
 
 
 def from_outlines(entry: Entry) -> tuple[np.ndarray, np.ndarray]:
@@ -96,11 +137,7 @@ def from_outlines(entry: Entry) -> tuple[np.ndarray, np.ndarray]:
 
     Where objects overlap, the smaller is on top.
     """
-    picture = Picture(entry.image.read())
-    shape = entry.extras.get("height", picture.height), entry.extras.get("width", picture.width)
-    if not all(isinstance(length, int) and length > 0 for length in shape):
-        raise Unusable("bad outline", "the image's width and height must be whole numbers")
-    _check_shape(shape, picture)
+    shape = frame(entry.extras, Picture(entry.image.read()))
     classes, instances = np.zeros((2, *shape), np.int32)
     drawn = [(outline(each, *shape), each) for each in entry.extras["instances"]]
     for number, (inside, each) in enumerate(sorted(drawn, key=lambda pair: -pair[0].sum()), 1):
@@ -113,11 +150,7 @@ def from_outlines(entry: Entry) -> tuple[np.ndarray, np.ndarray]:
 
 def outline(instance: dict[str, Any], height: int, width: int) -> np.ndarray:
     """(height, width) booleans, from polygons or run lengths."""
-    try:
-        from pycocotools import mask as coco
-    except ImportError:
-        raise InputError("COCO's outlines need pycocotools. Run: pip install 'vlp[coco]'") from None
-    shape = instance.get("segmentation")
+    coco, shape = coco_masks(), instance.get("segmentation")
     try:
         if isinstance(shape, list):
             polygons = [polygon for polygon in shape if len(polygon) >= 6]

@@ -5,12 +5,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from vlp import draws
+from vlp.data.annotators.base import Annotator
 from vlp.data.colour import Colour
 from vlp.data.corpus import Corpus
 from vlp.data.feature_cache import FeatureCache
@@ -23,6 +25,8 @@ from vlp.data.views import Crop, RandomView, View, crops_of, render
 from vlp.errors import InputError
 from vlp.text.tokens import TextForm, Tokens
 
+T = TypeVar("T")
+
 _REPLACEMENT_TRIES = 100
 
 
@@ -34,6 +38,7 @@ class Inputs:
     texts: tuple[TextForm, ...] = ()  # forms of one caption
     features: FeatureCache | None = None  # stands in for the image
     classes: int = 0  # where it wants labels: how many there are
+    annotator: Annotator[Any] | None = None  # gives one view and `targets`, in place of all else
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,8 @@ class Batch:
     labels: Tensor | None = None  # (batch,)
     damage: list[Damage] = field(default_factory=list)  # one for each replaced sample
     colours: dict[int, tuple[Colour, np.ndarray]] = field(default_factory=dict)  # to do, by view
+    targets: dict[str, Tensor] = field(default_factory=dict)  # an annotator's
+    cut: int = 0  # texts that lost tokens to a length limit
     jpegs: Jpegs | None = None  # samples whose views are yet to be filled in
 
     def __len__(self) -> int:
@@ -75,6 +82,7 @@ class Batch:
             views=views,
             colours={},
             jpegs=None,
+            targets={name: t.to(device, non_blocking=True) for name, t in self.targets.items()},
             texts=[tokens.to(device) for tokens in self.texts],
             labels=None if self.labels is None else self.labels.to(device, non_blocking=True),
             features=None if self.features is None else self.features.to(device, non_blocking=True),
@@ -84,6 +92,7 @@ class Batch:
         return replace(
             self,
             views=[view.pin_memory() for view in self.views],
+            targets={name: tensor.pin_memory() for name, tensor in self.targets.items()},
             texts=[tokens.pin_memory() for tokens in self.texts],
             features=None if self.features is None else self.features.pin_memory(),
             labels=None if self.labels is None else self.labels.pin_memory(),
@@ -92,7 +101,11 @@ class Batch:
     def tensors(self) -> list[Tensor]:
         """Those that `to` moves."""
         texts = [part for each in self.texts for part in (each.ids, each.rows, each.lengths)]
-        return [t for t in (*self.views, *texts, self.features, self.labels) if t is not None]
+        return [
+            t
+            for t in (*self.views, *texts, *self.targets.values(), self.features, self.labels)
+            if t is not None
+        ]
 
 
 @dataclass
@@ -134,6 +147,8 @@ class Stream:
     def batch(self, positions: Integers, may_defer: bool = False) -> Batch:
         """With `may_defer`, JPEGs are left for the device to decode, if the recipe asks for it."""
         inputs = self.inputs
+        if inputs.annotator:
+            return self._annotated(inputs.annotator, positions)
         if size := self.size_at(int(positions[0])):
             views = (
                 replace(v, size=size) if isinstance(v, RandomView) else v for v in inputs.views
@@ -153,20 +168,18 @@ class Stream:
         samples, damage = [], []
         for index, (shard, row) in enumerate(zip(shards.tolist(), rows.tolist(), strict=True)):
             attempt = partial(read, choices[index], [crop[index] for crop in crops])
-            try:
-                sample = attempt(shard, row)
-            except Unusable as problem:
-                damage.append(Damage(shard, row, str(problem)))
-                sample = self._replacement(damage[-1], positions[index], attempt)
+            sample = self._or_replacement(attempt, shard, row, positions[index], damage)
             for whole in pixels if sample.views else ():
                 whole[index] = sample.views.pop(0)  # at once, while it is in the cache
             samples.append(sample)
+        texts = [form([sample.caption for sample in samples]) for form in inputs.texts]
         stored = [sample.features for sample in samples if sample.features is not None]
         return Batch(
             positions,
             views=pixels,
             crops=[np.array([s.crops[i] for s in samples]) for i in range(len(inputs.views))],
-            texts=[form([sample.caption for sample in samples]) for form in inputs.texts],
+            texts=texts,
+            cut=max((tokens.cut for tokens in texts), default=0),
             features=torch.from_numpy(np.stack(stored)) if stored else None,
             labels=torch.tensor([s.label for s in samples]) if inputs.classes else None,
             damage=damage,
@@ -176,6 +189,35 @@ class Stream:
                 for index, view in enumerate(inputs.views)
                 if isinstance(view, RandomView) and view.colour
             },
+        )
+
+    def _annotated(self, annotator: Annotator[Any], positions: Integers) -> Batch:
+        partners = annotator.partners(positions, self.order.orders[0].lanes)
+        others = [] if partners is None else partners.tolist()
+        wanted = np.array(list(dict.fromkeys([*positions.tolist(), *others])))
+        numbers = draws.uniform(draws.key(self.seed, "annotator"), wanted, annotator.draws)
+        places = zip(*(each.tolist() for each in self.order.locate(wanted)), strict=True)
+
+        def read(drawn: np.ndarray, shard: int, row: int) -> Any:
+            return annotator.sample(self._reader.read(shard, row), drawn)
+
+        found: dict[int, Any] = {}
+        damage: list[Damage] = []
+        for position, drawn, place in zip(wanted.tolist(), numbers, places, strict=True):
+            # A partner's damage is counted when its own turn comes.
+            noted = damage if len(found) < len(positions) else []
+            found[position] = self._or_replacement(partial(read, drawn), *place, position, noted)
+        own = [found[position] for position in positions.tolist()]
+        made = annotator.collate(own, [found[position] for position in others], positions)
+        colour = annotator.colour
+        colours = {0: (colour, self._colour_draws(0, positions))} if colour else {}
+        return Batch(
+            positions,
+            [made.pixels],
+            targets=made.targets,
+            cut=made.cut,
+            damage=damage,
+            colours=colours,
         )
 
     def captions(self, batch: Batch) -> list[str]:
@@ -203,9 +245,7 @@ class Stream:
     ) -> _Sample:
         stored = self._reader.read(shard, row)
         caption = self._captions.pick(stored, choice) if inputs.texts else ""
-        label = stored.label() if inputs.classes else None
-        if inputs.classes and label not in range(inputs.classes):
-            raise Unusable("no label" if label is None else "bad label")
+        label = stored.class_number(inputs.classes) if inputs.classes else None
         if cache := inputs.features:
             view = cache.views.index(numbers[0])
             return _Sample([], [], caption, cache.read(self.shards[shard], row, view), label)
@@ -217,10 +257,19 @@ class Stream:
             return _Sample([], crops_of(picture, inputs.views, numbers), caption, None, label, jpeg)
         return _Sample(*render(picture, inputs.views, numbers), caption, None, label)
 
-    def _replacement(
-        self, damage: Damage, position: int, read: Callable[[int, int], _Sample]
-    ) -> _Sample:
-        """Another sample of the same shard, which is at hand; failing that, of the next ones."""
+    def _or_replacement(
+        self,
+        read: Callable[[int, int], T],
+        shard: int,
+        row: int,
+        position: int,
+        noted: list[Damage],
+    ) -> T:
+        """Else another sample of the same shard, which is at hand; or of the next ones."""
+        try:
+            return read(shard, row)
+        except Unusable as problem:
+            noted.append(damage := Damage(shard, row, str(problem)))
         stream = draws.key(self.seed, "replacement")
         picks = draws.uniform(stream, [position], _REPLACEMENT_TRIES)[0]
         for attempt, pick in enumerate(picks):

@@ -21,6 +21,7 @@ from vlp.data.limits import Unusable
 _CROP_TRIES = _OVERLAP_TRIES = 10
 _CROP_DRAWS = 2 * _CROP_TRIES + 3
 _LEAST_OVERLAP = 0.01
+_LONGEST_PADDED = 4096
 _LOG_RATIO = math.log(4 / 3)
 
 
@@ -64,6 +65,22 @@ class CentreView:
         else:
             image = image.resize((width, height), method).crop(box)
         return torch.from_numpy(np.array(image))
+
+
+@dataclass(frozen=True)
+class PaddedView:
+    """LLaVA 1.5's: the whole picture in the middle of a square of the mean colour."""
+
+    view: CentreView
+    mean: tuple[float, float, float]
+
+    def __call__(self, picture: Picture) -> Tensor:
+        image = picture.decode()
+        image.thumbnail((_LONGEST_PADDED, _LONGEST_PADDED))  # or a thin strip would take gigabytes
+        side = max(image.size)
+        square = Image.new("RGB", (side, side), tuple(int(255 * each) for each in self.mean))
+        square.paste(image, ((side - image.width) // 2, (side - image.height) // 2))
+        return self.view(Picture(square))
 
 
 class Crop(NamedTuple):

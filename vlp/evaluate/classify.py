@@ -24,7 +24,7 @@ class Classify(Task):
         if not network.classifier:
             raise InputError(
                 f"{name} has no classifier. Use `vlp eval linear`, or train one with "
-                "`vlp train paper/linear-probe init_from=MODEL`."
+                "`vlp train cpu/finetune init_from=MODEL`."
             )
 
     def run(self, extractor: Extractor) -> dict[str, Any]:

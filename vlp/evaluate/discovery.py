@@ -12,6 +12,7 @@ from vlp import console
 from vlp.data import label_maps
 from vlp.data.catalog import Entry
 from vlp.data.label_maps import CLASS_MEMBER, CROWD, INSTANCE_MEMBER
+from vlp.data.legend import VOID
 from vlp.data.limits import Unusable
 from vlp.errors import InputError
 from vlp.evaluate import intervals, masks
@@ -96,7 +97,7 @@ def score_image(
     background: int | None,
 ) -> list[float]:
     """In the order of the task's metrics."""
-    valid = ~np.isin(classes, list(void)) & ~np.isin(instances, [masks.VOID, CROWD])
+    valid = ~np.isin(classes, list(void)) & ~np.isin(instances, [VOID, CROWD])
     inside = valid & (classes != background) & (instances != background)
     if not inside.any():
         raise _NO_OBJECT

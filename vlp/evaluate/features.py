@@ -2,11 +2,11 @@
 
 import tempfile
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -26,6 +26,8 @@ from vlp.evaluate.store import FeatureStore, Rows
 from vlp.evaluate.team import Job, Team
 from vlp.inference import Model
 from vlp.models.readout import POOLED, Readout
+
+T = TypeVar("T")
 
 _HALF_MAX = torch.finfo(torch.float16).max
 
@@ -116,7 +118,7 @@ class Extractor:
         return Encoded(selection.without(problems), wanted.rows(keys[kept]), kept)
 
     def measure(
-        self, job: Job[Entry], selection: Selection, entries: list[Entry]
+        self, job: Job[T], selection: Selection, entries: list[T]
     ) -> tuple[Selection, list[Any]]:
         """For work that no other task can use: the usable entries, and each one's result."""
         results: list[Any] = []
@@ -164,6 +166,17 @@ class Extractor:
             root = Path(self._scratch.name) if self._scratch else files.cache_dir("evaluation")
             self._stores[name] = FeatureStore(root / name)
         return self._stores[name]
+
+
+def each_or_problem(work: Callable[[Model, T], Any], model: Model, items: Sequence[T]) -> list[Any]:
+    """With its first argument given, a job that takes one item at a time."""
+    results = []
+    for item in items:
+        try:
+            results.append(work(model, item))
+        except Unusable as problem:
+            results.append(problem)
+    return results
 
 
 def check_finite(model: Model, *features: Tensor) -> None:

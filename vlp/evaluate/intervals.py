@@ -34,19 +34,21 @@ def resamples(count: int, times: int = RESAMPLES) -> Iterator[np.ndarray]:
         yield np.bincount(generator.integers(count, size=count), minlength=count).astype(float)
 
 
-def around(score: float, draws: list[float]) -> Interval:
+def around(score: float, draws: list[float], most: float = 1.0) -> Interval:
     """The draws' spread, moved to the score: a mean over rare classes is biased in every draw."""
     low, middle, high = np.nanpercentile(draws, [2.5, 50, 97.5])
     least = 0.0 if min(low, score) >= 0 else -1.0  # ARI may be negative
-    return max(least, float(score + (low - middle))), min(1.0, float(score + (high - middle)))
+    return max(least, float(score + (low - middle))), min(most, float(score + (high - middle)))
 
 
-def bootstrap(by_sample: np.ndarray, score: Callable[[np.ndarray], float]) -> Interval:
+def bootstrap(
+    by_sample: np.ndarray, score: Callable[[np.ndarray], float], most: float = 1.0
+) -> Interval:
     """Of a score that is a function of the samples' summed rows."""
     rows = by_sample.reshape(len(by_sample), -1).astype(float)
     sums = ((drawn @ rows).reshape(by_sample.shape[1:]) for drawn in resamples(len(rows)))
-    return around(score(by_sample.sum(0)), [score(each) for each in sums])
+    return around(score(by_sample.sum(0)), [score(each) for each in sums], most)
 
 
-def of_mean(values: np.ndarray) -> Interval:
-    return bootstrap(values, lambda total: float(total) / len(values))
+def of_mean(values: np.ndarray, most: float = 1.0) -> Interval:
+    return bootstrap(values, lambda total: float(total) / len(values), most)

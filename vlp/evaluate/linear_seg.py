@@ -13,7 +13,7 @@ from vlp.errors import InputError
 from vlp.evaluate import knn, logistic, masks
 from vlp.evaluate.base import Opener, PatchTask, placed, validation_split
 from vlp.evaluate.features import Extractor
-from vlp.evaluate.masks import Legend, Masked
+from vlp.evaluate.masks import Masked
 from vlp.evaluate.settings import EvalSettings
 from vlp.evaluate.store import Rows
 
@@ -119,7 +119,7 @@ class LinearSeg(PatchTask):
         train = self.open_train()
         self.asked = Masked(self.test, settings.masks, "--masks")
         self.taught = Masked(train, settings.train_masks, "--train-masks")
-        self.legend = Legend.of(settings, [self.asked, self.taught])
+        self.legend = masks.legend_of(settings, [self.asked, self.taught])
 
     def classes_as_read(self) -> object:
         return self.legend

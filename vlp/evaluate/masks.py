@@ -1,8 +1,7 @@
 """A data set's masks: where they are, which values are classes, and the IoU against them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from itertools import count
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +12,13 @@ from vlp.data import label_maps
 from vlp.data.catalog import Entry
 from vlp.data.examples import Examples
 from vlp.data.label_maps import CLASS_MEMBER, MaskFolder
+from vlp.data.legend import VOID, Legend, names_near, names_of_masks, values_in
 from vlp.data.limits import Unusable
-from vlp.data.sources.records import distinct_classes
+from vlp.data.sources.from_shards import LEGEND_FILE
 from vlp.errors import InputError, some
 from vlp.evaluate import intervals
-from vlp.evaluate.class_names import read_names
 from vlp.evaluate.features import Selection
 from vlp.evaluate.settings import EvalSettings
-
-VOID, _VOID_16_BITS = 255, 2**16 - 1
-_ADE20K_CLASSES = 150
 
 
 def with_masks(entries: list[Entry], folder: str | None, flag: str, member: str) -> list[Entry]:
@@ -49,8 +45,8 @@ class Masked:
         with console.progress("reading masks", len(self.entries)) as bar:
             for index, entry in enumerate(self.entries):
                 try:
-                    for value in np.flatnonzero(np.bincount(label_maps.read(entry).ravel())):
-                        self.first_with.setdefault(int(value), entry.name)
+                    for value in values_in(label_maps.read(entry)):
+                        self.first_with.setdefault(value, entry.name)
                 except Unusable as problem:
                     problems[index] = problem
                 bar.advance()
@@ -71,89 +67,40 @@ def need_masks(entries: list[Entry], source: str, folder: str | None, flag: str)
         raise InputError(f"The images of {source} have no masks. {mend}.")
 
 
-def ignored_values(settings: EvalSettings, void: int = VOID) -> set[int]:
-    given = [settings.ignore] if isinstance(settings.ignore, int) else settings.ignore or []
-    return {void, *given}
+def given_ignore(settings: EvalSettings) -> list[int] | None:
+    return [settings.ignore] if isinstance(settings.ignore, int) else settings.ignore
 
 
-@dataclass(frozen=True)
-class Legend:
-    values: tuple[int, ...]  # of each class, in the masks
-    names: tuple[str, ...] | None
-    ignored: tuple[int, ...]
-
-    @classmethod
-    def of(cls, settings: EvalSettings, sets: Sequence[Masked]) -> "Legend":
-        met = {value: name for each in sets for value, name in each.first_with.items()}
-        file = settings.classnames or _names_nearby(settings, sets)
-        names = read_names(file) if file else []
-        ignored = ignored_values(settings)
-        if len(names) > VOID or max(met) > VOID:  # then 255 is a class like any other
-            ignored = ignored_values(settings, _VOID_16_BITS)
-        if file is None:
-            return cls(tuple(sorted(met.keys() - ignored)), None, tuple(sorted(ignored)))._checked()
-        if isinstance(names, dict) and all(key.isdecimal() for key in names):
-            by_value = {int(key): name for key, name in names.items() if int(key) not in ignored}
-        else:
-            names = list(names.values()) if isinstance(names, dict) else names
-            if len(names) not in met:  # the highest value tells where names start: seek it in all
-                met |= sets[0].unlimited().first_with
-            ignored |= _unnamed_void(len(names), met, file) if settings.ignore is None else set()
-            by_value = _in_order(names, ignored, max(met.keys() - {VOID, _VOID_16_BITS}, default=0))
-        if stray := sorted(met.keys() - by_value.keys() - ignored):
-            raise InputError(
-                f"The mask of {met[stray[0]]} holds the value {stray[0]}, and {file} names "
-                f"{len(by_value):,} classes. Add names, or --ignore {stray[0]}."
-            )
-        spoken = distinct_classes(name.replace("_", " ") for name in by_value.values())
-        return cls(tuple(by_value), tuple(spoken), tuple(sorted(ignored)))._checked()
-
-    def _checked(self) -> "Legend":
-        if len(self.values) < 2:
-            raise InputError(
-                f"The masks hold under two classes beside the ignored {some(self.ignored)}. Store "
-                "the classes as 0, 1, 2 and so on."
-            )
-        return self
-
-    def __len__(self) -> int:
-        return len(self.values)
-
-    def numbers(self, mask: np.ndarray) -> np.ndarray:
-        """Class numbers. An ignored pixel gets the one after the last."""
-        table = np.full(max(*self.values, mask.max()) + 1, len(self), np.int16)
-        table[list(self.values)] = np.arange(len(self))
-        return table[mask]
+def ignored_values(settings: EvalSettings) -> set[int]:
+    return {VOID, *(given_ignore(settings) or ())}
 
 
-def _in_order(names: list[str], ignored: set[int], highest: int) -> dict[int, str]:
-    """A list that ends at the masks' highest value names the void too."""
-    skipped = set() if len(names) == highest + 1 else ignored
-    named = dict(zip((value for value in count() if value not in skipped), names, strict=False))
-    for value in sorted(named.keys() & ignored):
-        console.note(f"'{named.pop(value)}' is taken for the name of the ignored value {value}.")
-    return named
-
-
-def _names_nearby(settings: EvalSettings, sets: Sequence[Masked]) -> Path | None:
-    folder = Path(settings.masks).expanduser().absolute() if settings.masks else None
-    places = [folder, *folder.parents[:2]] if folder else [sets[0].folder]
-    found = next((p for place in places if (p := place / "classnames.txt").is_file()), None)
-    if found:
-        console.note(f"The class names come from {found}.")
-    return found
-
-
-def _unnamed_void(names: int, met: dict[int, str], file: object) -> set[int]:
-    """N names for the values 0 to N leave one end unnamed, and that one is void."""
-    if names not in met or names == VOID:
-        return set()
-    void = 0 if names == _ADE20K_CLASSES or 0 not in met else names
-    console.warn(
-        f"{file} has {names:,} names for the values 0 to {names}, so {void} is taken for void. "
-        f"If it is {names - void}, add --ignore {names - void}."
+def legend_of(settings: EvalSettings, sets: Sequence[Masked]) -> Legend:
+    """By the flags; else as a build stored it with its shards; else by the names nearby."""
+    met = {value: name for each in sets for value, name in each.first_with.items()}
+    ignore, stored = given_ignore(settings), sets[0].folder / LEGEND_FILE
+    if stored.is_file() and not (settings.classnames or settings.masks):
+        found = Legend.parse(stored.read_bytes(), stored).ignoring(ignore or ())
+        return refuse_strays(found, met, stored)
+    file = settings.classnames or (
+        names_of_masks(settings.masks) if settings.masks else names_near(sets[0].folder)
     )
-    return {void}
+
+    def met_in_all() -> dict[int, str]:
+        met.update(sets[0].unlimited().first_with)
+        return met
+
+    return refuse_strays(Legend.of(met, file, ignore, met_in_all), met, file)
+
+
+def refuse_strays(legend: Legend, met: dict[int, str], source: object) -> Legend:
+    """`met` gives an image for each value, and `source` is where the legend comes from."""
+    for value in legend.strays(met):
+        raise InputError(
+            f"The mask of {met[value]} holds the value {value}, and {source} names "
+            f"{len(legend):,} classes. Add names, or --ignore {value}."
+        )
+    return legend
 
 
 def overlaps(predicted: np.ndarray, truth: np.ndarray, classes: int) -> np.ndarray:
@@ -179,7 +126,7 @@ def _pixel_accuracy(counts: np.ndarray) -> float:
 
 def report(by_image: np.ndarray, legend: Legend) -> dict[str, Any]:
     """From each image's `overlaps`."""
-    total, names = by_image.sum(0), legend.names or tuple(map(str, legend.values))
+    total, names = by_image.sum(0), legend.labels
     if not total[2].any():
         raise InputError(f"The test masks hold nothing but the ignored {some(legend.ignored)}.")
     scores = {"miou": miou, "pixel_accuracy": _pixel_accuracy}

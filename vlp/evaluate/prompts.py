@@ -9,8 +9,8 @@ from torch import Tensor
 
 from vlp import console
 from vlp.data.examples import Examples
+from vlp.data.name_files import read_text_list
 from vlp.errors import InputError, some
-from vlp.evaluate.class_names import read_text_list
 from vlp.evaluate.settings import EvalSettings
 from vlp.inference import Model
 

@@ -7,11 +7,12 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_
 
 from vlp.data.sources import SourceOptions
 from vlp.errors import InputError, nearest, some
-from vlp.settings import Settings
+from vlp.settings import Stored
 
 _ACCURACIES = ("top1", "top5", "mean_per_class_recall")
 _RECALLS = tuple(f"{way}_r{k}" for way in ("text_to_image", "image_to_text") for k in (1, 5, 10))
 _PIXELS = ("miou", "pixel_accuracy")
+_PRECISIONS = tuple(f"{kind}_ap{iou}" for kind in ("box", "mask") for iou in ("", 50, 75))
 
 _TRAINS = ("train", "train_images", "train_split", "train_limit", "last_blocks")
 _PROBES = (*_TRAINS, "features", "classnames")
@@ -33,6 +34,12 @@ TASKS = {
     "linear": TaskEntry("linear:Linear", _ACCURACIES, (*_PROBES, "weight_decay")),
     "attentive": TaskEntry("attentive:Attentive", _ACCURACIES, (*_TRAINS, "classnames")),
     "classify": TaskEntry("classify:Classify", _ACCURACIES, ()),
+    "segment": TaskEntry("segment:Segment", _PIXELS, _MASKS),
+    "detect": TaskEntry("detect:Detect", _PRECISIONS, ()),
+    "vqa": TaskEntry(
+        "vqa:Vqa", ("exact_match", "vqa_accuracy", "multiple_choice", "yes_no_f1"), ("max_tokens",)
+    ),
+    "caption": TaskEntry("caption:Caption", ("cider", "right_image"), ("max_tokens",)),
     "multilabel": TaskEntry(
         "multilabel:MultiLabel", ("map", "map_all_classes"), (*_PROBES, *_PROMPTS, "weight_decay")
     ),
@@ -62,7 +69,7 @@ def belongs_elsewhere(setting: str, task: object) -> list[str]:
     return [] if task in owners else owners
 
 
-class EvalSettings(Settings):
+class EvalSettings(Stored):
     task: str = "retrieval"
     """Any task of `vlp eval`. The keys below are its flags."""
     data: str
@@ -99,6 +106,9 @@ class EvalSettings(Settings):
     encoding: str | None = None
     sheet: str | None = None
     split: str | None = None
+    max_tokens: PositiveInt | None = None
+
+    later_keys = ("max_tokens",)
 
     @model_validator(mode="after")
     def _fit_the_task(self) -> Self:

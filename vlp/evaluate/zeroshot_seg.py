@@ -14,13 +14,14 @@ from torch import Tensor
 from vlp.data import label_maps
 from vlp.data.catalog import Entry
 from vlp.data.images import Picture
+from vlp.data.legend import Legend
 from vlp.data.limits import Unusable
 from vlp.data.sources.records import plain_class_name
 from vlp.errors import InputError, first_line
 from vlp.evaluate import masks, prompts
 from vlp.evaluate.base import Opener, Task, need_text, way_of_matching
 from vlp.evaluate.features import Extractor, check_finite
-from vlp.evaluate.masks import Legend, Masked
+from vlp.evaluate.masks import Masked
 from vlp.evaluate.settings import EvalSettings
 from vlp.inference import Model
 from vlp.models import readout
@@ -116,7 +117,7 @@ class ZeroShotSeg(Task):
         super().__init__(settings, opener)
         self.templates = prompts.given_templates(settings, self.test)
         self.asked = Masked(self.test, settings.masks, "--masks")
-        self.legend = Legend.of(settings, [self.asked])
+        self.legend = masks.legend_of(settings, [self.asked])
         if self.legend.names is None:
             raise InputError(
                 "Mask values make no prompts. Give their names with --classnames FILE."

@@ -59,7 +59,7 @@ def export(
         raise InputError(
             f"{kind} cannot hold {model.name}: {lack}. {_mend(network, kind)}"
         ) from None
-    parts = {name for name, _ in model.network.named_children()} - {"image", "joint"}
+    parts = {name for name, _ in model.network.named_children()} - {"image", "joint", *plan.holds}
     left_out = sorted(parts) + (["text tower"] if model.network.joint and not plan.has_text else [])
     left_out += plan.lacks
     if left_out:
@@ -92,7 +92,7 @@ def _mend(network: Network, refused: str) -> str:
             return False
 
     ways = [f"--format {kind}" for kind in FORMATS if kind != refused and holds(network, kind)]
-    if network.joint:
+    if network.joint or network.assistant:
         alone = [kind for kind in FORMATS if holds(Network(network.image), kind)]
         ways += [f"--format {k} --image-only" for k in alone if f"--format {k}" not in ways]
     return f"These work: {'; '.join(ways)}." if ways else "No format can; vlp.load opens it."

@@ -4,9 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from PIL import Image
 from torch import Tensor
 
 from vlp.data.views import CentreView
+from vlp.inference import Model
 
 Weights = dict[str, Tensor]
 
@@ -24,6 +26,9 @@ class Export:
     tower, `text_features`. The model card shows it, and the check runs it."""
     rounds_down: bool = False  # where the centre crop's margin is odd
     lacks: tuple[str, ...] = ()  # parts of the pair that the class has no place for
+    holds: tuple[str, ...] = ()  # parts of the network, beside the pair
+    expected: Callable[[Model, list[Image.Image]], dict[str, Tensor]] | None = None
+    """Where `usage` sets other features than a pair's: the model's own, by their kind."""
 
     @property
     def has_text(self) -> bool:

@@ -39,7 +39,9 @@ def compare(plan: Export, folder: Path, model: Model) -> dict[str, float]:
             exec(plan.usage, found)  # a constant of this package
     except Exception as error:  # each library raises its own kinds
         raise VlpError(f"The export does not load, and is not kept: {first_line(error)}.") from None
-    expected = {"image": model.encode_images(images)}
+    expected = (
+        plan.expected(model, images) if plan.expected else {"image": model.encode_images(images)}
+    )
     if plan.has_text:
         form = model.matcher.spec.text_form()  # directly, as one text is too long on purpose
         expected["text"] = model.matcher.text_vectors(form(_TEXTS).to(model.device)).cpu()
@@ -48,6 +50,7 @@ def compare(plan: Export, folder: Path, model: Model) -> dict[str, float]:
         if not ours.isfinite().all():
             raise InputError(f"{model.name} gives features that are not finite. It has diverged.")
         theirs = found[f"{kind}_features"].float()
+        theirs = theirs[:, : ours.shape[1]] if plan.expected else theirs  # it may add a token
         cosine = F.cosine_similarity(ours, theirs).min().item() if ours.shape == theirs.shape else 0
         if not (cosine > LEAST_COSINE and _tells_apart_alike(ours, theirs)):
             raise VlpError(

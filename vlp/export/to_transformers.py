@@ -1,7 +1,6 @@
 """transformers' folder, in the first stock class that computes the model."""
 
 import json
-import math
 from collections.abc import Callable
 from copy import deepcopy
 from pathlib import Path
@@ -9,13 +8,13 @@ from typing import Any
 
 import torch
 import transformers as hf
-from torch import Tensor, nn
+from torch import nn
 
 from vlp.data.views import CentreView
-from vlp.export import text_towers
-from vlp.export.as_timm import TimmForm, block_weights, preprocessing, timm_form
-from vlp.export.base import Export, Inexpressible, Weights, prefixed
-from vlp.models.joint import JointSpace
+from vlp.export import text_towers, to_llava
+from vlp.export.as_timm import TimmForm, preprocessing, timm_form
+from vlp.export.base import Export, Inexpressible, prefixed
+from vlp.export.clip_classes import Built, clip_text, clip_vision, image_processor
 from vlp.models.library_text import LibraryText
 from vlp.models.network import Network
 
@@ -39,16 +38,14 @@ _TEXT_APART = """\
 text_model = transformers.CLIPTextModelWithProjection.from_pretrained(folder, subfolder="text")
 text_features = text_model(tokens).text_embeds
 """
-_CLIP_BLOCK = {"norm1": "layer_norm1", "norm2": "layer_norm2", "attn.proj": "self_attn.out_proj"}
 _MISLEADING = ("vit", "deit", "vit_mae")  # as loaded, they have a random pooler or shuffle patches
-_BILINEAR, _BICUBIC = 2, 3
-
-Built = tuple[Any, Weights]  # a config, and the weights by its model's names
 
 
 def plan(network: Network) -> Export:
     hf.logging.set_verbosity_error()
     hf.logging.disable_progress_bar()
+    if network.assistant:
+        return to_llava.plan(network)
     spec, joint = network.image.spec, network.joint
     if spec.pooling == "class+mean" and spec.args.get("model_type", "").startswith("dinov2"):
         return _dinov2_classifier(network)
@@ -56,7 +53,7 @@ def plan(network: Network) -> Export:
         return _tower_alone(network)
     if isinstance(joint.text, LibraryText) and joint.text.spec.half_of_pair and _is_native(network):
         return _published_pair(network, joint.text)
-    text, text_projection = _clip_text(joint)
+    text, text_projection = clip_text(joint)
     shared = prefixed("text_model.", text[1]) | {"text_projection.weight": text_projection}
     shared["logit_scale"] = joint.temperature.log_scale[0]
     form = timm_form(network)
@@ -66,7 +63,7 @@ def plan(network: Network) -> Export:
         raise Inexpressible("its projections have no bias, and this tower's has one")
     shared["visual_projection.weight"] = form.projection[0]
     sizes = {"projection_dim": joint.spec.embed_dim, "text_config": text[0].to_dict()}
-    if vision := _clip_vision(form):
+    if vision := clip_vision(form):
         config = hf.CLIPConfig(vision_config=vision[0].to_dict(), **sizes)
         weights = shared | prefixed("vision_model.", vision[1])
         return _export(hf.CLIPModel, (config, weights), network, _PAIR)
@@ -91,7 +88,7 @@ def _export(
     def write(folder: Path) -> None:
         _save(model_class, built, folder)
         if not has_timms_crop:
-            _image_processor(network).save_pretrained(folder)
+            image_processor(network).save_pretrained(folder)
         elif not is_wrapper:
             _write_timms_processor(network, folder)
         if network.joint:
@@ -111,24 +108,10 @@ def _save(model_class: Any, built: Built, folder: Path) -> None:
     model.save_pretrained(folder)
 
 
-def _image_processor(network: Network) -> Any:
-    spec = network.image.spec
-    side = math.floor(spec.size / spec.crop_fraction + 1e-6)
-    return hf.CLIPImageProcessorPil(
-        size={"height": side, "width": side}
-        if spec.resize == "squash"
-        else {"shortest_edge": side},
-        crop_size={"height": spec.size, "width": spec.size},
-        resample=_BILINEAR if spec.interpolation == "bilinear" else _BICUBIC,
-        image_mean=list(spec.mean),
-        image_std=list(spec.std),
-    )
-
-
 def _write_timms_processor(network: Network, folder: Path) -> None:
     """It alone places the crop as torchvision does; a pixel's shift can cost 0.02 of cosine."""
     # With CLIP's keys too, for code that names that processor's class.
-    image = json.loads(_image_processor(network).to_json_string()) | {
+    image = json.loads(image_processor(network).to_json_string()) | {
         "image_processor_type": "TimmWrapperImageProcessor",
         "pretrained_cfg": preprocessing(network),
     }
@@ -165,7 +148,7 @@ def _tower_alone(network: Network) -> Export:
     form = timm_form(network)
     if form.projection:
         raise Inexpressible("its timm wrapper has no place for the layer that open_clip adds")
-    if vision := _clip_vision(form):
+    if vision := clip_vision(form):
         return _export(hf.CLIPVisionModel, vision, network, pooled)
     built = _wrapper(form, network), prefixed("timm_model.", form.weights)
     return _export(hf.TimmWrapperModel, built, network, pooled)
@@ -203,7 +186,7 @@ def _dinov2_classifier(network: Network) -> Export:
     usage += "image_features = model(**pixels).logits\n"
     if joint is None:
         return _export(model_class, (config, weights), network, usage)
-    (text_config, text), text_projection = _clip_text(joint)
+    (text_config, text), text_projection = clip_text(joint)
     built = text_config, prefixed("text_model.", text) | {"text_projection.weight": text_projection}
 
     def write_text(folder: Path) -> None:
@@ -212,77 +195,3 @@ def _dinov2_classifier(network: Network) -> Export:
     return _export(
         model_class, (config, weights), network, usage + _TOKENS + _TEXT_APART, write_text
     )
-
-
-def _clip_blocks(weights: Weights) -> Weights:
-    """From timm's names, `blocks.N.`, to those of CLIP's encoder."""
-    found: Weights = {}
-    for name, tensor in weights.items():
-        if name.startswith("blocks."):
-            _, number, rest = name.split(".", 2)
-            part, _, kind = rest.rpartition(".")
-            names = (
-                [f"self_attn.{each}_proj" for each in "qkv"]
-                if part == "attn.qkv"
-                else [_CLIP_BLOCK.get(part, part)]
-            )
-            for own, piece in zip(names, tensor.chunk(len(names)), strict=True):
-                found[f"encoder.layers.{number}.{own}.{kind}"] = piece
-    return found
-
-
-def _clip_vision(form: TimmForm) -> Built | None:
-    args, weights = form.args, form.weights
-    like_clip = {"pre_norm": True, "global_pool": "token", "init_values": None, "reg_tokens": 0}
-    if any(key not in args or args[key] != value for key, value in like_clip.items()):
-        return None
-    config = hf.CLIPVisionConfig(
-        hidden_size=args["embed_dim"],
-        intermediate_size=len(weights["blocks.0.mlp.fc1.weight"]),
-        num_hidden_layers=args["depth"],
-        num_attention_heads=args["num_heads"],
-        image_size=args["img_size"],
-        patch_size=args["patch_size"],
-        hidden_act=args["act_layer"],
-    )
-    first, last = weights["cls_token"][0], "fc_norm" if args["fc_norm"] else "norm"
-    found = {
-        "embeddings.class_embedding": first[0],
-        "embeddings.patch_embedding.weight": weights["patch_embed.proj.weight"],
-        # The class token has its position in it already.
-        "embeddings.position_embedding.weight": torch.cat([0 * first, weights["pos_embed"][0]]),
-    }
-    for kind in ("weight", "bias"):
-        found[f"pre_layrnorm.{kind}"] = weights[f"norm_pre.{kind}"]
-        found[f"post_layernorm.{kind}"] = weights[f"{last}.{kind}"]
-    return config, found | _clip_blocks(weights)
-
-
-def _clip_text(joint: JointSpace) -> tuple[Built, Tensor]:
-    """Also its projection's weight."""
-    if isinstance(joint.text, LibraryText) and joint.text.spec.library == "hf":
-        raise Inexpressible("its pairs cannot pool this text encoder, or not at this image size")
-    own, weights, quick_gelu = text_towers.as_open_clip(joint)
-    if not text_towers.is_plain(own) or joint.spec.tokenizer.kind != "clip":
-        raise Inexpressible("its CLIP text tower has another shape or tokenizer")
-    tower: Any = getattr(joint.text, "net", joint.text)
-    blocks = {
-        f"blocks.{number}.{name}": tensor
-        for number, block in enumerate(tower.transformer.resblocks)
-        for name, tensor in block_weights(block).items()
-    }
-    config = hf.CLIPTextConfig(
-        hidden_size=len(weights["ln_final.weight"]),
-        intermediate_size=len(blocks["blocks.0.mlp.fc1.weight"]),
-        num_hidden_layers=len(tower.transformer.resblocks),
-        num_attention_heads=own.get("heads", 8),
-        max_position_embeddings=len(weights["positional_embedding"]),
-        projection_dim=joint.spec.embed_dim,
-        hidden_act="quick_gelu" if quick_gelu else "gelu",
-    )
-    found = {
-        "embeddings.token_embedding.weight": weights["token_embedding.weight"],
-        "embeddings.position_embedding.weight": weights["positional_embedding"],
-        **{f"final_layer_norm.{kind}": weights[f"ln_final.{kind}"] for kind in ("weight", "bias")},
-    }
-    return (config, found | _clip_blocks(blocks)), weights["text_projection"].T

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from vlp import console, files
 from vlp.errors import InputError, first_line
-from vlp.models.network import TEXT_PARTS, NetworkSpec
+from vlp.models.network import TOKENIZED_PARTS, NetworkSpec
 from vlp.models.weights import save_weights
 
 VERSION = CHECKPOINT_VERSION = 1
@@ -26,7 +26,7 @@ def save_folder(
     with files.atomic(folder) as scratch:
         scratch.mkdir()
         save_weights(weights, scratch / WEIGHTS_FILE)
-        for part in filter(config.get, TEXT_PARTS):
+        for part in filter(config.get, TOKENIZED_PARTS):
             stored = getattr(spec, part).tokenizer.files
             config[part]["tokenizer"]["files"] = sorted(stored)
             for name, content in stored.items():
@@ -96,7 +96,7 @@ def read_folder(path: Path) -> tuple[NetworkSpec, dict[str, Tensor]]:
     if training.get("step", 0) < training.get("steps", 0):
         console.warn(f"{path} is unfinished: step {training['step']:,} of {training['steps']:,}.")
     try:
-        for part in filter(config.get, TEXT_PARTS):
+        for part in filter(config.get, TOKENIZED_PARTS):
             tokenizer, below = config[part]["tokenizer"], folder / f"{part}-tokenizer"
             tokenizer["files"] = {
                 n: (below / Path(n).name).read_bytes() for n in tokenizer["files"]

@@ -2,23 +2,27 @@
 
 from torch import Tensor, nn
 
+from vlp.models.assistant import Assistant, AssistantSpec
 from vlp.models.captioner import Captioner, CaptionerSpec
 from vlp.models.classifier import Classifier, ClassifierSpec
 from vlp.models.concepts import Concepts, ConceptsSpec
+from vlp.models.detector import Detector, DetectorSpec
 from vlp.models.image import ImageEncoder, ImageSettings
 from vlp.models.joint import JointSpace, JointSpec
 from vlp.models.projectors import Projector, ProjectorSpec
+from vlp.models.segmenter import Segmenter, SegmenterSpec
 from vlp.models.slots import Slots, SlotsSpec
 from vlp.models.token_head import HeadSpec, TokenHead
 from vlp.models.towers.base import ImageSpec
 from vlp.models.weights import load_exactly, weights_digest
-from vlp.settings import Settings
+from vlp.settings import Stored
 
 TEXT_PARTS = ("joint", "head", "captioner")
 """The parts that can score a text against an image, the preferred one first."""
+TOKENIZED_PARTS = (*TEXT_PARTS, "assistant")
 
 
-class NetworkSpec(Settings):
+class NetworkSpec(Stored):
     image: ImageSpec
     head: HeadSpec | None = None
     joint: JointSpec | None = None
@@ -27,6 +31,11 @@ class NetworkSpec(Settings):
     concepts: ConceptsSpec | None = None
     projector: ProjectorSpec | None = None
     classifier: ClassifierSpec | None = None
+    segmenter: SegmenterSpec | None = None
+    detector: DetectorSpec | None = None
+    assistant: AssistantSpec | None = None
+
+    later_keys = ("segmenter", "detector", "assistant")
 
 
 class Network(nn.Module):
@@ -40,6 +49,9 @@ class Network(nn.Module):
         concepts: ConceptsSpec | None = None,
         projector: ProjectorSpec | None = None,
         classifier: ClassifierSpec | None = None,
+        segmenter: SegmenterSpec | None = None,
+        detector: DetectorSpec | None = None,
+        assistant: AssistantSpec | None = None,
     ) -> None:
         super().__init__()
         self.image = encoder
@@ -52,6 +64,9 @@ class Network(nn.Module):
         self.concepts = Concepts(concepts, encoder.patch_width) if concepts else None
         self.projector = Projector(projector) if projector else None
         self.classifier = Classifier(classifier, encoder.width) if classifier else None
+        self.segmenter = Segmenter(segmenter, encoder) if segmenter else None
+        self.detector = Detector(detector, encoder) if detector else None
+        self.assistant = Assistant(assistant, encoder) if assistant else None
 
     @property
     def spec(self) -> NetworkSpec:

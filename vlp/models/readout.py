@@ -38,7 +38,7 @@ class Readout:
             pooled, patches = encoder.encode(images)
             firsts, layers = [], [patches]
         else:
-            with _outputs(trunk.blocks[-self.blocks :]) as outputs:
+            with outputs_of(trunk.blocks[-self.blocks :]) as outputs:
                 pooled = encoder(images)
             tokens = [trunk.norm(each) for each in outputs]
             firsts, layers = [t[:, 0] for t in tokens], [t[:, trunk.prefix :] for t in tokens]
@@ -59,16 +59,16 @@ class Readout:
 POOLED = Readout()
 
 
-def _first(output: Any) -> Tensor:
+def first_of(output: Any) -> Tensor:
     return output[0] if isinstance(output, tuple) else output
 
 
 @contextmanager
-def _outputs(modules: list[nn.Module]) -> Iterator[list[Tensor]]:
+def outputs_of(modules: list[nn.Module]) -> Iterator[list[Tensor]]:
     found: list[Tensor] = []
     with ExitStack() as stack:
         for module in modules:
-            hook = module.register_forward_hook(lambda _, __, out: found.append(_first(out)))
+            hook = module.register_forward_hook(lambda _, __, out: found.append(first_of(out)))
             stack.enter_context(hook)
         yield found
 
@@ -88,7 +88,7 @@ def unmixed(encoder: ImageEncoder, images: Tensor) -> Tensor:
         return arguments[0][:, trunk.prefix :].flatten(0, 1)[:, None], *arguments[1:]
 
     def with_prefix(_: nn.Module, __: Any, output: Any) -> Any:
-        tokens = _first(output).repeat(1, trunk.prefix + 1, 1)
+        tokens = first_of(output).repeat(1, trunk.prefix + 1, 1)
         return (tokens, *output[1:]) if isinstance(output, tuple) else tokens
 
     last = trunk.blocks[-1]

@@ -31,6 +31,10 @@ OBJECTIVES = {
     "slotmim": "vlp.objectives.slotmim:SlotMim",
     "cgssl": "vlp.objectives.cgssl:CgSsl",
     "linear_probe": "vlp.objectives.linear_probe:LinearProbe",
+    "finetune": "vlp.objectives.finetune:FineTune",
+    "upernet": "vlp.objectives.upernet:UperNet",
+    "maskrcnn": "vlp.objectives.maskrcnn:MaskRcnn",
+    "llava": "vlp.objectives.llava:Llava",
     "sum": "vlp.objectives.weighted_sum:WeightedSum",
 }
 

@@ -19,7 +19,7 @@ from vlp.errors import some
 from vlp.inference import Model, load
 from vlp.models import readout
 from vlp.models.token_head import TokenHead
-from vlp.report import charts
+from vlp.report import charts, predictions
 from vlp.report.page import SIDE, picture_url
 from vlp.report.runs import Run
 from vlp.text.tokenizers import open_tokenizer
@@ -58,18 +58,19 @@ def of_run(run: Run, words: list[str], data: str | None) -> dict[str, Any]:
         for index, caption in enumerate(captions)
     ]
 
-    size = _map_size(model)
-    views = replace(model.view, size=size), RandomView(size, (0.4, 0.6), flip=True)
-    whole, cropped = Stream(corpus, Inputs(views), recipe.train.seed).batch(positions[:_MAPS]).views
     found: dict[str, Any] = {
         "samples": samples,
         "heat": [],
         "groups": [],
         "grouping": None,
         "matches": [],
+        "predictions": predictions.of_model(model, corpus),
     }
-    if math.isqrt(cells := model.network.image.cells) ** 2 != cells:
+    if found["predictions"] or math.isqrt(cells := model.network.image.cells) ** 2 != cells:
         return found
+    size = _map_size(model)
+    views = replace(model.view, size=size), RandomView(size, (0.4, 0.6), flip=True)
+    whole, cropped = Stream(corpus, Inputs(views), recipe.train.seed).batch(positions[:_MAPS]).views
     patches = model.network.image.encode(whole).patches
     if model.network.joint or head:
         if unknown := [word for word in words if not model.text_vectors(word).any()]:

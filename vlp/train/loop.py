@@ -83,7 +83,7 @@ class Loop:
         minutes = self.settings.checkpoint_minutes or math.inf
         return {
             "damaged": sum(len(batch.damage) for batch in batches),
-            "cut": sum(max(form.cut for form in batch.texts) for batch in batches if batch.texts),
+            "cut": sum(batch.cut for batch in batches),
             "stop": stop,
             "save": time.monotonic() - self._saved_at > 60 * minutes,
         }
@@ -154,6 +154,8 @@ class Loop:
                 model = Model(network, objective.context.device, str(self.folder.path))
                 result = self.evaluation.run(model)
                 results.keep_with_run(self.folder.path, result | {"step": self.state.step})
+                if settings.keep_best and settings.keep_best not in result["metrics"]:
+                    return f"its data gives no {settings.keep_best}"
                 return result["metrics"]
             except (VlpError, OSError, torch.OutOfMemoryError) as error:
                 return first_line(error)

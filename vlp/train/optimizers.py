@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from vlp import ranks
 from vlp.objectives.base import Rate
-from vlp.schedules import cosine
+from vlp.schedules import cosine, ramp
 from vlp.settings import Settings
 from vlp.train.muon import Muon
 
@@ -37,13 +37,15 @@ class OptimizerSettings(Settings):
     name: Literal["adamw", "muon", "sgd", "lars"] = "adamw"
     """`muon` is for the matrices inside blocks, with AdamW for the rest, and needs ZeRO off."""
     lr: float = Field(default=5e-4, gt=0)
-    """The peak learning rate, which then follows a cosine."""
+    """The peak learning rate."""
     lr_scaling: Literal["none", "linear", "sqrt"] = "none"
     """Multiply `lr` by the batch size over 256, or by the root of that."""
+    decay: Literal["cosine", "linear"] = "cosine"
+    """How the rate falls after the warm-up."""
     final_lr: float = Field(default=0.0, ge=0)
-    """Where the cosine ends."""
+    """Where the decay ends."""
     drops: list[Annotated[float, Field(gt=0, lt=1)]] | None = None
-    """In place of the cosine: the shares of the run at which the rate falls to a tenth."""
+    """In place of the decay: the shares of the run at which the rate falls to a tenth."""
     vector_lr: float = Field(default=1.0, gt=0)
     """A factor on the rate of norms and biases."""
     warmup: float = Field(default=0.016, ge=0, le=1)
@@ -71,7 +73,10 @@ class OptimizerSettings(Settings):
             return peak * (step + 1) / warmup
         if self.drops is not None:
             return peak * 0.1 ** sum(step >= share * steps for share in self.drops)
-        return cosine(peak, self.final_lr, (step - warmup) / (steps - warmup))
+        progress = (step - warmup) / (steps - warmup)
+        if self.decay == "linear":
+            return ramp(peak, self.final_lr, progress, until=1)
+        return cosine(peak, self.final_lr, progress)
 
     def rates(self, step: int, steps: int, batch_size: int) -> Rates:
         final = self.weight_decay if self.final_weight_decay is None else self.final_weight_decay

@@ -50,8 +50,8 @@ def tune(objective: Objective, settings: EngineSettings) -> None:
     for module in objective.modules():
         if isinstance(module, ImageEncoder):
             trunk = module.tower.trunk()
-            if compiled:
-                kernels.tune_each(trunk.blocks if trunk else [module.tower], torch.compile)
+            if trunk and compiled:
+                kernels.tune_each(trunk.blocks, torch.compile)
             elif trunk and device.type == "cpu" and kernels.has_onednn():
                 kernels.tune_each(trunk.blocks, kernels.on_onednn)
         elif isinstance(module, TokenHead) and compiled:

@@ -186,7 +186,13 @@ def filter_shards(
             entry for entry, _, decision in _decided(blocks, spool, kept) if decision == _KEPT
         )
         classes = blocks.catalog.classes or None
-        source = Source("the kept samples", map(_record, chosen), classes, blocks.opened.files)
+        source = Source(
+            "the kept samples",
+            map(_record, chosen),
+            classes,
+            blocks.opened.files,
+            blocks.opened.legend,
+        )
         built = build_shards(source, out, BuildOptions(shuffle=False), overwrite=options.overwrite)
         if lost := built["rejected"]:
             console.warn(f"{lost:,} kept samples could not be copied: see {out / REJECTED_FILE}.")

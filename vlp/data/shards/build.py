@@ -19,6 +19,7 @@ from vlp.data.shards.journal import Journal
 from vlp.data.shards.output import REJECTED_FILE, Output
 from vlp.data.shards.writer import Prepared, prepare_all, write_shard
 from vlp.data.sources import Rejected, Source, SourceOptions, open_source
+from vlp.data.sources.with_masks import MaskOptions, with_masks
 from vlp.errors import InputError, some
 
 DUPLICATE = "duplicate"
@@ -48,6 +49,7 @@ def build_shards(
     workers: int | None = None,
     max_rejected: float = 0.5,
     overwrite: bool = False,
+    masks: MaskOptions | None = None,
 ) -> dict[str, Any]:
     """Build, or carry on with a build that was cut short. Returns the summary."""
     options = options or BuildOptions()
@@ -58,12 +60,16 @@ def build_shards(
             raise InputError(f"--out {out} is the source itself. Choose another folder.")
         source = open_source(source, reading)
     console.note(f"Reading {source.kind}")
+    if masks:
+        source = with_masks(source, masks, workers)
     try:
         with ExitStack() as stack:
             output = stack.enter_context(Output.open(Path(out), overwrite))
             catalog = Catalog(source, output.scratch(), options.seed, options.group_column)
             stack.enter_context(closing(catalog))
-            plan = {"source": catalog.fingerprint, "classes": catalog.classes, **asdict(options)}
+            classes = catalog.classes or source.classes or []  # an instances file has no labels
+            plan = {"source": catalog.fingerprint, "classes": classes, **asdict(options)}
+            plan |= {"legend": source.legend} if source.legend else {}
             if not overwrite and (finished := output.finished(plan, catalog.changed_since)):
                 console.note(f"{out} already holds this build.")
                 return finished
@@ -71,7 +77,7 @@ def build_shards(
             build.check_rejects()
             parts = build.parts()
             output.begin(plan, reads=source.files)
-            return output.finish(plan, build.run(parts), catalog.classes)
+            return output.finish(plan, build.run(parts))
     except sqlite3.OperationalError as error:
         code = errno.ENOSPC if "full" in str(error) else errno.EIO
         raise OSError(code, str(error), str(Path(out, index_files.UNFINISHED_BUILD))) from None

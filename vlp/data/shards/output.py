@@ -11,7 +11,7 @@ from vlp import files
 from vlp.data.shards import index_files, storage
 from vlp.data.shards.journal import Journal
 from vlp.data.shards.locate import is_shard_name
-from vlp.data.sources.from_shards import CLASS_NAMES_FILE
+from vlp.data.sources.from_shards import CLASS_NAMES_FILE, LEGEND_FILE
 from vlp.data.sources.records import plain_class_name
 from vlp.errors import InputError, VlpError, some
 
@@ -91,7 +91,7 @@ class Output:
             raise InputError(f"--out {self.path} holds the source's shards. Choose another folder.")
         earlier = self.journal.plan() or (self._record or {}).get("plan") or plan
         if present and earlier != plan and not self.overwrite:
-            changed = some(name for name in plan if plan[name] != earlier.get(name))
+            changed = some(name for name in plan | earlier if plan.get(name) != earlier.get(name))
             raise InputError(
                 f"{self.path} holds shards of another build (what differs: {changed}). "
                 "Choose another --out, or replace them with --overwrite."
@@ -111,14 +111,13 @@ class Output:
             (self.path / name).unlink()
         for folder in (self.path / part for part in _PARTS):
             (folder / index_files.MANIFEST).unlink(missing_ok=True)
+            (folder / LEGEND_FILE).unlink(missing_ok=True)
             if self._record and self._record["plan"]["classes"]:
                 (folder / CLASS_NAMES_FILE).unlink(missing_ok=True)
             files.remove_partials(folder)
             files.remove_partials(folder / index_files.SPANS_FOLDER)
 
-    def finish(
-        self, plan: dict[str, Any], summary: dict[str, Any], classes: list[str]
-    ) -> dict[str, Any]:
+    def finish(self, plan: dict[str, Any], summary: dict[str, Any]) -> dict[str, Any]:
         for part in _PARTS:
             entries = {}
             for name in self.journal.shards(part):
@@ -130,7 +129,9 @@ class Output:
             if entries:
                 text = index_files.manifest_text(entries)
                 files.write_text(self.path / part / index_files.MANIFEST, text)
-            if entries and classes:
+            if entries and "legend" in plan:
+                files.write_text(self.path / part / LEGEND_FILE, plan["legend"])
+            if entries and (classes := plan["classes"]):
                 lines = "".join(
                     " ".join(plain_class_name(name).splitlines()) + "\n" for name in classes
                 )

@@ -137,7 +137,7 @@ class Sample:
     """The members of one sample, each in its role. `KEY.jpg` wins over `KEY.depth.png`."""
 
     def __init__(self, buffer: Buffer, group: list[Member]) -> None:
-        self.buffer, self.key = buffer, group[0].key
+        self.buffer, self.key, self._group = buffer, group[0].key, group
         self.roles: dict[str, Member] = {}
         self._metadata: dict[str, Any] | None = None
         for member in sorted(group, key=lambda member: member.name.count(".")):
@@ -149,6 +149,11 @@ class Sample:
         if "image" not in self.roles:
             raise Unusable("no image")
         return self.roles["image"].read(self.buffer)
+
+    def member(self, suffix: str) -> bytes | None:
+        """The content of `KEY.suffix`."""
+        name = f"{self.key}.{suffix}"
+        return next((each.read(self.buffer) for each in self._group if each.name == name), None)
 
     def _text(self, role: str) -> str:
         try:
@@ -191,6 +196,11 @@ class Sample:
             return int(self._text("cls")) if "cls" in self.roles else None
         except ValueError:
             raise Unusable("bad label", "its .cls is not a number") from None
+
+    def class_number(self, classes: int) -> int:
+        if (label := self.label()) is None or not 0 <= label < classes:
+            raise Unusable("no label" if label is None else "bad label")
+        return label
 
 
 def texts(value: object) -> list[str]:

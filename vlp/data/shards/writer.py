@@ -7,14 +7,17 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from vlp import files
-from vlp.data import parallel
+from vlp.data import label_maps, parallel
 from vlp.data.catalog import Entry
+from vlp.data.images import Picture
 from vlp.data.limits import Unusable
 from vlp.data.shards import index_files, storage, tar
 from vlp.data.shards.encode import ImageOptions, encode_image
 from vlp.data.shards.scan import scan
+from vlp.data.sources.annotations import has_instances
 
 _CHUNK_ENTRIES, _CHUNK_BYTES = 64, 8 * 2**20
 
@@ -58,14 +61,15 @@ def _prepare(entry: Entry, options: ImageOptions) -> Prepared:
         data = entry.image.read()
         extension, image = encode_image(data, options)
         prepared.members = {name: where.read() for name, where in entry.members.items()}
+        extras = _with_checked_boxes(entry.extras, data)
     except Unusable as problem:
         prepared.problem = problem
         return prepared
     metadata = {"captions": entry.captions, "source": entry.name}
     if entry.label is not None:
         metadata["label"] = entry.label
-    for name in sorted(entry.extras):
-        metadata[f"{name}_column" if name in metadata else name] = entry.extras[name]
+    for name in sorted(extras):
+        metadata[f"{name}_column" if name in metadata else name] = extras[name]
     text = json.dumps(metadata, ensure_ascii=False)
     # A file name that is not UTF-8 comes out as a JSON escape.
     prepared.members |= {extension: image, "json": text.encode(errors="backslashreplace")}
@@ -73,6 +77,17 @@ def _prepare(entry: Entry, options: ImageOptions) -> Prepared:
         prepared.members["txt"] = entry.captions[0].encode()
     prepared.digest = hashlib.sha256(data).digest()[:16]
     return prepared
+
+
+def _with_checked_boxes(extras: dict[str, Any], image: bytes) -> dict[str, Any]:
+    """And with the size that they refer to, since the stored image may be smaller."""
+    if not has_instances(extras):
+        return extras
+    height, width = label_maps.frame(extras, Picture(image))
+    for instance in extras["instances"]:
+        if "bbox" in instance:
+            label_maps.box(instance, height, width)
+    return extras | {"height": height, "width": width}
 
 
 def write_shard(

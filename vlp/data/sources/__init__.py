@@ -12,7 +12,7 @@ from typing import Any
 from vlp.data.images import is_image_name
 from vlp.data.limits import MAX_JSON_DEPTH, Unusable
 from vlp.data.shards.locate import looks_like_shards
-from vlp.data.sources import annotations, grids, tables
+from vlp.data.sources import annotations, dialogues, grids, tables
 from vlp.data.sources.columns import is_url
 from vlp.data.sources.folders import read_folder
 from vlp.data.sources.from_shards import read_shards
@@ -129,7 +129,7 @@ def _read_json(
 ) -> Table | Source:
     whole_lines = sum(line.startswith("{") and line.endswith("}") for line in head)
     if len(head) > 1 and whole_lines >= len(head) / 2 and not head[0].startswith("["):
-        return Table("JSON Lines", tables.json_rows(tables.json_lines(lines)))
+        return _of_items(path, "JSON Lines", tables.json_lines(lines), options)
     try:
         documents = _json_documents("".join(lines))
     except ValueError as error:
@@ -157,7 +157,18 @@ def _read_json(
         elif len(lists) == 1 and not any(is_image_name(str(v)) for v in document.values()):
             document = lists[0]
     items = document if isinstance(document, list) else [document]
-    return Table("JSON", tables.json_rows(enumerate(items, 1)))
+    return _of_items(path, "JSON", enumerate(items, 1), options)
+
+
+def _of_items(
+    path: Path, kind: str, items: Iterator[tuple[int, Any]], options: SourceOptions
+) -> Table | Source:
+    """Naming a column makes a table of anything."""
+    head = list(islice(items, 8))
+    has_flags = any(getattr(options, name) for name in _TABLE_FLAGS)
+    if not has_flags and 2 * sum(dialogues.is_dialogue(item) for _, item in head) > len(head):
+        return dialogues.dialogues(path, chain(head, items), options)
+    return Table(kind, tables.json_rows(chain(head, items)))
 
 
 def _transposed(document: dict[str, Any]) -> list[dict[str, Any]]:

@@ -79,6 +79,12 @@ def coco(path: Path, document: dict[str, Any], options: SourceOptions) -> Source
     return _coco_instances(document, finder)
 
 
+def has_instances(told: dict[str, Any]) -> bool:
+    """Whether an image's extras are those that an instances file gave."""
+    found = told.get("instances")
+    return isinstance(found, list) and all(isinstance(e, dict) and "category" in e for e in found)
+
+
 def _coco_instances(document: dict[str, Any], finder: ImageFinder) -> Source:
     """A record for each image, also one with no object. Its extras hold the annotations."""
     categories = document["categories"]

@@ -1,6 +1,7 @@
 """Existing shards as a source. Members are paired by name, so they need not be neighbours."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 
 from vlp.data.images import is_image_name
@@ -20,8 +21,9 @@ from vlp.data.sources.records import (
     tidy_captions,
 )
 from vlp.data.sources.tables import json_safe
+from vlp.errors import InputError, some
 
-CLASS_NAMES_FILE = "classnames.txt"
+CLASS_NAMES_FILE, LEGEND_FILE = "classnames.txt", "vlp-masks.json"
 
 
 def read_shards(pattern: str, options: SourceOptions) -> Source:
@@ -37,7 +39,16 @@ def read_shards(pattern: str, options: SourceOptions) -> Source:
                     yield _record(file, path, buffer, group, classes, options.caption_column)
 
     every = list(dict.fromkeys(name for each in names.values() for name in each or []))
-    return Source("webdataset shards", rows(), every or None, tuple(file.url for file in found))
+    urls = tuple(file.url for file in found)
+    return Source("webdataset shards", rows(), every or None, urls, legend_text(by_folder))
+
+
+def legend_text(folders: Iterable[str]) -> str | None:
+    """Of the masks in these folders of shards, which must agree."""
+    text, *others = (storage.read_small(f"{folder}/{LEGEND_FILE}") for folder in folders)
+    if any(each != text for each in others):
+        raise InputError(f"The masks of {some(folders)} have other classes. Build them as one.")
+    return text.decode("utf-8", "replace") if text else None
 
 
 def class_names(file: File) -> list[str] | None:

@@ -73,6 +73,7 @@ class Source:
     rows: Rows
     classes: list[str] | None = None  # in label order, where the source fixes that
     files: tuple[str, ...] = ()  # shards that it reads, which a build must not replace
+    legend: str | None = None  # of its masks, as the text of the file beside the shards
 
 
 def distinct_classes(names: Iterable[str]) -> list[str]:

@@ -10,7 +10,7 @@ from vlp.errors import InputError, first_line
 from vlp.text.tokenizers.base import Tokenizer, TokenizerSpec
 
 
-def _load(name: str, called: str) -> Any:
+def load(name: str, called: str) -> Any:
     # Loader workers are the parallelism; a thread pool does not survive their fork.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     import transformers
@@ -33,7 +33,7 @@ class TransformersTokenizer(Tokenizer):
         with tempfile.TemporaryDirectory() as folder:
             for name, content in spec.files.items():
                 Path(folder, Path(name).name).write_bytes(content)
-            self.inner = _load(folder, spec.name)
+            self.inner = load(folder, spec.name)
         self._clean = None
         if spec.clean:
             from open_clip.tokenizer import get_clean_fn
@@ -57,9 +57,11 @@ class TransformersTokenizer(Tokenizer):
 
     @staticmethod
     def describe(name: str) -> TokenizerSpec:
-        with tempfile.TemporaryDirectory() as folder:
-            _load(name, f"hf:{name}").save_pretrained(folder)
-            files = {
-                path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()
-            }
-        return TokenizerSpec(kind="hf", name=f"hf:{name}", files=files)
+        return stored(load(name, f"hf:{name}"), f"hf:{name}")
+
+
+def stored(tokenizer: Any, name: str) -> TokenizerSpec:
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        files = {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
+    return TokenizerSpec(kind="hf", name=name, files=files)

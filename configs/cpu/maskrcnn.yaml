@@ -1,0 +1,22 @@
+# Mask R-CNN on ResNet-18 learns eight photos by heart: a check of the wiring, and no detector.
+#   vlp shards build coco/annotations/instances_train2017.json --subset 8 --out eight
+#   vlp train cpu/maskrcnn data.train=eight run_dir=runs/maskrcnn
+#   vlp eval detect runs/maskrcnn eight
+init_from: timm:resnet18.a1_in1k
+data: {flip: false}
+model:
+  image: {size: 320}
+objective:
+  name: maskrcnn
+  unlocked_blocks: 1
+  drop_path: 0.0
+  layer_decay: 0.2
+  scales: [1.0, 1.0]
+  width: 32
+  box_width: 256
+  convolutions: 2
+  smallest_anchor: 12
+  proposals: 300
+  regions: 96
+optimizer: {lr: 3.0e-3, warmup: 0.05, weight_decay: 0.01, clip_norm: 5.0}
+train: {steps: 350, batch_size: 2}

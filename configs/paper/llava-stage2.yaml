@@ -1,0 +1,8 @@
+# LLaVA 1.5's second stage: the language model too, on 665,000 conversations.
+#   deepspeed --hostfile hostfile --module vlp.train paper/llava-stage2 init_from=runs/llava data.train=conversations run_dir=runs/llava-stage2
+# It has not been reproduced here. docs/transfer.md lists its departures.
+base: paper/llava
+objective: {language_model: null, stage: 2, template: chat, pad: true}
+optimizer: {lr: 2.0e-5}
+train: {batch_size: 128, micro_batch_size: 4}
+engine: {zero_stage: 3}

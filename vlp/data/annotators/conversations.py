@@ -1,0 +1,107 @@
+"""LLaVA's samples: an image, and a conversation or a caption as a language model's tokens."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vlp.data.annotators.base import Annotator, Collated, source_of
+from vlp.data.captions import CaptionChoice
+from vlp.data.colour import Colour
+from vlp.data.images import Picture
+from vlp.data.limits import Unusable
+from vlp.data.order import Integers
+from vlp.data.shards.tar import Sample
+from vlp.data.sources import dialogues
+from vlp.data.views import CentreView, PaddedView
+from vlp.errors import InputError
+from vlp.text.chat import Chat, Encoded, Turn
+from vlp.text.tokenizers import TokenizerSpec
+
+
+class Exchange(NamedTuple):
+    pixels: Tensor
+    tokens: Encoded  # with the image's mark once for each patch
+    is_cut: bool
+
+
+@dataclass(frozen=True)
+class Conversations(Annotator[Exchange]):
+    view: CentreView | PaddedView
+    tokenizer: TokenizerSpec
+    patches: int
+    context_length: int
+    caption_prompt: str | None  # None: no template, and the first answer is a bare caption
+    captions: CaptionChoice
+
+    draws, colour = 1, Colour()
+
+    @classmethod
+    def of(cls, spec: Any, image: Any, patches: int, captions: CaptionChoice) -> "Conversations":
+        """From the specs of an assistant and of its tower."""
+        view = CentreView.of(image)
+        whole = PaddedView(replace(view, crop_fraction=1.0), image.mean)
+        told = spec.tokenizer, patches, spec.context_length, spec.caption_prompt
+        return cls(whole if spec.pad else view, *told, captions)
+
+    @cached_property
+    def chat(self) -> Chat:
+        return Chat(self.tokenizer)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "chat"}
+
+    def sample(self, stored: Sample, draws: np.ndarray) -> Exchange:
+        if dialogues.is_dialogue(told := stored.metadata()):
+            tokens = self._of_dialogue(dialogues.turns(told))
+        else:
+            tokens = self.of_caption(self.captions.pick(stored, draws[0]))
+        kept, is_cut = self.fitted(tokens)
+        if not any(kept.is_answer):
+            raise Unusable(
+                "no answer within the length limit",
+                f"{source_of(stored)}; raise objective.context_length from {self.context_length}",
+            )
+        return Exchange(self.view(Picture(stored.image)), kept, is_cut)
+
+    def _of_dialogue(self, turns: list[Turn]) -> Encoded:
+        if self.caption_prompt is not None:
+            return self.chat.conversation(turns)
+        if len(answers := [turn.text for turn in turns if turn.role == "assistant"]) > 1:
+            raise InputError(
+                "objective.template=plain has room for one answer, and a conversation has "
+                f"{len(answers)}. Set objective.template=chat."
+            )
+        return self.chat.caption(answers[0])
+
+    def of_caption(self, text: str) -> Encoded:
+        if self.caption_prompt is None:
+            return self.chat.caption(text)
+        return self.chat.conversation([Turn("user", self.caption_prompt), Turn("assistant", text)])
+
+    def fitted(self, tokens: Encoded) -> tuple[Encoded, bool]:
+        """With room for the patches, and within the length limit; and whether that cut it."""
+        at, more = tokens.ids.index(self.chat.image), self.patches - 1
+        ids = tokens.ids[:at] + [self.chat.image] * more + tokens.ids[at:]
+        is_answer = tokens.is_answer[:at] + [False] * more + tokens.is_answer[at:]
+        limit = self.context_length
+        return Encoded(ids[:limit], is_answer[:limit]), any(is_answer[limit:])
+
+    def collate(
+        self, samples: list[Exchange], partners: list[Exchange], positions: Integers
+    ) -> Collated:
+        pixels = torch.stack([sample.pixels for sample in samples])
+        targets = padded([sample.tokens for sample in samples])
+        return Collated(pixels, targets, sum(sample.is_cut for sample in samples))
+
+
+def padded(rows: list[Encoded]) -> dict[str, Tensor]:
+    """`ids` (rows, longest), padded at the end; and the flat `places` of the answers' tokens."""
+    ids = np.zeros((len(rows), max(len(row.ids) for row in rows)), np.int64)
+    is_answer = np.zeros(ids.shape, bool)
+    for index, row in enumerate(rows):
+        ids[index, : len(row.ids)], is_answer[index, : len(row.ids)] = row
+    return {"ids": torch.from_numpy(ids), "places": torch.from_numpy(np.flatnonzero(is_answer))}

@@ -1,0 +1,68 @@
+"""Scale a picture, cut a square from it, pad that and mirror it; and its labels likewise."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vlp.data import jpegs, label_maps
+from vlp.data.images import Picture
+from vlp.data.views import decoded
+
+
+@dataclass(frozen=True)
+class Placement:
+    height: int  # of the scaled picture
+    width: int
+    size: int  # of the square, which is padded below and on the right
+    top: int = 0  # of the square in the scaled picture, after any mirroring
+    left: int = 0
+    flipped: bool = False
+
+    @classmethod
+    def scaled(cls, picture: Picture, scale: float, size: int) -> "Placement":
+        height, width = (max(1, round(n * scale)) for n in (picture.height, picture.width))
+        return cls(height, width, size)
+
+    def moved(self, down: float, across: float, flipped: bool) -> "Placement":
+        """To a place given by two numbers in [0, 1)."""
+        top = int(down * (max(0, self.height - self.size) + 1))
+        left = int(across * (max(0, self.width - self.size) + 1))
+        return Placement(self.height, self.width, self.size, top, left, flipped)
+
+    def whole(self, picture: Picture) -> Tensor:
+        """(height, width, 3): all of the scaled picture."""
+        return jpegs.resized(decoded(picture, self.width / picture.width), self.height, self.width)
+
+    def pixels(self, picture: Picture, mean: tuple[float, ...]) -> Tensor:
+        return torch.from_numpy(
+            self._cut(self.whole(picture).numpy(), np.rint(255 * np.array(mean)))
+        )
+
+    def labels(self, values: np.ndarray, fill: int) -> np.ndarray:
+        return self._cut(label_maps.resized(values, self.height, self.width), fill)
+
+    def boxes(self, boxes: np.ndarray, height: int, width: int) -> np.ndarray:
+        """From (count, 4) left, top, width and height in that frame, to corners in the square."""
+        corners = np.concatenate([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]], 1)
+        corners = corners * ([self.width / width, self.height / height] * 2)
+        if self.flipped:
+            corners[:, [0, 2]] = self.width - corners[:, [2, 0]]
+        limits = [min(self.size, self.width), min(self.size, self.height)] * 2
+        return (corners - [self.left, self.top] * 2).clip(0, limits)
+
+    def _cut(self, scaled: np.ndarray, fill: np.ndarray | int) -> np.ndarray:
+        part = (scaled[:, ::-1] if self.flipped else scaled)[self.top :, self.left :]
+        part = part[: self.size, : self.size]
+        square = np.empty((self.size, self.size, *scaled.shape[2:]), scaled.dtype)
+        square[:] = fill
+        square[: part.shape[0], : part.shape[1]] = part
+        return square
+
+
+def fitted(picture: Picture, size: int) -> float:
+    """Segmentation's scale: the shorter side to `size`, or the longer to four times that."""
+    return min(
+        size / min(picture.width, picture.height), 4 * size / max(picture.width, picture.height)
+    )

@@ -1,0 +1,57 @@
+"""Semantic segmentation's samples: a scaled crop and the class of each of its pixels."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vlp.data import label_maps
+from vlp.data.annotators.base import Annotator, Collated, source_of
+from vlp.data.annotators.placement import Placement, fitted
+from vlp.data.colour import Colour
+from vlp.data.images import Picture
+from vlp.data.legend import Legend, values_in
+from vlp.data.limits import Unusable
+from vlp.data.order import Integers
+from vlp.data.shards.tar import Sample
+
+Segmented = tuple[Tensor, Tensor]
+
+_CROP_TRIES, _LARGEST_SHARE = 10, 0.75
+
+
+@dataclass(frozen=True)
+class Segments(Annotator[Segmented]):
+    size: int
+    scales: tuple[float, float]
+    flip: bool
+    colour: Colour
+    mean: tuple[float, float, float]
+    legend: Legend
+
+    draws = 2 + 2 * _CROP_TRIES
+
+    def sample(self, stored: Sample, draws: np.ndarray) -> Segmented:
+        picture, void = Picture(stored.image), len(self.legend)
+        if (data := stored.member(label_maps.CLASS_MEMBER)) is None:
+            raise Unusable("missing mask", source_of(stored))
+        mask = label_maps.decode_for(picture, data)
+        for value in self.legend.strays(values_in(mask)):
+            raise Unusable("mask value of no class", f"that of {source_of(stored)} holds {value}")
+        scale = fitted(picture, self.size) * np.interp(draws[0], (0, 1), self.scales)
+        scaled = Placement.scaled(picture, scale, self.size)
+        mask = self.legend.numbers(label_maps.resized(mask, scaled.height, scaled.width))
+        for down, across in draws[2:].reshape(-1, 2):
+            placed = scaled.moved(down, across, self.flip and draws[1] < 0.5)
+            labels = placed.labels(mask, void)
+            counts = np.bincount(labels.ravel(), minlength=void)[:void]
+            if counts.max() < _LARGEST_SHARE * counts.sum():
+                break
+        return placed.pixels(picture, self.mean), torch.from_numpy(labels)
+
+    def collate(
+        self, samples: list[Segmented], partners: list[Segmented], positions: Integers
+    ) -> Collated:
+        pixels, labels = (torch.stack(each) for each in zip(*samples, strict=True))
+        return Collated(pixels, {"labels": labels})

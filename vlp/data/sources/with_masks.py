@@ -1,0 +1,64 @@
+"""Join a folder of PNG masks to a source's images, and work out their legend."""
+
+from dataclasses import dataclass, replace
+
+from vlp import console
+from vlp.data import label_maps, parallel
+from vlp.data.images import Picture
+from vlp.data.legend import Legend, names_of_masks, values_in
+from vlp.data.limits import Unusable
+from vlp.data.sources.records import FileSlice, Record, Rejected, Source
+from vlp.errors import InputError, some
+
+Job = tuple[FileSlice | bytes, FileSlice | None]
+
+
+@dataclass(frozen=True)
+class MaskOptions:
+    folder: str
+    classnames: str | None = None  # by default, a classnames.txt near the folder
+    ignore: tuple[int, ...] | None = None
+
+
+def with_masks(source: Source, options: MaskOptions, workers: int | None = None) -> Source:
+    """A row is rejected if its mask is missing or unusable, or holds a value of no class."""
+    folder, rows = label_maps.MaskFolder(options.folder, "--masks"), list(source.rows)
+    places = [place for place, row in enumerate(rows) if isinstance(row, Record)]
+    records = [row for row in rows if isinstance(row, Record)]
+    masks, found = folder.find([record.name for record in records]), []
+    jobs = [(record.image, mask) for record, mask in zip(records, masks, strict=True)]
+    with console.progress("reading masks", len(jobs)) as bar:
+        for values in parallel.ordered_map(_values, jobs, workers if len(jobs) > 512 else 1):
+            found.append(values)
+            bar.advance()
+    if records and not (met := {v for each in found if isinstance(each, list) for v in each}):
+        raise InputError(
+            f"No image has a usable mask in {options.folder}. The first is {records[0].name}: "
+            f"{found[0]}. A mask has its image's name, with .png."
+        )
+    if not records:
+        return replace(source, rows=iter(rows))
+    legend = Legend.of(met, options.classnames or names_of_masks(options.folder), options.ignore)
+    strays = []
+    for place, record, mask, values in zip(places, records, masks, found, strict=True):
+        if isinstance(values, Unusable):
+            rows[place] = Rejected(record.line, record.name, values.reason, values.detail)
+        elif mask and (outside := legend.strays(values)):
+            strays.append(f"{mask.path} holds {some(outside)}")
+            rows[place] = Rejected(record.line, record.name, "mask value of no class", strays[-1])
+        elif mask:
+            record.members[label_maps.CLASS_MEMBER] = mask
+    if strays:
+        console.warn(f"Masks with a value of no class: {some(strays)}. See --classnames, --ignore.")
+    return replace(source, rows=iter(rows), legend=legend.text())
+
+
+def _values(job: Job) -> list[int] | Unusable:
+    image, mask = job
+    try:
+        if mask is None:
+            raise Unusable("missing mask")
+        picture = Picture(image if isinstance(image, bytes) else image.read())
+        return values_in(label_maps.decode_for(picture, mask.read()))
+    except Unusable as problem:
+        return problem

@@ -1,0 +1,108 @@
+"""Towers and preprocessing in the terms of transformers' CLIP classes."""
+
+import math
+from typing import Any
+
+import torch
+import transformers as hf
+from torch import Tensor
+
+from vlp.export import text_towers
+from vlp.export.as_timm import TimmForm, block_weights
+from vlp.export.base import Inexpressible, Weights
+from vlp.models.joint import JointSpace
+from vlp.models.library_text import LibraryText
+from vlp.models.network import Network
+
+_CLIP_BLOCK = {"norm1": "layer_norm1", "norm2": "layer_norm2", "attn.proj": "self_attn.out_proj"}
+_BILINEAR, _BICUBIC = 2, 3
+
+Built = tuple[Any, Weights]  # a config, and the weights by its model's names
+
+
+def image_processor(network: Network, kind: Any = None) -> Any:
+    spec = network.image.spec
+    side = math.floor(spec.size / spec.crop_fraction + 1e-6)
+    return (kind or hf.CLIPImageProcessorPil)(
+        size={"height": side, "width": side}
+        if spec.resize == "squash"
+        else {"shortest_edge": side},
+        crop_size={"height": spec.size, "width": spec.size},
+        resample=_BILINEAR if spec.interpolation == "bilinear" else _BICUBIC,
+        image_mean=list(spec.mean),
+        image_std=list(spec.std),
+    )
+
+
+def _clip_blocks(weights: Weights) -> Weights:
+    """From timm's names, `blocks.N.`, to those of CLIP's encoder."""
+    found: Weights = {}
+    for name, tensor in weights.items():
+        if name.startswith("blocks."):
+            _, number, rest = name.split(".", 2)
+            part, _, kind = rest.rpartition(".")
+            names = (
+                [f"self_attn.{each}_proj" for each in "qkv"]
+                if part == "attn.qkv"
+                else [_CLIP_BLOCK.get(part, part)]
+            )
+            for own, piece in zip(names, tensor.chunk(len(names)), strict=True):
+                found[f"encoder.layers.{number}.{own}.{kind}"] = piece
+    return found
+
+
+def clip_vision(form: TimmForm) -> Built | None:
+    args, weights = form.args, form.weights
+    like_clip = {"pre_norm": True, "global_pool": "token", "init_values": None, "reg_tokens": 0}
+    if any(key not in args or args[key] != value for key, value in like_clip.items()):
+        return None
+    config = hf.CLIPVisionConfig(
+        hidden_size=args["embed_dim"],
+        intermediate_size=len(weights["blocks.0.mlp.fc1.weight"]),
+        num_hidden_layers=args["depth"],
+        num_attention_heads=args["num_heads"],
+        image_size=args["img_size"],
+        patch_size=args["patch_size"],
+        hidden_act=args["act_layer"],
+    )
+    first, last = weights["cls_token"][0], "fc_norm" if args["fc_norm"] else "norm"
+    found = {
+        "embeddings.class_embedding": first[0],
+        "embeddings.patch_embedding.weight": weights["patch_embed.proj.weight"],
+        # The class token has its position in it already.
+        "embeddings.position_embedding.weight": torch.cat([0 * first, weights["pos_embed"][0]]),
+    }
+    for kind in ("weight", "bias"):
+        found[f"pre_layrnorm.{kind}"] = weights[f"norm_pre.{kind}"]
+        found[f"post_layernorm.{kind}"] = weights[f"{last}.{kind}"]
+    return config, found | _clip_blocks(weights)
+
+
+def clip_text(joint: JointSpace) -> tuple[Built, Tensor]:
+    """Also its projection's weight."""
+    if isinstance(joint.text, LibraryText) and joint.text.spec.library == "hf":
+        raise Inexpressible("its pairs cannot pool this text encoder, or not at this image size")
+    own, weights, quick_gelu = text_towers.as_open_clip(joint)
+    if not text_towers.is_plain(own) or joint.spec.tokenizer.kind != "clip":
+        raise Inexpressible("its CLIP text tower has another shape or tokenizer")
+    tower: Any = getattr(joint.text, "net", joint.text)
+    blocks = {
+        f"blocks.{number}.{name}": tensor
+        for number, block in enumerate(tower.transformer.resblocks)
+        for name, tensor in block_weights(block).items()
+    }
+    config = hf.CLIPTextConfig(
+        hidden_size=len(weights["ln_final.weight"]),
+        intermediate_size=len(blocks["blocks.0.mlp.fc1.weight"]),
+        num_hidden_layers=len(tower.transformer.resblocks),
+        num_attention_heads=own.get("heads", 8),
+        max_position_embeddings=len(weights["positional_embedding"]),
+        projection_dim=joint.spec.embed_dim,
+        hidden_act="quick_gelu" if quick_gelu else "gelu",
+    )
+    found = {
+        "embeddings.token_embedding.weight": weights["token_embedding.weight"],
+        "embeddings.position_embedding.weight": weights["positional_embedding"],
+        **{f"final_layer_norm.{kind}": weights[f"ln_final.{kind}"] for kind in ("weight", "bias")},
+    }
+    return (config, found | _clip_blocks(blocks)), weights["text_projection"].T

@@ -1,0 +1,53 @@
+"""ViTDet's attention: within windows in most blocks, and over the whole image in four."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from vlp.models.image import ImageEncoder
+from vlp.models.readout import first_of
+
+_GLOBAL_BLOCKS = 4
+
+
+def use_windows(encoder: ImageEncoder, window: int) -> None:
+    """For good, and once. A tower that is no plain ViT stays as it is."""
+    trunk = encoder.tower.trunk()
+    if trunk and encoder.tower.vit() and not hasattr(encoder, "windows"):
+        vars(encoder)["windows"] = windows = _Windows(window, trunk.prefix)
+        count = len(trunk.blocks)
+        whole = {math.ceil(count * n / _GLOBAL_BLOCKS) for n in range(1, _GLOBAL_BLOCKS + 1)}
+        for block in (b for depth, b in enumerate(trunk.blocks, 1) if depth not in whole):
+            block.register_forward_pre_hook(windows.split)
+            block.register_forward_hook(windows.join, prepend=True)
+
+
+class _Windows:
+    """Each window gets a copy of the class token, and the copies are averaged afterwards."""
+
+    def __init__(self, window: int, prefix: int) -> None:
+        self.window, self.prefix, self.side = window, prefix, 0
+
+    def split(self, _: nn.Module, arguments: tuple) -> tuple:
+        tokens, prefix = arguments[0], self.prefix
+        side = self.side = math.isqrt(tokens.shape[1] - prefix)
+        window = min(self.window, side)
+        rest, across = -side % window, math.ceil(side / window)
+        grid = F.pad(tokens[:, prefix:].unflatten(1, (side, side)), (0, 0, 0, rest, 0, rest))
+        # Window after window, each with the whole batch: drop-path then draws as it does for views.
+        grid = grid.view(len(tokens), across, window, across, window, -1).permute(1, 3, 0, 2, 4, 5)
+        firsts = tokens[:, :prefix].repeat(across**2, 1, 1)
+        return torch.cat([firsts, grid.reshape(len(firsts), window**2, -1)], 1), *arguments[1:]
+
+    def join(self, _: nn.Module, __: Any, output: Any) -> Any:
+        parts, prefix, side = first_of(output), self.prefix, self.side
+        window = min(self.window, side)
+        across, width = math.ceil(side / window), parts.shape[2]
+        grid: Tensor = parts[:, prefix:].reshape(across, across, -1, window, window, width)
+        grid = grid.permute(2, 0, 3, 1, 4, 5).reshape(-1, across * window, across * window, width)
+        firsts = parts[:, :prefix].unflatten(0, (across**2, -1)).mean(0)
+        tokens = torch.cat([firsts, grid[:, :side, :side].flatten(1, 2)], 1)
+        return (tokens, *output[1:]) if isinstance(output, tuple) else tokens

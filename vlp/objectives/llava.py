@@ -1,0 +1,110 @@
+"""LLaVA: a locked tower's patches become tokens of a language model, which learns to answer."""
+
+from typing import Literal, Self
+
+import torch
+from pydantic import Field
+
+from vlp import console, devices, ranks
+from vlp.data.annotators.conversations import Conversations
+from vlp.data.sources.dialogues import is_dialogue
+from vlp.data.stream import Batch, Inputs
+from vlp.errors import InputError
+from vlp.models import language_models
+from vlp.models.assistant import Assistant, AssistantSpec, patch_features
+from vlp.models.network import Network
+from vlp.objectives.base import Context, Objective, ObjectiveSettings, Output, Step, Term
+
+_AUGMENTATIONS = ("crop_area", "flip", "jitter", "grey_share", "blur_share", "solarise_share")
+
+
+class LlavaSettings(ObjectiveSettings):
+    language_model: str | None = Field(default=None, pattern="^(tiny|hf:.+)$")
+    """`hf:NAME`, or `tiny` for a random one. An `init_from` of this method brings its own."""
+    stage: int = Field(default=1, ge=1, le=2)
+    """1 trains the projector, and 2 the language model too."""
+    template: Literal["chat", "plain"] = "chat"
+    """The model's own `chat` template, or the first stage's image, caption and newline."""
+    caption_prompt: str = Field(default="Describe the image briefly.", min_length=1)
+    """The question that a caption answers, in the chat template."""
+    pad: bool = False
+    """Pad images to a square, and do not crop them."""
+    context_length: int = Field(default=2048, ge=4)
+    """With the image's tokens. Longer conversations are cut, and counted."""
+
+
+class Llava(Objective):
+    Settings = LlavaSettings
+    needs_captions = False
+
+    def __init__(self, settings: LlavaSettings, context: Context) -> None:
+        super().__init__(settings, context)
+        corpus, data = context.corpus, context.corpus.settings
+        for key in (key for key in _AUGMENTATIONS if getattr(data, key)):
+            raise InputError(f"LLaVA sees each image as it is. Leave out data.{key}.")
+        ranks.on_leader(
+            lambda: corpus.require(
+                lambda s: is_dialogue(s.metadata()) or data.caption_choice.every(s),
+                "captions or conversations",
+                "Build the shards from a table of captions, or from LLaVA's JSON",
+            )
+        )
+        start = context.start(text=False)
+        self.network = Network(start.image.requires_grad_(False))
+        assistant = self.network.assistant = _assistant(settings, context, start)
+        assistant.language.requires_grad_(settings.stage == 2)
+        most = getattr(assistant.language.config, "max_position_embeddings", None)
+        if most and settings.context_length > most:
+            raise InputError(
+                f"The language model has {most:,} positions. Lower objective.context_length."
+            )
+        if start.image.cells >= settings.context_length - 1:
+            raise InputError(
+                f"The image takes {start.image.cells:,} tokens, and leaves none for an answer. "
+                "Raise objective.context_length, or lower model.image.size."
+            )
+        annotator = Conversations.of(
+            assistant.spec, start.image.spec, start.image.cells, data.caption_choice
+        )
+        self.inputs = Inputs(annotator=annotator)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        self.network.image.eval()
+        return self
+
+    def before_step(self, batches: list[Batch], step: Step) -> dict[str, float]:
+        own = torch.tensor(sum(len(batch.targets["places"]) for batch in batches))
+        return {"answer": int(ranks.add_up(devices.sent(own, self.context.device)))}
+
+    def forward(self, batch: Batch) -> Output:
+        assert self.network.assistant is not None
+        patches = patch_features(self.network.image, batch.views[0])
+        losses = self.network.assistant(patches, batch.targets["ids"], batch.targets["places"])
+        return Output({"answer": Term(losses.sum(), len(losses))}, {}, {})
+
+
+def _assistant(settings: LlavaSettings, context: Context, start: Network) -> Assistant:
+    if context.resumed and context.resumed.assistant:
+        return Assistant(context.resumed.assistant, start.image)
+    use = settings.model_dump(include={"context_length", "pad"})
+    use["caption_prompt"] = settings.caption_prompt if settings.template == "chat" else None
+    if earlier := start.assistant:
+        console.note(f"The projector and the language model come from {context.init_from}.")
+        if settings.language_model not in (None, name := earlier.spec.tokenizer.name):
+            raise InputError(
+                f"{context.init_from} was trained with {name}. Set objective.language_model=null."
+            )
+        earlier.spec = earlier.spec.model_copy(update=use)
+        return earlier
+    if settings.language_model is None:
+        raise InputError(
+            "The recipe names no language model. Add objective.language_model=hf:NAME, or start "
+            "from a run of the first stage."
+        )
+    found = language_models.describe(settings.language_model)
+    assistant = Assistant(
+        AssistantSpec(args=found.args, tokenizer=found.tokenizer, **use), start.image
+    )
+    assistant.language.load_state_dict(found.weights)
+    return assistant

@@ -1,0 +1,107 @@
+"""Detection and instance segmentation with Mask R-CNN, in ViTDet's way."""
+
+from contextlib import suppress
+from typing import Self
+
+from pydantic import Field, PositiveFloat, PositiveInt
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from vlp import console, draws, ranks
+from vlp.data import label_maps
+from vlp.data.annotators.instances import Instances
+from vlp.data.corpus import Corpus
+from vlp.data.limits import Unusable
+from vlp.data.shards.reader import ShardReader
+from vlp.data.sources.annotations import has_instances
+from vlp.data.stream import Batch, Inputs
+from vlp.data.views import RandomView
+from vlp.errors import InputError
+from vlp.models.detector import DetectorSpec
+from vlp.models.network import Network
+from vlp.objectives.base import Context, Output, Term
+from vlp.objectives.shared.transfer import ScaledSettings, Transfer
+
+
+class MaskRcnnSettings(ScaledSettings):
+    layer_decay: float = Field(default=0.7, gt=0, le=1)
+    """Each block of the tower learns at this share of the rate of the one after it."""
+    scales: tuple[PositiveFloat, PositiveFloat] = (0.1, 2.0)
+    """The range of an image's longer side, in multiples of the crop's."""
+    window: PositiveInt | None = 14
+    """In patches: all but four of a ViT's blocks attend within windows of this side."""
+    width: PositiveInt = 256
+    """Of the pyramid, and of the heads' convolutions."""
+    box_width: PositiveInt = 1024
+    convolutions: PositiveInt = 4
+    """In the box head, and in the mask head."""
+    smallest_anchor: PositiveInt = 32
+    """In pixels. Each of the five levels doubles it."""
+    proposals: PositiveInt = 1000
+    """Kept for each image."""
+    regions: int = Field(default=512, ge=4)
+    """Of an image's proposals, how many the heads train on."""
+
+
+def _categories(corpus: Corpus) -> list[str]:
+    mend = "Build the shards from COCO's instances JSON"
+    corpus.require(lambda sample: has_instances(sample.metadata()), "boxes", mend)
+    if names := corpus.class_names():
+        return names
+    console.note("The shards have no classnames.txt, so their categories are being read")
+    reader, found = ShardReader(corpus.shards), set()
+    for place in reader.places():
+        with suppress(Unusable):
+            if has_instances(told := reader.read(*place).metadata()):
+                found.update(str(each["category"]) for each in told["instances"])
+    if not found:
+        raise InputError(f"No image of {corpus.settings.train} has an object. {mend}.")
+    return sorted(found)
+
+
+class MaskRcnn(Transfer):
+    Settings = MaskRcnnSettings
+
+    def __init__(self, settings: MaskRcnnSettings, context: Context) -> None:
+        super().__init__(settings, context)
+        label_maps.coco_masks()
+        spec = context.resumed and context.resumed.detector
+        if not spec:
+            classes = ranks.on_leader(lambda: _categories(context.corpus))
+            spec = DetectorSpec(
+                classes=classes, **settings.model_dump(include={*DetectorSpec.model_fields})
+            )
+        encoder = self.tower(settings)
+        if (size := encoder.spec.size) % 32:
+            raise InputError(
+                f"The size must be a multiple of 32. Try model.image.size={size - size % -32}."
+            )
+        self.network = Network(encoder, detector=spec)
+        view = self.unscaled_view(RandomView(size, flip=True))
+        self.inputs = Inputs(
+            annotator=Instances(
+                size,
+                settings.scales,
+                view.flip,
+                view.colour,
+                encoder.spec.mean,
+                tuple(spec.classes),
+            )
+        )
+
+    def train(self, mode: bool = True) -> Self:
+        """A pretrained tower's BatchNorm keeps its statistics, since a device holds few images."""
+        super().train(mode)
+        for layer in self.network.image.modules() if self.context.init_from else ():
+            if isinstance(layer, _BatchNorm):
+                layer.eval()
+        return self
+
+    def forward(self, batch: Batch) -> Output:
+        assert self.network.detector is not None
+        counts, keys = batch.targets["counts"].tolist(), ("boxes", "labels", "masks")
+        by_image = zip(*(batch.targets[key].split(counts) for key in keys), strict=True)
+        targets = [dict(zip(keys, each, strict=True)) for each in by_image]
+        seeds = [draws.key(self.context.seed, "regions", p) for p in batch.positions.tolist()]
+        losses = self.network.detector(self.network.image, batch.views[0], targets, seeds)
+        terms = {name: Term(*loss) for name, loss in losses.items()}
+        return Output(terms, {}, {})

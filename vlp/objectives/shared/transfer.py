@@ -1,0 +1,100 @@
+"""What the recipes that fine-tune a tower share: layer-wise decay, locking and drop-path."""
+
+import re
+from functools import partial
+from typing import Any, Self
+
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from timm.layers import DropPath
+from torch import nn
+
+from vlp import console
+from vlp.data.views import RandomView
+from vlp.errors import InputError
+from vlp.models import locking
+from vlp.models.image import ImageEncoder
+from vlp.objectives.base import Context, Objective, ObjectiveSettings, Rate
+
+_NEVER_DECAYED = re.compile(r"pos_embed|position|cls_token|class_embedding|reg(ister)?_token")
+_BRANCHES = ("attn", "attention", "self_attn", "mlp")
+
+
+class TransferSettings(ObjectiveSettings):
+    layer_decay: float = Field(default=0.65, gt=0, le=1)
+    """Each block of the tower learns at this share of the rate of the one after it."""
+    drop_path: float = Field(default=0.1, ge=0, lt=1)
+    """The last block's chance of being skipped, from 0 at the first."""
+    unlocked_blocks: PositiveInt | None = None
+    """Train only so many blocks of the tower, from its end."""
+
+
+class ScaledSettings(TransferSettings):
+    scales: tuple[PositiveFloat, PositiveFloat]
+
+    @model_validator(mode="after")
+    def _in_order(self) -> Self:
+        if self.scales[0] > self.scales[1]:
+            raise ValueError("scales must give the smaller first")
+        return self
+
+
+class Transfer(Objective):
+    needs_captions = False
+
+    def __init__(self, settings: TransferSettings, context: Context) -> None:
+        super().__init__(settings, context)
+        self._rates: dict[nn.Parameter, Rate] = {}
+
+    def tower(self, settings: TransferSettings) -> ImageEncoder:
+        """That of `init_from`, ready to be fine-tuned."""
+        encoder = self.context.image_encoder()
+        locking.lock(encoder, settings.unlocked_blocks and 1 + settings.unlocked_blocks)
+        self.drop_paths = nn.ModuleList(_add_drop_paths(encoder, settings.drop_path))
+        groups = locking.groups(encoder)
+        depths = {parameter: depth for depth, group in enumerate(groups) for parameter in group}
+        if trunk := encoder.tower.trunk():
+            depths |= dict.fromkeys(trunk.norm.parameters(), 0)
+        for name, parameter in encoder.named_parameters():
+            decays = not _NEVER_DECAYED.search(name)
+            self._rates[parameter] = Rate(settings.layer_decay ** depths[parameter], decays=decays)
+        return encoder
+
+    def rate(self, name: str, parameter: nn.Parameter) -> Rate:
+        return self._rates.get(parameter, Rate())
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        locking.hold_still(self.network.image)
+        return self
+
+    def unscaled_view(self, view: RandomView) -> RandomView:
+        """With the recipe's flip and colours, for an annotator that scales in its own way."""
+        if (data := self.context.corpus.settings).crop_area:
+            raise InputError("This objective crops by objective.scales. Leave out data.crop_area.")
+        return data.adjusted(view)
+
+
+def _add_drop_paths(encoder: ImageEncoder, last: float) -> list[nn.Module]:
+    """Returns the layers that the tower does not hold itself."""
+    if not last:
+        return []
+    trunk = encoder.tower.trunk()
+    blocks = trunk.blocks if trunk else [m for m in encoder.modules() if hasattr(m, "drop_path")]
+    added, reached = [], False
+    for depth, block in enumerate(blocks):
+        chance = last * depth / max(1, len(blocks) - 1)
+        for name, part in block.named_children() if trunk else ():
+            if name in _BRANCHES and not locking.is_locked(block):
+                added.append(DropPath(chance))
+                part.register_forward_hook(partial(_dropped, added[-1]))
+            elif type(part).__name__.endswith("DropPath"):  # the tower's own rate is replaced
+                vars(part)["drop_prob"] = 0.0
+        if not trunk:
+            block.drop_path, reached = DropPath(chance), True
+    if not (added or reached):
+        console.warn(f"{encoder.spec.name} has no place for objective.drop_path, so it has none.")
+    return added
+
+
+def _dropped(layer: nn.Module, _: nn.Module, __: Any, output: Any) -> Any:
+    return (layer(output[0]), *output[1:]) if isinstance(output, tuple) else layer(output)

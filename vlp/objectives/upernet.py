@@ -1,0 +1,89 @@
+"""Semantic segmentation with UperNet, on a ViT's or a ConvNet's feature maps."""
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from vlp import ranks
+from vlp.data.annotators.segments import Segments
+from vlp.data.colour import Colour
+from vlp.data.corpus import Corpus
+from vlp.data.label_maps import CLASS_MEMBER
+from vlp.data.legend import Legend
+from vlp.data.stream import Batch, Inputs
+from vlp.data.views import RandomView
+from vlp.errors import InputError
+from vlp.models.network import Network
+from vlp.models.segmenter import SegmenterSpec
+from vlp.objectives.base import Context, Output, Step, Term
+from vlp.objectives.shared.transfer import ScaledSettings, Transfer
+
+# As far as mmsegmentation's photometric distortion goes.
+_COLOUR = Colour(jitter=(0.125, 0.5, 0.5, 0.1), jitter_share=0.5)
+
+
+class UperNetSettings(ScaledSettings):
+    classes: int | None = Field(default=None, ge=2)
+    """How many there are, where the shards were not built with `--masks`."""
+    ignore: NonNegativeInt | list[NonNegativeInt] | None = None
+    """Mask values that are no class, beside 255 and those of the build. ADE20K's is 0."""
+    scales: tuple[PositiveFloat, PositiveFloat] = (0.5, 2.0)
+    """The range of an image's shorter side, in multiples of the crop's."""
+    width: PositiveInt = 768
+    """Of the decoder."""
+    auxiliary_width: PositiveInt = 256
+    auxiliary_weight: NonNegativeFloat = 0.4
+    dropout: float = Field(default=0.1, ge=0, lt=1)
+    batch_norm: bool = True
+    """Without it the decoder has a norm for each image, and one result on any layout."""
+
+
+def _legend(settings: UperNetSettings, corpus: Corpus) -> Legend:
+    corpus.require(lambda s: s.member(CLASS_MEMBER), "masks", "Build the shards with --masks DIR")
+    ignore = [settings.ignore] if isinstance(settings.ignore, int) else settings.ignore or []
+    if (stored := corpus.legend()) is None:
+        if settings.classes is None:
+            raise InputError(
+                "The shards do not list their masks' classes. Add objective.classes=N."
+            )
+        return Legend.numbered(settings.classes, ignore)
+    legend = stored.ignoring(ignore)
+    if settings.classes not in (None, len(legend)):
+        raise InputError(
+            f"The shards' masks have {len(legend):,} classes, and objective.classes is "
+            f"{settings.classes}. Set it to null, or mend objective.ignore."
+        )
+    return legend
+
+
+class UperNet(Transfer):
+    Settings = UperNetSettings
+
+    def __init__(self, settings: UperNetSettings, context: Context) -> None:
+        super().__init__(settings, context)
+        legend = ranks.on_leader(lambda: _legend(settings, context.corpus))
+        encoder, self.void = self.tower(settings), len(legend)
+        self.weights = {"segmentation": 1.0, "auxiliary": settings.auxiliary_weight}
+        sizes = settings.model_dump(include={"width", "auxiliary_width", "dropout", "batch_norm"})
+        self.network = Network(encoder, segmenter=SegmenterSpec(**vars(legend), **sizes))
+        view = self.unscaled_view(RandomView(encoder.spec.size, flip=True, colour=_COLOUR))
+        self.inputs = Inputs(
+            annotator=Segments(
+                view.size, settings.scales, view.flip, view.colour, encoder.spec.mean, legend
+            )
+        )
+
+    def before_step(self, batches: list[Batch], step: Step) -> dict[str, float]:
+        counts = [(batch.targets["labels"] != self.void).sum() for batch in batches]
+        return dict.fromkeys(self.weights, max(1, int(ranks.add_up(torch.stack(counts).sum()))))
+
+    def forward(self, batch: Batch) -> Output:
+        assert self.network.segmenter is not None
+        labels = batch.targets["labels"].long()
+        heads = self.network.segmenter(self.network.image, batch.views[0])
+        pixels, terms = (labels != self.void).sum(), {}
+        for (name, weight), logits in zip(self.weights.items(), heads, strict=True):
+            loss = F.cross_entropy(logits.float(), labels, ignore_index=self.void, reduction="sum")
+            terms[name] = Term(weight * loss, pixels)
+        right = Term((heads[0].max(1).indices == labels).sum(), pixels)
+        return Output(terms, {}, {"pixel_accuracy": right})

@@ -1,0 +1,129 @@
+"""What a fine-tuned run predicts for a few of its training images, beside the truth."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import matplotlib
+import numpy as np
+from PIL import Image, ImageDraw
+
+from vlp import prediction
+from vlp.data import label_maps
+from vlp.data.corpus import Corpus
+from vlp.data.images import Picture
+from vlp.data.limits import Unusable
+from vlp.data.shards.reader import ShardReader
+from vlp.data.shards.tar import Sample
+from vlp.data.sources import dialogues
+from vlp.data.sources.annotations import has_instances
+from vlp.evaluate.segment import own_legend
+from vlp.evaluate.writing import patches_of
+from vlp.inference import Model
+from vlp.report import page
+
+_IMAGES, _OBJECTS, _SURE, _TOKENS = 6, 20, 0.5, 32
+_PALETTE = np.array(matplotlib.colormaps["tab20"](np.r_[0:20:2, 1:20:2], bytes=True))[:, :3]
+
+Drawn = tuple[str, str, list[float], np.ndarray]  # a class, a label, a box's corners and a mask
+
+
+def of_model(model: Model, corpus: Corpus) -> dict[str, list[dict[str, Any]]]:
+    network = model.network
+    kinds = {"segments": _segments} if network.segmenter else {}
+    kinds |= {"objects": _objects} if network.detector else {}
+    kinds |= {"answers": _answers} if network.assistant else {}
+    found: dict[str, list[dict[str, Any]]] = {kind: [] for kind in kinds}
+    for kind, show in kinds.items():
+        for sample in _samples(corpus):
+            with suppress(Unusable):  # the run has counted it
+                found[kind].append(show(model, sample))
+    return found
+
+
+def _samples(corpus: Corpus) -> Iterator[Sample]:
+    reader = ShardReader(corpus.shards)
+    shards, rows = corpus.order(0).locate(np.arange(min(_IMAGES, corpus.samples)))
+    for place in zip(shards.tolist(), rows.tolist(), strict=True):
+        with suppress(Unusable):
+            yield reader.read(*place)
+
+
+def _small(sample: Sample) -> Image.Image:
+    image = Picture(sample.image).decode()
+    width, height = (max(1, round(n * 1.25 * page.SIDE / max(image.size))) for n in image.size)
+    return image.resize((width, height))
+
+
+def _side_by_side(left: Image.Image, right: Image.Image) -> str:
+    both = Image.new("RGB", (2 * left.width + 8, left.height), "white")
+    both.paste(left)
+    both.paste(right, (left.width + 8, 0))
+    return page.picture_url(both)
+
+
+def _colour(number: int) -> tuple[int, ...]:
+    return tuple(_PALETTE[number % len(_PALETTE)].tolist())
+
+
+def _segments(model: Model, sample: Sample) -> dict[str, Any]:
+    image, legend, picture = _small(sample), own_legend(model), Picture(sample.image)
+    shape = image.height, image.width
+    truth = label_maps.decode_for(picture, sample.member(label_maps.CLASS_MEMBER) or b"")
+    predicted = prediction.segment(model.network, picture, shape, model.device)
+
+    def painted(numbers: np.ndarray) -> Image.Image:
+        colours = _PALETTE[numbers % len(_PALETTE)] * (numbers < len(legend))[..., None]
+        return Image.blend(image.convert("L").convert("RGB"), Image.fromarray(colours), 0.6)
+
+    counts = np.bincount(predicted.ravel())
+    largest = [number for number in counts.argsort()[::-1][:8].tolist() if counts[number]]
+    return {
+        "url": _side_by_side(
+            painted(predicted), painted(legend.numbers(label_maps.resized(truth, *shape)))
+        ),
+        "key": [(legend.labels[number], _colour(number)) for number in largest],
+    }
+
+
+def _objects(model: Model, sample: Sample) -> dict[str, Any]:
+    assert model.network.detector is not None
+    image, picture, told = _small(sample), Picture(sample.image), sample.metadata()
+    shape, classes = (image.height, image.width), model.network.detector.spec.classes
+    found = prediction.detect(model.network, picture, shape, model.device)
+    sure = range(min(_OBJECTS, max(min(3, len(found.names)), int((found.scores >= _SURE).sum()))))
+    predicted = [
+        (found.names[i], f"{found.scores[i]:.2f}", found.boxes[i].tolist(), found.mask(i).numpy())
+        for i in sure
+    ]
+    frame, truth = label_maps.frame(told, picture), []
+    for each in told["instances"] if has_instances(told) else []:
+        left, top, across, down = (n * shape[0] / frame[0] for n in label_maps.box(each, *frame))
+        inside = label_maps.resized(label_maps.outline(each, *frame), *shape)
+        truth.append((each["category"], "", [left, top, left + across, top + down], inside))
+    names = dict.fromkeys(name for name, *_ in (*predicted, *truth))
+    colours = {name: _colour(number) for number, name in enumerate(names) if name in classes}
+    url = _side_by_side(*(_outlined(image, each, colours) for each in (predicted, truth)))
+    return {"url": url, "key": list(colours.items())}
+
+
+def _outlined(image: Image.Image, objects: list[Drawn], colours: dict[str, Any]) -> Image.Image:
+    pixels = np.array(image)
+    for name, _, _, inside in objects:
+        pixels[inside] = pixels[inside] // 2 + np.uint8(colours.get(name, 0)) // 2
+    canvas = ImageDraw.Draw(drawn := Image.fromarray(pixels))
+    for name, label, box, _ in objects:
+        canvas.rectangle(box, outline=colours.get(name, "black"), width=2)
+        canvas.text((box[0] + 3, box[1] + 1), label, "white", stroke_width=1, stroke_fill="black")
+    return drawn
+
+
+def _answers(model: Model, sample: Sample) -> dict[str, Any]:
+    assert model.network.assistant is not None
+    asked, right = None, sample.captions()[:1]
+    if dialogues.is_dialogue(sample.metadata()):
+        asked, right, _ = dialogues.question(sample.metadata())
+    patches = patches_of(model, [model.conversations.view(Picture(sample.image))])
+    ((said, has_ended),) = model.network.assistant.generate(patches, [asked], _TOKENS)
+    said += "…" * (not has_ended)
+    return {"url": page.thumbnail(sample.image), "asked": asked, "said": said, "right": right}

@@ -1,0 +1,126 @@
+"""Conversations as a language model's own chat template writes them, and where the answers are."""
+
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import regex
+
+from vlp.errors import InputError, first_line
+from vlp.text.tokenizers import TokenizerSpec, open_tokenizer
+
+IMAGE = "<image>"
+_SLOT = "\ue000{}\ue001"  # private-use characters, which no template holds
+_SLOTS = re.compile("\ue000(\\d+)\ue001")
+
+# For a model that has none: the layout of Vicuna's, on which LLaVA 1.5 was trained.
+PLAIN_SPOKEN = (
+    "{% for message in messages %}"
+    "{% if message.role == 'system' %}{{ message.content + ' ' }}"
+    "{% elif message.role == 'user' %}{{ 'USER: ' + message.content + ' ' }}"
+    "{% else %}{{ 'ASSISTANT: ' + message.content + eos_token }}{% endif %}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ 'ASSISTANT:' }}{% endif %}"
+)
+
+
+class Turn(NamedTuple):
+    role: str  # system, user or assistant
+    text: str
+
+
+class Encoded(NamedTuple):
+    ids: list[int]  # the image's mark is one of them
+    is_answer: list[bool]
+
+
+class Chat:
+    """The image opens the first question. Its tokenizer has a token for that mark."""
+
+    def __init__(self, spec: TokenizerSpec) -> None:
+        tokenizer: Any = open_tokenizer(spec)
+        self.name, self.inner, self.start = spec.name, tokenizer.inner, list(tokenizer.start)
+        self.image: int = self.inner.convert_tokens_to_ids(IMAGE)
+        self.template: str = self.inner.chat_template or PLAIN_SPOKEN
+        special = {i: t.content for i, t in self.inner.added_tokens_decoder.items() if t.special}
+        marks = {*special.values(), *self.inner.all_special_tokens}
+        self._marks = regex.compile(r"\L<marks>", marks=[m for m in marks if len(m) > 1])
+        self.newline: int = self._ids("a\n")[-1]
+        exchange = [Turn("user", "a"), Turn("assistant", "b")]
+        (text, ((start, _),)), asked = (
+            self._written(exchange, False),
+            self._written(exchange[:1], True)[0],
+        )
+        # A prompt may stop short of the answer, as by a space, and the model must write that too.
+        self._lead = text[len(asked) : start] if text.startswith(asked) else ""
+        trial = self.conversation(exchange)
+        self.end = [i for i, answers in zip(*trial, strict=True) if answers][-1]
+
+    def conversation(self, turns: Sequence[Turn]) -> Encoded:
+        """An answer includes the token that ends it."""
+        text, spans = self._written(turns, prompts=False)
+        led = [(len(text[:start].removesuffix(self._lead)), stop) for start, stop in spans]
+        return self._marked(text, led)
+
+    def caption(self, text: str) -> Encoded:
+        """LLaVA's first stage has no template: the image, the caption and a newline."""
+        text = self._as_text(" ".join(text.split()))
+        return self._marked(f"{IMAGE}{text}\n", [(len(IMAGE), len(IMAGE) + len(text))])
+
+    def prompt(self, question: str | None) -> list[int]:
+        """What comes before the answer; with no question, before a bare caption."""
+        asked = None if question is None else [Turn("user", question)]
+        return self.start + self._ids(self._written(asked, prompts=True)[0] if asked else IMAGE)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.inner.decode(list(ids), skip_special_tokens=True).strip()
+
+    def _ids(self, text: str) -> list[int]:
+        return self.inner(text, add_special_tokens=False)["input_ids"]
+
+    def _as_text(self, text: str) -> str:
+        """A zero-width space keeps a user's `</s>` from being read as that token."""
+        text = text.encode(errors="replace").decode()
+        return self._marks.sub(lambda found: f"{found[0][0]}\u200b{found[0][1:]}", text)
+
+    def _written(self, turns: Sequence[Turn], prompts: bool) -> tuple[str, list[tuple[int, int]]]:
+        """The template is given slots for the texts, so that their places are known exactly."""
+        slots = [{"role": t.role, "content": _SLOT.format(n)} for n, t in enumerate(turns)]
+        try:
+            frame = self.inner.apply_chat_template(
+                slots, chat_template=self.template, tokenize=False, add_generation_prompt=prompts
+            )
+        except Exception as error:  # a template raises what it likes
+            raise InputError(
+                f"The chat template of {self.name} fails: {first_line(error)}."
+            ) from None
+        pieces = _SLOTS.split(frame.removeprefix(self.start_text))
+        if pieces[1::2] != [str(number) for number in range(len(turns))]:
+            raise InputError(f"The chat template of {self.name} does not write each turn once.")
+        first = next(number for number, turn in enumerate(turns) if turn.role == "user")
+        text, spans = pieces[0], []
+        for number, (turn, after) in enumerate(zip(turns, pieces[2::2], strict=True)):
+            said = f"{IMAGE}\n" * (number == first) + self._as_text(turn.text)
+            if turn.role == "assistant":
+                spans.append((len(text), len(text) + len(said)))
+            text += said + after
+        return text, spans
+
+    @property
+    def start_text(self) -> str:
+        """What the tokenizer adds by itself, and which a template must not add again."""
+        return "".join(self.inner.convert_ids_to_tokens(self.start))
+
+    def _marked(self, text: str, spans: list[tuple[int, int]]) -> Encoded:
+        found = self.inner(text, add_special_tokens=False, return_offsets_mapping=True)
+        ids, places = found["input_ids"], found["offset_mapping"]
+        is_answer = [False] * len(ids)
+        for start, stop in spans:
+            for index, (left, right) in enumerate(places):
+                is_answer[index] |= right > start
+                # Some templates put a space before the token that ends a turn.
+                if right > stop and (
+                    text[max(left, stop) : right].strip(" ") or right == len(text)
+                ):
+                    break
+        return Encoded(self.start + ids, [False] * len(self.start) + is_answer)
