@@ -26,6 +26,7 @@ from tests.support.running import (
 from vlp.objectives import OBJECTIVES
 
 BATCH = 13  # odd, so that ranks take uneven shares
+STEPS = 12
 EVERY_HOOK = "objective.name=tests.support.objectives:EveryHook"
 PATCH_DROPOUT = "model.image.args.patch_dropout=0.5"
 DROP_PATH = [
@@ -38,6 +39,9 @@ BATCH_NORM = [
     "model.image.args={channels: [8, 8, 8, 8], stem_width: 8}",
     "optimizer.name=sgd",
 ]
+MUON = ["optimizer.name=muon", "objective.prior_bias=true"]
+# A head over every token is ten times the rest of a tiny model, and `superclip` has one.
+SMALL_HEAD = "objective.vocabulary=seen"
 # Other forms of a registered objective's loss.
 VARIANTS = {
     "two-way": ["tiny/superclass", "objective.loss=two_way", "objective.vocabulary=seen"],
@@ -63,12 +67,18 @@ CASES = (
         "lars": ["tiny/superclass", "optimizer.name=lars", "optimizer.lr=2", PATCH_DROPOUT],
         "batch-norm": ["tiny/superclass", *BATCH_NORM],
         "slotcon-batch-norm": ["tiny/slotcon", "objective.batch_norm=true", "optimizer.name=sgd"],
+        "fast": ["tiny/superclass", *MUON, "train.first_sizes=[[0.3,16],[0.6,24]]"],
+        "upernet-batch-norm": ["tiny/upernet", "objective.batch_norm=true", "optimizer.name=sgd"],
         "fresh-crops": ["tiny/lit", "objective.fresh_crops=true", "optimizer.clip_norm=0.1"],
     }
 )
 # dino has a teacher and clips each tensor, and simclr's recipe has LARS.
 ZERO_CASES = ["superclass", "lit", "every-hook", "skips", "dino", "simclr"]
-WHOLE_BATCH = ["batch-norm", "slotcon-batch-norm"]  # BatchNorm sees each micro-batch by itself
+TRANSFER = ["finetune", "upernet", "maskrcnn", "llava"]
+# BatchNorm sees each micro-batch by itself.
+WHOLE_BATCH = ["batch-norm", "slotcon-batch-norm", "upernet-batch-norm"]
+# Rounding can reorder two proposals, and the run then trains on other regions.
+EQUAL_AT_FIRST = ["maskrcnn"]
 ANY_SPLIT = [case for case in CASES if case not in WHOLE_BATCH]
 RECOMPUTE = "train.activation_checkpointing=true"
 # By default ZeRO-3 keeps small parameters whole, and a tiny model has no others.
@@ -89,13 +99,13 @@ LAYOUTS = {
     "zero2": (
         2,
         ["engine.zero_stage=2", "train.micro_batch_size=3", RECOMPUTE],
-        [*ZERO_CASES, "cgssl"],
+        [*ZERO_CASES, "cgssl", *TRANSFER],
     ),
     "zero3": (2, ["engine.zero_stage=3", "train.micro_batch_size=4"], ZERO_CASES),
     "zero3-split-recompute": (
         2,
         ["engine.zero_stage=3", SPLIT_ALL, RECOMPUTE],
-        [*ZERO_CASES, *WHOLE_BATCH, "cgssl", "mae", "ocl-groups", "linear_probe"],
+        [*ZERO_CASES, *WHOLE_BATCH, "cgssl", "mae", "ocl-groups", "linear_probe", *TRANSFER],
     ),
     "one-at-a-time": (
         2,
@@ -124,7 +134,7 @@ def gradient_cases(layout):
 
 
 @pytest.fixture(scope="module")
-def runs(shards, labelled_shards, tower, tmp_path_factory):
+def runs(shards_for, tower, tmp_path_factory):
     root = tmp_path_factory.mktemp("contract")
 
     class Runs:
@@ -133,11 +143,13 @@ def runs(shards, labelled_shards, tower, tmp_path_factory):
 
         def words(self, case, layout, *overrides):
             recipe, *own = CASES[case]
-            locked = [f"init_from={tower}"] if recipe in ("tiny/lit", "tiny/linear_probe") else []
-            data = labelled_shards if recipe == "tiny/linear_probe" else shards
-            sizes = ["train.steps=12", f"train.batch_size={BATCH}"]
-            folder = self.folder(case, layout)
-            return train_words(recipe, data, folder, *locked, *sizes, *own, *overrides)
+            name, folder = recipe.removeprefix("tiny/"), self.folder(case, layout)
+            if name in ("lit", "linear_probe", *TRANSFER):
+                own = [f"init_from={tower}", *own]
+            if name == "superclass" and EVERY_HOOK not in own:
+                own = [SMALL_HEAD, *own]
+            sizes = [f"train.steps={STEPS}", f"train.batch_size={BATCH}"]
+            return train_words(recipe, shards_for(name), folder, *sizes, *own, *overrides)
 
         def launch(self, ranks, all_words, launcher=deepspeed):
             if ranks == 1:
@@ -179,8 +191,13 @@ def assert_same_run(folder, reference):
 )
 def test_any_layout_gives_the_one_rank_result(runs, layout, case):
     runs.train_layout(layout)
-    assert len(logged(runs.folder(case, layout))) == 12
-    assert_same_run(runs.folder(case, layout), runs.reference(case))
+    lines = logged(runs.folder(case, layout))
+    assert len(lines) == STEPS
+    if case in EQUAL_AT_FIRST:
+        for key in ("loss", "grad_norm"):
+            assert lines[0][key] == pytest.approx(logged(runs.reference(case))[0][key], rel=1e-4)
+    else:
+        assert_same_run(runs.folder(case, layout), runs.reference(case))
 
 
 def full_batch_gradient(words):

@@ -2,6 +2,7 @@
 
 import torch
 
+from tests.support.running import train_words
 from vlp.data.stream import Stream
 from vlp.objectives.base import Statistic, Step
 from vlp.train import setup
@@ -13,6 +14,15 @@ def build(words):
     """The objective that `vlp train` makes of these arguments."""
     recipe, device = setup.check_and_join(resolve(words[0], [*words[1:], "engine.name=torch"]))
     return setup.build_objective(recipe, setup.open_corpus(recipe), device)
+
+
+def job_of(recipe, shards, *overrides):
+    """All that the loop would get, on the plain engine."""
+    words = train_words(
+        recipe, shards, "unused", "engine.name=torch", "train.batch_size=8", *overrides
+    )
+    recipe, device = setup.check_and_join(resolve(words[0], words[1:]))
+    return setup.start(recipe, setup.build_objective(recipe, setup.open_corpus(recipe), device))
 
 
 class OneStep:

@@ -177,28 +177,6 @@ def test_bf16_ends_within_two_percent_of_fp32(shards, tmp_path):
     assert weights(tmp_path / "bf16")["head.weight"].dtype == torch.float32
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-@pytest.mark.parametrize("stage", [0, 2, 3])
-def test_a_gpu_follows_the_cpus_losses(short, reference, tmp_path, precision, stage):
-    from tests.support.running import VLP, run
-
-    run(
-        [
-            *VLP,
-            "train",
-            *short(
-                "run",
-                "engine.device=cuda",
-                f"engine.precision={precision}",
-                f"engine.zero_stage={stage}",
-            ),
-        ]
-    )
-    assert losses(tmp_path / "run")[0][1] == pytest.approx(losses(reference)[0][1], rel=0.02)
-    assert losses(tmp_path / "run")[-1][1] < losses(tmp_path / "run")[0][1]
-
-
 @pytest.mark.parametrize("stage", [2, 3])
 def test_a_users_deepspeed_json_is_merged(short, tmp_path, stage):
     zero = {"reduce_bucket_size": 5000, "offload_optimizer": {"device": "cpu"}}

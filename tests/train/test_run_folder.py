@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+import vlp as library
 from tests.support.data import tree, write
 from tests.support.many_runs import train_until
 from tests.support.running import (
@@ -14,6 +15,8 @@ from tests.support.running import (
     train_words,
     vlp,
 )
+from vlp.evaluate.settings import EvalSettings
+from vlp.models.classifier import ClassifierSpec
 
 
 def test_the_run_folder(reference, tower):
@@ -142,3 +145,12 @@ def test_a_damaged_checkpoint_does_not_count_as_a_kept_one(short, reference, tmp
     longer = ["train.steps=9", "train.lengthen=true", "train.checkpoint_every=100"]
     vlp("train", *short("run", *longer))
     assert sorted(path.name[-1] for path in root.glob("step-*")) == ["6", "9"]
+
+
+def test_the_digests_of_a_model_and_an_evaluation_leave_out_keys_that_they_do_not_use(tower):
+    """Stored results and best models are matched by those digests."""
+    dumped = library.load(tower).network.spec.model_dump()
+    assert " ".join(dumped) == "image head joint captioner slots concepts projector classifier"
+    assert ClassifierSpec(classes=["a"]).model_dump() == {"classes": ["a"]}
+    assert "max_tokens" not in EvalSettings(data="a").model_dump()
+    assert EvalSettings(task="vqa", data="a", max_tokens=3).given()["max_tokens"] == 3

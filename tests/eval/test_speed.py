@@ -1,0 +1,55 @@
+"""The speed benchmark's own parts: that its sides do equal work, and take fair turns."""
+
+import importlib
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+COUNTER = "import time\nwhile True: time.sleep(0.02); print('line', flush=True)"
+
+
+@pytest.fixture
+def speed(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "eval" / "speed")
+    return importlib.import_module
+
+
+def narrow(speed):
+    sizes = {"width": 64, "layers": 2, "text_width": 64, "text_layers": 2}
+    return speed("workloads").Towers(**sizes, patch=8, size=32, batch=12)
+
+
+@pytest.mark.parametrize("objective", ["superclass", "clip", "lit"])
+def test_equal_weights_and_batches_give_the_peers_losses(speed, shards, objective):
+    ours, theirs = speed("same_work").losses(objective, narrow(speed), shards)
+    assert len(set(ours)) == 3
+    assert ours == pytest.approx(theirs, abs=1e-4)
+
+
+def test_a_peer_that_does_other_work_stops_the_row(speed, shards, monkeypatch):
+    monkeypatch.setattr(
+        speed("same_work"), "adamw", lambda model, *_, **__: torch.optim.SGD(model.parameters())
+    )
+    with pytest.raises(RuntimeError, match="and its peer's"):
+        speed("same_work").largest_gap("superclass", narrow(speed), shards)
+
+
+def test_a_side_is_paused_outside_its_turns_and_ended_afterwards(speed, tmp_path):
+    turns = speed("turns")
+    with turns.running() as stack:
+        (side := turns.Side([sys.executable, "-c", COUNTER], tmp_path / "a", "line")).start(stack)
+        side.advance(2)
+        other = turns.Side([sys.executable, "-c", COUNTER], tmp_path / "b", "line")
+        written = side.output.read_text().count("line")
+        turns.take_turns([other], 1, 2, 5)
+        assert side.output.read_text().count("line") <= written + 1
+        assert (len(other.seconds), other.process.is_running()) == (2, False)
+    assert not side.process.is_running()
+
+
+def test_a_side_that_dies_says_why(speed, tmp_path):
+    side = speed("turns").Side([sys.executable, "-c", "1 / 0"], tmp_path / "a", "never")
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        speed("turns").take_turns([side], 1, 1, 1)

@@ -1,0 +1,199 @@
+"""What makes a step faster must not change it; and what the log says of speed must be true."""
+
+from copy import deepcopy
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tests.support.data import jpeg, write_tar
+from tests.support.one_step import build, job_of
+from tests.support.running import assert_identical, logged, quick, refused, train_words
+from vlp.data import jpegs
+from vlp.data.loader import a_step_ahead
+from vlp.data.stream import Stream
+from vlp.models import kernels
+from vlp.objectives.base import Rate, Step
+from vlp.train import setup, speed
+from vlp.train.optimizers import OptimizerSettings, apply_rates
+
+SEEN = "objective.vocabulary=seen"
+
+
+@pytest.mark.skipif(not kernels.has_onednn(), reason="needs oneDNN")
+@given(st.lists(st.integers(1, 9), min_size=3, max_size=5), st.booleans(), st.booleans())
+def test_onednns_linear_layer_against_float64(sizes, bias, is_locked):
+    torch.manual_seed(0)
+    layer = nn.Linear(*sizes[-2:], bias).requires_grad_(not is_locked)
+    x = torch.randn(*sizes[-2::-1]).permute(*range(len(sizes) - 2, -1, -1))  # not contiguous
+    found = []
+    for own, run in ((layer, kernels.on_onednn), (deepcopy(layer).double(), lambda f: f)):
+        inputs = x.to(own.weight.dtype, copy=True).requires_grad_()
+        (y := run(own)(inputs)).sin().sum().backward()
+        found.append([y, inputs.grad, *(each.grad for each in own.parameters())])
+    assert type(found[0][0].grad_fn).__name__ == "_LinearBackward"
+    torch.testing.assert_close(*found, check_dtype=False, rtol=1e-4, atol=1e-4)
+
+
+def test_the_last_block_of_a_class_token_tower_skips_its_patches(shards):
+    words = train_words("tiny/clip", shards, "unused", "model.image.pooling=own")
+    plain, images, found = build(words), torch.randint(256, (3, 32, 32, 3)).byte(), []
+    for objective in (plain, job_of("tiny/clip", shards, "model.image.pooling=own").objective):
+        pooled, patches = objective.network.image.encode(images)
+        pooled.sin().sum().backward()
+        found.append([pooled, *(each.grad for each in objective.network.image.parameters())])
+    assert patches.shape[1] == 0
+    torch.testing.assert_close(*found, rtol=1e-3, atol=1e-4)
+    assert not build(train_words("tiny/superclip", shards, "unused", SEEN)).reads_pooled_only
+
+
+def test_compiled_blocks_and_softmax_give_the_eager_losses(shards, tmp_path, monkeypatch):
+    """Through Dynamo and autograd's tracing, whole; Inductor would need a compiler and minutes."""
+    graphs, real = [], torch.compile
+
+    def counting(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    monkeypatch.setattr(torch, "compile", lambda f: real(f, backend=counting, fullgraph=True))
+    for on in ("true", "false"):
+        more = ["engine.precision=bf16", "train.activation_checkpointing=true", "train.steps=3"]
+        quick("tiny/superclass", shards, tmp_path / on, SEEN, *more, f"engine.compile={on}")
+    assert len(graphs) == 2  # both blocks share one, and no step compiles again
+    losses = [[line["loss"] for line in logged(tmp_path / on)] for on in ("true", "false")]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-3)
+
+
+class Waits(TorchDispatchMode):
+    """The operations for whose result a host would have to wait."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        tags = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*function.tags}
+        if function is torch.ops.aten.index.Tensor:
+            tags = any(each is not None and each.dtype == torch.bool for each in args[1])
+        if tags and "output_size" not in (kwargs or {}):
+            self.seen.append(str(function))
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("name", ["superclass", "clip", "siglip"])
+def test_no_pass_waits_for_the_device(shards, name):
+    job = job_of(f"tiny/{name}", shards, SEEN, "train.micro_batch_size=4")
+    batches = [job.stream.batch(np.arange(4) + start) for start in (0, 4)]
+    with Waits() as waits:
+        job.updater.gradient.accumulate(batches, Step(1, 1, 8), 1.0)
+        assert waits.seen == []
+        torch.ones(1).item()
+    assert len(waits.seen) == 1
+
+
+def test_a_step_ahead_gives_every_step_and_has_drawn_the_next(shards):
+    stream, drawn = job_of("tiny/clip", shards).stream, []
+    steps = (drawn.append(n) or [stream.batch(np.array([n]))] for n in range(3))
+    seen = [(int(b.positions[0]), len(drawn)) for (b,) in a_step_ahead(steps, torch.device("cpu"))]
+    assert seen == [(0, 2), (1, 3), (2, 3)]
+
+
+def test_decoding_on_the_device_gives_the_same_run(tmp_path, monkeypatch):
+    """A CPU's decoder is the same on both paths. One JPEG is damaged, and one has no end mark."""
+    images = [jpeg(n, (40, 32)) for n in range(16)]
+    images[3], images[5] = images[3].replace(b"\xff\xc4", b"\xff\xc4\xff\xff"), images[5] + b"\0"
+    members = [
+        (f"{n}.{kind}", data)
+        for n, image in enumerate(images)
+        for kind, data in (("jpg", image), ("txt", b"a dog %d" % n))
+    ]
+    write_tar(shard := tmp_path / "a.tar", members)
+    filled, fill_in = [], jpegs.Jpegs.fill_in
+    monkeypatch.setattr(
+        jpegs.Jpegs, "fill_in", lambda self, *a: filled.append(len(self.rows)) or fill_in(self, *a)
+    )
+    for where in ("workers", "device"):
+        more = [f"data.decode={where}", "data.flip=true", "data.grey_share=0.5", "data.workers=1"]
+        assert quick("tiny/superclass", shard, tmp_path / where, SEEN, *more)["damaged"] == 1
+    assert sum(filled) >= 14
+    assert_identical(tmp_path / "device", tmp_path / "workers")
+
+
+def test_mfu_counts_one_pass_forward_and_back_at_each_size(shards, tmp_path):
+    more = [
+        "engine.peak_tflops=1e-4",
+        "train.activation_checkpointing=true",
+        "train.first_sizes=[[0.5,16]]",
+    ]
+    quick("tiny/superclass", shards, tmp_path, *more)
+    for line, patches in zip(logged(tmp_path), (4, 16), strict=True):
+        tokens = patches + 1
+        blocks = 2 * (tokens * 12 * 64**2 + 2 * tokens**2 * 64)
+        expected = 6 * (blocks + 64 * 49_408) + 4 * patches * 192 * 64
+        assert line["mfu"] * 1e8 / line["samples_per_s"] == pytest.approx(expected, rel=0.02)
+
+
+@pytest.mark.parametrize("is_slow", [True, False])
+def test_a_slow_loader_is_named_once(shards, tmp_path, monkeypatch, capsys, is_slow):
+    """On a clock that only the loader, or only the step, moves."""
+    clock, slow = [0.0], (Stream, "batch") if is_slow else (setup.Updater, "step")
+    real = getattr(*slow)
+
+    def ticking(*arguments, **options):
+        clock[0] += 20
+        return real(*arguments, **options)
+
+    monkeypatch.setattr(*slow, ticking)
+    monkeypatch.setattr(speed, "time", type("Clock", (), {"perf_counter": lambda: clock[0]}))
+    quick("tiny/superclass", shards, tmp_path, SEEN, "train.steps=6")
+    assert logged(tmp_path)[-1]["data_wait"] == is_slow
+    assert capsys.readouterr().err.count("The loader is the limit") == is_slow
+
+
+def test_muon_is_torchs_on_matrices_and_adamw_elsewhere():
+    torch.manual_seed(0)
+    ours = [nn.Parameter(torch.randn(shape)) for shape in ((24, 8), (8, 24), (8, 24), (6, 8))]
+    theirs, start = deepcopy(ours), deepcopy(ours)
+    settings = OptimizerSettings(name="muon", lr=0.02, warmup=0, drops=[])
+    own = settings.build([(each, Rate()) for each in ours], set(ours[:3]))
+    for each in ours[:3]:
+        own.state[each]["exp_avg"] = torch.zeros_like(each)
+    peers = [
+        torch.optim.Muon(theirs[:3], 0.02, 0.2, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW(theirs[3:], 0.02, settings.betas, settings.eps, 0.2),
+    ]
+    for step in range(4):
+        for one, other in zip(ours, theirs, strict=True):
+            one.grad = other.grad = torch.randn_like(one)
+        apply_rates(own, settings.rates(step, 4, 256))
+        for optimizer in (*peers, own):
+            optimizer.step()
+    for one, other, before in zip(ours, theirs, start, strict=True):
+        assert (one - other).norm() < 0.02 * (other - before).norm()  # torch's works in bf16
+
+
+def test_sizes_rise_at_their_shares_of_the_run(shards):
+    job = job_of("tiny/clip", shards, "train.steps=10", "train.first_sizes=[[0.2,16],[0.5,24]]")
+    sizes = [
+        job.stream.batch(job.stream.order.batch(n, 8)[-1:]).views[0].shape[1] for n in range(10)
+    ]
+    assert sizes == [16] * 2 + [24] * 3 + [32] * 5
+
+
+@pytest.mark.parametrize(
+    ("recipe", "overrides", "said"),
+    [
+        ("superclass", ["optimizer.name=muon", "engine.zero_stage=1"], "engine.zero_stage=0"),
+        ("superclass", ["engine.compile=true", "engine.zero_stage=3"], "engine.compile=false"),
+        ("superclass", ["train.first_sizes=[[0.5,64]]"], "Give smaller sizes"),
+        ("superclass", ["train.first_sizes=[[0.5,4]]"], "cannot also take 4 px"),
+        ("superclass", ["train.first_sizes=[[0.5,16],[0.2,8]]"], "must rise"),
+        ("mae", ["train.first_sizes=[[0.5,16]]"], "one image size"),
+    ],
+)
+def test_what_cannot_work_is_refused(shards, tmp_path, recipe, overrides, said):
+    assert said in refused("train", *train_words(f"tiny/{recipe}", shards, tmp_path, *overrides))
