@@ -8,13 +8,25 @@ INSTALLED := $(VENV)/.vlp-installed
 # With none of DeepSpeed's ops built, an install needs no compiler.
 PIP := DS_BUILD_OPS=0 $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint install reference browser
+.PHONY: demo test test-tools gpu lint install reference browser
 
 demo: $(INSTALLED)
 	@$(BIN)/vlp demo
 
-test: $(INSTALLED)-dev $(VENV)/img2dataset/bin/img2dataset browser
-	VLP_TEST_DATA=$(DATA) $(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+test:
+	@$(MAKE) --no-print-directory --jobs 3 test-tools
+	env -u PYTHONDONTWRITEBYTECODE VLP_TEST_DATA=$(DATA) \
+		$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+test-tools: $(INSTALLED)-dev $(VENV)/img2dataset/bin/img2dataset browser
+
+# The GPU's tests and rows. Once this has installed its packages, it needs no network.
+gpu: $(INSTALLED)-dev $(VENV)/speed-peer
+	$(BIN)/python -m pytest -m gpu tests/losses tests/train/test_gpu.py
+	$(BIN)/python eval/speed b16 head --quick $(ARGS)
+
+$(VENV)/speed-peer: | $(INSTALLED)
+	$(BIN)/python eval/speed/peer_packages.py
 
 lint: $(INSTALLED)-dev
 	$(BIN)/ruff check .
@@ -41,13 +53,13 @@ $(INSTALLED): pyproject.toml constraints.txt | $(BIN)/python
 	@echo "$(CURDIR)" > $@
 
 $(INSTALLED)-dev: $(INSTALLED)
-	$(PIP) --editable ".[dev]"
+	$(PIP) --no-compile --editable ".[dev]"
 	@touch $@
 
 # The tests train on its real output. It needs an older webdataset, so it lives apart.
 $(VENV)/img2dataset/bin/img2dataset: | $(BIN)/python
 	$(BIN)/python -m venv $(VENV)/img2dataset
-	$(VENV)/img2dataset/bin/python -m pip install --quiet img2dataset==1.47.0
+	$(VENV)/img2dataset/bin/python -m pip install --quiet --no-compile img2dataset==1.47.0
 
 # The report's tests open it in Chromium. Only root on Debian gets it installed; elsewhere they skip.
 browser:

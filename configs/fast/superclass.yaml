@@ -8,5 +8,5 @@ model:
     size: 64
     pooling: mean
 objective: {name: superclass, vocabulary: seen, prior_bias: true, head_init: 0.02}
-optimizer: {name: muon, lr: 2.0e-3, warmup: 0.05}
-train: {steps: 300, batch_size: 128, first_sizes: [[0.9, 32]]}
+optimizer: {lr: 1.0e-3, warmup: 0.05}
+train: {steps: 600, batch_size: 128, first_sizes: [[0.9, 32]]}

@@ -10,6 +10,8 @@ import workloads
 from measure import Row, Settings, from_turns
 from turns import Side, take_turns
 
+from vlp.data.shards.index import open_shards
+
 TOWERS = replace(workloads.B16, batch=64)
 ONE_CORE = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 
@@ -26,7 +28,9 @@ def loader(name: str, shorter_side: int | None, settings: Settings) -> list[Row]
     warm_up, turns, lines = (2, 2, 2) if settings.quick else (4, 9, 3)
     take_turns([own, peer], warm_up, turns, lines)
     row = from_turns(name, "open_clip's loader", lines * TOWERS.batch, own.seconds, peer.seconds)
-    return [replace(row, ours_peak_mb=own.peak_mb, peer_peak_mb=peer.peak_mb)]
+    stored = [shard.contents for shard in open_shards(str(shards))]
+    details = {"bytes_per_sample": sum(e.size for e in stored) // sum(e.samples for e in stored)}
+    return [replace(row, ours_peak_mb=own.peak_mb, peer_peak_mb=peer.peak_mb, details=details)]
 
 
 ROWS = {

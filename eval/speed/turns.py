@@ -15,7 +15,8 @@ import psutil
 import torch
 from measure import Skipped
 
-_POLL_SECONDS, _PATIENCE = 0.004, 1800
+# Looking more often would take time from the sides. A turn's overrun is the next one's head start.
+_POLL_SECONDS, _PATIENCE = 0.02, 1800
 
 
 class Side:

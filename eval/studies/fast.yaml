@@ -1,10 +1,10 @@
-# Each switch of fast/superclass left out in turn, with steps that take about the same time.
+# Each candidate for fast/superclass left out in turn, with steps that take about the same time.
 #   python eval/ablate.py --study eval/studies/fast.yaml --out DIR data.train=SHARDS eval.data=DATA
-overrides: [train.steps=120, train.checkpoint_every=8, train.keep_checkpoints=5, engine.name=torch]
+overrides: [train.steps=120, optimizer.name=muon, optimizer.lr=2e-3, engine.name=torch]
 seeds: [0, 1]
 columns: [text_to_image_r10, minutes]
 rows:
-  every switch: [fast/superclass]
+  every switch: [fast/superclass, train.checkpoint_every=8, train.keep_checkpoints=5]
   bias from 0: [fast/superclass, objective.prior_bias=false]
   every token in the head: [fast/superclass, objective.vocabulary=full, train.steps=95]
   AdamW: [fast/superclass, optimizer.name=adamw, optimizer.lr=1e-3, train.steps=160]

@@ -15,7 +15,7 @@ from tests.support.running import vlp
 from vlp import draws
 from vlp.data.images import Picture
 from vlp.data.limits import Unusable
-from vlp.data.views import CentreView, RandomView
+from vlp.data.views import CentreView, RandomView, decoded
 
 
 def pixels(data):
@@ -184,3 +184,13 @@ def test_exif_after_a_pngs_pixels_is_applied():
     stop = start + 12 + struct.unpack(">I", data[start : start + 4])[0]
     moved = data[:start] + data[stop:-12] + data[start:stop] + data[-12:]
     assert np.array_equal(pixels(moved), quadrants())
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"subsampling": 0}, {"progressive": True}, {"keep_rgb": True}]
+)
+@pytest.mark.parametrize("mode", ["RGB", "L", "CMYK"])
+def test_trainings_direct_decoder_gives_pillows_pixels(mode, options):
+    data = encoded(noise(0, (37, 21)).convert(mode), **options)
+    assert (Picture(data).plain_jpeg() is None) == (mode == "CMYK")
+    assert np.array_equal(decoded(Picture(data)), Picture(data).decode())

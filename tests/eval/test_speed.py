@@ -1,11 +1,15 @@
 """The speed benchmark's own parts: that its sides do equal work, and take fair turns."""
 
 import importlib
+import runpy
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+
+from tests.support.running import quick, weights
+from vlp.models.folder import read_folder
 
 COUNTER = "import time\nwhile True: time.sleep(0.02); print('line', flush=True)"
 
@@ -53,3 +57,13 @@ def test_a_side_that_dies_says_why(speed, tmp_path):
     side = speed("turns").Side([sys.executable, "-c", "1 / 0"], tmp_path / "a", "never")
     with pytest.raises(RuntimeError, match="ZeroDivisionError"):
         speed("turns").take_turns([side], 1, 1, 1)
+
+
+def test_averaging_checkpoints(shards, tmp_path):
+    kept = ["train.steps=3", "train.checkpoint_every=1", "train.keep_checkpoints=3"]
+    quick("tiny/clip", shards, tmp_path / "run", *kept)
+    script = runpy.run_path(str(Path(__file__).parents[2] / "eval/average_checkpoints.py"))
+    assert script["main"]([str(tmp_path / "run"), "--out", str(tmp_path / "mean/model")]) == 0
+    name, found = "joint.projection.weight", weights(tmp_path / "mean")
+    each = [read_folder(path)[1][name] for path in (tmp_path / "run/checkpoints").iterdir()]
+    torch.testing.assert_close(found[name], torch.stack(each).mean(0))

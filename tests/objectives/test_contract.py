@@ -14,7 +14,6 @@ from safetensors.torch import load_file
 from tests.support.many_runs import train_until
 from tests.support.one_step import OneStep
 from tests.support.running import (
-    assert_close_losses,
     assert_identical,
     deepspeed,
     logged,
@@ -99,13 +98,13 @@ LAYOUTS = {
     "zero2": (
         2,
         ["engine.zero_stage=2", "train.micro_batch_size=3", RECOMPUTE],
-        [*ZERO_CASES, "cgssl", *TRANSFER],
+        [*ZERO_CASES, "cgssl", "maskrcnn", "llava"],
     ),
     "zero3": (2, ["engine.zero_stage=3", "train.micro_batch_size=4"], ZERO_CASES),
     "zero3-split-recompute": (
         2,
         ["engine.zero_stage=3", SPLIT_ALL, RECOMPUTE],
-        [*ZERO_CASES, *WHOLE_BATCH, "cgssl", "mae", "ocl-groups", "linear_probe", *TRANSFER],
+        [*ZERO_CASES, *WHOLE_BATCH, "all-phases", "mae", "ocl-groups", "linear_probe", *TRANSFER],
     ),
     "one-at-a-time": (
         2,
@@ -113,6 +112,8 @@ LAYOUTS = {
         ["lit", "every-hook", "sinkhorn", "linear_probe"],
     ),
 }
+# Nearly all their time goes to collectives, so they stop early.
+SHORT_LAYOUTS, EARLY_STOP = ("zero3-split-recompute", "one-at-a-time", "two-ranks"), 4
 # With SGD and no decay, the momentum after one step is the gradient itself.
 FIRST_STEP = ["train.steps=1", "optimizer={name: sgd, lr: 0.1, weight_decay: 0}"]
 GRADIENT_LAYOUTS = ("accumulation", "zero1", "zero2", "zero3")
@@ -160,13 +161,15 @@ def runs(shards_for, tower, tmp_path_factory):
 
         @cache  # noqa: B019
         def reference(self, case):
-            train_until(self.words(case, "reference"))
+            kept = [f"train.checkpoint_every={EARLY_STOP}", "train.keep_checkpoints=3"]
+            train_until(self.words(case, "reference", *kept))
             return self.folder(case, "reference")
 
         @cache  # noqa: B019
         def train_layout(self, layout):
             ranks, overrides, cases = LAYOUTS[layout]
-            all_words = [self.words(case, layout, *overrides) for case in cases]
+            stop = [f"stop_at={EARLY_STOP}"] if layout in SHORT_LAYOUTS else []
+            all_words = [self.words(case, layout, *overrides, *stop) for case in cases]
             for case in gradient_cases(layout) if layout in GRADIENT_LAYOUTS else []:
                 all_words.append(self.words(case, f"{layout}-first", *overrides, *FIRST_STEP))
             self.launch(ranks, all_words)
@@ -174,16 +177,24 @@ def runs(shards_for, tower, tmp_path_factory):
     return Runs()
 
 
-def all_weights(run_dir):
+def all_weights(run_dir, step=None):
     """With the heads, teachers, queues and centres that `model/` leaves out."""
-    return load_file(max((run_dir / "checkpoints").iterdir()) / "weights.safetensors")
+    folders = (run_dir / "checkpoints").glob(f"step-{step:08d}" if step else "*")
+    return load_file(max(folders) / "weights.safetensors")
 
 
-def assert_same_run(folder, reference):
-    assert_close_losses(folder, reference)
-    norms = [[line["grad_norm"] or 0 for line in logged(each)] for each in (folder, reference)]
+def assert_same_run(folder, reference, steps=STEPS):
+    ours, theirs = logged(folder), logged(reference)[:steps]
+    assert [line["step"] for line in ours] == list(range(1, steps + 1))
+    losses, norms = (
+        [[line[key] or 0 for line in each] for each in (ours, theirs)]
+        for key in ("loss", "grad_norm")
+    )
+    assert losses[0] == pytest.approx(losses[1], rel=1e-4, abs=1e-4)
     assert norms[0] == pytest.approx(norms[1], rel=2e-3)
-    torch.testing.assert_close(all_weights(folder), all_weights(reference), rtol=1e-3, atol=5e-4)
+    torch.testing.assert_close(
+        all_weights(folder), all_weights(reference, steps), rtol=1e-3, atol=5e-4
+    )
 
 
 @pytest.mark.parametrize(
@@ -192,12 +203,12 @@ def assert_same_run(folder, reference):
 def test_any_layout_gives_the_one_rank_result(runs, layout, case):
     runs.train_layout(layout)
     lines = logged(runs.folder(case, layout))
-    assert len(lines) == STEPS
+    assert len(lines) == (EARLY_STOP if layout in SHORT_LAYOUTS else STEPS)
     if case in EQUAL_AT_FIRST:
         for key in ("loss", "grad_norm"):
             assert lines[0][key] == pytest.approx(logged(runs.reference(case))[0][key], rel=1e-4)
     else:
-        assert_same_run(runs.folder(case, layout), runs.reference(case))
+        assert_same_run(runs.folder(case, layout), runs.reference(case), len(lines))
 
 
 def full_batch_gradient(words):

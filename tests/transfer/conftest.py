@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.running import train
 
-STEPS = {"finetune": 40, "upernet": 60, "maskrcnn": 120, "llava": 90}
+STEPS = {"finetune": 40, "upernet": 60, "maskrcnn": 150, "llava": 90}
 
 
 @pytest.fixture(scope="session")
@@ -15,6 +15,9 @@ def transferred(tower, shards_for, tmp_path_factory):
     def run(name):
         folder = tmp_path_factory.mktemp(name) / "run"
         words = [f"init_from={tower}", f"train.steps={STEPS[name]}", "optimizer.lr=8e-3"]
+        if name == "maskrcnn":  # sharp enough to learn rectangles in seconds
+            words += ["objective={width: 16, proposals: 32, regions: 16}", "train.batch_size=4"]
+            words += ["optimizer.lr=4e-3", "optimizer.clip_norm=2", "objective.layer_decay=1"]
         words += ["data.jitter_share=0"]  # the classes are colours
         train(f"tiny/{name}", shards_for(name), folder, *words, "engine.name=torch")
         return folder

@@ -1,6 +1,8 @@
 """The `vlp` command: argument parsing and printing. Heavy imports wait until a command runs."""
 
+import atexit
 import errno
+import gc
 import json
 import os
 import sys
@@ -36,8 +38,16 @@ def run(arguments: Sequence[str]) -> Result:
     return options.run(options)
 
 
+def collect_garbage_seldom() -> None:
+    """torch's imports make a million lasting objects, and walking them is a third of a start."""
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
-    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments is None:  # the process is ours
+        arguments = sys.argv[1:]
+        collect_garbage_seldom()
     try:
         options = build_parser().parse(arguments or ["--help"])
         with _stdout_to_stderr():

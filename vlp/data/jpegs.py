@@ -1,9 +1,10 @@
-"""JPEGs straight to tensors, by torchvision: libjpeg-turbo on a CPU, and nvJPEG on a GPU."""
+"""JPEGs straight to tensors: by libjpeg-turbo on a CPU, and by nvJPEG on a GPU."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+import simplejpeg
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -12,30 +13,34 @@ from vlp.data.limits import Unusable
 from vlp.errors import first_line
 
 
-def decode(files: Sequence[Tensor], device: torch.device | str = "cpu") -> list[Tensor]:
-    """Each (3, height, width) uint8."""
+def decode(data: Any) -> Tensor:
+    """(height, width, 3) uint8, from any buffer. It refuses even what libjpeg only warns of."""
+    try:
+        return torch.from_numpy(simplejpeg.decode_jpeg(data, "RGB"))
+    except ValueError as error:
+        raise Unusable("unreadable image", first_line(error)) from None
+
+
+def _decode_all(files: list[Tensor], device: torch.device) -> list[Tensor]:
+    if device.type != "cuda":
+        return [decode(each.numpy()) for each in files]
     from torchvision.io import ImageReadMode, decode_jpeg
 
     try:
-        return decode_jpeg(list(files), ImageReadMode.RGB, device)
+        return [each.permute(1, 2, 0) for each in decode_jpeg(files, ImageReadMode.RGB, device)]
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:
         raise Unusable("unreadable image", first_line(error)) from None
 
 
-def as_tensor(data: bytes) -> Tensor:
-    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
-
-
 def resized(pixels: Tensor, height: int, width: int | None = None) -> Tensor:
-    """From uint8 with its channels first to (height, width, 3); by default to a square."""
-    # On channels-last uint8, torch's resize is vectorised and Pillow's is not. A GPU has none.
-    source = pixels[None] if pixels.is_cpu else pixels[None].float()
-    square = F.interpolate(source, (height, width or height), mode="bicubic", antialias=True)[
-        0
-    ].permute(1, 2, 0)
-    return square if pixels.is_cpu else square.round_().clamp_(0, 255).byte()
+    """Of (rows, columns, 3) uint8; by default to a square."""
+    # On dense channels-last uint8, torch's resize is vectorised and Pillow's is not.
+    source = pixels.contiguous() if pixels.is_cpu else pixels.float()
+    size, planes = (height, width or height), source[None].permute(0, 3, 1, 2)
+    found = F.interpolate(planes, size, mode="bicubic", antialias=True)[0].permute(1, 2, 0)
+    return found if pixels.is_cpu else found.round_().clamp_(0, 255).byte()
 
 
 @dataclass(frozen=True)
@@ -50,13 +55,14 @@ class Jpegs:
     def of(cls, files: list[bytes | None]) -> "Jpegs | None":
         if not (found := {row: data for row, data in enumerate(files) if data}):
             return None
-        return cls(list(found), list(map(len, found.values())), as_tensor(b"".join(found.values())))
+        joined = torch.frombuffer(bytearray().join(found.values()), dtype=torch.uint8)
+        return cls(list(found), list(map(len, found.values())), joined)
 
     def fill_in(self, views: list[Tensor], crops: list[np.ndarray]) -> None:
         """Raises Unusable if any of them does not decode."""
-        device = views[0].device if views[0].is_cuda else "cpu"
-        for row, pixels in zip(self.rows, decode(self.data.split(self.sizes), device), strict=True):
+        pictures = _decode_all(list(self.data.split(self.sizes)), views[0].device)
+        for row, pixels in zip(self.rows, pictures, strict=True):
             for view, boxes in zip(views, crops, strict=True):
                 left, top, width, height, flipped = boxes[row].tolist()
-                square = resized(pixels[:, top : top + height, left : left + width], view.shape[1])
+                square = resized(pixels[top : top + height, left : left + width], view.shape[1])
                 view[row] = square.flip(1) if flipped else square

@@ -97,10 +97,10 @@ class Crop(NamedTuple):
         return max(0, across) * max(0, down) / (self.width * self.height)
 
     def cut(self, pixels: Tensor, zoom: float, size: int) -> Tensor:
-        """(size, size, 3), from the (3, height, width) picture decoded at `zoom` of its size."""
+        """(size, size, 3), from the picture decoded at `zoom` of its own size."""
         x, y = int(self.left * zoom), int(self.top * zoom)
         width, height = (max(1, round(length * zoom)) for length in (self.width, self.height))
-        square = jpegs.resized(pixels[:, y : y + height, x : x + width], size)
+        square = jpegs.resized(pixels[y : y + height, x : x + width], size)
         return square.flip(1) if self.flipped else square
 
 
@@ -201,7 +201,7 @@ def render(
     is_cropped = any(isinstance(view, RandomView) for view in views)
     whole = decoded(picture, max(scales)) if is_cropped else torch.empty(0)
     pixels = [
-        crop.cut(whole, whole.shape[2] / picture.width, view.size)
+        crop.cut(whole, whole.shape[1] / picture.width, view.size)
         if isinstance(view, RandomView)
         else view(picture, drawn)
         for view, drawn, crop in zip(views, draws, crops, strict=True)
@@ -210,8 +210,8 @@ def render(
 
 
 def decoded(picture: Picture, scale: float = 1.0) -> Tensor:
-    """(3, height, width): the pixels of `Picture.decode`, with fewer copies where that can be."""
+    """(height, width, 3): the pixels of `Picture.decode`, with fewer copies where that can be."""
     if scale > 0.5 and (data := picture.plain_jpeg()):
         with suppress(Unusable):  # Pillow decides what is damaged
-            return jpegs.decode([jpegs.as_tensor(data)])[0]
-    return torch.from_numpy(np.array(picture.decode(scale))).permute(2, 0, 1)
+            return jpegs.decode(data)
+    return torch.from_numpy(np.array(picture.decode(scale)))
