@@ -1,5 +1,6 @@
 """What a fine-tuned network finds in one picture: each pixel's class, or its objects."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -64,7 +65,7 @@ def segment(
 
 def _best(logits: Tensor, shape: tuple[int, ...]) -> np.ndarray:
     """A few classes at a time, since 150 of them at a photo's size would take gigabytes."""
-    highest, step = logits.new_full(shape, -torch.inf), max(1, _LOGITS_AT_ONCE // np.prod(shape))
+    highest, step = logits.new_full(shape, -torch.inf), max(1, _LOGITS_AT_ONCE // math.prod(shape))
     best = torch.zeros_like(highest, dtype=torch.int64)
     for start in range(0, len(logits), step):
         found = F.interpolate(logits[None, start : start + step], shape, mode="bilinear")[0].max(0)

@@ -41,7 +41,8 @@ def _open_clip(network: Network, towers: Towers) -> Peer:
 
 def losses(objective: str, towers: Towers, shards: Path) -> tuple[list[float], list[float]]:
     """Ours and the peer's, over a few steps in fp32 on a CPU, at the peak learning rate."""
-    recipe = towers.recipe(objective, shards) | {"engine": {"device": "cpu"}}
+    recipe = towers.recipe(objective, shards)
+    recipe["engine"] = {"device": "cpu"}
     recipe["optimizer"] |= {"warmup": 0, "drops": []}
     if objective == "lit":
         recipe["objective"]["fresh_crops"] = True  # so that the batch holds pixels for the peer

@@ -64,7 +64,7 @@ def estimate(result: Path) -> str:
         ]
         rows.append([str(gpus), *figures])
     facts = (
-        f"{flops / 1e9:.0f} GFLOP and {job.estimate.per_sample / 1e6:.0f} MB of fp32 activations for a "
+        f"{flops / 1e9:.0f} GFLOP and {job.estimate.per_sample / 1e6:.0f} MB of activations for a "
         f"sample; {weights / 1e9:.2f} GB of gradients; {job.estimate.fixed / 1e9:.1f} GB fixed"
     )
     return f"{facts}\n\n{tables.markdown(rows)}"

@@ -165,7 +165,8 @@ class Stream:
             for index, view in enumerate(drawing)
         ]
         pixels = [_empty_pixels(len(positions), view.size) for view in inputs.views]
-        samples, damage = [], []
+        samples: list[_Sample] = []
+        damage: list[Damage] = []
         for index, (shard, row) in enumerate(zip(shards.tolist(), rows.tolist(), strict=True)):
             attempt = partial(read, choices[index], [crop[index] for crop in crops])
             sample = self._or_replacement(attempt, shard, row, positions[index], damage)
@@ -203,10 +204,12 @@ class Stream:
 
         found: dict[int, Any] = {}
         damage: list[Damage] = []
-        for position, drawn, place in zip(wanted.tolist(), numbers, places, strict=True):
+        for position, drawn, (shard, row) in zip(wanted.tolist(), numbers, places, strict=True):
             # A partner's damage is counted when its own turn comes.
             noted = damage if len(found) < len(positions) else []
-            found[position] = self._or_replacement(partial(read, drawn), *place, position, noted)
+            found[position] = self._or_replacement(
+                partial(read, drawn), shard, row, position, noted
+            )
         own = [found[position] for position in positions.tolist()]
         made = annotator.collate(own, [found[position] for position in others], positions)
         colour = annotator.colour

@@ -99,7 +99,7 @@ def report(truths: list[Objects], predictions: list[Objects]) -> dict[str, Any]:
     names = sorted({o["category"] for objects in truths for o in objects if not o["iscrowd"]})
     if not names:
         raise InputError("The images hold no object to find. Give others, or raise --limit.")
-    metrics = {}
+    metrics: dict[str, float] = {}
     for kind, measure in (("box", "bbox"), ("mask", "segm")):
         precision = _precision(_as_coco(truths, names), _as_coco(predictions, names), measure)
         by_iou = {"": precision, "50": precision[0], "75": precision[5]}

@@ -73,8 +73,7 @@ def plan(network: Network) -> Export:
         projector.linear_1.load_state_dict(assistant.projector[0].state_dict())
         projector.linear_2.load_state_dict(assistant.projector[2].state_dict())
         chat = assistant.chat
-        ends = sorted({chat.end, chat.inner.eos_token_id} - {None})
-        model.generation_config.update(eos_token_id=ends, pad_token_id=chat.end)
+        model.generation_config.update(eos_token_id=chat.ends, pad_token_id=chat.end)
         model.save_pretrained(folder)
         _processor(network, chat, vision.patch_size, strategy, trunk.prefix).save_pretrained(folder)
 

@@ -89,7 +89,7 @@ class Assistant(nn.Module):
     ) -> list[tuple[str, bool]]:
         """Greedy answers, and whether each ended within `most` tokens. None asks for a caption."""
         chat, asked = self.chat, [self.spec.caption_prompt if q is None else q for q in questions]
-        ends = {chat.end, chat.inner.eos_token_id, chat.newline if None in asked else None} - {None}
+        ends = {*chat.ends, *([chat.newline] if None in asked else [])}
         rows = self.language.generate(
             **self._prompted(patches, asked),
             do_sample=False,

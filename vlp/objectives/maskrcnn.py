@@ -48,7 +48,7 @@ def _categories(corpus: Corpus) -> list[str]:
     if names := corpus.class_names():
         return names
     console.note("The shards have no classnames.txt, so their categories are being read")
-    reader, found = ShardReader(corpus.shards), set()
+    reader, found = ShardReader(corpus.shards), set[str]()
     for place in reader.places():
         with suppress(Unusable):
             if has_instances(told := reader.read(*place).metadata()):

@@ -55,6 +55,7 @@ class Chat:
         self._lead = text[len(asked) : start] if text.startswith(asked) else ""
         trial = self.conversation(exchange)
         self.end = [i for i, answers in zip(*trial, strict=True) if answers][-1]
+        self.ends: list[int] = sorted({self.end, self.inner.eos_token_id} - {None})
 
     def conversation(self, turns: Sequence[Turn]) -> Encoded:
         """An answer includes the token that ends it."""

@@ -2,7 +2,8 @@
 
 import sys
 
-from vlp.cli import main
+from vlp.cli import collect_garbage_seldom, main
 
 if __name__ == "__main__":
+    collect_garbage_seldom()
     sys.exit(main(["train", *sys.argv[1:]]))
