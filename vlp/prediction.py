@@ -21,7 +21,8 @@ class Detections(NamedTuple):
     names: list[str]
     scores: Tensor  # (count,)
     boxes: Tensor  # (count, 4): left, top, right and bottom
-    shapes: Tensor  # (count, 28, 28): the chance of each place in the box
+    shapes: Tensor  # (count, 28, 28): the chance of each place in the box that is not clipped
+    unclipped: Tensor  # (count, 4): those boxes, which may reach past the picture
     frame: tuple[int, int]  # the height and width that the boxes refer to
 
     def mask(self, index: int) -> Tensor:
@@ -29,7 +30,10 @@ class Detections(NamedTuple):
         from torchvision.models.detection.roi_heads import paste_masks_in_image
 
         own = slice(index, index + 1)
-        return paste_masks_in_image(self.shapes[own, None], self.boxes[own], self.frame)[0, 0] > 0.5
+        return (
+            paste_masks_in_image(self.shapes[own, None], self.unclipped[own], self.frame)[0, 0]
+            > 0.5
+        )
 
 
 def window_starts(length: int, window: int) -> list[int]:
@@ -83,8 +87,9 @@ def detect(
     placed = Placement.scaled(picture, spec.size / max(picture.width, picture.height), spec.size)
     (found,) = network.detector(network.image, placed.pixels(picture, spec.mean)[None].to(device))
     zoom = torch.tensor([width / placed.width, height / placed.height] * 2)
-    boxes = (found["boxes"].cpu() * zoom).minimum(torch.tensor([width, height] * 2))
+    unclipped = found["boxes"].cpu() * zoom
+    boxes = unclipped.minimum(torch.tensor([width, height] * 2))
     inside = (boxes[:, 2:] > boxes[:, :2]).all(1)  # the others lie in the padding
     scores, labels, masks = (found[key].cpu()[inside] for key in ("scores", "labels", "masks"))
     names = [network.detector.spec.classes[label - 1] for label in labels.tolist()]
-    return Detections(names, scores, boxes[inside], masks[:, 0], frame)
+    return Detections(names, scores, boxes[inside], masks[:, 0], unclipped[inside], frame)

@@ -9,7 +9,7 @@ from bare import Stepper
 from dense_superclass import DenseSuperClass, adamw
 from open_clip_train.optim import OptimizerCfg, create_optimizer
 from torch import Tensor
-from workloads import BETAS, DECAY, EPS, LR, Towers
+from workloads import BETAS, DECAY, EPS, LR, ON_GPU, Towers
 
 from vlp.models.network import Network
 
@@ -42,7 +42,8 @@ def _open_clip(network: Network, towers: Towers) -> Peer:
 def losses(objective: str, towers: Towers, shards: Path) -> tuple[list[float], list[float]]:
     """Ours and the peer's, over a few steps in fp32 on a CPU, at the peak learning rate."""
     recipe = towers.recipe(objective, shards)
-    recipe["engine"] = {"device": "cpu"}
+    # DeepSpeed keeps to the first device that it meets, and later rows want the GPU.
+    recipe["engine"] = {"device": "cpu", "name": "torch" if ON_GPU else "auto"}
     recipe["optimizer"] |= {"warmup": 0, "drops": []}
     if objective == "lit":
         recipe["objective"]["fresh_crops"] = True  # so that the batch holds pixels for the peer

@@ -11,7 +11,7 @@ import workloads
 from bare import Stepper
 from measure import Row, Settings, Skipped, from_turns, matmul_rate, race
 from turns import Side, running, take_turns
-from workloads import B16, ON_GPU, SMALL, STEPS_IN_A_LINE, Towers
+from workloads import B16, COMPILED, ON_GPU, SMALL, STEPS_IN_A_LINE, Towers
 
 from vlp.train import flops
 
@@ -46,7 +46,9 @@ def _small_tower(settings: Settings) -> dict[str, Row]:
     """Four runs give three rows."""
     shards = workloads.flickr(settings, 1024 if settings.quick else 6000)
     superclass, clip = (_ours(settings, name, SMALL, shards) for name in ("superclass", "clip"))
-    dense, trainer = (workloads.peer(settings, r, SMALL, shards) for r in ("dense", "trainer"))
+    dense, trainer = (
+        workloads.peer(settings, r, SMALL, shards, *COMPILED) for r in ("dense", "trainer")
+    )
     turns, lines, before = *((2, 1) if settings.quick else (7, 2)), matmul_rate()
     take_turns([superclass, dense, clip, trainer], 1 + ON_GPU + (not settings.quick), turns, lines)
     samples, rate = lines * STEPS_IN_A_LINE * SMALL.batch, max(before, matmul_rate())
@@ -67,7 +69,7 @@ def small_tower(name: str, settings: Settings) -> list[Row]:
 
 
 def lit(settings: Settings) -> list[Row]:
-    """All the time from the first image to the last step counts, an epoch in each turn."""
+    """All the time from the first image to the last step counts, so neither side compiles."""
     steps = STEPS_IN_A_LINE * (1 if settings.quick else 4)
     shards = workloads.flickr(settings, steps * SMALL.batch)
     own = _ours(settings, "lit", SMALL, shards)
@@ -117,7 +119,7 @@ def b16(settings: Settings) -> list[Row]:
     shards = workloads.coco(settings, 256) if has_photos else workloads.drawn(settings)
     own, peer = (
         _ours(settings, "superclass", B16, shards),
-        workloads.peer(settings, "trainer", B16, shards),
+        workloads.peer(settings, "trainer", B16, shards, *COMPILED),
     )
     # A turn is long beside the batches that workers have ready at its start.
     take_turns([own, peer], 3, 3 if settings.quick else 7, 5)

@@ -23,6 +23,7 @@ ON_GPU = torch.cuda.is_available()
 # A CPU's cores are all taken by the step, and both sides are fastest with no worker.
 WORKERS = min(12, cores() - 1) if ON_GPU else 0
 STEPS_IN_A_LINE = 10 if ON_GPU else 1  # a line waits for the device
+COMPILED = ["--torchcompile"] if ON_GPU else []  # a CPU gains nothing from it
 ENDLESS = 100_000  # steps
 # The published settings of both methods.
 LR, BETAS, EPS, DECAY, WARM_UP = 5e-4, (0.9, 0.98), 1e-6, 0.2, 0.016
@@ -104,7 +105,7 @@ def peer(settings: Settings, role: str, towers: Towers, shards: Path, *flags: ob
         "logs": folder,
     } | {"lr": LR, "beta1": BETAS[0], "beta2": BETAS[1], "eps": EPS, "wd": DECAY}
     words = [word for name, value in values.items() for word in (f"--{name}", value)]
-    words += ["--dataset-resampled", *(["--torchcompile"] if ON_GPU else []), *flags]
+    words += ["--dataset-resampled", *flags]
     command = [sys.executable, Path(__file__).with_name("peer.py"), role, folder, *words]
     # While its shuffle buffer fills it reads two samples for each that it gives, so that is small.
     shuffle = {f"OPENCLIP_WDS_SAMPLE_SHUFFLE_{key}": "64" for key in ("SIZE", "INITIAL")}

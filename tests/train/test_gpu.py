@@ -21,6 +21,8 @@ CASES = {name: [name, EAGER] for name in RECIPES} | {
     "compiled": ["superclass", "engine.compile=true", "train.activation_checkpointing=true"],
     "fp32": ["superclass", EAGER, "engine.precision=fp32"],
     "fp16": ["superclass", EAGER, "engine.precision=fp16"],
+    "two-sizes": ["dino", "engine.compile=true", "train.activation_checkpointing=true"],
+    "zero1": ["clip", EAGER, "engine.zero_stage=1", "train.micro_batch_size=4"],
     "zero2": ["clip", EAGER, "engine.zero_stage=2", "train.micro_batch_size=4"],
     "zero3": ["superclass", "engine.zero_stage=3"],
     "nvjpeg": ["superclass", EAGER, "data.decode=device"],

@@ -1,6 +1,8 @@
 """What makes a step faster must not change it; and what the log says of speed must be true."""
 
 from copy import deepcopy
+from functools import partial
+from queue import SimpleQueue
 
 import numpy as np
 import pytest
@@ -12,7 +14,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support.data import jpeg, write_tar
 from tests.support.one_step import build, job_of
-from tests.support.running import assert_identical, logged, quick, refused, train_words
+from tests.support.running import (
+    assert_close_losses,
+    assert_identical,
+    logged,
+    quick,
+    refused,
+    train_words,
+)
 from vlp.data import jpegs
 from vlp.data.loader import a_step_ahead
 from vlp.data.stream import Stream
@@ -68,6 +77,14 @@ def test_compiled_blocks_and_softmax_give_the_eager_losses(shards, tmp_path, mon
     assert losses[0] == pytest.approx(losses[1], rel=1e-3)
 
 
+def test_compiled_blocks_are_recomputed_at_two_crop_sizes(shards, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    more = ["train.activation_checkpointing=true", "engine.compile=true"]
+    quick("tiny/dino", shards, tmp_path / "compiled", *more)
+    quick("tiny/dino", shards, tmp_path / "eager")
+    assert_close_losses(tmp_path / "compiled", tmp_path / "eager")
+
+
 class Waits(TorchDispatchMode):
     """The operations for whose result a host would have to wait."""
 
@@ -95,11 +112,21 @@ def test_no_pass_waits_for_the_device(shards, name):
     assert len(waits.seen) == 1
 
 
-def test_a_step_ahead_gives_every_step_and_has_drawn_the_next(shards):
-    stream, drawn = job_of("tiny/clip", shards).stream, []
-    steps = (drawn.append(n) or [stream.batch(np.array([n]))] for n in range(3))
-    seen = [(int(b.positions[0]), len(drawn)) for (b,) in a_step_ahead(steps, torch.device("cpu"))]
-    assert seen == [(0, 2), (1, 3), (2, 3)]
+def test_a_step_ahead_draws_the_next_step_unasked_and_passes_errors_on(shards):
+    stream, drawn = job_of("tiny/clip", shards).stream, SimpleQueue()
+
+    def steps():
+        for number in range(3):
+            drawn.put(number)
+            yield [stream.batch(np.array([number]))]
+        raise OSError("gone")
+
+    ahead = a_step_ahead(steps(), torch.device("cpu"))
+    assert next(ahead)[0].positions == [0]
+    assert [drawn.get(timeout=60), drawn.get(timeout=60), drawn.empty()] == [0, 1, True]
+    assert [next(ahead)[0].positions[0] for _ in range(2)] == [1, 2]
+    with pytest.raises(OSError, match="gone"):
+        next(ahead)
 
 
 def test_decoding_on_the_device_gives_the_same_run(tmp_path, monkeypatch):

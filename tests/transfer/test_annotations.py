@@ -185,3 +185,20 @@ def test_shards_of_another_kind_are_refused(shards, tmp_path, recipe, said):
 def test_llava_refuses_shards_with_no_text(labelled_shards, tmp_path):
     said = refused("train", *train_words("tiny/llava", labelled_shards, tmp_path / "run"))
     assert "no captions or conversations" in said
+
+
+@pytest.mark.parametrize(
+    "told",
+    [
+        {"image": "red.png", "caption": "a wall", "conversations": annotated.turns("Hue?", "red")},
+        {"image": "red.png", "captions": ["a wall"], "question": "Hue?", "answer": "red"},
+        {"image": "red.png", "text": "a wall", "label": "yes"},
+        {"filename": "red.png", "description": "a wall", "question": "Hue?", "answer": "red"},
+    ],
+)
+def test_a_table_with_captions_and_questions_keeps_its_captions(tmp_path, told):
+    annotated.plain_pictures(tmp_path)
+    vlp(
+        "shards", "build", write(tmp_path / "a.json", json.dumps([told])), "--out", tmp_path / "out"
+    )
+    assert read_samples(tmp_path / "out")[0]["json"]["captions"] == ["a wall"]

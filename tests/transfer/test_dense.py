@@ -24,7 +24,7 @@ from vlp.evaluate.settings import EvalSettings
 from vlp.evaluate.tasks import Evaluation
 from vlp.models.image import ImageSettings, from_library
 from vlp.models.pyramid import Taps
-from vlp.models.windows import use_windows
+from vlp.models.windows import windowed
 
 RESNET = {"channels": [8, 16, 24, 32], "stem_width": 8}
 STAGED = {
@@ -70,17 +70,16 @@ def test_windows_keep_attention_local_in_all_but_four_blocks():
     encoder, images = tower("open_clip:ViT-B-16", 40, layers=8, width=64, patch_size=8), noise(40)
     blocks, tokens = encoder.tower.trunk().blocks, torch.randn(2, 26, 64)
     whole = [block(tokens) for block in blocks]
-    use_windows(encoder, 3)
-    use_windows(encoder, 3)
-    local = [
-        not torch.allclose(block(tokens), before)
-        for block, before in zip(blocks, whole, strict=True)
-    ]
-    assert local == [True, False] * 4
     corner = [1 + 5 * row + column for row in range(3) for column in range(3)]
-    alone = blocks[0].forward(tokens[:, [0, *corner]])[:, 1:]
-    torch.testing.assert_close(blocks[0](tokens)[:, corner], alone)
-    assert encoder.encode(images).patches.shape == (2, 25, 64)
+    with torch.no_grad(), windowed(encoder, 3):
+        found = [block(tokens) for block in blocks]
+        assert encoder.encode(images).patches.shape == (2, 25, 64)
+    assert [torch.allclose(*pair, atol=1e-5) for pair in zip(found, whole, strict=True)] == [
+        False,
+        True,
+    ] * 4
+    torch.testing.assert_close(found[0][:, corner], blocks[0](tokens[:, [0, *corner]])[:, 1:])
+    assert torch.equal(blocks[0](tokens), whole[0])
 
 
 @pytest.mark.parametrize("name", ["upernet", "maskrcnn"])
@@ -254,3 +253,38 @@ def test_a_model_without_the_part_is_refused(transferred, shards, task):
 def test_the_report_shows_predictions(transferred, tmp_path, name, shown):
     assert vlp("report", transferred(name), "--out", tmp_path / "a.html")["notes"] == []
     assert (tmp_path / "a.html").read_text().count(f'<img class="{shown}"') == 6
+
+
+def test_maskrcnn_in_bf16_keeps_its_boxes_exact(box_shards):
+    step, seen = OneStep(train_words("tiny/maskrcnn", box_shards, "unused")), []
+    step.objective.network.detector.rpn.register_forward_hook(
+        lambda _, __, out: seen.extend(out[0])
+    )
+    with torch.autocast("cpu", torch.bfloat16):
+        assert all(term.sum.isfinite() for term in step.objective(step.batch).terms.values())
+    assert not torch.equal(seen[0], seen[0].bfloat16().float())
+
+
+def test_a_mask_whose_box_reaches_into_the_padding_is_cut_and_not_squeezed(transferred):
+    shape = torch.zeros(1, 1, 28, 28)
+    shape[:, :, :14] = 1
+    found = {"boxes": torch.tensor([[0.0, 0, 64, 64]]), "masks": shape, "scores": torch.ones(1)}
+    model = library.load(transferred("maskrcnn"))
+    model.network.detector.forward = lambda *_: [found | {"labels": torch.tensor([1])}]
+    seen = model.detect(Image.new("RGB", (128, 64)))
+    assert seen.boxes.tolist() == [[0, 0, 128, 64]]
+    assert seen.mask(0).float().mean() > 0.95
+
+
+def test_boxes_without_outlines_are_refused(transferred, tmp_path):
+    def blank(told):
+        for each in told["annotations"]:
+            each["segmentation"] = []
+        for image in told["images"]:
+            image["width"] *= 1.0
+
+    source = annotated.instances(tmp_path, 5, blank)
+    assert vlp("shards", "build", source, "--out", tmp_path / "shards")["samples"] == 5
+    words = train_words("tiny/maskrcnn", tmp_path / "shards", tmp_path / "run")
+    assert "no outlines" in refused("train", *words)
+    assert "no outlines" in refused("eval", "detect", transferred("maskrcnn"), source)

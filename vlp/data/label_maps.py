@@ -101,10 +101,10 @@ def resized(values: np.ndarray, height: int, width: int | None = None) -> np.nda
 def frame(told: dict[str, Any], picture: Picture) -> tuple[int, int]:
     """The height and width that an image's boxes and outlines refer to."""
     shape = told.get("height", picture.height), told.get("width", picture.width)
-    if not all(isinstance(length, int) and length > 0 for length in shape):
+    if not all(isinstance(n, int | float) and n > 0 and n % 1 == 0 for n in shape):
         raise Unusable("bad outline", "the image's width and height must be whole numbers")
     check_shape(shape, picture)
-    return shape
+    return int(shape[0]), int(shape[1])
 
 
 def box(instance: dict[str, Any], height: int, width: int) -> list[float]:

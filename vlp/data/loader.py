@@ -3,6 +3,7 @@
 import signal
 import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from queue import SimpleQueue
@@ -102,7 +103,9 @@ def load_steps(
                 fetcher.look_ahead(step)
                 yield [_moved(next(batches), stream, device) for _ in range(passes)]
 
-        yield a_step_ahead(each_step(), device) if device.type == "cuda" else each_step()
+        # Without workers the thread would make the samples, with the step's global generators.
+        overlaps = device.type == "cuda" and workers
+        yield a_step_ahead(each_step(), device) if overlaps else each_step()
 
 
 def _moved(batch: Batch, stream: Stream, device: torch.device) -> Batch:
@@ -113,18 +116,24 @@ def _moved(batch: Batch, stream: Stream, device: torch.device) -> Batch:
 
 
 def a_step_ahead(steps: Iterator[list[Batch]], device: torch.device) -> Iterator[list[Batch]]:
-    """Draw each step on a side stream, whose copies overlap the work of the step before."""
+    """A thread draws each step on a side stream, while the step before it is at work."""
     streams = torch.get_device_module(device)
-    side = streams.Stream()
-    with streams.stream(side):
-        coming = next(steps, None)
-    while (batches := coming) is not None:
-        streams.current_stream().wait_stream(side)
-        for tensor in (each for batch in batches for each in batch.tensors() if each.is_cuda):
-            tensor.record_stream(streams.current_stream())  # or its memory would be reused early
+    side, pool = streams.Stream(), ThreadPoolExecutor(1)
+
+    def draw() -> list[Batch] | None:
         with streams.stream(side):
-            coming = next(steps, None)
-        yield batches
+            return next(steps, None)
+
+    try:
+        coming = pool.submit(draw)
+        while (batches := coming.result()) is not None:
+            streams.current_stream().wait_stream(side)
+            for tensor in (each for batch in batches for each in batch.tensors() if each.is_cuda):
+                tensor.record_stream(streams.current_stream())  # or its memory is reused too early
+            coming = pool.submit(draw)
+            yield batches
+    finally:
+        pool.shutdown(wait=False)
 
 
 class _Fetcher:

@@ -13,7 +13,7 @@ from vlp.data import label_maps
 from vlp.data.catalog import Entry
 from vlp.data.images import Picture
 from vlp.data.limits import Unusable
-from vlp.data.sources.annotations import has_instances
+from vlp.data.sources.annotations import has_instances, refuse_boxes_alone
 from vlp.errors import InputError, some
 from vlp.evaluate.base import Opener, Task
 from vlp.evaluate.features import Extractor, Selection, each_or_problem
@@ -34,6 +34,7 @@ class Detect(Task):
         ]
         if len(lacking) == len(self.test.entries):
             raise InputError(f"{self.test.source} has no boxes. Give COCO's instances JSON.")
+        refuse_boxes_alone((entry.extras for entry in self.test.entries), self.test.source)
         self.asked = Selection(self.test).without(dict.fromkeys(lacking, Unusable("no instances")))
 
     @classmethod

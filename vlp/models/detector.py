@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vlp.models.image import ImageEncoder
-from vlp.models.windows import use_windows
+from vlp.models.windows import windowed
 from vlp.settings import Settings
 
 _STRIDES = (4, 8, 16, 32)
@@ -66,8 +66,11 @@ class Detector(nn.Module):
         anchors, regions = self.rpn.fg_bg_sampler, self.roi_heads.fg_bg_sampler
         anchors.seeds = regions.seeds = seeds
         canvas = ImageList(images.permute(0, 3, 1, 2), [(side, side)] * len(images))
-        proposals, first = self.rpn(canvas, levels, targets)
-        found, second = self.roi_heads(levels, proposals, canvas.image_sizes, targets)
+        # In 16 bits torchvision would round the anchors and the true boxes, by several pixels.
+        with torch.autocast(images.device.type, enabled=False):
+            levels = {name: each.float() for name, each in levels.items()}
+            proposals, first = self.rpn(canvas, levels, targets)
+            found, second = self.roi_heads(levels, proposals, canvas.image_sizes, targets)
         if targets is None:
             return found
         # torchvision gives means over this pass, and the loop needs them over the global batch.
@@ -81,9 +84,8 @@ class Detector(nn.Module):
         return {name: (mean * count, count) for name, (mean, count) in means.items()}
 
     def _pyramid(self, encoder: ImageEncoder, images: Tensor) -> dict[str, Tensor]:
-        if self.spec.window:
-            use_windows(encoder, self.spec.window)
-        maps, side = self.taps(encoder, images), images.shape[1]
+        with windowed(encoder, self.spec.window):
+            maps, side = self.taps(encoder, images), images.shape[1]
         # torchvision takes every stride for a power of two, which a patch of 14 is not.
         if self.taps.is_flat:
             maps = self.rescaled([_at(maps[-1], side // 16)] * len(_STRIDES))

@@ -13,6 +13,7 @@ from pydantic import Field, model_validator
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from vlp import devices
 from vlp.models.vocabulary import Vocabulary
 from vlp.settings import Settings
 from vlp.text.tokenizer import CONTEXT_LENGTH, VOCABULARY_SIZE
@@ -116,7 +117,8 @@ class _Block(nn.Module):
             nn.init.normal_(output.weight, std=(2 * settings.layers * width) ** -0.5)
 
     def forward(self, x: Tensor, groups: Groups, ends: Tensor | None) -> Tensor:
-        mixed = self.attn(self.ln_1(x), groups, ends is not None)
+        with devices.attention_of_any_shape():
+            mixed = self.attn(self.ln_1(x), groups, ends is not None)
         x = (x if ends is None else x.index_select(0, ends)) + self.dropout(mixed)
         return x + self.dropout(self.mlp(self.ln_2(x)))
 

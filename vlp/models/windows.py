@@ -1,6 +1,8 @@
 """ViTDet's attention: within windows in most blocks, and over the whole image in four."""
 
 import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -13,16 +15,25 @@ from vlp.models.readout import first_of
 _GLOBAL_BLOCKS = 4
 
 
-def use_windows(encoder: ImageEncoder, window: int) -> None:
-    """For good, and once. A tower that is no plain ViT stays as it is."""
+@contextmanager
+def windowed(encoder: ImageEncoder, window: int | None) -> Iterator[None]:
+    """A tower that is no plain ViT stays as it is.
+
+    On a tower that trains, the windows stay for good: the backward pass may run a block again.
+    """
     trunk = encoder.tower.trunk()
-    if trunk and encoder.tower.vit() and not hasattr(encoder, "windows"):
-        vars(encoder)["windows"] = windows = _Windows(window, trunk.prefix)
-        count = len(trunk.blocks)
-        whole = {math.ceil(count * n / _GLOBAL_BLOCKS) for n in range(1, _GLOBAL_BLOCKS + 1)}
-        for block in (b for depth, b in enumerate(trunk.blocks, 1) if depth not in whole):
-            block.register_forward_pre_hook(windows.split)
-            block.register_forward_hook(windows.join, prepend=True)
+    if not (window and trunk and encoder.tower.vit()) or hasattr(encoder, "windows"):
+        yield
+        return
+    windows, count, hooks = _Windows(window, trunk.prefix), len(trunk.blocks), ExitStack()
+    whole = {math.ceil(count * n / _GLOBAL_BLOCKS) for n in range(1, _GLOBAL_BLOCKS + 1)}
+    for block in (each for depth, each in enumerate(trunk.blocks, 1) if depth not in whole):
+        hooks.enter_context(block.register_forward_pre_hook(windows.split))
+        hooks.enter_context(block.register_forward_hook(windows.join, prepend=True))
+    if torch.is_grad_enabled() and any(each.requires_grad for each in encoder.parameters()):
+        vars(encoder)["windows"] = hooks.pop_all()
+    with hooks:
+        yield
 
 
 class _Windows:

@@ -1,6 +1,7 @@
 """Detection and instance segmentation with Mask R-CNN, in ViTDet's way."""
 
 from contextlib import suppress
+from itertools import islice
 from typing import Self
 
 from pydantic import Field, PositiveFloat, PositiveInt
@@ -12,7 +13,7 @@ from vlp.data.annotators.instances import Instances
 from vlp.data.corpus import Corpus
 from vlp.data.limits import Unusable
 from vlp.data.shards.reader import ShardReader
-from vlp.data.sources.annotations import has_instances
+from vlp.data.sources.annotations import has_instances, refuse_boxes_alone
 from vlp.data.stream import Batch, Inputs
 from vlp.data.views import RandomView
 from vlp.errors import InputError
@@ -20,6 +21,8 @@ from vlp.models.detector import DetectorSpec
 from vlp.models.network import Network
 from vlp.objectives.base import Context, Output, Term
 from vlp.objectives.shared.transfer import ScaledSettings, Transfer
+
+_FIRST_SAMPLES = 100
 
 
 class MaskRcnnSettings(ScaledSettings):
@@ -45,6 +48,10 @@ class MaskRcnnSettings(ScaledSettings):
 def _categories(corpus: Corpus) -> list[str]:
     mend = "Build the shards from COCO's instances JSON"
     corpus.require(lambda sample: has_instances(sample.metadata()), "boxes", mend)
+    first = ShardReader(corpus.shards)
+    with suppress(Unusable):
+        met = [first.read(*place).metadata() for place in islice(first.places(), _FIRST_SAMPLES)]
+        refuse_boxes_alone(met, corpus.settings.train)
     if names := corpus.class_names():
         return names
     console.note("The shards have no classnames.txt, so their categories are being read")

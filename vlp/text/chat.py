@@ -65,8 +65,10 @@ class Chat:
 
     def caption(self, text: str) -> Encoded:
         """LLaVA's first stage has no template: the image, the caption and a newline."""
-        text = self._as_text(" ".join(text.split()))
-        return self._marked(f"{IMAGE}{text}\n", [(len(IMAGE), len(IMAGE) + len(text))])
+        ids = self._ids(IMAGE + self._as_text(" ".join(text.split())))
+        # The newline comes apart, since some tokenizers would join it to a full stop.
+        ids, asked = [*self.start, *ids, self.newline], len(self.start) + ids.index(self.image) + 1
+        return Encoded(ids, [place >= asked for place in range(len(ids))])
 
     def prompt(self, question: str | None) -> list[int]:
         """What comes before the answer; with no question, before a bare caption."""

@@ -1,6 +1,7 @@
 """Count the operations of matrix products, convolutions and attention, and a device's peak."""
 
 import math
+import re
 import time
 from contextlib import ExitStack
 from functools import cache
@@ -73,7 +74,7 @@ def peak(device: torch.device, precision: str) -> float:
     if device.type != "cuda":
         return matmul_rate(device, torch.float32, 1024)
     name = torch.cuda.get_device_name(device)
-    known = next((tera for part, tera in _PEAKS.items() if part in name), None)
+    known = next((tera for part, tera in _PEAKS.items() if re.search(rf"{part}\b", name)), None)
     if known and precision != "fp32":
         return known * 1e12
     return matmul_rate(device, torch.float32 if precision == "fp32" else torch.float16, 8192)

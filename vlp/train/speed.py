@@ -44,8 +44,8 @@ class Speed:
             self._has_warned = True
             console.warn(
                 f"The loader is the limit: steps spend {waiting:.0%} of their time waiting for "
-                f"data. Raise data.workers from {self.workers}, build smaller images into the "
-                "shards, or set data.decode=device."
+                f"data. Raise data.workers from {self.workers}, or in a new run_dir use shards "
+                "of smaller images or, on a GPU, data.decode=device."
             )
 
     def report(self) -> dict[str, float]:

@@ -47,6 +47,9 @@ def _has_c_compiler() -> bool:
 def tune(objective: Objective, settings: EngineSettings) -> None:
     device = objective.context.device
     compiled = compiles(settings, device)
+    if compiled:
+        # Or a block that has met two sizes could be recomputed by another graph than it first ran.
+        torch._C._dynamo.eval_frame._set_lru_cache(False)
     for module in objective.modules():
         if isinstance(module, ImageEncoder):
             trunk = module.tower.trunk()

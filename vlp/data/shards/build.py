@@ -68,7 +68,7 @@ def build_shards(
             catalog = Catalog(source, output.scratch(), options.seed, options.group_column)
             stack.enter_context(closing(catalog))
             classes = catalog.classes or source.classes or []  # an instances file has no labels
-            plan = {"source": catalog.fingerprint, "classes": classes, **asdict(options)}
+            plan = {"source": catalog.fingerprint, "classes": catalog.classes, **asdict(options)}
             plan |= {"legend": source.legend} if source.legend else {}
             if not overwrite and (finished := output.finished(plan, catalog.changed_since)):
                 console.note(f"{out} already holds this build.")
@@ -76,8 +76,8 @@ def build_shards(
             build = _Build(catalog, output, options, workers, max_rejected)
             build.check_rejects()
             parts = build.parts()
-            output.begin(plan, reads=source.files)
-            return output.finish(plan, build.run(parts))
+            output.begin(plan, source.files, bool(classes))
+            return output.finish(plan, build.run(parts), classes)
     except sqlite3.OperationalError as error:
         code = errno.ENOSPC if "full" in str(error) else errno.EIO
         raise OSError(code, str(error), str(Path(out, index_files.UNFINISHED_BUILD))) from None

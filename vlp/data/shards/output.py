@@ -84,7 +84,9 @@ class Output:
             return record["summary"]
         return None
 
-    def begin(self, plan: dict[str, Any], reads: Sequence[str]) -> None:
+    def begin(
+        self, plan: dict[str, Any], reads: Sequence[str], names_classes: bool = False
+    ) -> None:
         """Carry on with the same plan, or clear our own shards for a new one."""
         present = self._shards()
         if {Path(url).resolve() for url in reads} & {(self.path / n).resolve() for n in present}:
@@ -97,7 +99,7 @@ class Output:
                 "Choose another --out, or replace them with --overwrite."
             )
         names_file = self.path / CLASS_NAMES_FILE
-        if plan["classes"] and names_file.exists() and not (self._record or self._unfinished):
+        if names_classes and names_file.exists() and not (self._record or self._unfinished):
             raise InputError(f"The build would replace {names_file}. Choose another --out.")
         done = {name for part in _PARTS for name in self.journal.shards(part)}
         self._unfinished = True
@@ -112,12 +114,14 @@ class Output:
         for folder in (self.path / part for part in _PARTS):
             (folder / index_files.MANIFEST).unlink(missing_ok=True)
             (folder / LEGEND_FILE).unlink(missing_ok=True)
-            if self._record and self._record["plan"]["classes"]:
+            if self._record and (self._record["plan"]["classes"] or self._record.get("named")):
                 (folder / CLASS_NAMES_FILE).unlink(missing_ok=True)
             files.remove_partials(folder)
             files.remove_partials(folder / index_files.SPANS_FOLDER)
 
-    def finish(self, plan: dict[str, Any], summary: dict[str, Any]) -> dict[str, Any]:
+    def finish(
+        self, plan: dict[str, Any], summary: dict[str, Any], classes: list[str]
+    ) -> dict[str, Any]:
         for part in _PARTS:
             entries = {}
             for name in self.journal.shards(part):
@@ -131,12 +135,17 @@ class Output:
                 files.write_text(self.path / part / index_files.MANIFEST, text)
             if entries and "legend" in plan:
                 files.write_text(self.path / part / LEGEND_FILE, plan["legend"])
-            if entries and (classes := plan["classes"]):
+            if entries and classes:
                 lines = "".join(
                     " ".join(plain_class_name(name).splitlines()) + "\n" for name in classes
                 )
                 files.write_text(self.path / part / CLASS_NAMES_FILE, lines)
-        record = {"plan": plan, "shards": self._shards(), "summary": summary}
+        record = {
+            "plan": plan,
+            "shards": self._shards(),
+            "summary": summary,
+            "named": bool(classes),
+        }
         files.write_json(self.path / RECORD_FILE, "vlp-build", VERSION, record)
         self._unfinished = False
         return summary

@@ -166,7 +166,7 @@ def _of_items(
     """Naming a column makes a table of anything."""
     head = list(islice(items, 8))
     has_flags = any(getattr(options, name) for name in _TABLE_FLAGS)
-    if not has_flags and 2 * sum(dialogues.is_dialogue(item) for _, item in head) > len(head):
+    if not has_flags and 2 * sum(dialogues.is_dialogue_alone(item) for _, item in head) > len(head):
         return dialogues.dialogues(path, chain(head, items), options)
     return Table(kind, tables.json_rows(chain(head, items)))
 

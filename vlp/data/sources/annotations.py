@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -83,6 +83,15 @@ def has_instances(told: dict[str, Any]) -> bool:
     """Whether an image's extras are those that an instances file gave."""
     found = told.get("instances")
     return isinstance(found, list) and all(isinstance(e, dict) and "category" in e for e in found)
+
+
+def refuse_boxes_alone(images: Iterable[dict[str, Any]], source: object) -> None:
+    objects = [each for told in images if has_instances(told) for each in told["instances"]]
+    if objects and not any(each.get("segmentation") for each in objects):
+        raise InputError(
+            f"{source} has boxes and no outlines, which Mask R-CNN needs. Give each object a "
+            "polygon or run lengths."
+        )
 
 
 def _coco_instances(document: dict[str, Any], finder: ImageFinder) -> Source:

@@ -10,6 +10,7 @@ from string import ascii_uppercase
 from typing import Any, NamedTuple
 
 from vlp.data.limits import Unusable
+from vlp.data.sources.columns import is_caption_column
 from vlp.data.sources.image_finder import ImageFinder
 from vlp.data.sources.records import Record, Rejected, Rows, Source, SourceOptions, tidy_captions
 from vlp.data.sources.tables import json_safe
@@ -24,9 +25,18 @@ _BY_LETTER = "Answer with the letter of the right choice."
 def is_dialogue(item: object) -> bool:
     if not isinstance(item, dict):
         return False
-    asks = "question" in item or ("text" in item and item.get("label") in ("yes", "no"))  # POPE
-    is_answered = asks and bool({"answer", "answers", "label"} & item.keys())
-    return "conversations" in item or (is_answered and "caption" not in item)
+    is_popes = str(item.get("text")).endswith("?") and item.get("label") in ("yes", "no")
+    is_answered = "question" in item and bool({"answer", "answers", "label"} & item.keys())
+    return "conversations" in item or is_answered or is_popes
+
+
+def is_dialogue_alone(item: Any) -> bool:
+    """Where an item has captions too, its file is a table of those, with the rest as columns."""
+    if not is_dialogue(item):
+        return False
+    others = item.keys() - {"question" if "question" in item else "text"}
+    names_image = not item.keys().isdisjoint(_IMAGE_KEYS) or "conversations" in item
+    return names_image and not any(map(is_caption_column, others))
 
 
 def dialogues(path: Path, items: Iterable[tuple[int, Any]], options: SourceOptions) -> Source:

@@ -51,6 +51,10 @@ class Transfer(Objective):
         locking.lock(encoder, settings.unlocked_blocks and 1 + settings.unlocked_blocks)
         self.drop_paths = nn.ModuleList(_add_drop_paths(encoder, settings.drop_path))
         groups = locking.groups(encoder)
+        if len(groups) <= 2 and settings.layer_decay < 1:
+            console.warn(
+                f"vlp finds no blocks in {encoder.spec.name}, so it has one learning rate."
+            )
         depths = {parameter: depth for depth, group in enumerate(groups) for parameter in group}
         if trunk := encoder.tower.trunk():
             depths |= dict.fromkeys(trunk.norm.parameters(), 0)
@@ -76,6 +80,9 @@ class Transfer(Objective):
 
 def _add_drop_paths(encoder: ImageEncoder, last: float) -> list[nn.Module]:
     """Returns the layers that the tower does not hold itself."""
+    for own in encoder.modules():
+        if type(own).__name__.endswith("DropPath"):  # the tower's own rates are replaced
+            vars(own)["drop_prob"] = 0.0
     if not last:
         return []
     trunk = encoder.tower.trunk()
@@ -87,8 +94,6 @@ def _add_drop_paths(encoder: ImageEncoder, last: float) -> list[nn.Module]:
             if name in _BRANCHES and not locking.is_locked(block):
                 added.append(DropPath(chance))
                 part.register_forward_hook(partial(_dropped, added[-1]))
-            elif type(part).__name__.endswith("DropPath"):  # the tower's own rate is replaced
-                vars(part)["drop_prob"] = 0.0
         if not trunk:
             block.drop_path, reached = DropPath(chance), True
     if not (added or reached):

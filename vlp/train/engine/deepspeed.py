@@ -40,15 +40,21 @@ class _Caller(nn.Module):
 
 
 def _import_deepspeed(device: torch.device) -> Any:
-    os.environ.setdefault("DS_ACCELERATOR", device.type)
     os.environ.setdefault("LOCAL_RANK", "0")  # it asks for one even with no launcher
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     quiet = logging.Filter()
     quiet.filter = lambda record: record.levelno >= logging.ERROR  # type: ignore[method-assign]
     if not os.environ.get("VLP_DEBUG"):
         logging.getLogger("DeepSpeed").addFilter(quiet)
-    import deepspeed
+    chosen = os.environ.get("DS_ACCELERATOR")
+    os.environ["DS_ACCELERATOR"] = chosen or device.type
+    try:
+        import deepspeed
 
+        deepspeed.accelerator.get_accelerator()  # it keeps its first choice
+    finally:
+        if not chosen:  # a child process may want another device
+            del os.environ["DS_ACCELERATOR"]
     if device.type == "cpu":
         # Or it would probe the compiler, spend a minute on a C++ op, and die without one.
         deepspeed.ops.__compatible_ops__ = defaultdict(bool)
@@ -66,7 +72,7 @@ class DeepSpeedEngine(Engine):
         self._linear = F.linear  # ZeRO-3 replaces it for the whole process
         self._utils = self._deepspeed.utils
         ranks.join(device, recipe.engine.timeout)
-        config = deepspeed_config(recipe.engine, overlap=device.type == "cuda")
+        config = deepspeed_config(recipe.engine, device.type == "cuda" and ranks.world() > 1)
         # DeepSpeed makes process groups of its own, which would wait half an hour for a rank.
         new_group = partial(dist.new_group, timeout=timedelta(seconds=recipe.engine.timeout))
         try:
