@@ -67,7 +67,11 @@ CASES = (
         "batch-norm": ["tiny/superclass", *BATCH_NORM],
         "slotcon-batch-norm": ["tiny/slotcon", "objective.batch_norm=true", "optimizer.name=sgd"],
         "fast": ["tiny/superclass", *MUON, "train.first_sizes=[[0.3,16],[0.6,24]]"],
-        "upernet-batch-norm": ["tiny/upernet", "objective.batch_norm=true", "optimizer.name=sgd"],
+        "upernet-batch-norm": [
+            "tiny/upernet",
+            "objective={batch_norm: true, balance: 1}",
+            "optimizer.name=sgd",
+        ],
         "fresh-crops": ["tiny/lit", "objective.fresh_crops=true", "optimizer.clip_norm=0.1"],
     }
 )

@@ -288,3 +288,16 @@ def test_boxes_without_outlines_are_refused(transferred, tmp_path):
     words = train_words("tiny/maskrcnn", tmp_path / "shards", tmp_path / "run")
     assert "no outlines" in refused("train", *words)
     assert "no outlines" in refused("eval", "detect", transferred("maskrcnn"), source)
+
+
+def test_full_balance_is_the_mean_of_each_classs_loss(mask_shards):
+    words = train_words(
+        "tiny/upernet", mask_shards, "unused", "objective={drop_path: 0, balance: 1}"
+    )
+    step = OneStep(
+        words, change=lambda own: own.network.segmenter.head.classifier[1].bias.normal_()
+    )
+    network, labels = step.objective.network, step.batch.targets["labels"]
+    scores = network.segmenter(network.image, step.batch.views[0])[0].double().log_softmax(1)
+    expected = np.mean([-scores[:, each][labels == each].mean().item() for each in range(4)])
+    assert step.losses["segmentation"].item() == pytest.approx(expected, rel=1e-5)

@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from torch import Tensor
 
 from vlp import ranks
 from vlp.data.annotators.segments import Segments
@@ -20,6 +21,7 @@ from vlp.objectives.shared.transfer import ScaledSettings, Transfer
 
 # As far as mmsegmentation's photometric distortion goes.
 _COLOUR = Colour(jitter=(0.125, 0.5, 0.5, 0.1), jitter_share=0.5)
+_LEAST_SHARE = 1e-3  # so that a few stray pixels cannot rule a step
 
 
 class UperNetSettings(ScaledSettings):
@@ -33,6 +35,9 @@ class UperNetSettings(ScaledSettings):
     """Of the decoder."""
     auxiliary_width: PositiveInt = 256
     auxiliary_weight: NonNegativeFloat = 0.4
+    balance: float = Field(default=0.0, ge=0, le=1)
+    """A pixel weighs its class's share of the step to the power of minus this. A short run needs
+    it to learn rare classes at all."""
     dropout: float = Field(default=0.1, ge=0, lt=1)
     batch_norm: bool = True
     """Without it the decoder has a norm for each image, and one result on any layout."""
@@ -63,6 +68,8 @@ class UperNet(Transfer):
         super().__init__(settings, context)
         legend = ranks.on_leader(lambda: _legend(settings, context.corpus))
         encoder, self.void = self.tower(settings), len(legend)
+        self.balance = settings.balance
+        self._by_class: Tensor | None = None
         self.weights = {"segmentation": 1.0, "auxiliary": settings.auxiliary_weight}
         sizes = settings.model_dump(include={"width", "auxiliary_width", "dropout", "batch_norm"})
         self.network = Network(encoder, segmenter=SegmenterSpec(**vars(legend), **sizes))
@@ -74,8 +81,13 @@ class UperNet(Transfer):
         )
 
     def before_step(self, batches: list[Batch], step: Step) -> dict[str, float]:
-        counts = [(batch.targets["labels"] != self.void).sum() for batch in batches]
-        return dict.fromkeys(self.weights, max(1, int(ranks.add_up(torch.stack(counts).sum()))))
+        labels = torch.cat([batch.targets["labels"].flatten() for batch in batches])
+        counts = ranks.add_up(torch.bincount(labels.int(), minlength=self.void + 1)[: self.void])
+        pixels = max(1, int(counts.sum()))
+        if self.balance:
+            by_class = (counts / pixels).clamp_min(_LEAST_SHARE) ** -self.balance
+            self._by_class = by_class * pixels / (by_class * counts).sum().clamp_min(1)
+        return dict.fromkeys(self.weights, pixels)
 
     def forward(self, batch: Batch) -> Output:
         assert self.network.segmenter is not None
@@ -83,7 +95,9 @@ class UperNet(Transfer):
         heads = self.network.segmenter(self.network.image, batch.views[0])
         pixels, terms = (labels != self.void).sum(), {}
         for (name, weight), logits in zip(self.weights.items(), heads, strict=True):
-            loss = F.cross_entropy(logits.float(), labels, ignore_index=self.void, reduction="sum")
+            loss = F.cross_entropy(
+                logits.float(), labels, self._by_class, ignore_index=self.void, reduction="sum"
+            )
             terms[name] = Term(weight * loss, pixels)
         right = Term((heads[0].max(1).indices == labels).sum(), pixels)
         return Output(terms, {}, {"pixel_accuracy": right})

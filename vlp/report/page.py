@@ -15,7 +15,7 @@ from vlp.data.limits import Unusable
 from vlp.use.search import Hit
 
 MARK = "vlp-page 1"
-SIDE = 256
+SIDE, GAP = 256, 8
 
 
 def check_out(out: Path) -> None:
@@ -29,6 +29,18 @@ def data_url(content: bytes, kind: str) -> str:
 def picture_url(image: Image.Image) -> str:
     image.convert("RGB").save(buffer := io.BytesIO(), "JPEG", quality=88, subsampling=0)
     return data_url(buffer.getvalue(), "jpeg")
+
+
+def pair(left: Image.Image, right: Image.Image) -> Image.Image:
+    """Two pictures of one size, side by side."""
+    both = Image.new("RGB", (2 * left.width + GAP, left.height), "white")
+    both.paste(left)
+    both.paste(right, (left.width + GAP, 0))
+    return both
+
+
+def pair_url(left: Image.Image, right: Image.Image) -> str:
+    return picture_url(pair(left, right))
 
 
 def thumbnail(source: Entry | bytes) -> str | None:

@@ -20,7 +20,7 @@ from vlp.inference import Model, load
 from vlp.models import readout
 from vlp.models.token_head import TokenHead
 from vlp.report import charts, predictions
-from vlp.report.page import SIDE, picture_url
+from vlp.report.page import GAP, SIDE, pair, pair_url, picture_url
 from vlp.report.runs import Run
 from vlp.text.tokenizers import open_tokenizer
 from vlp.train import checkpoints, setup
@@ -82,7 +82,7 @@ def of_run(run: Run, words: list[str], data: str | None) -> dict[str, Any]:
     if grouping := model.network.slots or model.network.concepts:
         found["grouping"] = "Slots" if model.network.slots else "Concepts"
         found["groups"] = [
-            _regions(*pair) for pair in zip(whole, grouping.assignments(patches), strict=True)
+            _regions(*each) for each in zip(whole, grouping.assignments(patches), strict=True)
         ]
     others = model.network.image.encode(cropped).patches
     vectors = F.normalize(patches.mean(1) - patches.mean((0, 1)))
@@ -146,7 +146,7 @@ def _heat_maps(model: Model, images: Tensor, candidates: list[list[str]]) -> lis
             np.array(matplotlib.colormaps["inferno"](shades, bytes=True))[..., :3]
         )
         found.append(
-            (words[best], _beside(_image(pixels), Image.blend(_grey(pixels), colours, 0.65)))
+            (words[best], pair_url(_image(pixels), Image.blend(_grey(pixels), colours, 0.65)))
         )
     return found
 
@@ -166,17 +166,6 @@ def _grey(pixels: Tensor) -> Image.Image:
     return _image(pixels).convert("L").convert("RGB")
 
 
-def _pair(left: Image.Image, right: Image.Image) -> Image.Image:
-    both = Image.new("RGB", (2 * SIDE + 8, SIDE), "white")
-    both.paste(left)
-    both.paste(right, (SIDE + 8, 0))
-    return both
-
-
-def _beside(left: Image.Image, right: Image.Image) -> str:
-    return picture_url(_pair(left, right))
-
-
 def _regions(pixels: Tensor, shares: Tensor) -> str:
     """A colour is one slot or concept in all the images."""
     side, palette = (
@@ -187,7 +176,7 @@ def _regions(pixels: Tensor, shares: Tensor) -> str:
     blocks = Image.fromarray(np.ascontiguousarray(colours)).resize(
         (SIDE, SIDE), Image.Resampling.NEAREST
     )
-    return _beside(_image(pixels), Image.blend(_grey(pixels), blocks, 0.6))
+    return pair_url(_image(pixels), Image.blend(_grey(pixels), blocks, 0.6))
 
 
 def _matches(left: Tensor, right: Tensor, ours: Tensor, theirs: Tensor) -> str:
@@ -195,13 +184,13 @@ def _matches(left: Tensor, right: Tensor, ours: Tensor, theirs: Tensor) -> str:
     cosines, side = F.normalize(ours) @ F.normalize(theirs).T, math.isqrt(len(ours))
     best, partners = cosines.max(1)
     mutual = cosines.argmax(0)[partners] == torch.arange(len(ours))
-    canvas = ImageDraw.Draw(both := _pair(_image(left), _image(right)))
+    canvas = ImageDraw.Draw(both := pair(_image(left), _image(right)))
     for number, cell in enumerate(
         [c for c in best.argsort(descending=True).tolist() if mutual[c]][:_MATCHES]
     ):
         ends = [
             (shift + (each % side + 0.5) * SIDE / side, (each // side + 0.5) * SIDE / side)
-            for each, shift in ((cell, 0), (int(partners[cell]), SIDE + 8))
+            for each, shift in ((cell, 0), (int(partners[cell]), SIDE + GAP))
         ]
         canvas.line(ends, charts.colour(number), 2)
         for x, y in ends:

@@ -55,13 +55,6 @@ def _small(sample: Sample) -> Image.Image:
     return image.resize((width, height))
 
 
-def _side_by_side(left: Image.Image, right: Image.Image) -> str:
-    both = Image.new("RGB", (2 * left.width + 8, left.height), "white")
-    both.paste(left)
-    both.paste(right, (left.width + 8, 0))
-    return page.picture_url(both)
-
-
 def _colour(number: int) -> tuple[int, ...]:
     return tuple(_PALETTE[number % len(_PALETTE)].tolist())
 
@@ -79,7 +72,7 @@ def _segments(model: Model, sample: Sample) -> dict[str, Any]:
     counts = np.bincount(predicted.ravel())
     largest = [number for number in counts.argsort()[::-1][:8].tolist() if counts[number]]
     return {
-        "url": _side_by_side(
+        "url": page.pair_url(
             painted(predicted), painted(legend.numbers(label_maps.resized(truth, *shape)))
         ),
         "key": [(legend.labels[number], _colour(number)) for number in largest],
@@ -103,7 +96,7 @@ def _objects(model: Model, sample: Sample) -> dict[str, Any]:
         truth.append((each["category"], "", [left, top, left + across, top + down], inside))
     names = dict.fromkeys(name for name, *_ in (*predicted, *truth))
     colours = {name: _colour(number) for number, name in enumerate(names) if name in classes}
-    url = _side_by_side(*(_outlined(image, each, colours) for each in (predicted, truth)))
+    url = page.pair_url(*(_outlined(image, each, colours) for each in (predicted, truth)))
     return {"url": url, "key": list(colours.items())}
 
 
