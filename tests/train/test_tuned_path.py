@@ -3,6 +3,7 @@
 from copy import deepcopy
 from functools import partial
 from queue import SimpleQueue
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -34,15 +35,17 @@ SEEN = "objective.vocabulary=seen"
 
 
 @pytest.mark.skipif(not kernels.has_onednn(), reason="needs oneDNN")
+@pytest.mark.parametrize("blas_lags", [False, True])
 @given(st.lists(st.integers(1, 9), min_size=3, max_size=5), st.booleans(), st.booleans())
-def test_onednns_linear_layer_against_float64(sizes, bias, is_locked):
+def test_onednns_linear_layer_against_float64(blas_lags, sizes, bias, is_locked):
     torch.manual_seed(0)
     layer = nn.Linear(*sizes[-2:], bias).requires_grad_(not is_locked)
     x = torch.randn(*sizes[-2::-1]).permute(*range(len(sizes) - 2, -1, -1))  # not contiguous
     found = []
     for own, run in ((layer, kernels.on_onednn), (deepcopy(layer).double(), lambda f: f)):
         inputs = x.to(own.weight.dtype, copy=True).requires_grad_()
-        (y := run(own)(inputs)).sin().sum().backward()
+        with patch.object(kernels, "blas_lags", return_value=blas_lags):
+            (y := run(own)(inputs)).sin().sum().backward()
         found.append([y, inputs.grad, *(each.grad for each in own.parameters())])
     assert type(found[0][0].grad_fn).__name__ == "_LinearBackward"
     torch.testing.assert_close(*found, check_dtype=False, rtol=1e-4, atol=1e-4)

@@ -8,12 +8,13 @@ twice: the whole costs three matrix products.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-_CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**27}
+from vlp.losses.recycled import large_empty
+
+_CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**27}
 _FP16_BOOST = 1024.0  # lifts probabilities of 1 / vocabulary out of fp16's subnormal range
 
 
@@ -50,7 +51,7 @@ def bag_softmax_loss(
     device = features.device.type
     matmul = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
     if chunk_rows is None:
-        chunks = -(-len(features) * len(weight) // _CHUNK_LOGITS.get(device, 2**24))
+        chunks = -(-len(features) * len(weight) // _CHUNK_LOGITS.get(device, 2**25))
         chunk_rows = -(-len(features) // chunks)
     wanted = torch.is_grad_enabled()
     with torch.autocast(device, enabled=False):
@@ -58,15 +59,6 @@ def bag_softmax_loss(
         return _BagSoftmax.apply(
             features, weight, bias, targets, chunk_rows, matmul, softmax, wanted
         )
-
-
-def _large_empty(like: Tensor, rows: int, columns: int) -> Tensor:
-    """NumPy asks for huge pages. torch does not, and its page faults cost a matmul's time."""
-    if like.device.type != "cpu" or like.dtype != torch.float32:
-        return like.new_empty(rows, columns)
-    memory = np.empty(rows * columns + 16, np.float32)
-    start = -memory.ctypes.data % 64 // 4  # BLAS rounds the same way only at the same alignment
-    return torch.from_numpy(memory[start : start + rows * columns].reshape(rows, columns))
 
 
 class _BagSoftmax(torch.autograd.Function):
@@ -87,10 +79,10 @@ class _BagSoftmax(torch.autograd.Function):
         unit_shares = shares / mass.clamp_min(torch.finfo(mass.dtype).tiny)[rows]
         narrow, table = matmul != weight.dtype, weight.to(matmul)
         boost = _FP16_BOOST if matmul == torch.float16 else 1.0
-        buffer = _large_empty(weight, 0 if narrow else min(chunk_rows, len(features)), len(weight))
+        buffer = large_empty(weight, 0 if narrow else min(chunk_rows, len(features)), len(weight))
         loss = weight.new_zeros(())
         if wants_gradient:
-            d_features, d_weight = torch.empty_like(features), _large_empty(weight, *weight.shape)
+            d_features, d_weight = torch.empty_like(features), large_empty(weight, *weight.shape)
             d_bias = torch.zeros_like(bias)
 
         for start in range(0, len(features), chunk_rows):

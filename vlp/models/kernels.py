@@ -2,6 +2,8 @@
 
 import platform
 from collections.abc import Callable
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +19,14 @@ Tuning = Callable[[Callable[..., Any]], Callable[..., Any]]
 def has_onednn() -> bool:
     is_x86 = platform.machine().lower() in ("x86_64", "amd64")
     return is_x86 and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+@cache
+def blas_lags() -> bool:
+    """torch's BLAS is Intel's, which leaves AVX-512 unused on AMD's processors."""
+    about = Path("/proc/cpuinfo")
+    is_amd = about.exists() and "AuthenticAMD" in about.read_text()
+    return is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def on_onednn(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -43,15 +53,25 @@ def _suits(x: Tensor, weight: Tensor) -> bool:
     return in_fp32 and x.is_cpu and x.ndim > 1 and x.numel() > 0
 
 
-def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """x @ weight.T + bias, on oneDNN."""
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+def _weight_gradient(upstream: Tensor, x: Tensor) -> Tensor:
+    """oneDNN must first transpose one side, the narrower, which pays only where BLAS lags."""
+    if not blas_lags():
+        return upstream.T @ x
+    if upstream.shape[1] <= x.shape[1]:
+        return product(upstream.T, x.T)
+    return product(x.T, upstream.T).T.contiguous()
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
-        return _product(x, weight, bias)
+        return product(x, weight, bias)
 
     @staticmethod
     @once_differentiable
@@ -59,8 +79,8 @@ class _Linear(torch.autograd.Function):
         (x, weight), (for_x, for_weight, for_bias) = ctx.saved_tensors, ctx.needs_input_grad
         rows = upstream.flatten(0, -2)
         return (
-            _product(upstream, weight.T) if for_x else None,
-            rows.T @ x.flatten(0, -2) if for_weight else None,  # where BLAS is the faster
+            product(upstream, weight.T) if for_x else None,
+            _weight_gradient(rows, x.flatten(0, -2)) if for_weight else None,
             rows.sum(0) if for_bias else None,
         )
 

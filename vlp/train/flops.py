@@ -3,18 +3,20 @@
 import math
 import re
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
 from vlp import console
 from vlp.data.stream import Stream
 from vlp.errors import first_line
-from vlp.models.kernels import has_onednn
+from vlp.models import kernels
 from vlp.objectives.base import Objective, Step
 from vlp.train.layers import Layers
 from vlp.train.recipe import Recipe
@@ -54,17 +56,20 @@ def counter(recomputed: bool = True) -> FlopCounterMode:
     }
     formulas[_aten._scaled_dot_product_flash_attention_for_cpu] = _attention
     formulas[_aten.addmm_] = _product_added
-    if has_onednn():
+    if kernels.has_onednn():
         formulas[torch.ops.mkldnn._linear_pointwise] = _linear
     return FlopCounterMode(display=False, custom_mapping=formulas)
 
 
 def matmul_rate(device: torch.device, dtype: torch.dtype, side: int, turns: int = 3) -> float:
-    """FLOP/s of the fastest of a few square products."""
+    """FLOP/s of the fastest of a few square products, on the fastest library."""
     square, times = torch.full((side, side), 0.5).triu_().to(device, dtype), []
-    for _ in range(turns + 1):
+    products: list[Callable[[Tensor, Tensor], Tensor]] = [torch.mm]
+    if device.type == "cpu" and dtype == torch.float32 and kernels.has_onednn():
+        products.append(kernels.product)
+    for product in products * (turns + 1):
         started = time.perf_counter()
-        (square @ square)[0, 0].item()
+        product(square, square)[0, 0].item()
         times.append(time.perf_counter() - started)
     return 2 * side**3 / min(times)
 
@@ -104,7 +109,7 @@ class Utilisation:
         return self._by_size.get(self._stream.size_at(position), 0.0)
 
     def _count(self, objective: Objective, layers: Layers, start: int) -> float:
-        def drop_gradient(parameter: torch.Tensor) -> None:
+        def drop_gradient(parameter: Tensor) -> None:
             parameter.grad = None
 
         batch = self._stream.batch(start + np.arange(_PROBE_SAMPLES)).to(self.device)

@@ -49,7 +49,7 @@ def tune(objective: Objective, settings: EngineSettings) -> None:
     compiled = compiles(settings, device)
     if compiled:
         # Or a block that has met two sizes could be recomputed by another graph than it first ran.
-        torch._C._dynamo.eval_frame._set_lru_cache(False)
+        torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
     for module in objective.modules():
         if isinstance(module, ImageEncoder):
             trunk = module.tower.trunk()

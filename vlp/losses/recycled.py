@@ -1,0 +1,31 @@
+"""Large CPU matrices whose memory is used again, since fresh pages cost as much as a matmul."""
+
+import weakref
+from collections import deque
+
+import numpy as np
+import torch
+from torch import Tensor
+
+# Blocks that no tensor uses any more. A step of the fused head frees two.
+_spare: deque[np.ndarray] = deque(maxlen=2)
+
+
+def large_empty(like: Tensor, rows: int, columns: int) -> Tensor:
+    """As `like.new_empty(rows, columns)`."""
+    size = rows * columns
+    if not size or not like.is_cpu or like.dtype != torch.float32:
+        return like.new_empty(rows, columns)
+    block = _take(size + 16)
+    start = -block.ctypes.data % 64 // 4  # BLAS rounds the same way only at the same alignment
+    matrix = block[start : start + size].reshape(rows, columns)
+    weakref.finalize(matrix, _spare.append, block)  # the tensor's storage holds `matrix`
+    return torch.from_numpy(matrix)
+
+
+def _take(size: int) -> np.ndarray:
+    for _ in range(len(_spare)):
+        if len(block := _spare.popleft()) == size:
+            return block
+        _spare.append(block)
+    return np.empty(size, np.float32)  # NumPy asks for huge pages, and torch does not
