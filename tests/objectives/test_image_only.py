@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 from tests.support.many_runs import train_until
 from tests.support.one_step import OneStep, build
 from tests.support.running import logged, refused, train, train_words, weights
+from vlp.data import jpegs
 from vlp.data.images import Picture
 from vlp.objectives import OBJECTIVES, objective_class
 from vlp.objectives.shared.image_only import ImageOnly
@@ -55,8 +56,13 @@ def test_bf16_gives_nearly_the_loss_of_fp32(name, shards, tmp_path):
 
 
 def test_an_image_is_decoded_once_for_all_its_views(shards, monkeypatch):
-    decoded, decode = [], Picture.decode
-    monkeypatch.setattr(Picture, "decode", lambda *given: decoded.append(1) or decode(*given))
+    decoded = []
+
+    def counted(decode):
+        return lambda *given: decoded.append(1) or decode(*given)
+
+    for decoder in (Picture, jpegs):
+        monkeypatch.setattr(decoder, "decode", counted(decoder.decode))
     first = OneStep(train_words("tiny/dino", shards, "unused", *SHORT))
     assert (len(first.batch.views), len(decoded)) == (4, 8)
 

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from tests.support import pretrained
 from tests.support.data import jpeg, write_tar
 from tests.support.one_step import build, job_of
 from tests.support.running import (
@@ -86,6 +87,16 @@ def test_compiled_blocks_are_recomputed_at_two_crop_sizes(shards, tmp_path, monk
     quick("tiny/dino", shards, tmp_path / "compiled", *more)
     quick("tiny/dino", shards, tmp_path / "eager")
     assert_close_losses(tmp_path / "compiled", tmp_path / "eager")
+
+
+@pytest.mark.parametrize("compiled", ["true", "false"])
+def test_transformers_blocks_are_recomputed_as_they_ran(compiled, shards, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    tower = f"init_from={pretrained.clip(tmp_path / 'pair')}"
+    more = ["train.activation_checkpointing=true", f"engine.compile={compiled}"]
+    quick("tiny/superclass", shards, tmp_path / "recomputed", SEEN, tower, *more)
+    quick("tiny/superclass", shards, tmp_path / "kept", SEEN, tower)
+    assert_close_losses(tmp_path / "recomputed", tmp_path / "kept")
 
 
 class Waits(TorchDispatchMode):

@@ -44,6 +44,10 @@ def _has_c_compiler() -> bool:
     return any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang")))
 
 
+def _has_matrix(module: torch.nn.Module) -> bool:
+    return any(each.ndim == 2 for each in module.parameters())
+
+
 def tune(objective: Objective, settings: EngineSettings) -> None:
     device = objective.context.device
     compiled = compiles(settings, device)
@@ -56,6 +60,8 @@ def tune(objective: Objective, settings: EngineSettings) -> None:
             if trunk and compiled:
                 kernels.tune_each(trunk.blocks, torch.compile)
             elif trunk and device.type == "cpu" and kernels.has_onednn():
-                kernels.tune_each(trunk.blocks, kernels.on_onednn)
+                # transformers recomputes from inside a block's `forward`, and would miss a wrapper.
+                parts = [part for block in trunk.blocks for part in block.children()]
+                kernels.tune_each(list(filter(_has_matrix, parts)), kernels.on_onednn)
         elif isinstance(module, TokenHead) and compiled:
             module.softmax = torch.compile(module.softmax)
