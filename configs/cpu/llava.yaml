@@ -8,4 +8,4 @@ model:
   image: {size: 70, crop_fraction: 1.0}
 objective: {name: llava, language_model: "hf:HuggingFaceTB/SmolLM2-135M-Instruct", template: plain}
 optimizer: {lr: 2.0e-3, warmup: 0.03, weight_decay: 0.0, clip_norm: 1.0}
-train: {steps: 400, batch_size: 8}
+train: {steps: 600, batch_size: 8}

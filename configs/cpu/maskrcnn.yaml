@@ -19,4 +19,4 @@ objective:
   proposals: 300
   regions: 96
 optimizer: {lr: 3.0e-3, warmup: 0.05, weight_decay: 0.01, clip_norm: 5.0}
-train: {steps: 350, batch_size: 2}
+train: {steps: 1000, batch_size: 2}

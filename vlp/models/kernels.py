@@ -1,7 +1,7 @@
 """Faster ways to compute what a tower computes. They change rounding, and nothing else."""
 
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -26,7 +26,7 @@ def blas_lags() -> bool:
     """torch's BLAS is Intel's, which leaves AVX-512 unused on AMD's processors."""
     about = Path("/proc/cpuinfo")
     is_amd = about.exists() and "AuthenticAMD" in about.read_text()
-    return is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return is_amd and has_onednn() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def on_onednn(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -85,7 +85,7 @@ class _Linear(torch.autograd.Function):
         )
 
 
-def tune_each(blocks: list[nn.Module], tuning: Tuning) -> None:
+def tune_each(blocks: Iterable[nn.Module], tuning: Tuning) -> None:
     """Block by block: equal blocks compile once, hooks still fire, and recomputing is tuned too."""
     for block in blocks:
         block.forward = tuning(block.forward)

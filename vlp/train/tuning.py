@@ -10,6 +10,7 @@ import torch
 
 from vlp.errors import InputError
 from vlp.models import kernels
+from vlp.models.assistant import Assistant
 from vlp.models.image import ImageEncoder
 from vlp.models.token_head import TokenHead
 from vlp.objectives.base import Objective
@@ -62,6 +63,9 @@ def tune(objective: Objective, settings: EngineSettings) -> None:
             elif trunk and device.type == "cpu" and kernels.has_onednn():
                 # transformers recomputes from inside a block's `forward`, and would miss a wrapper.
                 parts = [part for block in trunk.blocks for part in block.children()]
-                kernels.tune_each(list(filter(_has_matrix, parts)), kernels.on_onednn)
+                kernels.tune_each(filter(_has_matrix, parts), kernels.on_onednn)
+        elif isinstance(module, Assistant) and device.type == "cpu" and kernels.blas_lags():
+            layers = [each for each in module.language.modules() if type(each) is torch.nn.Linear]
+            kernels.tune_each(layers, kernels.on_onednn)
         elif isinstance(module, TokenHead) and compiled:
             module.softmax = torch.compile(module.softmax)
