@@ -106,7 +106,7 @@ def engine(settings: Settings) -> list[Row]:
         optimizer.zero_grad()
         loss.item()
 
-    own, turns = partial(stepper.step, batch), 2 if settings.quick else 11
+    own, turns = partial(stepper.step, batch), 2 if settings.quick else 41
     row = race("engine", "bare PyTorch", len(batch), own, bare, turns)
     share = stepper.job.utilisation.flops_at(0) * row.ours / matmul_rate()
     return [replace(row, matmul_share=share, details={"engine": stepper.job.engine.name})]
