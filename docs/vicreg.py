@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from vlp.data.stream import Batch
+from vlp.data.batch import Batch
 from vlp.models.projectors import mlp
 from vlp.objectives.base import Context, ObjectiveSettings, Output, Term
 from vlp.objectives.shared.image_only import ImageOnly, asymmetric

@@ -1,4 +1,4 @@
-# LLaVA's first stage, from DINOv2-small to SmolLM2-135M, in a quarter of an hour on two cores.
+# LLaVA's first stage, from DINOv2-small to SmolLM2-135M, in minutes on two cores.
 #   vlp train cpu/llava data.train=shards run_dir=runs/llava
 #   vlp eval caption runs/llava flickr8k/dev.token.txt --images flickr8k/images --limit 100
 # It downloads both models (360 MB). docs/results.md has its score on Flickr8k.

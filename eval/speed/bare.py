@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from vlp import recipe_files
+from vlp.data.batch import Batch, Inputs
 from vlp.data.corpus import Corpus
 from vlp.data.loader import Layout, load_steps
-from vlp.data.stream import Batch, Inputs, Stream
+from vlp.data.stream import Stream
 from vlp.objectives.base import Step
 from vlp.ranks import pick_device
 from vlp.text.tokens import TextForm

@@ -7,8 +7,9 @@ import pytest
 
 from tests.support.data import shard_of, write, write_images
 from tests.support.running import quick, quick_words, refused, vlp, weights
+from vlp.data.batch import Inputs
 from vlp.data.corpus import Corpus, DataSettings
-from vlp.data.stream import Inputs, Stream
+from vlp.data.stream import Stream
 from vlp.text import tokenizer
 from vlp.text.tokens import TextForm
 

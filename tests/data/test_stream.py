@@ -8,8 +8,9 @@ import torch
 from tests.support.data import damage_images, encoded, noise, pairs, write_tar
 from tests.support.running import logged, losses, refused, train, train_words, vlp, weights
 from vlp.data import feature_cache
+from vlp.data.batch import Inputs
 from vlp.data.corpus import Corpus, DataSettings
-from vlp.data.stream import Inputs, Stream
+from vlp.data.stream import Stream
 from vlp.data.views import RandomView
 from vlp.text import tokenizer
 from vlp.text.tokens import TextForm

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from vlp.data.stream import Inputs
+from vlp.data.batch import Inputs
 from vlp.models.network import Network
 from vlp.objectives.base import Objective, ObjectiveSettings, Output, Term
 

@@ -99,6 +99,15 @@ def test_transformers_blocks_are_recomputed_as_they_ran(compiled, shards, tmp_pa
     assert_close_losses(tmp_path / "recomputed", tmp_path / "kept")
 
 
+@pytest.mark.skipif(not kernels.has_onednn(), reason="needs oneDNN")
+def test_a_language_model_on_onednn_gives_the_same_losses(conversation_shards, tower, tmp_path):
+    more = [f"init_from={tower}", "objective.stage=2", "train.activation_checkpointing=true"]
+    for lags in (False, True):
+        with patch.object(kernels, "blas_lags", return_value=lags):
+            quick("tiny/llava", conversation_shards, tmp_path / str(lags), *more)
+    assert_close_losses(tmp_path / "True", tmp_path / "False")
+
+
 class Waits(TorchDispatchMode):
     """The operations for whose result a host would have to wait."""
 

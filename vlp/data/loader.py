@@ -13,10 +13,11 @@ from torch.utils.data import DataLoader, Dataset
 
 from vlp import ranks
 from vlp.data import parallel
+from vlp.data.batch import Batch
 from vlp.data.limits import Unusable
 from vlp.data.order import Integers
 from vlp.data.shards.index import plain_tar
-from vlp.data.stream import Batch, Stream
+from vlp.data.stream import Stream
 from vlp.data.workers import reading
 from vlp.errors import VlpError
 

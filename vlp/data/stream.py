@@ -24,7 +24,7 @@ from vlp.data.shards.reader import ShardReader
 from vlp.data.views import Crop, RandomView, crops_of, render
 from vlp.errors import InputError
 
-__all__ = ["Batch", "Damage", "Inputs", "Stream"]
+__all__ = ["Batch", "Damage", "Inputs", "Stream"]  # users' objectives may import them here
 
 T = TypeVar("T")
 

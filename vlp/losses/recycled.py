@@ -23,6 +23,10 @@ def large_empty(like: Tensor, rows: int, columns: int) -> Tensor:
     return torch.from_numpy(matrix)
 
 
+def release() -> None:
+    _spare.clear()
+
+
 def _take(size: int) -> np.ndarray:
     for _ in range(len(_spare)):
         if len(block := _spare.popleft()) == size:

@@ -85,7 +85,7 @@ class _Linear(torch.autograd.Function):
         )
 
 
-def tune_each(blocks: Iterable[nn.Module], tuning: Tuning) -> None:
-    """Block by block: equal blocks compile once, hooks still fire, and recomputing is tuned too."""
-    for block in blocks:
-        block.forward = tuning(block.forward)
+def tune_each(modules: Iterable[nn.Module], tuning: Tuning) -> None:
+    """One by one: equal blocks compile once, hooks still fire, and recomputing is tuned too."""
+    for module in modules:
+        module.forward = tuning(module.forward)

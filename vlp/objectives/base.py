@@ -11,8 +11,8 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from vlp import console, draws, ranks
+from vlp.data.batch import Batch, Inputs
 from vlp.data.corpus import Corpus
-from vlp.data.stream import Batch, Inputs
 from vlp.errors import InputError
 from vlp.models import image
 from vlp.models.image import ImageEncoder, ImageSettings

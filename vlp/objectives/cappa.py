@@ -6,7 +6,7 @@ import torch
 from pydantic import Field, PositiveInt
 
 from vlp import devices, ranks
-from vlp.data.stream import Batch, Inputs
+from vlp.data.batch import Batch, Inputs
 from vlp.errors import InputError
 from vlp.models.captioner import CaptionerSpec
 from vlp.models.network import Network

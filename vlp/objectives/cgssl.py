@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 
+from vlp.data.batch import Batch
 from vlp.data.overlap import Overlap
-from vlp.data.stream import Batch
 from vlp.errors import InputError
 from vlp.losses.distillation import distillation
 from vlp.losses.slots import mixture_error

@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeInt
 from torch import Tensor
 
 from vlp import console
-from vlp.data.stream import Batch, Inputs
+from vlp.data.batch import Batch, Inputs
 from vlp.errors import InputError
 from vlp.losses.contrastive import clip_loss, siglip_loss
 from vlp.models import library_text, locking

@@ -4,7 +4,7 @@ import torch
 from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor
 
-from vlp.data.stream import Batch, Inputs
+from vlp.data.batch import Batch, Inputs
 from vlp.losses.distillation import multi_crop_loss
 from vlp.models.projectors import DinoHead
 from vlp.objectives.base import Context, Output, Step, Term

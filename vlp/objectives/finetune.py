@@ -5,7 +5,7 @@ from pydantic import Field, NonNegativeFloat
 
 from vlp import ranks
 from vlp.data.annotators.mixed_labels import MixedLabels, rand_augment
-from vlp.data.stream import Batch, Inputs
+from vlp.data.batch import Batch, Inputs
 from vlp.data.views import RandomView
 from vlp.errors import InputError
 from vlp.models.classifier import ClassifierSpec

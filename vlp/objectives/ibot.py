@@ -5,7 +5,7 @@ import torch
 from pydantic import Field, NonNegativeInt, PositiveFloat
 from torch import Tensor
 
-from vlp.data.stream import Batch
+from vlp.data.batch import Batch
 from vlp.errors import InputError
 from vlp.losses.distillation import distillation
 from vlp.models import patches

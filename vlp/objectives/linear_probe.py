@@ -8,7 +8,7 @@ from pydantic import Field
 from torch import Tensor
 
 from vlp import ranks
-from vlp.data.stream import Batch, Inputs
+from vlp.data.batch import Batch, Inputs
 from vlp.data.views import RandomView
 from vlp.errors import InputError
 from vlp.models.classifier import Classifier, ClassifierSpec

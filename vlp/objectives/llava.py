@@ -7,8 +7,8 @@ from pydantic import Field
 
 from vlp import console, devices, ranks
 from vlp.data.annotators.conversations import Conversations
+from vlp.data.batch import Batch, Inputs
 from vlp.data.sources.dialogues import is_dialogue
-from vlp.data.stream import Batch, Inputs
 from vlp.errors import InputError
 from vlp.models import language_models
 from vlp.models.assistant import Assistant, AssistantSpec, patch_features

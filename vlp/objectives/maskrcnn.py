@@ -10,11 +10,11 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from vlp import console, draws, ranks
 from vlp.data import label_maps
 from vlp.data.annotators.instances import Instances
+from vlp.data.batch import Batch, Inputs
 from vlp.data.corpus import Corpus
 from vlp.data.limits import Unusable
 from vlp.data.shards.reader import ShardReader
 from vlp.data.sources.annotations import has_instances, refuse_boxes_alone
-from vlp.data.stream import Batch, Inputs
 from vlp.data.views import RandomView
 from vlp.errors import InputError
 from vlp.models.detector import DetectorSpec

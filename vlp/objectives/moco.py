@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
-from vlp.data.stream import Batch
+from vlp.data.batch import Batch
 from vlp.errors import InputError
 from vlp.losses import two_views
 from vlp.models.projectors import mlp

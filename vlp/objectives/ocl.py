@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 from torch import Tensor, nn
 
 from vlp.data import masks
-from vlp.data.stream import Batch
+from vlp.data.batch import Batch
 from vlp.errors import InputError
 from vlp.losses import two_views
 from vlp.models import patches

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
+from vlp.data.batch import Batch
 from vlp.data.overlap import Overlap
-from vlp.data.stream import Batch
 from vlp.losses.contrastive import matching_loss
 from vlp.losses.distillation import distillation
 from vlp.losses.slots import paired_slots

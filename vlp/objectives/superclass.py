@@ -8,8 +8,8 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 from torch import Tensor
 
 from vlp import console, ranks
+from vlp.data.batch import Batch, Inputs
 from vlp.data.shards.label_tables import read_idf
-from vlp.data.stream import Batch, Inputs
 from vlp.losses.multilabel import asymmetric_prior
 from vlp.models.network import Network
 from vlp.models.token_head import HeadSpec, Loss, TokenHead

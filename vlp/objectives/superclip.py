@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from vlp.data.stream import Batch
+from vlp.data.batch import Batch
 from vlp.objectives.base import Context, Output, Step, Term
 from vlp.objectives.clip import Clip, ClipSettings
 from vlp.objectives.superclass import Classifier, SuperClassSettings

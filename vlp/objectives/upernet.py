@@ -7,11 +7,11 @@ from torch import Tensor
 
 from vlp import ranks
 from vlp.data.annotators.segments import Segments
+from vlp.data.batch import Batch, Inputs
 from vlp.data.colour import Colour
 from vlp.data.corpus import Corpus
 from vlp.data.label_maps import CLASS_MEMBER
 from vlp.data.legend import Legend
-from vlp.data.stream import Batch, Inputs
 from vlp.data.views import RandomView
 from vlp.errors import InputError
 from vlp.models.network import Network

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from pydantic import Field, PositiveFloat, SerializeAsAny, model_validator
 from torch import Tensor, nn
 
-from vlp.data.stream import Batch, Inputs
+from vlp.data.batch import Batch, Inputs
 from vlp.errors import InputError, nearest
 from vlp.models.network import Network
 from vlp.objectives import objective_class, objective_settings

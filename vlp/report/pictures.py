@@ -13,7 +13,8 @@ import torch.nn.functional as F
 from PIL import Image, ImageDraw
 from torch import Tensor
 
-from vlp.data.stream import Inputs, Stream
+from vlp.data.batch import Inputs
+from vlp.data.stream import Stream
 from vlp.data.views import RandomView
 from vlp.errors import some
 from vlp.inference import Model, load

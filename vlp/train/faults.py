@@ -11,9 +11,9 @@ import torch
 import torch.distributed as dist
 
 from vlp import console, ranks
+from vlp.data.batch import Damage
 from vlp.data.loader import STOP_SIGNALS
 from vlp.data.shards.index import Shard
-from vlp.data.stream import Damage
 from vlp.errors import InputError, VlpError, first_line
 
 _SAMPLES_BEFORE_JUDGING = 1000

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from vlp import console, devices, ranks
+from vlp.data.batch import Batch
 from vlp.data.loader import Layout
-from vlp.data.stream import Batch
 from vlp.objectives.base import Objective, Output, Statistic, Step, Term
 from vlp.train import collapse
 from vlp.train.engine import Engine

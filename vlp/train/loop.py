@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from vlp import console, ranks
+from vlp.data.batch import Batch
 from vlp.data.loader import load_steps
-from vlp.data.stream import Batch
 from vlp.errors import Interrupted, VlpError, first_line
 from vlp.evaluate import results
 from vlp.evaluate.tasks import Evaluation

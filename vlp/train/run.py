@@ -8,6 +8,7 @@ from vlp import console, ranks
 from vlp.data.loader import load_steps
 from vlp.errors import InputError
 from vlp.evaluate.tasks import Evaluation, check_model
+from vlp.losses import recycled
 from vlp.models.weights import named_tensors
 from vlp.objectives.base import Objective, Step
 from vlp.train import faults, flops, setup
@@ -24,6 +25,7 @@ def train(recipe: Recipe) -> dict[str, Any]:
         raise InputError("The recipe names no folder for the run. Add run_dir=FOLDER.")
     started = time.monotonic()
     with faults.explained(recipe.engine.timeout), ExitStack() as stack:
+        stack.callback(recycled.release)
         recipe, device = setup.check_and_join(recipe)
         folder = RunFolder(recipe)
         ranks.on_leader(folder.check)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from vlp import devices, ranks
+from vlp.data.batch import Batch
 from vlp.data.loader import Layout
-from vlp.data.stream import Batch
 from vlp.objectives.base import Objective, Step
 from vlp.train.engine import Engine
 from vlp.train.gradient import Gradient

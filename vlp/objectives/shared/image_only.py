@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from vlp import devices
 from vlp.data import masks
+from vlp.data.batch import Batch, Inputs
 from vlp.data.colour import Colour
-from vlp.data.stream import Batch, Inputs
 from vlp.data.views import RandomView
 from vlp.errors import InputError
 from vlp.models import patches

@@ -9,7 +9,7 @@ import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
-from vlp.data.stream import Batch
+from vlp.data.batch import Batch
 from vlp.models.projectors import Activation, LastNorm, mlp
 from vlp.objectives.base import Context, EditWeights, ObjectiveSettings, Output, Step, Term
 from vlp.objectives.shared.image_only import ImageOnly, by_sample
