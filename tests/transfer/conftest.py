@@ -16,8 +16,9 @@ def transferred(tower, shards_for, tmp_path_factory):
         folder = tmp_path_factory.mktemp(name) / "run"
         words = [f"init_from={tower}", f"train.steps={STEPS[name]}", "optimizer.lr=8e-3"]
         if name == "maskrcnn":  # sharp enough to learn rectangles in seconds
-            words += ["objective={width: 16, proposals: 32, regions: 16}", "train.batch_size=4"]
-            words += ["optimizer.lr=4e-3", "optimizer.clip_norm=2", "objective.layer_decay=1"]
+            words += ["objective={width: 16, box_width: 128, proposals: 64, regions: 32}"]
+            words += ["objective={scales: [1, 1], drop_path: 0, layer_decay: 1}", "data.flip=false"]
+            words += ["optimizer.lr=2e-3", "optimizer.clip_norm=2", "train.batch_size=4"]
         words += ["data.jitter_share=0"]  # the classes are colours
         train(f"tiny/{name}", shards_for(name), folder, *words, "engine.name=torch")
         return folder
