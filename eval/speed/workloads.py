@@ -20,7 +20,7 @@ from vlp.data.parallel import cores
 from vlp.data.shards.build import BuildOptions, build_shards
 
 ON_GPU = torch.cuda.is_available()
-# A CPU's cores are all taken by the step, and both sides are fastest with no worker.
+# A CPU's cores are all taken by the step, and the peers are fastest with no worker.
 WORKERS = min(12, cores() - 1) if ON_GPU else 0
 STEPS_IN_A_LINE = 10 if ON_GPU else 1  # a line waits for the device
 COMPILED = ["--torchcompile"] if ON_GPU else []  # a CPU gains nothing from it
