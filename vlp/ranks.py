@@ -57,25 +57,29 @@ class Place:
         return max(1, allowed // self.local_world)
 
 
-def pick_device(name: str = "auto") -> torch.device:
+def pick_device(name: str | torch.device = "auto") -> torch.device:
+    """The device that `name` stands for. A bare `cuda` is this rank's own GPU."""
     available = {
         "cuda": torch.cuda.is_available(),
         "mps": torch.backends.mps.is_available(),
         "cpu": True,
     }
+    kind, _, number = str(name).partition(":")
     if name == "auto":
-        name = next(kind for kind, found in available.items() if found)
-    if not available.get(name):
+        kind = next(each for each, found in available.items() if found)
+    if not available.get(kind) or (number and not number.isdecimal()):
         raise InputError(f"This machine has no '{name}' device. Use 'auto' or 'cpu'.")
-    if name != "cuda":
-        return torch.device(name)
-    local_rank = Place.from_environment().local_rank
-    if local_rank >= torch.cuda.device_count():
+    if kind != "cuda":
+        return torch.device(kind)
+    index = int(number) if number else Place.from_environment().local_rank
+    if index >= (count := torch.cuda.device_count()):
         raise InputError(
-            f"This machine has {torch.cuda.device_count()} GPUs, too few for local rank "
-            f"{local_rank}. Start one rank for each GPU."
+            f"This machine has no '{name}' device: its {count} GPUs are numbered from 0."
+            if number
+            else f"This machine has {count} GPUs, too few for local rank {index}. Start one rank "
+            "for each GPU."
         )
-    return torch.device("cuda", local_rank)
+    return torch.device("cuda", index)
 
 
 def join(device: torch.device, timeout: float) -> None:

@@ -171,11 +171,11 @@ class DeepSpeedEngine(Engine):
             else:
                 self._utils.safe_set_full_fp32_param(parameter, value)
 
-    def weights(self) -> Tensors:
+    def weights(self, every_rank: bool = False) -> Tensors:
         weights = {}
         for name, tensor in named_tensors(self.module).items():
             with self._gathered([tensor] if isinstance(tensor, nn.Parameter) else []):
-                if ranks.rank() == 0:
+                if every_rank or ranks.rank() == 0:
                     weights[name] = copied(tensor)
         return weights
 

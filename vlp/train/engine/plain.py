@@ -98,8 +98,8 @@ class Engine:
         with torch.no_grad():
             yield
 
-    def weights(self) -> Tensors:
-        """Parameters and buffers. Every rank calls this, and rank 0 gets them."""
+    def weights(self, every_rank: bool = False) -> Tensors:
+        """Host copies of parameters and buffers. Every rank calls this; rank 0 or all get them."""
         return {name: copied(tensor) for name, tensor in named_tensors(self.module).items()}
 
     def optimizer_state(self) -> Tensors:
