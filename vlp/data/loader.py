@@ -1,12 +1,14 @@
 """This rank's micro-batches for each step, made ahead of time by worker processes."""
 
+import math
 import signal
 import threading
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
+from operator import methodcaller
 from queue import SimpleQueue
+from typing import NamedTuple
 
 import torch
 from torch.utils.data import DataLoader, Dataset
@@ -18,11 +20,13 @@ from vlp.data.limits import Unusable
 from vlp.data.order import Integers
 from vlp.data.shards.index import plain_tar
 from vlp.data.stream import Stream
+from vlp.data.transfer import PINNED_BATCHES, PinnedCopier, a_step_ahead
 from vlp.data.workers import reading
 from vlp.errors import VlpError
 
 STOP_SIGNALS = [getattr(signal, n) for n in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, n)]
 _DOWNLOADS_AT_ONCE = 4
+_PREFETCHED_SAMPLES = 16_384  # At 224 px these take 2.5 GB of a rank's shared memory.
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,36 @@ class Layout:
         return own[ranks.share(len(own), self.real_passes, index)]
 
 
+class Held(NamedTuple):
+    """The most micro-batches that one rank's loader keeps alive at a time, by kind of memory."""
+
+    host: int  # pageable or shared
+    pinned: int
+    device: int
+
+
+def batches_held(layout: Layout, workers: int, on_gpu: bool) -> Held:
+    """What `load_steps` holds for a loop that keeps each step until it gets the next."""
+    prefetched = workers * _prefetch_factor(layout, workers, on_gpu)
+    # The step at work and the next are whole. Changing a micro-batch's colours copies it.
+    steps = 2 * layout.real_passes + 1
+    if on_gpu:
+        return Held(host=prefetched + 1, pinned=PINNED_BATCHES, device=steps)
+    return Held(host=prefetched + steps, pinned=0, device=0)
+
+
+def _prefetch_factor(layout: Layout, workers: int, on_gpu: bool) -> int:
+    """How many micro-batches each worker may have under way or waiting."""
+    if not workers:
+        return 0
+    passes = layout.real_passes
+    samples = math.ceil((layout.own.stop - layout.own.start) / passes)
+    # A second one keeps a worker busy while a slower worker's micro-batch is awaited.
+    least = 2 if 2 * workers * samples <= _PREFETCHED_SAMPLES else 1
+    # The next step waits on the GPU where there is one, and otherwise in the workers' queue.
+    return least if on_gpu else max(least, math.ceil(passes / workers))
+
+
 class _MicroBatches(Dataset):
     def __init__(self, stream: Stream, layout: Layout) -> None:
         self.stream, self.layout = stream, layout
@@ -83,18 +117,19 @@ def load_steps(
 ) -> Iterator[Iterator[list[Batch]]]:
     """For each 0-based step, this rank's micro-batches on the device."""
     passes = layout.real_passes
+    on_gpu = device.type == "cuda"
+    move = PinnedCopier(device) if on_gpu else methodcaller("to", device)
     loader = DataLoader(
         _MicroBatches(stream, layout),
         batch_size=None,
         sampler=range(steps.start * passes, steps.stop * passes),
         collate_fn=_as_it_is,
         num_workers=workers,
-        pin_memory=device.type == "cuda",
         generator=torch.Generator(),
         worker_init_fn=_start_worker,
         timeout=timeout if workers else 0,
         multiprocessing_context=parallel.START_METHOD if workers else None,
-        prefetch_factor=max(2, -(-2 * passes // workers)) if workers else None,
+        prefetch_factor=_prefetch_factor(layout, workers, on_gpu) or None,
     )
     # Workers are forked first, so that no thread of the fetcher can hold a lock at that moment.
     with reading(loader) as batches, closing(_Fetcher(stream, layout, steps.stop)) as fetcher:
@@ -102,39 +137,19 @@ def load_steps(
         def each_step() -> Iterator[list[Batch]]:
             for step in steps:
                 fetcher.look_ahead(step)
-                yield [_moved(next(batches), stream, device) for _ in range(passes)]
+                yield [_moved(next(batches), stream, move) for _ in range(passes)]
 
         # Without workers the thread would make the samples, with the step's global generators.
-        overlaps = device.type == "cuda" and workers
-        yield a_step_ahead(each_step(), device) if overlaps else each_step()
+        yield a_step_ahead(each_step(), device) if on_gpu and workers else each_step()
 
 
-def _moved(batch: Batch, stream: Stream, device: torch.device) -> Batch:
+def _moved(batch: Batch, stream: Stream, move: Callable[[Batch], Batch]) -> Batch:
     try:
-        return batch.to(device)
-    except Unusable:  # a JPEG that was left for the device: find it, count it and replace it
-        return stream.batch(batch.positions).to(device)
-
-
-def a_step_ahead(steps: Iterator[list[Batch]], device: torch.device) -> Iterator[list[Batch]]:
-    """A thread draws each step on a side stream, while the step before it is at work."""
-    streams = torch.get_device_module(device)
-    side, pool = streams.Stream(), ThreadPoolExecutor(1)
-
-    def draw() -> list[Batch] | None:
-        with streams.stream(side):
-            return next(steps, None)
-
-    try:
-        coming = pool.submit(draw)
-        while (batches := coming.result()) is not None:
-            streams.current_stream().wait_stream(side)
-            for tensor in (each for batch in batches for each in batch.tensors() if each.is_cuda):
-                tensor.record_stream(streams.current_stream())  # or its memory is reused too early
-            coming = pool.submit(draw)
-            yield batches
-    finally:
-        pool.shutdown(wait=False)
+        return move(batch)
+    except Unusable:
+        # A JPEG that was left for the device is damaged. The CPU finds, counts and replaces it.
+        pass
+    return move(stream.batch(batch.positions))
 
 
 class _Fetcher:
