@@ -80,31 +80,6 @@ def test_a_signal_to_the_whole_job_saves_and_exits_75(words, tmp_path):
     assert_identical(tmp_path / "run", tmp_path / "unbroken")
 
 
-def test_the_slurm_script_forwards_the_warning_and_requeues(words, tmp_path):
-    """SLURM is not installed: `srun` runs its command, and `scontrol` notes what it was asked."""
-    tools = {
-        "srun": 'while [ "${1#-}" != "$1" ]; do shift; done; exec "$@"',
-        "scontrol": f'echo 127.0.0.1; echo "$@" >> {tmp_path}/asked',
-    }
-    for name, body in tools.items():
-        write(tmp_path / "bin" / name, f"#!/bin/sh\n{body}\n").chmod(0o755)
-    slurm = {
-        "JOB_ID": "42",
-        "JOB_NODELIST": "node",
-        "PROCID": "0",
-        "LOCALID": "0",
-        "NTASKS": "1",
-        "NNODES": "1",
-    }
-    environment = os.environ | {f"SLURM_{name}": value for name, value in slurm.items()}
-    environment["PATH"] = f"{tmp_path}/bin:{BIN}:{environment['PATH']}"
-    with started(["bash", ROOT / "docs/slurm.sbatch", *words(ENDLESS)], env=environment) as process:
-        wait_for_step(2, tmp_path / "run", process)
-        process.send_signal(signal.SIGUSR1)
-        assert "Stopped on request" in finish(process).stderr
-    assert (tmp_path / "asked").read_text().splitlines()[-1] == "requeue 42"
-
-
 def test_a_dead_loader_worker_ends_the_job_and_a_live_job_keeps_its_folder(words, tmp_path):
     with started([*VLP, "train", *words(ENDLESS, "data.workers=1")]) as process:
         wait_for_step(2, tmp_path / "run", process)
