@@ -72,7 +72,7 @@ def test_compiled_blocks_and_softmax_give_the_eager_losses(shards, tmp_path, mon
         graphs.append(graph)
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
-    monkeypatch.setattr(torch, "compile", lambda f: real(f, backend=counting, fullgraph=True))
+    monkeypatch.setattr(torch, "compile", partial(real, backend=counting, fullgraph=True))
     for on in ("true", "false"):
         more = ["engine.precision=bf16", "train.activation_checkpointing=true", "train.steps=3"]
         quick("tiny/superclass", shards, tmp_path / on, SEEN, *more, f"engine.compile={on}")

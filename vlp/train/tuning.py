@@ -1,19 +1,19 @@
 """Make a run's steps faster on its device, without changing what they compute."""
 
 import ctypes
-import importlib.util
-import os
 import platform
-import shutil
+from functools import partial
 
 import torch
 
+from vlp import console
 from vlp.errors import InputError
 from vlp.models import kernels
 from vlp.models.assistant import Assistant
 from vlp.models.image import ImageEncoder
 from vlp.models.token_head import TokenHead
 from vlp.objectives.base import Objective
+from vlp.train import toolchain
 from vlp.train.recipe import EngineSettings
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # of glibc's mallopt
@@ -28,21 +28,38 @@ def reuse_freed_memory() -> None:
 
 
 def compiles(settings: EngineSettings, device: torch.device) -> bool:
+    """Whether the run is compiled. `compile=true` is refused where it cannot work."""
     if settings.compile is True and settings.zero_stage == 3:
         raise InputError(
             "ZeRO-3 gathers weights inside each block, which then cannot be compiled. Lower "
             "engine.zero_stage, or set engine.compile=false."
         )
+    if not _wants_compiling(settings, device):
+        return False
+    problem = toolchain.problem(device.type)
+    if problem and settings.compile is True:
+        raise InputError(
+            f"engine.compile=true cannot work here: {problem}. Or set engine.compile=false."
+        )
+    return problem is None
+
+
+def _wants_compiling(settings: EngineSettings, device: torch.device) -> bool:
     if settings.compile != "auto":
         return settings.compile
-    if device.type != "cuda" or settings.zero_stage == 3 or not importlib.util.find_spec("triton"):
+    if device.type != "cuda" or settings.zero_stage == 3:
         return False
-    return torch.cuda.get_device_capability(device) >= (8, 0) and _has_c_compiler()
+    return torch.cuda.get_device_capability(device) >= (8, 0)
 
 
-def _has_c_compiler() -> bool:
-    """Triton builds its launchers with one."""
-    return any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang")))
+def _block_compiler() -> kernels.Tuning:
+    """`torch.compile`, set up so that a checkpointed block is recomputed by the graph it ran."""
+    # Dynamo's LRU cache can pick another graph once a block has met two sizes, so turn it off.
+    if set_lru_cache := getattr(torch._C._dynamo.eval_frame, "_set_lru_cache", None):
+        set_lru_cache(False)
+        return torch.compile
+    # torch 2.9 has no such switch. With static shapes, only one graph fits each size.
+    return partial(torch.compile, dynamic=False)
 
 
 def _has_matrix(module: torch.nn.Module) -> bool:
@@ -52,14 +69,15 @@ def _has_matrix(module: torch.nn.Module) -> bool:
 def tune(objective: Objective, settings: EngineSettings) -> None:
     device = objective.context.device
     compiled = compiles(settings, device)
-    if compiled:
-        # Or a block that has met two sizes could be recomputed by another graph than it first ran.
-        torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
+    if not compiled and _wants_compiling(settings, device):
+        console.note(
+            f"The run is not compiled, and so is slower: {toolchain.problem(device.type)}."
+        )
     for module in objective.modules():
         if isinstance(module, ImageEncoder):
             trunk = module.tower.trunk()
             if trunk and compiled:
-                kernels.tune_each(trunk.blocks, torch.compile)
+                kernels.tune_each(trunk.blocks, _block_compiler())
             elif trunk and device.type == "cpu" and kernels.has_onednn():
                 # transformers recomputes from inside a block's `forward`, and would miss a wrapper.
                 parts = [part for block in trunk.blocks for part in block.children()]

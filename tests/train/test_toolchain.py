@@ -1,0 +1,94 @@
+"""`engine.compile` on machines that lack what torch.compile needs. The compilers are real."""
+
+import importlib.util
+import shutil
+import sysconfig
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.support.data import write
+from tests.support.one_step import build
+from tests.support.running import assert_close_losses, quick, refused, train_words
+from vlp.errors import InputError
+from vlp.train import toolchain, tuning
+from vlp.train.recipe import EngineSettings
+
+pytestmark = pytest.mark.skipif(
+    not (shutil.which("g++") and importlib.util.find_spec("triton")), reason="needs g++ and Triton"
+)
+CUDA = torch.device("cuda")
+
+
+@pytest.fixture(autouse=True)
+def unprobed():
+    toolchain.problem.cache_clear()
+    yield
+    toolchain.problem.cache_clear()
+
+
+@pytest.fixture
+def hopper(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+
+
+@pytest.fixture(params=["no headers", "no compiler", "a failing compiler", "no program"])
+def cause(request, monkeypatch, tmp_path):
+    """Breaks the toolchain in one way, and gives the words that must name it."""
+    if request.param == "no headers":
+        monkeypatch.setattr(sysconfig, "get_path", lambda *_: str(tmp_path))
+        return f"{tmp_path} has no Python.h"
+    compiler, expected = tmp_path / "cc", f"no compiler called {tmp_path}/cc"
+    if request.param == "a failing compiler":
+        write(compiler, "#!/bin/sh\necho 'error: no licence' >&2; exit 1\n").chmod(0o755)
+        expected = "cannot build a Python extension (error: no licence)"
+    elif request.param == "no program":
+        write(compiler, "built for another processor").chmod(0o755)
+        expected = f"{compiler} does not run"
+    for variable in ("CC", "CXX"):
+        monkeypatch.setenv(variable, str(compiler))
+    return expected
+
+
+def test_auto_stays_eager_and_names_the_cause_once(shards, hopper, cause, monkeypatch, capsys):
+    objective = build(train_words("tiny/superclass", shards, "unused", "objective.vocabulary=seen"))
+    objective.context = replace(objective.context, device=CUDA)
+    monkeypatch.setattr(torch, "compile", lambda *_, **__: pytest.fail("It compiles."))
+    assert not tuning.compiles(EngineSettings(), CUDA)
+    tuning.tune(objective, EngineSettings())
+    assert capsys.readouterr().err.count(cause) == 1
+
+
+def test_true_is_refused_with_the_cause(shards, cause, tmp_path):
+    words = train_words("tiny/clip", shards, tmp_path / "run", "engine.name=torch")
+    assert cause in refused("train", *words, "engine.compile=true")
+    with pytest.raises(InputError, match=r"engine\.compile=false") as error:
+        tuning.compiles(EngineSettings(compile=True), CUDA)
+    assert cause in str(error.value)
+
+
+def test_auto_compiles_with_a_whole_toolchain(hopper, monkeypatch):
+    monkeypatch.setattr(toolchain, "_driver_problem", lambda: None)
+    assert tuning.compiles(EngineSettings(), CUDA)
+    assert not tuning.compiles(EngineSettings(), torch.device("cpu"))
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
+def test_a_driver_that_triton_cannot_use_is_named():
+    assert "Triton cannot use the GPU's driver" in toolchain.problem("cuda")
+
+
+def test_two_crop_sizes_are_recomputed_without_the_lru_switch(shards, tmp_path, monkeypatch):
+    """As on torch 2.9, whose cache of graphs is always LRU."""
+    frames, real = torch._C._dynamo.eval_frame, torch.compile
+    if hasattr(frames, "_set_lru_cache"):
+        torch._dynamo.reset()
+        frames._set_lru_cache(True)
+        monkeypatch.delattr(frames, "_set_lru_cache")
+    monkeypatch.setattr(torch, "compile", lambda f, **o: real(f, backend="aot_eager", **o))
+    for on in ("true", "false"):
+        more = ["train.activation_checkpointing=true", f"engine.compile={on}"]
+        quick("tiny/dino", shards, tmp_path / on, *more)
+    torch._dynamo.reset()
+    assert_close_losses(tmp_path / "true", tmp_path / "false")
