@@ -17,6 +17,7 @@ from pydantic import Field
 
 import vlp
 from vlp import console, files, ranks, recipe_files, tables
+from vlp.cli.parsing import add_device
 from vlp.cli.scripts import run_script, script_parser
 from vlp.data.examples import Examples
 from vlp.errors import InputError, nearest
@@ -159,9 +160,8 @@ class Scorer:
             return
         try:
             evaluation = self.evaluation(settings)
-            key = files.digest(
-                vlp.__version__, identity, settings.given(), evaluation.inputs_digest()
-            )
+            used = evaluation.settings_on(extractor.model.device)
+            key = files.digest(vlp.__version__, identity, used, evaluation.inputs_digest())
             stem = re.sub("[^a-z0-9]+", "-", f"{name} {column}".lower())[:80]
             file = f"results/{stem}-{key[:8]}.json"
             if (found := _kept(self.out / file)) is None:
@@ -233,7 +233,7 @@ def main(arguments: list[str] | None = None) -> int:
     add("values", nargs="*", metavar="name=value", help="for the suite's {name}")
     add("--models", nargs="+", metavar="NAME", help="only these of its models")
     add("--data", nargs="+", metavar="NAME", help="only these of its data sets")
-    add("--device", default="auto", choices=("auto", "cpu", "cuda", "mps"))
+    add_device(parser)
     add("--out", type=Path, required=True, help="for results/, and table.md, .csv and .json")
     return run_script(parser, run_suite, arguments)
 

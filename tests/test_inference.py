@@ -1,14 +1,23 @@
 import json
+import random
 import shutil
 import sys
+from contextlib import contextmanager
 
+import numpy as np
 import pytest
+import timm
 import torch
 import torch.nn.functional as F
 from PIL import Image
 
 import vlp
-from tests.support.running import run, train, weights
+from tests.support import pretrained
+from tests.support.running import refused, run, train, weights
+from vlp.cli import build_parser
+from vlp.cli.parsing import load_model
+from vlp.export import export
+from vlp.models.network import Network
 from vlp.text import tokenizer
 
 
@@ -89,3 +98,68 @@ def test_an_asl_head_that_sees_nothing_prefers_no_text(shards, paths, tmp_path):
     train("tiny/superclass", shards, tmp_path, blind, "optimizer.lr=1e-9", "engine.name=torch")
     scores = vlp.load(tmp_path).score(paths[:1], ["a", "red", "picture"])
     assert scores.abs().max() < 0.25
+
+
+def test_a_device_is_a_name_with_a_number_or_a_torch_device(tower, monkeypatch):
+    assert vlp.load(tower, torch.device("cpu")).device == torch.device("cpu")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(Network, "to", lambda network, _: network)
+    second = torch.device("cuda", 1)
+    assert vlp.load(tower, "cuda:1").device == vlp.load(tower, second).device == second
+    words = ["embed", str(tower), "DATA", "--out", "a.npy", "--device"]
+    assert load_model(build_parser().parse([*words, "cuda:1"])).device == second
+    assert "cuda:N" in refused(*words, "cuda:one")
+    # The device is checked first, since a model may take long to download.
+    with pytest.raises(vlp.InputError, match="2 GPUs are numbered from 0"):
+        vlp.load("nowhere", "cuda:2")
+
+
+@pytest.fixture
+def generators_stay(monkeypatch):
+    """Fails if the block moves a global generator. A GPU's is seen by the calls that seed it."""
+
+    def states():
+        return torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1].tolist()
+
+    @contextmanager
+    def checked():
+        before, seeds = states(), []
+        for name in ("manual_seed", "manual_seed_all"):
+            monkeypatch.setattr(torch.cuda, name, seeds.append)
+        yield
+        assert not seeds
+        assert states() == before
+
+    return checked
+
+
+@pytest.mark.parametrize("kind", ["timm", "open_clip", "transformers", "folder"])
+def test_loading_leaves_the_callers_generators(kind, tower, tmp_path, monkeypatch, generators_stay):
+    create = timm.create_model
+    monkeypatch.setattr(timm, "create_model", lambda name, pretrained=False, **a: create(name, **a))
+    name = {
+        "timm": lambda _: "timm:test_vit",
+        "open_clip": pretrained.open_clip_clip,
+        "transformers": pretrained.clip,
+        "folder": lambda _: tower,
+    }[kind](tmp_path)
+    with generators_stay():
+        first = vlp.load(name, "cpu")
+    torch.rand(1)
+    assert vlp.load(name, "cpu").network.digest() == first.network.digest()
+
+
+def test_an_export_leaves_the_callers_generators(tower, tmp_path, generators_stay):
+    with generators_stay():
+        export(vlp.load(tower, "cpu"), "timm", tmp_path / "out")
+
+
+@pytest.mark.gpu
+def test_loading_leaves_a_gpus_generator(tmp_path):
+    name = pretrained.open_clip_clip(tmp_path)
+    torch.cuda.manual_seed_all(7)
+    before = torch.cuda.get_rng_state_all()
+    last = torch.device("cuda", torch.cuda.device_count() - 1)
+    assert vlp.load(name, last).encode_texts("a dog").isfinite().all()
+    torch.testing.assert_close(torch.cuda.get_rng_state_all(), before)

@@ -1,11 +1,15 @@
-"""Keep a GPU busy: small copies that make no host wait, and kernels that need no planning."""
+"""Work on a device: copies that make no host wait, kernels, precision and random generators."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+
+Precision = Literal["fp32", "bf16"]
 
 
 def sent(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
@@ -21,3 +25,27 @@ def attention_of_any_shape() -> AbstractContextManager[object]:
     return sdpa_kernel(
         [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
     )
+
+
+def pick_precision(name: Literal["auto"] | Precision, device: torch.device) -> Precision:
+    """The precision that `name` stands for. `auto` is bf16 on a GPU that has it in hardware."""
+    if name != "auto":
+        return name
+    has_bf16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    return "bf16" if has_bf16 else "fp32"
+
+
+def autocast(device: torch.device, precision: Precision) -> AbstractContextManager[object]:
+    """A context in which a network runs at `precision`, while its weights stay fp32."""
+    return torch.autocast(device.type, torch.bfloat16) if precision == "bf16" else nullcontext()
+
+
+@contextmanager
+def kept_generators() -> Iterator[None]:
+    """Put torch's global generators back after the block, without starting CUDA for it.
+
+    Do not call `torch.manual_seed` inside: it also queues a seed for a CUDA that starts later.
+    """
+    gpus = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
+    with torch.random.fork_rng(devices=range(gpus), device_type="cuda"):
+        yield

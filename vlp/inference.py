@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from vlp import console, prediction, ranks
+from vlp import console, devices, prediction, ranks
 from vlp.data.annotators.conversations import Conversations
 from vlp.data.captions import CaptionChoice
 from vlp.data.images import Picture
@@ -36,16 +36,21 @@ _IMAGE_BATCH, _TEXT_BATCH = 64, 512
 
 
 def load(
-    model: str | Path, device: str = "auto", image_size: int | None = None, arch: str | None = None
+    model: str | Path,
+    device: str | torch.device = "auto",
+    image_size: int | None = None,
+    arch: str | None = None,
 ) -> "Model":
     """Open a run, a model folder, a checkpoint file, or a `timm:`, `open_clip:` or `hf:` name.
 
-    `arch` describes a checkpoint file that has no config beside it.
+    `device` is `auto`, a name such as `cuda:1`, or a `torch.device`. `arch` describes a checkpoint
+    file that has no config beside it. The caller's random generators stay as they were.
     """
     if image_size is not None and image_size < 8:
         raise InputError(f"An image size of {image_size} is too small. Give 8 or more.")
+    chosen = ranks.pick_device(device)  # A wrong device is refused before any download.
     network = open_network(model, ImageSettings(size=image_size, arch=arch))
-    return Model(network, ranks.pick_device(device), str(model))
+    return Model(network, chosen, str(model))
 
 
 class Model:
@@ -55,6 +60,20 @@ class Model:
         self.network = network.eval().requires_grad_(False).to(device)
         self.device, self.name = device, name
         self.view = CentreView.of(network.spec.image)
+        self.precision: devices.Precision = "fp32"
+
+    @contextmanager
+    def in_precision(self, precision: devices.Precision) -> Iterator[None]:
+        """Run the towers and decoders at `precision` within the block. Results stay float32."""
+        before, self.precision = self.precision, precision
+        try:
+            yield
+        finally:
+            self.precision = before
+
+    def autocast(self) -> AbstractContextManager[object]:
+        """The context for one pass through a tower or a decoder, and for nothing after it."""
+        return devices.autocast(self.device, self.precision)
 
     def encode_images(self, images: Images) -> Tensor:
         """Unit vectors in the space of `encode_texts`; without a text encoder, pooled features."""
@@ -74,8 +93,7 @@ class Model:
         """(images, texts): cosines, a SuperClass head's scores, or a captioner's likelihoods."""
         if self.scores_by_likelihood:
             texts = [texts] if isinstance(texts, str) else list(texts)
-            patches = (self.network.image.encode(b.to(self.device)) for b in self.decoded(images))
-            scores = map(self.likelihoods(texts), (each.patches for each in patches))
+            scores = map(self.likelihoods(texts), map(self._patches, self.decoded(images)))
             return torch.cat([torch.empty(0, len(texts)), *scores])
         by_text = self.text_vectors(texts)
         return self.image_vectors(self.image_features(images)) @ by_text.T
@@ -103,7 +121,8 @@ class Model:
 
         def score(patches: Tensor) -> Tensor:
             patches = patches.to(self.device)
-            scores = [captioner.log_likelihoods(patches, t.to(self.device)) for t in batches]
+            with self.autocast():
+                scores = [captioner.log_likelihoods(patches, t.to(self.device)) for t in batches]
             return torch.cat(scores, 1)[:, : len(texts)].cpu()
 
         return score
@@ -124,7 +143,13 @@ class Model:
 
     def encode_pixels(self, batches: Iterable[Tensor]) -> Tensor:
         empty = torch.empty(0, self.network.image.width)
-        return torch.cat([empty, *(self.network.image(b.to(self.device)).cpu() for b in batches)])
+        with self.autocast():
+            pooled = [self.network.image(batch.to(self.device)).float().cpu() for batch in batches]
+        return torch.cat([empty, *pooled])
+
+    def _patches(self, pixels: Tensor) -> Tensor:
+        with self.autocast():
+            return self.network.image.encode(pixels.to(self.device)).patches.float()
 
     @property
     def matcher(self) -> JointSpace | TokenHead:
@@ -142,7 +167,8 @@ class Model:
     def text_vectors(self, texts: Iterable[str]) -> Tensor:
         matcher, texts = self.matcher, [texts] if isinstance(texts, str) else list(texts)
         batches = self._tokens(matcher.spec.text_form(), texts)
-        vectors = [matcher.text_vectors(tokens.to(self.device)).cpu() for tokens in batches]
+        with self.autocast():
+            vectors = [matcher.text_vectors(tokens.to(self.device)).cpu() for tokens in batches]
         return torch.cat(vectors)[: len(texts)]
 
     @staticmethod
@@ -157,13 +183,13 @@ class Model:
     def segment(self, image: ImageLike) -> Tensor:
         """(height, width): the value that a training mask would have at each pixel."""
         values = torch.tensor(self._part("segmenter", "upernet").spec.values)
-        with _opened(image) as picture:
+        with _opened(image) as picture, self.autocast():
             shape = picture.height, picture.width
             return values[prediction.segment(self.network, picture, shape, self.device)]
 
     def detect(self, image: ImageLike) -> prediction.Detections:
         self._part("detector", "maskrcnn")
-        with _opened(image) as picture:
+        with _opened(image) as picture, self.autocast():
             frame = picture.height, picture.width
             return prediction.detect(self.network, picture, frame, self.device)
 
@@ -172,8 +198,9 @@ class Model:
         assistant = self._part("assistant", "llava")
         with _opened(image) as picture:
             pixels = self.conversations.view(picture)[None].to(self.device)
-        patches = patch_features(self.network.image, pixels)
-        ((text, has_ended),) = assistant.generate(patches, [question], tokens)
+        with self.autocast():
+            patches = patch_features(self.network.image, pixels)
+            ((text, has_ended),) = assistant.generate(patches, [question], tokens)
         if not has_ended:
             console.warn(f"The answer was cut at {tokens} tokens.")
         return text

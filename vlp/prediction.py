@@ -63,7 +63,7 @@ def segment(
             network.image, torch.stack([canvas[w] for w in some]).to(device)
         )
         for (rows, columns), each in zip(some, logits, strict=True):
-            sums[:, rows, columns] += F.pad(each, (0, 0, 0, 0, 0, 1), value=1)
+            sums[:, rows, columns] += F.pad(each.float(), (0, 0, 0, 0, 0, 1), value=1)
     return _best((sums[:-1] / sums[-1])[:, : scaled.height, : scaled.width], shape)
 
 

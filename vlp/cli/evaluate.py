@@ -44,6 +44,13 @@ def add_command(commands: Any) -> None:
     add("--out", type=Path, metavar="FILE", help="also write the whole result there, as JSON")
     add("--max-tokens", type=positive, metavar="N", help="vqa, caption: to write (default: 16, 40)")
     add("--no-cache", action="store_true", help="neither read nor keep cached features")
+    add(
+        "--precision",
+        choices=("auto", "fp32", "bf16"),
+        default="auto",
+        metavar="P",
+        help="of the networks: %(choices)s (default: auto, which is bf16 on a GPU that has it)",
+    )
 
     add = parser.add_argument_group("probes").add_argument
     add("--train", metavar="DATA", help="the labelled images that a probe learns from")
@@ -129,6 +136,7 @@ def _text(found: dict[str, Any]) -> str:
     counts = [f"{found[key]:,} {noun}" for key, noun in nouns.items() if key in found]
     nouns = {"rejected": "rejected", "train_rejected": "rejected from --train"}
     counts += [f"{found[key]:,} {noun}" for key, noun in nouns.items() if found.get(key)]
+    counts += ["in bf16"] if found["provenance"]["precision"] == "bf16" else []
     rows = [("", "score", "95% interval")]
     for name, value in found["metrics"].items():
         bounds = found["intervals"].get(name)

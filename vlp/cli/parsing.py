@@ -1,6 +1,7 @@
 """What the commands share: the parser, argument types, source flags and plain tables."""
 
 import argparse
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -12,6 +13,8 @@ if TYPE_CHECKING:
     from vlp.inference import Model
 
 Options = argparse.Namespace
+
+_DEVICES = "auto, cpu, cuda, cuda:N, mps"
 
 
 @dataclass
@@ -64,6 +67,17 @@ def share(text: str) -> float:
     return float(text)
 
 
+def _device_name(text: str) -> str:
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:[0-9]+)?", text):
+        raise argparse.ArgumentTypeError(f"'{text}' is none of {_DEVICES}")
+    return text
+
+
+def add_device(parser: argparse.ArgumentParser) -> None:
+    about = f"{_DEVICES} (default: auto)"
+    parser.add_argument("--device", type=_device_name, default="auto", metavar="D", help=about)
+
+
 def add_model(parser: Parser, name: str = "model", device: bool = True, **more: Any) -> None:
     forms = "a run, a model folder, a checkpoint file, timm:NAME, hf:NAME or open_clip:NAME/TAG"
     add = parser.add_argument
@@ -71,14 +85,7 @@ def add_model(parser: Parser, name: str = "model", device: bool = True, **more: 
     add("--arch", metavar="NAME", help="of a bare checkpoint file: an open_clip name, or a config")
     add("--image-size", type=positive, metavar="N", help="in place of the model's own")
     if device:
-        kinds = ("auto", "cpu", "cuda", "mps")
-        add(
-            "--device",
-            choices=kinds,
-            default="auto",
-            metavar="D",
-            help="%(choices)s (default: auto)",
-        )
+        add_device(parser)
     else:
         parser.set_defaults(device="cpu")
 

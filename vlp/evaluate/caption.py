@@ -70,9 +70,11 @@ def _described(
     rows = padded([reading.fitted(reading.of_caption(text))[0] for text, _ in told])
     ids, places = rows["ids"].to(model.device), rows["places"].to(model.device)
     owners, others = places // ids.shape[1], [writing.pixels_of(model, image) for _, image in told]
+    images = patches, writing.patches_of(model, others)
+    with model.autocast():
+        by_token = [assistant(each, ids, places) for each in images]
+        written = assistant.generate(patches, [None] * len(told), most)
     own, other = (
-        (torch.bincount(owners, assistant(each, ids, places)) / torch.bincount(owners)).tolist()
-        for each in (patches, writing.patches_of(model, others))
+        (torch.bincount(owners, each) / torch.bincount(owners)).tolist() for each in by_token
     )
-    written = assistant.generate(patches, [None] * len(told), most)
     return [(*text, *losses) for text, *losses in zip(written, own, other, strict=True)]

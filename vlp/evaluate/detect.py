@@ -79,10 +79,9 @@ def true_objects(entry: Entry, frame: tuple[int, int]) -> Objects:
 
 def _compared(model: Model, entry: Entry) -> tuple[Objects, Objects]:
     frame = label_maps.frame(entry.extras, picture := Picture(entry.image.read()))
-    truth, found = (
-        true_objects(entry, frame),
-        prediction.detect(model.network, picture, frame, model.device),
-    )
+    truth = true_objects(entry, frame)
+    with model.autocast():
+        found = prediction.detect(model.network, picture, frame, model.device)
     return truth, [
         {
             "category": found.names[index],

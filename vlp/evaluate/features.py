@@ -161,7 +161,9 @@ class Extractor:
     def _store(self, readout: Readout, view: CentreView) -> FeatureStore:
         # A scratch folder serves one model, so it needs no digest.
         tower = None if self._scratch else self.tower_digest
-        name = files.digest(store.VERSION, tower, repr(view), str(readout))
+        # fp32 adds nothing to the name, so that caches from before there was a choice still serve.
+        precision = [] if self.model.precision == "fp32" else [self.model.precision]
+        name = files.digest(store.VERSION, tower, repr(view), str(readout), *precision)
         if name not in self._stores:
             root = Path(self._scratch.name) if self._scratch else files.cache_dir("evaluation")
             self._stores[name] = FeatureStore(root / name)
@@ -201,7 +203,9 @@ def _encode(
 
     rows = []
     for batch in model.decode(range(len(images)), pixels):
-        values, pooled = readout(model.network.image, batch.to(model.device))
+        with model.autocast():
+            values, pooled = readout(model.network.image, batch.to(model.device))
+        values, pooled = values.float(), pooled.float()
         check_finite(model, values, pooled)
         if values.ndim == 3 and values.abs().max() < _HALF_MAX:  # patches fill disks
             values = values.half()

@@ -31,6 +31,8 @@ def setting_of(result: Result) -> str:
     """The same for one task with the same flags on the same data."""
     told = result["provenance"]
     flags = {k: v for k, v in told["settings"].items() if k not in _PLACES and k != "image_size"}
+    if flags.get("precision") == "fp32":  # It is the same evaluation, whether asked for or not.
+        del flags["precision"]
     return files.digest(flags, [told.get(role, {}).get("digest") for role in ("data", "train")])[
         :12
     ]

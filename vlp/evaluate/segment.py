@@ -64,6 +64,7 @@ class Segment(Task):
 
 def _overlaps(legend: Legend, model: Model, entry: Entry) -> np.ndarray:
     truth, picture = label_maps.read(entry), Picture(entry.image.read())
-    numbers = prediction.segment(model.network, picture, truth.shape, model.device)
+    with model.autocast():
+        numbers = prediction.segment(model.network, picture, truth.shape, model.device)
     predicted = np.array(own_legend(model).values)[numbers]
     return masks.overlaps(legend.numbers(predicted), legend.numbers(truth), len(legend))

@@ -107,8 +107,10 @@ class EvalSettings(Stored):
     sheet: str | None = None
     split: str | None = None
     max_tokens: PositiveInt | None = None
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """Of the towers and decoders; scores are fp32. `auto` is bf16 on a GPU that has it."""
 
-    later_keys = ("max_tokens",)
+    later_keys = ("max_tokens", "precision")
 
     @model_validator(mode="after")
     def _fit_the_task(self) -> Self:

@@ -1,4 +1,4 @@
-"""Features on disk, by image. One folder holds one kind of them, of one model at one view.
+"""Features on disk, by image. One folder holds one kind of them, of one model, view and precision.
 
 Each file holds some images' keys and their features, and appears whole. So any data set that
 shares images with another shares their features, and a pass that was cut short carries on.

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from vlp import __version__, files, ranks
+from vlp import __version__, devices, files, ranks
 from vlp.data.examples import Examples
 from vlp.data.label_maps import MaskFolder
 from vlp.evaluate.base import Opener, Task
@@ -72,20 +72,29 @@ class Evaluation:
         sets = [(s.fingerprint, int(s.keys.sum())) for s in (task.test, task.train) if s]
         return files.digest(sets, masks, task.classes_as_read(), task.templates)
 
+    def settings_on(self, device: torch.device) -> dict[str, object]:
+        """The settings that were given, and the precision too where `auto` is bf16 there."""
+        precision = devices.pick_precision(self.settings.precision, device)
+        return self.settings.given() | ({} if precision == "fp32" else {"precision": precision})
+
     def run(self, model: Model | Extractor) -> dict[str, Any]:
         """A bare model is scored in this process alone, and its features are not kept."""
         extractor = model if isinstance(model, Extractor) else Extractor(Team(model), cached=False)
         model, encoded_before, task = extractor.model, extractor.encoded, self.settings.task
-        with torch.no_grad():
+        precision = devices.pick_precision(self.settings.precision, model.device)
+        # A caller's own autocast would reach the scores, and the cached features of fp32.
+        uncast = torch.autocast(model.device.type, enabled=False)
+        with torch.no_grad(), uncast, model.in_precision(precision):
             found = {"image_size": model.view.size} | self.task.run(extractor)
         found |= {"task": task, "protocol": f"{task}/{found['protocol']}"}
         provenance = {
-            "settings": self.settings.given(),
+            "settings": self.settings_on(model.device),
             "model": model_identity(model),
             **self.data_identity(),
             "vlp": __version__,
             "torch": str(torch.__version__),
             "device": model.device.type,
+            "precision": precision,
             "ranks": extractor.team.size,
         }
         return (

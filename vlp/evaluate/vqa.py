@@ -55,7 +55,8 @@ class Vqa(writing.WritingTask):
 
 def _answered(most: int, model: Model, patches: Tensor, prompts: list[str]) -> list[Any]:
     assert model.network.assistant is not None
-    return model.network.assistant.generate(patches, prompts, most)
+    with model.autocast():
+        return model.network.assistant.generate(patches, prompts, most)
 
 
 def _f1(counts: np.ndarray) -> float:

@@ -52,9 +52,9 @@ def pixels_of(model: Model, image: FileSlice) -> Tensor:
 
 
 def patches_of(model: Model, pixels: list[Tensor]) -> Tensor:
-    check_finite(
-        model, patches := patch_features(model.network.image, torch.stack(pixels).to(model.device))
-    )
+    with model.autocast():
+        patches = patch_features(model.network.image, torch.stack(pixels).to(model.device)).float()
+    check_finite(model, patches)
     return patches
 
 

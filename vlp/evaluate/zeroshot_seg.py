@@ -98,13 +98,13 @@ class _Segment:
         except Unusable as problem:
             return problem
         encoder, trunk = model.network.image, model.network.image.tower.trunk()
-        with ExitStack() as stack:
+        with ExitStack() as stack, model.autocast():
             smooths = self.settings.key_smoothing
             found = stack.enter_context(readout.last_keys(trunk)) if smooths and trunk else []
-            features = readout.unmixed(encoder, pixels.to(model.device))[0]
+            features = readout.unmixed(encoder, pixels.to(model.device))[0].float()
         check_finite(model, features)
         logits = model.matcher.image_vectors(features) @ self.classes.to(model.device).T
-        keys = found[0].reshape(len(features), -1) if found else None
+        keys = found[0].float().reshape(len(features), -1) if found else None
         logits = refined(
             logits * (100 if model.network.joint else 1), keys, self.settings.prompt_denoising
         )

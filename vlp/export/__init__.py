@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from vlp import console, files
+from vlp import console, devices, files
 from vlp.errors import InputError, some
 from vlp.export import card, check
 from vlp.export.base import Export, Inexpressible
@@ -44,6 +44,7 @@ def planned(network: Network, kind: str) -> Export:
     return importlib.import_module(f"vlp.export.to_{kind}").plan(network)
 
 
+@devices.kept_generators()  # The libraries' models draw weights before they load ours.
 def export(
     model: Model, kind: str, out: Path, image_only: bool = False, crop_fraction: float | None = None
 ) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-from vlp import console
+from vlp import console, devices
 from vlp.errors import InputError, first_line
 from vlp.models import image, pairs
 from vlp.models.folder import read_folder
@@ -22,13 +22,14 @@ def open_network(
     Without `text`, a published pair's text tower is not built.
     """
     path, settings = Path(name).expanduser(), settings or ImageSettings()
-    with torch.random.fork_rng(devices=[]):
+    with devices.kept_generators():
         if path.is_file():
             return _from_file(path, settings, text)
         if settings.arch and (path.exists() or image.is_library_name(str(name))):
             raise InputError(f"{name} is no bare checkpoint file, and needs no arch. Leave it out.")
         if image.is_library_name(str(name)) and not path.exists():
-            torch.manual_seed(0)  # a tower without published weights is at least the same each time
+            # A tower without published weights is at least the same each time.
+            torch.default_generator.manual_seed(0)
             return _built(str(name), image.describe(str(name), pretrained=True), settings, text)
         return Network.from_weights(*read_folder(path), settings)
 

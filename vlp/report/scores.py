@@ -82,6 +82,7 @@ def _flags(result: Result) -> str:
         if result.get(k)
     ]
     told += [f"{key} {result[key]}" for key in ("features", "k", "step") if key in result]
+    told += ["bf16"] if result["provenance"].get("precision") == "bf16" else []
     return ", ".join(told)
 
 
