@@ -1,12 +1,17 @@
 """Under a launcher, rank 0 evaluates and deals out the images; each rank encodes its share."""
 
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, TypeVar
+
+import torch
 
 from vlp import ranks
 from vlp.data.limits import UNREADABLE_FILE, Unusable
-from vlp.errors import VlpError
+from vlp.devices import Precision
+from vlp.errors import VlpError, first_line
 from vlp.inference import Model
 
 T = TypeVar("T")
@@ -16,9 +21,28 @@ Job = Callable[[Model, Sequence[T]], list[Any]]
 _ITEMS_IN_A_ROUND = 256  # for each rank
 
 
+@dataclass(frozen=True)
+class _Share:
+    """One rank's work in a round."""
+
+    job: Job[Any]
+    items: Sequence[Any]
+    precision: Precision  # rank 0's, so that ranks on other kinds of device do not mix features
+
+    def run(self, model: Model) -> list[Any] | Exception:
+        """An error is returned, since the other ranks wait for this one's answer."""
+        try:
+            with torch.no_grad(), model.in_precision(self.precision):
+                return self.job(model, self.items)
+        except Exception as error:
+            return portable(error) if ranks.rank() else error
+
+
 class Team:
     def __init__(self, model: Model, helped: bool = False) -> None:
         self.model, self.size = model, ranks.world() if helped else 1
+        self.is_mid_round = False
+        """It stays true after a failed collective, when no other rank can be reached any more."""
 
     def map(self, job: Job[T], items: Sequence[T]) -> Iterator[tuple[int, list[Any]]]:
         """Runs of results in the items' order, each with the index of its first."""
@@ -28,8 +52,7 @@ class Team:
             if self.size == 1:
                 yield start, job(self.model, part)
                 continue
-            shares = [(job, part[ranks.share(len(part), self.size, r)]) for r in range(self.size)]
-            results = [each for found in _round(self.model, shares) or [] for each in found]
+            results = self._round(job, part)
             # A file may exist on this machine alone.
             if again := [i for i, each in enumerate(results) if _is_out_of_reach(each)]:
                 for index, each in zip(
@@ -38,44 +61,52 @@ class Team:
                     results[index] = each
             yield start, results
 
+    def dismiss(self) -> None:
+        """Let the other ranks return from `serve`."""
+        if self.size > 1 and not self.is_mid_round:
+            ranks.scatter_objects([None] * self.size)
+
+    def _round(self, job: Job[T], items: Sequence[T]) -> list[Any]:
+        """Any rank's error is raised on rank 0 alone, so the others are ready for what follows."""
+        shares = [
+            _Share(job, items[ranks.share(len(items), self.size, rank)], self.model.precision)
+            for rank in range(self.size)
+        ]
+        self.is_mid_round = True
+        answers = ranks.collect_objects(ranks.scatter_objects(shares).run(self.model))
+        self.is_mid_round = False
+        for answer in answers:
+            if isinstance(answer, Exception):
+                raise answer
+        return [result for answer in answers for result in answer]
+
 
 def _is_out_of_reach(result: object) -> bool:
     return isinstance(result, Unusable) and result.reason == UNREADABLE_FILE
 
 
-def _round(model: Model, shares: list[Any] | None) -> list[list[Any]] | None:
-    """On rank 0, every rank's results; elsewhere, an empty list. None once the work has ended.
-
-    Any rank's error is raised on rank 0 alone, so the others are ready for whatever it does next.
-    """
-    if (share := ranks.scatter_objects(shares)) is None:
-        return None
-    try:
-        found = share[0](model, share[1])
-    except (VlpError, OSError) as error:
-        found = error
-    collected = ranks.collect_objects(found)
-    for each in collected:
-        if isinstance(each, Exception):
-            raise each
-    return collected
+def portable(error: Exception) -> VlpError | OSError:
+    """An error that can be sent to another rank, since not every library's can be pickled."""
+    if isinstance(error, VlpError | OSError):
+        return error
+    sent = VlpError(f"{type(error).__name__} on rank {ranks.rank()}: {first_line(error)}.")
+    sent.add_note("".join(traceback.format_exception(error)))  # VLP_DEBUG=1 shows it.
+    return sent
 
 
 def serve(model: Model) -> None:
     """What every rank but the first does, until that one leaves its `leading`."""
-    while _round(model, None) is not None:
-        pass
+    while (share := ranks.scatter_objects(None)) is not None:
+        ranks.collect_objects(share.run(model))
 
 
 @contextmanager
 def leading(model: Model) -> Iterator[Team]:
-    def dismiss() -> None:
-        if ranks.world() > 1:
-            _round(model, [None] * ranks.world())
-
+    """Rank 0's team, whose other ranks are dismissed when the block ends, by an error too."""
+    team = Team(model, helped=True)
     try:
-        yield Team(model, helped=True)
-    except (VlpError, OSError):  # these strike between rounds, and other errors may not
-        dismiss()
+        yield team
+    except Exception:
+        team.dismiss()
         raise
-    dismiss()
+    team.dismiss()

@@ -2,44 +2,49 @@
 
 import math
 import time
+from copy import deepcopy
 from typing import Any
 
-import torch
+from torch import Tensor
 
-from vlp import console, ranks
+from vlp import console
 from vlp.data.batch import Batch
 from vlp.data.loader import load_steps
-from vlp.errors import Interrupted, VlpError, first_line
-from vlp.evaluate import results
+from vlp.errors import Interrupted, VlpError
 from vlp.evaluate.tasks import Evaluation
-from vlp.inference import Model
-from vlp.models.folder import network_weights
-from vlp.models.image import ImageSettings
-from vlp.models.network import Network
 from vlp.objectives.base import Step
 from vlp.train import collapse
 from vlp.train.faults import DamageWatch
 from vlp.train.run_folder import RunFolder
+from vlp.train.scoring import Scorer
 from vlp.train.setup import Job
 from vlp.train.speed import Speed
 from vlp.train.update import Outcome
+from vlp.train.writer import BackgroundWriter, Snapshot
 
 
 class Loop:
-    """`folder` and `evaluation` are used on rank 0 alone."""
+    """The steps of a run, with its log, evaluations and saves. Only rank 0 has an `evaluation`."""
 
     def __init__(self, job: Job, folder: RunFolder, evaluation: Evaluation | None) -> None:
         self.job, self.folder, self.evaluation = job, folder, evaluation
         self.settings, self.state = job.recipe.train, job.state
         self.damage = DamageWatch(job.stream.shards, job.recipe.data.max_damaged)
         self.scores: dict[str, float] = {}
+        self._writer = BackgroundWriter(folder)
         self._saved_at = time.monotonic()
         self._collapse = collapse.CollapseWatch()
 
     def run(self, stop_requests: list[int]) -> None:
+        """Train to the last step. However it ends, a save in flight is finished first."""
+        with self._writer:
+            if self.state.step == 0 and self._evaluation_is_due():
+                self._evaluate_start()
+            self._train(stop_requests)
+            self._writer.wait()
+
+    def _train(self, stop_requests: list[int]) -> None:
         job, state, settings = self.job, self.state, self.settings
-        if state.step == 0 and (scores := self._evaluate()) and ranks.rank() == 0:
-            self.folder.log({"step": 0} | scores)
         context = job.objective.context
         speed = Speed(settings.batch_size, job.utilisation, context.workers)
         todo, timeout = range(state.step, job.steps), job.recipe.engine.timeout
@@ -56,25 +61,50 @@ class Loop:
                 step = Step(number, job.steps, settings.batch_size, logged)
                 tallies = self._tallies(batches, stop=bool(stop_requests)) | waited
                 outcome = job.updater.step(batches, step, state.loss_scale, tallies)
-                self._count(outcome, batches)
+                if outcome.tallies["write_failed"]:
+                    self._writer.wait()  # This raises rank 0's error on every rank.
+                self._count(outcome)
+                self._report_damage(outcome, batches)
                 speed.step_done(int(batches[0].positions[0]), outcome.tallies["waited"])
                 bar.advance(1, f"loss {outcome.loss:.3f}  {speed.recent:,.0f} samples/s")
-
-                scores = self._evaluate()
-                if logged or scores or not outcome.applied:
-                    figures = collapse.figures(outcome.statistics)
-                    self._collapse.see(figures, step)
-                    self._log(outcome, figures | speed.report() | scores)
-                self._refuse_divergence()
-                stop = outcome.tallies["stop"] and state.step < job.steps
-                if stop or outcome.tallies["save"] or self._due(settings.checkpoint_every):
-                    self._save()
-                if stop:
-                    raise Interrupted(
-                        f"Stopped on request at step {state.step:,} of {job.steps:,}, and saved. "
-                        "The same command resumes."
-                    )
+                self._end_step(outcome, step, logged, speed)
                 speed.restart()
+
+    def _evaluate_start(self) -> None:
+        weights = self._copy_weights(every_rank=True)
+        self._writer.log({"step": 0} | self._evaluate(weights))
+        self._save(weights, checkpoint=False)
+        # The loader forks its workers next, and no thread may hold a lock at that moment.
+        self._writer.wait()
+
+    def _end_step(self, outcome: Outcome, step: Step, logged: bool, speed: Speed) -> None:
+        """Evaluate, log, save and stop, each where it is due."""
+        job, state = self.job, self.state
+        weights = self._copy_weights(every_rank=True) if self._evaluation_is_due() else None
+        scores = {} if weights is None else self._evaluate(weights)
+        if logged or scores or not outcome.applied:
+            figures = collapse.figures(outcome.statistics)
+            self._collapse.see(figures, step)
+            self._log(outcome, figures | speed.report() | scores)
+
+        diverged = self._has_diverged()
+        stop = outcome.tallies["stop"] and state.step < job.steps
+        due = bool(stop or outcome.tallies["save"]) or self._due(self.settings.checkpoint_every)
+        self._save(weights, checkpoint=due and not diverged)
+        if diverged or stop:
+            # Every rank waits, because a launcher kills rank 0 soon after another rank exits.
+            self._writer.wait()
+        if diverged:
+            raise VlpError(
+                f"The loss or its gradient was not finite for {state.skipped_in_a_row} steps "
+                f"in a row, up to step {state.step:,}. Lower optimizer.lr or set "
+                "optimizer.clip_norm, in a new run_dir."
+            )
+        if stop:
+            raise Interrupted(
+                f"Stopped on request at step {state.step:,} of {job.steps:,}, and saved. "
+                "The same command resumes."
+            )
 
     def _due(self, every: int | None) -> bool:
         return self.state.step == self.job.steps or bool(every and self.state.step % every == 0)
@@ -86,9 +116,10 @@ class Loop:
             "cut": sum(batch.cut for batch in batches),
             "stop": stop,
             "save": time.monotonic() - self._saved_at > 60 * minutes,
+            "write_failed": self._writer.has_failed,
         }
 
-    def _count(self, outcome: Outcome, batches: list[Batch]) -> None:
+    def _count(self, outcome: Outcome) -> None:
         state = self.state
         state.step += 1
         state.damaged += outcome.tallies["damaged"]
@@ -99,19 +130,21 @@ class Loop:
         elif not scale_was_too_high:
             state.skipped_in_a_row += 1
             console.warn(f"Step {state.step:,} is skipped: its loss or gradient is not finite.")
-        if outcome.tallies["damaged"]:
-            own = [damage for batch in batches for damage in batch.damage]
-            self.damage.report(own, state.damaged, state.step * self.settings.batch_size)
 
-    def _refuse_divergence(self) -> None:
+    def _report_damage(self, outcome: Outcome, batches: list[Batch]) -> None:
+        if not outcome.tallies["damaged"]:
+            return
+        own = [damage for batch in batches for damage in batch.damage]
+        try:
+            self.damage.report(own, self.state.damaged, self.state.step * self.settings.batch_size)
+        except VlpError:  # All ranks raise it, so all can wait for the save in flight.
+            self._writer.wait()
+            raise
+
+    def _has_diverged(self) -> bool:
         # At the end no later step can show that the weights are sound, so two are enough.
         most = self.settings.max_skipped
-        if self.state.skipped_in_a_row >= (min(2, most) if self._due(None) else most):
-            raise VlpError(
-                f"The loss or its gradient was not finite for {self.state.skipped_in_a_row} steps "
-                f"in a row, up to step {self.state.step:,}. Lower optimizer.lr or set "
-                "optimizer.clip_norm, in a new run_dir."
-            )
+        return self.state.skipped_in_a_row >= (min(2, most) if self._due(None) else most)
 
     def _log(self, outcome: Outcome, extra: dict[str, Any]) -> None:
         state = self.state
@@ -130,44 +163,42 @@ class Loop:
             line["loss_scale"] = state.loss_scale.value
         if not outcome.applied:
             line["skipped"] = True
-        if ranks.rank() == 0:
-            self.folder.log(line | extra)
+        self._writer.log(line | extra)
 
-    def _save(self) -> None:
-        engine, spec = self.job.engine, self.job.objective.network.spec
-        weights, optimizer = engine.weights(), engine.optimizer_state()
-        ranks.on_leader(lambda: self.folder.save(self.state, spec, weights, optimizer))
-        self._saved_at = time.monotonic()
+    def _copy_weights(self, every_rank: bool = False) -> dict[str, Tensor]:
+        """Host copies, taken once the last snapshot is written, so that only one is ever held."""
+        self._writer.wait()
+        return self.job.engine.weights(every_rank)
 
-    def _evaluate(self) -> dict[str, Any]:
-        """When it is due. It works on a copy of the weights, so that it cannot touch the run."""
-        settings = self.job.recipe.eval
-        if not (settings and (self._due(settings.every) if self.state.step else settings.at_start)):
-            return {}
-        objective, weights = self.job.objective, self.job.engine.weights()
+    def _save(self, evaluated: dict[str, Tensor] | None, checkpoint: bool) -> None:
+        """Start to write a checkpoint, and the weights just `evaluated` if they are the best."""
+        settings, score = self.job.recipe.eval, None
+        if evaluated is not None and settings and settings.keep_best:
+            score = self.scores.get(settings.keep_best)
+        if not checkpoint and score is None:
+            return
+        weights = self._copy_weights() if evaluated is None else evaluated
+        optimizer = self.job.engine.optimizer_state() if checkpoint else None
+        spec = self.job.objective.network.spec
+        self._writer.start(Snapshot(deepcopy(self.state), spec, weights, optimizer, score))
+        if checkpoint:
+            self._saved_at = time.monotonic()
 
-        def score() -> dict[str, float] | str:
-            assert self.evaluation is not None
-            try:
-                spec, sized = objective.network.spec, ImageSettings(size=settings.image_size)
-                network = Network.from_weights(spec, network_weights(weights), sized)
-                model = Model(network, objective.context.device, str(self.folder.path))
-                result = self.evaluation.run(model)
-                results.keep_with_run(self.folder.path, result | {"step": self.state.step})
-                if settings.keep_best and settings.keep_best not in result["metrics"]:
-                    return f"its data gives no {settings.keep_best}"
-                return result["metrics"]
-            except (VlpError, OSError, torch.OutOfMemoryError) as error:
-                return first_line(error)
+    def _evaluation_is_due(self) -> bool:
+        if (settings := self.job.recipe.eval) is None:
+            return False
+        return self._due(settings.every) if self.state.step else settings.at_start
 
-        found = ranks.on_leader(score)
-        self.scores = {} if isinstance(found, str) else found
-        if isinstance(found, str):
-            console.warn(f"Training goes on, but its evaluation failed: {found}.")
-            return {"eval_error": found}
-        if settings.keep_best:
-            score_now, spec = found[settings.keep_best], objective.network.spec
-            ranks.on_leader(lambda: self.folder.offer_best(self.state, spec, weights, score_now))
-        listed = ", ".join(f"{name} {value:.1%}" for name, value in found.items())
+    def _evaluate(self, weights: dict[str, Tensor]) -> dict[str, Any]:
+        """Score a copy of the weights, and return what the log gets."""
+        objective, settings = self.job.objective, self.job.recipe.eval
+        assert settings is not None
+        scorer = Scorer(settings, self.evaluation, objective.context.device, self.folder.path)
+        verdict = scorer.score(objective.network.spec, weights, self.state.step)
+        self.scores = verdict.metrics
+        if verdict.failure:
+            console.warn(f"Training goes on, but its evaluation failed: {verdict.failure}.")
+            return {"eval_error": verdict.failure}
+        listed = ", ".join(f"{name} {value:.1%}" for name, value in self.scores.items())
         console.note(f"Step {self.state.step:,}: {listed}")
-        return {f"eval/{name}": value for name, value in found.items()}
+        return {f"eval/{name}": value for name, value in self.scores.items()}

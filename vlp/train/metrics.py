@@ -52,6 +52,10 @@ class Metrics:
         for sink in self._sinks:
             sink(numbers, line["step"])
 
+    def size(self) -> int:
+        """The bytes written so far."""
+        return self._file.tell()
+
     def sync(self) -> None:
         """Before a checkpoint, so that no line that it covers can be lost."""
         os.fsync(self._file.fileno())

@@ -56,14 +56,21 @@ class Mirror:
                 f"Cannot write to train.mirror={self.url}: {first_line(error)}."
             ) from None
 
-    def upload(self, folder: Path, metrics: Path, keep: int) -> None:
-        """A failure is a warning: the checkpoint on this machine is safe, and the run goes on."""
+    def upload(
+        self, folder: Path, metrics: Path, keep: int, logged_bytes: int | None = None
+    ) -> None:
+        """Copy a checkpoint, with the first `logged_bytes` of a log that may still be growing.
+
+        A failure is a warning: the checkpoint on this machine is safe, and the run goes on.
+        """
         target = f"{self.url}/{folder.name}"
 
         def copy() -> None:
             self._remote.makedirs(target, exist_ok=True)
-            for path in (metrics, *(folder / name for name in (*TENSOR_FILES, STATE_FILE))):
-                self._remote.put_file(str(path), f"{target}/{path.name}")
+            with metrics.open("rb") as log:
+                self._remote.pipe_file(f"{target}/{metrics.name}", log.read(logged_bytes))
+            for name in (*TENSOR_FILES, STATE_FILE):
+                self._remote.put_file(str(folder / name), f"{target}/{name}")
             older = [
                 n
                 for n in self._names()

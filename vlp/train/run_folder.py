@@ -23,6 +23,7 @@ from vlp.train.recipe import Recipe
 from vlp.train.resolve import from_tree
 
 CONFIG_FILE = "config.yaml"
+_FETCHED = f".mirror{files.PARTIAL}"
 
 
 class RunFolder:
@@ -71,7 +72,8 @@ class RunFolder:
                 finally:
                     if self.metrics:
                         self.metrics.close()
-                    files.remove_partials(self.path)
+                    # Other partial files may belong to a writer that is still at work.
+                    files.remove(self.path / _FETCHED)
         finally:
             if is_new:
                 with suppress(OSError):
@@ -87,7 +89,7 @@ class RunFolder:
                 self._refuse_other_recipe(from_tree(run["recipe"]), self.mirror.url)
                 self._refuse_other_shards(run["shards"], self.mirror.url)
             self.mirror.check_writable()
-            scratch = self.path / f".mirror{files.PARTIAL}"
+            scratch = self.path / _FETCHED
             self._fetched = self.mirror.download(scratch, found.state.step if found else 0)
             found = self._fetched or found
         if found is None:
@@ -151,25 +153,37 @@ class RunFolder:
         assert self.metrics is not None
         self.metrics.write(line)
 
+    def logged_bytes(self) -> int:
+        """The length of `metrics.jsonl` so far."""
+        assert self.metrics is not None
+        return self.metrics.size()
+
     def save(
         self,
         state: State,
         spec: NetworkSpec,
         weights: dict[str, Tensor],
         optimizer: dict[str, Tensor],
+        logged_bytes: int | None = None,
     ) -> None:
+        """Write the checkpoint, the model and the mirror's copy, and drop older checkpoints.
+
+        `logged_bytes` is the log's length at this step, where later steps are logged meanwhile.
+        """
         assert self.metrics is not None
         self._lease.check()
         self.metrics.sync()
         run = self._run | {"network": spec.model_dump(mode="json")}
         folder = checkpoints.save(self.checkpoints, state, run, (weights, optimizer))
+        self._lease.check()  # The write may have taken minutes.
         # While steps are being skipped, the older checkpoints may be the last healthy ones.
         keep = state.step if state.skipped_in_a_row else self.recipe.train.keep_checkpoints
         checkpoints.prune(self.checkpoints, keep)
         self.save_model(state, spec, weights)
-        self._mirror_best()
         if self.mirror:
-            self.mirror.upload(folder, self.metrics.path, keep)
+            self._lease.check()
+            self._mirror_best()
+            self.mirror.upload(folder, self.metrics.path, keep, logged_bytes)
 
     def save_model(
         self, state: State, spec: NetworkSpec, weights: dict[str, Tensor], any_best: bool = False
@@ -208,9 +222,9 @@ class RunFolder:
         self._mirror_best()
 
     def _evaluation(self) -> str:
-        """The same where scores can be compared."""
-        settings = self.recipe.eval
-        return files.digest(settings and settings.model_dump(exclude={"every", "at_start"}))
+        """A digest that is the same where scores can be compared, as at either precision."""
+        settings, ignored = self.recipe.eval, {"every", "at_start", "precision"}
+        return files.digest(settings and settings.model_dump(exclude=ignored))
 
     def _training(self, state: State) -> dict[str, Any]:
         return {
