@@ -26,6 +26,9 @@ def _decode_all(files: list[Tensor], device: torch.device) -> list[Tensor]:
         return [decode(each.numpy()) for each in files]
     from torchvision.io import ImageReadMode, decode_jpeg
 
+    # nvJPEG writes without waiting for this stream, into freed memory that queued kernels may
+    # still read. Its hardware decoder ignores events, so the host waits (pytorch/vision#9606).
+    torch.get_device_module(device).current_stream(device).synchronize()
     try:
         return [each.permute(1, 2, 0) for each in decode_jpeg(files, ImageReadMode.RGB, device)]
     except torch.OutOfMemoryError:
