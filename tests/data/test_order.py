@@ -1,13 +1,18 @@
 import pickle
+import tracemalloc
 from collections import Counter
 
 import numpy as np
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from vlp import draws
-from vlp.data.loader import Layout
+from vlp.data.batch import Inputs
+from vlp.data.corpus import Corpus, DataSettings
+from vlp.data.loader import Layout, load_steps
 from vlp.data.order import Mixture
+from vlp.data.stream import Stream
 
 SIZES = st.lists(st.integers(0, 12), min_size=1, max_size=40).filter(any)
 
@@ -44,13 +49,55 @@ def test_no_layout_or_stop_loses_or_repeats_a_sample(sizes, batch, data):
             copies = [pickle.loads(pickle.dumps(order)) for _ in range(workers)]
             for number in range(start * layout.real_passes, stop * layout.real_passes):
                 (step, index), own = divmod(number, layout.real_passes), copies[number % workers]
-                positions = layout.micro_batch(own.batch(step, batch), index)
+                positions = own.batch(step, batch, layout.rows(index))
+                assert np.array_equal(positions, layout.micro_batch(own.batch(step, batch), index))
                 assert 0 < len(positions) <= (micro or batch)
                 assert met.keys().isdisjoint(positions.tolist())
                 met |= zip(positions.tolist(), places(own, positions), strict=True)
     stream = [met[position] for position in range(steps * batch)]
     assert stream == places(Mixture([sizes], 7, open_shards=4), range(steps * batch))
     assert sorted(stream[:total]) == sorted(stream[total : 2 * total]) == every_sample(sizes)
+
+
+def sorted_batch(order, step, size):
+    """The definition of a batch: all its positions, in a stable sort by lane."""
+    positions, lanes = np.arange(step * size, (step + 1) * size), np.empty(size)
+    for _, source, chosen, in_source in order._split(positions):
+        lanes[chosen] = (source.lane(in_source) + 0.5) / source.lanes
+    return positions[np.argsort(lanes, kind="stable")]
+
+
+@given(
+    st.lists(
+        st.tuples(st.integers(1, 60), st.integers(1, 5), st.integers(1, 7)), min_size=1, max_size=3
+    ),
+    st.integers(1, 7),
+    st.integers(0, 20) | st.integers(0, 10**9),
+    st.integers(1, 400),
+)
+def test_any_rows_of_a_batch_are_those_of_the_sorted_whole(sources, lanes, step, size):
+    """Sources have lanes that tie and lanes that do not, and a batch may span several epochs."""
+    sizes = [[samples] * shards + [1] for shards, samples, _ in sources]
+    order = Mixture(sizes, 0, [weight for *_, weight in sources], lanes)
+    whole = sorted_batch(order, step, size)
+    assert order.batch(step, size).tolist() == whole.tolist()
+    cuts = np.random.default_rng(size).integers(0, size + 1, (6, 2))
+    for start, stop in cuts.tolist():
+        assert order.batch(step, size, slice(start, stop)).tolist() == whole[start:stop].tolist()
+
+
+def test_a_worker_does_not_build_the_global_batch(shards):
+    stream = Stream(Corpus.open(DataSettings(train=str(shards)), True), Inputs(), 0)
+    layout = Layout(2**22, world=2**19, rank=12_345, micro_batch_size=4)
+    with load_steps(stream, layout, range(2), torch.device("cpu"), 0, 0) as steps:
+        next(steps)
+        tracemalloc.start()
+        batches = next(steps)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert peak < layout.batch_size
+    positions = np.concatenate([batch.positions for batch in batches])
+    assert positions.tolist() == sorted_batch(stream.order, 1, 2**22)[layout.own].tolist()
 
 
 def test_batches_mix_many_shards_and_epochs_and_seeds_differ():

@@ -85,6 +85,10 @@ def test_s3_patterns_indexing_and_errors(s3, shards):
     assert vlp("shards", "index", "s3://bucket/bare")["index"] == [
         "s3://bucket/bare/vlp-index.json"
     ]
+    assert fsspec.filesystem("s3").cat_file("bucket/bare/vlp-index/a.tar.spans") == (
+        (shards / "vlp-index/shard-000003.tar.spans").read_bytes()
+    )
+    assert storage.filesystem("s3://bucket").s3.meta.config.max_pool_connections == 16
     assert "Missing shards" in refused("shards", "inspect", "s3://bucket/bare/b.tar")
     assert "no shards" in refused("shards", "inspect", "s3://no-such-bucket/x")
 

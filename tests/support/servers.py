@@ -29,6 +29,8 @@ class _Handler(BaseHTTPRequestHandler):
         server.gets[name] += body
         if (body and server.gets[name] <= server.busy_answers) or not path.is_file():
             return self.send_error(503 if path.is_file() else 404)
+        if body:
+            server.before_get(name)
         data = path.read_bytes()
         asked = server.ranges and re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
         self.send_response(206 if asked else 200)
@@ -45,13 +47,18 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.write(part)
 
 
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 128  # A connection beyond the default of 5 would wait for a second.
+
+
 @contextmanager
-def http_server(root, drop_after=None, busy_answers=0, ranges=True):
+def http_server(root, drop_after=None, busy_answers=0, ranges=True, before_get=lambda _: None):
     """Serves `root`. It drops a shard's connection after `drop_after` bytes, and answers each
-    file's first `busy_answers` GETs with 503."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
+    file's first `busy_answers` GETs with 503. `before_get` sees a file's name before it is sent."""
+    with _Server(("127.0.0.1", 0), _Handler) as server:
         server.root, server.drop_after = root, drop_after
         server.busy_answers, server.ranges = busy_answers, ranges
+        server.before_get = before_get
         server.requests, server.gets, server.sent = Counter(), Counter(), Counter()
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.02}).start()

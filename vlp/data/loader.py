@@ -2,12 +2,10 @@
 
 import math
 import signal
-import threading
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from operator import methodcaller
-from queue import SimpleQueue
 from typing import NamedTuple
 
 import torch
@@ -16,16 +14,15 @@ from torch.utils.data import DataLoader, Dataset
 from vlp import ranks
 from vlp.data import parallel
 from vlp.data.batch import Batch
+from vlp.data.fetcher import Fetcher
 from vlp.data.limits import Unusable
 from vlp.data.order import Integers
-from vlp.data.shards.index import plain_tar
 from vlp.data.stream import Stream
 from vlp.data.transfer import PINNED_BATCHES, PinnedCopier, a_step_ahead
 from vlp.data.workers import reading
 from vlp.errors import VlpError
 
 STOP_SIGNALS = [getattr(signal, n) for n in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, n)]
-_DOWNLOADS_AT_ONCE = 4
 _PREFETCHED_SAMPLES = 16_384  # At 224 px these take 2.5 GB of a rank's shared memory.
 
 
@@ -53,9 +50,14 @@ class Layout:
         """One fewer where micro-batches of 1 leave this rank without a sample for the last."""
         return min(self.passes, self.own.stop - self.own.start)
 
+    def rows(self, index: int) -> slice:
+        """The rows of the global batch that make up one of this rank's micro-batches."""
+        own = self.own
+        part = ranks.share(own.stop - own.start, self.real_passes, index)
+        return slice(own.start + part.start, own.start + part.stop)
+
     def micro_batch(self, positions: Integers, index: int) -> Integers:
-        own = positions[self.own]
-        return own[ranks.share(len(own), self.real_passes, index)]
+        return positions[self.rows(index)]
 
 
 class Held(NamedTuple):
@@ -94,9 +96,9 @@ class _MicroBatches(Dataset):
 
     def __getitem__(self, number: int) -> Batch | Exception:
         step, index = divmod(number, self.layout.real_passes)
-        positions = self.stream.order.batch(step, self.layout.batch_size)
+        positions = self.stream.order.batch(step, self.layout.batch_size, self.layout.rows(index))
         try:
-            return self.stream.batch(self.layout.micro_batch(positions, index), may_defer=True)
+            return self.stream.batch(positions, may_defer=True)
         except (VlpError, OSError) as error:
             return error
 
@@ -119,6 +121,7 @@ def load_steps(
     passes = layout.real_passes
     on_gpu = device.type == "cuda"
     move = PinnedCopier(device) if on_gpu else methodcaller("to", device)
+    prefetch_factor = _prefetch_factor(layout, workers, on_gpu)
     loader = DataLoader(
         _MicroBatches(stream, layout),
         batch_size=None,
@@ -129,10 +132,13 @@ def load_steps(
         worker_init_fn=_start_worker,
         timeout=timeout if workers else 0,
         multiprocessing_context=parallel.START_METHOD if workers else None,
-        prefetch_factor=_prefetch_factor(layout, workers, on_gpu) or None,
+        prefetch_factor=prefetch_factor or None,
     )
-    # Workers are forked first, so that no thread of the fetcher can hold a lock at that moment.
-    with reading(loader) as batches, closing(_Fetcher(stream, layout, steps.stop)) as fetcher:
+    lead = math.ceil(workers * prefetch_factor / passes)
+    fetcher = Fetcher(stream, layout.batch_size, layout.own, steps, lead)
+    with reading(loader) as batches, closing(fetcher):
+        # The workers are forked by now, so no thread of the fetcher can hold a lock at the fork.
+        fetcher.look_ahead(steps.start)
 
         def each_step() -> Iterator[list[Batch]]:
             for step in steps:
@@ -150,39 +156,3 @@ def _moved(batch: Batch, stream: Stream, move: Callable[[Batch], Batch]) -> Batc
         # A JPEG that was left for the device is damaged. The CPU finds, counts and replaces it.
         pass
     return move(stream.batch(batch.positions))
-
-
-class _Fetcher:
-    """Copies remote and compressed shards to this machine a window before they are read."""
-
-    def __init__(self, stream: Stream, layout: Layout, last_step: int) -> None:
-        self.stream, self.layout, self.last_step = stream, layout, last_step
-        self.needed = any(s.file.is_remote or s.file.is_compressed for s in stream.shards)
-        self.asked: set[int] = set()
-        self.queue: SimpleQueue[int | None] = SimpleQueue()
-        self.closed = False
-        for _ in range(_DOWNLOADS_AT_ONCE if self.needed else 0):
-            threading.Thread(target=self._work, daemon=True).start()
-
-    def look_ahead(self, step: int) -> None:
-        if self.needed:
-            order, size = self.stream.order, self.layout.batch_size
-            window = min(each.window * each.lanes for each in order.orders)
-            wanted = []
-            for later in (step, min(self.last_step - 1, step + -(-window // size))):
-                wanted += order.shards_near(order.batch(later, size)[self.layout.own])
-            for shard in dict.fromkeys(wanted):
-                if shard not in self.asked:
-                    self.queue.put(shard)
-            self.asked = set(wanted)
-
-    def close(self) -> None:
-        self.closed = True
-        for _ in range(_DOWNLOADS_AT_ONCE):
-            self.queue.put(None)
-
-    def _work(self) -> None:
-        while (shard := self.queue.get()) is not None and not self.closed:
-            # The reader meets the same failure when it needs the shard, and reports it.
-            with suppress(VlpError, OSError):
-                plain_tar(self.stream.shards[shard].file)

@@ -5,6 +5,7 @@ stretches. Positions take turns among the lanes. Each lane is shuffled within wi
 shards, so a reader that keeps to one lane needs few shards at a time, and needs each once.
 """
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -31,11 +32,24 @@ class Order:
         lane_length = -(-self.samples // self.lanes)
         # Windows of one size, so that a lane does not end on a sliver of a single shard.
         self.window = -(-lane_length // -(-lane_length // widest))
+        size, extra = divmod(self.samples, self.lanes)
+        self._lane_lengths = size + (np.arange(self.lanes) < extra)
         self._lines: dict[int, tuple[Integers, Integers]] = {}
         self._shuffles: dict[tuple[int, int], Integers] = {}
 
     def lane(self, positions: Integers) -> Integers:
         return positions % self.samples % self.lanes
+
+    def depths(self, position: int) -> Integers:
+        """How many samples each lane has given before this position, over all epochs."""
+        epoch, place = divmod(position, self.samples)
+        rounds, turn = divmod(place, self.lanes)
+        return epoch * self._lane_lengths + rounds + (np.arange(self.lanes) < turn)
+
+    def positions(self, lanes: Integers, depths: Integers) -> Integers:
+        """The position at which each of these lanes gives its sample of that depth."""
+        epochs, rounds = np.divmod(depths, self._lane_lengths[lanes])
+        return epochs * self.samples + rounds * self.lanes + lanes
 
     def locate(self, positions: Integers) -> tuple[Integers, Integers]:
         """The shard, and the row in it, of each position."""
@@ -112,14 +126,29 @@ class Mixture:
         sources = np.repeat(np.arange(len(sizes)), self._quotas)
         cycle = np.argsort((turns + 0.5) / self._quotas[sources], kind="stable")
         self._sources, self._turns = sources[cycle], turns[cycle]
+        self._slots = [np.flatnonzero(self._sources == index) for index in range(len(sizes))]
+        # The lanes of all sources are numbered end to end. A batch is sorted by their groups,
+        # and lanes at the same fraction of their sources share a group.
+        self._first_lane = np.cumsum([0, *(order.lanes for order in self.orders)])
+        fractions = [(np.arange(order.lanes) + 0.5) / order.lanes for order in self.orders]
+        self._groups = np.unique(np.concatenate(fractions), return_inverse=True)[1]
 
-    def batch(self, step: int, size: int) -> Integers:
-        """The positions of a 0-based step, by lane, so that a rank's share spans few lanes."""
-        positions = np.arange(step * size, (step + 1) * size)
-        lanes = np.empty(size)
-        for _, order, chosen, own in self._split(positions):
-            lanes[chosen] = (order.lane(own) + 0.5) / order.lanes
-        return positions[np.argsort(lanes, kind="stable")]
+    def batch(self, step: int, size: int, part: slice = slice(None)) -> Integers:
+        """The positions of a 0-based step, by lane, so that a rank's share spans few lanes.
+
+        `part` is a run of consecutive rows. Only those are worked out, so the cost does not grow
+        with the global batch.
+        """
+        span = range(step * size, (step + 1) * size)
+        rows = range(size)[part]
+        if rows.step != 1:
+            raise ValueError(f"part must be consecutive rows, not {part}")
+        first = self._depths_at_row(span, rows.start)
+        counts = self._depths_at_row(span, rows.start + len(rows)) - first
+        lanes = np.repeat(np.arange(len(counts)), counts)
+        depths = np.arange(len(rows)) + (first - (np.cumsum(counts) - counts))[lanes]
+        positions = self._positions(lanes, depths)
+        return positions[np.lexsort((positions, self._groups[lanes]))]
 
     def locate(self, positions: Integers) -> tuple[Integers, Integers]:
         """The shard, counted through all sources, and the row of each position."""
@@ -135,6 +164,43 @@ class Mixture:
             for first, order, _, own in self._split(positions)
             for shard in order.shards_near(own)
         ]
+
+    def _depths(self, position: int) -> Integers:
+        """How many samples each lane of each source has given before this position."""
+        cycle, slot = divmod(position, len(self._sources))
+        return np.concatenate(
+            [
+                order.depths(cycle * len(slots) + int(slots.searchsorted(slot)))
+                for order, slots in zip(self.orders, self._slots, strict=True)
+            ]
+        )
+
+    def _depths_at_row(self, span: range, row: int) -> Integers:
+        """Each lane's depth once the sorted batch of `span` has given its first `row` rows."""
+        before = self._depths(span.start)
+        after = self._depths(span.stop)
+        ends = np.bincount(self._groups, after - before).cumsum()
+        group = ends.searchsorted(row, side="right")
+        depths = np.where(self._groups < group, after, before)
+        remaining = row - int((depths - before).sum())
+        tied = self._groups == group
+        if not remaining or tied.sum() == 1:
+            return depths + remaining * tied
+        # The lanes of one group are merged by position, so find the position that ends the rows.
+        wanted = before[tied].sum() + remaining
+        end = span.start + bisect_left(span, wanted, key=lambda at: self._depths(at)[tied].sum())
+        return np.where(tied, self._depths(end), depths)
+
+    def _positions(self, lanes: Integers, depths: Integers) -> Integers:
+        """The position at which each of these ascending lanes gives its sample of that depth."""
+        bounds = lanes.searchsorted(self._first_lane)
+        positions = np.empty_like(depths)
+        for index, (order, slots) in enumerate(zip(self.orders, self._slots, strict=True)):
+            chosen = slice(bounds[index], bounds[index + 1])
+            in_source = order.positions(lanes[chosen] - self._first_lane[index], depths[chosen])
+            cycles, turns = np.divmod(in_source, len(slots))
+            positions[chosen] = cycles * len(self._sources) + slots[turns]
+        return positions
 
     def _split(self, positions: Integers) -> Iterator[tuple[int, Order, Integers, Integers]]:
         cycles, slots = np.divmod(positions, len(self._sources))

@@ -1,11 +1,11 @@
 """From positions to batches. What a position gives depends on the seed and on nothing else."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -21,6 +21,7 @@ from vlp.data.jpegs import Jpegs
 from vlp.data.limits import Unusable
 from vlp.data.order import Integers
 from vlp.data.shards.reader import ShardReader
+from vlp.data.shards.tar import Sample
 from vlp.data.views import Crop, RandomView, crops_of, render
 from vlp.errors import InputError
 
@@ -29,6 +30,21 @@ __all__ = ["Batch", "Damage", "Inputs", "Stream"]  # users' objectives may impor
 T = TypeVar("T")
 
 _REPLACEMENT_TRIES = 100
+
+
+class _Stored(NamedTuple):
+    """What the reader gave for one place in a shard."""
+
+    shard: int
+    row: int
+    result: Sample | Unusable
+
+    @property
+    def sample(self) -> Sample:
+        if isinstance(self.result, Unusable):
+            # Raising the stored one would form a cycle that keeps the whole batch in memory.
+            raise Unusable(*self.result.args)
+        return self.result
 
 
 @dataclass
@@ -79,7 +95,6 @@ class Stream:
             inputs = replace(inputs, views=tuple(views))
         defers = may_defer and self._decodes_on_device
         read = partial(self._sample, inputs, defers)
-        shards, rows = self.order.locate(positions)
         choices = self._caption_draws(positions)
         # Stored features take the draws of the view that they stand for, and so choose as it would.
         drawing = (inputs.features.views,) if inputs.features else inputs.views
@@ -90,21 +105,21 @@ class Stream:
         pixels = [_empty_pixels(len(positions), view.size) for view in inputs.views]
         samples: list[_Sample] = []
         damage: list[Damage] = []
-        for index, (shard, row) in enumerate(zip(shards.tolist(), rows.tolist(), strict=True)):
+        for index, stored in enumerate(self._read(positions)):
             attempt = partial(read, choices[index], [crop[index] for crop in crops])
-            sample = self._or_replacement(attempt, shard, row, positions[index], damage)
+            sample = self._or_replacement(attempt, stored, positions[index], damage)
             for whole in pixels if sample.views else ():
                 whole[index] = sample.views.pop(0)  # at once, while it is in the cache
             samples.append(sample)
         texts = [form([sample.caption for sample in samples]) for form in inputs.texts]
-        stored = [sample.features for sample in samples if sample.features is not None]
+        features = [sample.features for sample in samples if sample.features is not None]
         return Batch(
             positions,
             views=pixels,
             crops=[np.array([s.crops[i] for s in samples]) for i in range(len(inputs.views))],
             texts=texts,
             cut=max((tokens.cut for tokens in texts), default=0),
-            features=torch.from_numpy(np.stack(stored)) if stored else None,
+            features=torch.from_numpy(np.stack(features)) if features else None,
             labels=torch.tensor([s.label for s in samples]) if inputs.classes else None,
             damage=damage,
             jpegs=Jpegs.of([sample.jpeg for sample in samples]),
@@ -120,19 +135,18 @@ class Stream:
         others = [] if partners is None else partners.tolist()
         wanted = np.array(list(dict.fromkeys([*positions.tolist(), *others])))
         numbers = draws.uniform(draws.key(self.seed, "annotator"), wanted, annotator.draws)
-        places = zip(*(each.tolist() for each in self.order.locate(wanted)), strict=True)
 
-        def read(drawn: np.ndarray, shard: int, row: int) -> Any:
-            return annotator.sample(self._reader.read(shard, row), drawn)
+        def read(drawn: np.ndarray, stored: _Stored) -> Any:
+            return annotator.sample(stored.sample, drawn)
 
         found: dict[int, Any] = {}
         damage: list[Damage] = []
-        for position, drawn, (shard, row) in zip(wanted.tolist(), numbers, places, strict=True):
+        for position, drawn, stored in zip(
+            wanted.tolist(), numbers, self._read(wanted), strict=True
+        ):
             # A partner's damage is counted when its own turn comes.
             noted = damage if len(found) < len(positions) else []
-            found[position] = self._or_replacement(
-                partial(read, drawn), shard, row, position, noted
-            )
+            found[position] = self._or_replacement(partial(read, drawn), stored, position, noted)
         own = [found[position] for position in positions.tolist()]
         made = annotator.collate(own, [found[position] for position in others], positions)
         colour = annotator.colour
@@ -150,9 +164,12 @@ class Stream:
         """The captions that a batch's samples drew, as text; none where any sample was replaced."""
         if batch.damage or not self.inputs.texts:
             return [""] * len(batch)
-        shards, rows = (each.tolist() for each in self.order.locate(batch.positions))
-        drawn = zip(shards, rows, self._caption_draws(batch.positions), strict=True)
-        return [self._captions.pick(self._reader.read(s, r), choice) for s, r, choice in drawn]
+        drawn = zip(self._read(batch.positions), self._caption_draws(batch.positions), strict=True)
+        return [self._captions.pick(stored.sample, choice) for stored, choice in drawn]
+
+    def _read(self, positions: Integers) -> Iterator[_Stored]:
+        shards, rows = (each.tolist() for each in self.order.locate(positions))
+        return map(_Stored, shards, rows, self._reader.read_each(zip(shards, rows, strict=True)))
 
     def _caption_draws(self, positions: Integers) -> np.ndarray:
         return draws.uniform(draws.key(self.seed, "caption"), positions)[:, 0]
@@ -166,36 +183,34 @@ class Stream:
         defers: bool,
         choice: float,
         numbers: list[np.ndarray],
-        shard: int,
-        row: int,
+        stored: _Stored,
     ) -> _Sample:
-        stored = self._reader.read(shard, row)
-        caption = self._captions.pick(stored, choice) if inputs.texts else ""
-        label = stored.class_number(inputs.classes) if inputs.classes else None
+        sample = stored.sample
+        caption = self._captions.pick(sample, choice) if inputs.texts else ""
+        label = sample.class_number(inputs.classes) if inputs.classes else None
         if cache := inputs.features:
             view = cache.views.index(numbers[0])
-            return _Sample([], [], caption, cache.read(self.shards[shard], row, view), label)
+            features = cache.read(self.shards[stored.shard], stored.row, view)
+            return _Sample([], [], caption, features, label)
         if not inputs.views:
             return _Sample([], [], caption, None, label)
-        picture = Picture(stored.image)
+        picture = Picture(sample.image)
         is_cropped = all(isinstance(view, RandomView) for view in inputs.views)
         if defers and is_cropped and (jpeg := picture.plain_jpeg()):
             return _Sample([], crops_of(picture, inputs.views, numbers), caption, None, label, jpeg)
         return _Sample(*render(picture, inputs.views, numbers), caption, None, label)
 
     def _or_replacement(
-        self,
-        read: Callable[[int, int], T],
-        shard: int,
-        row: int,
-        position: int,
-        noted: list[Damage],
+        self, decode: Callable[[_Stored], T], stored: _Stored, position: int, noted: list[Damage]
     ) -> T:
-        """Else another sample of the same shard, which is at hand; or of the next ones."""
+        """Decode a sample, or a deterministic replacement if it is damaged.
+
+        The same shard is tried first, since it is already open.
+        """
         try:
-            return read(shard, row)
+            return decode(stored)
         except Unusable as problem:
-            noted.append(damage := Damage(shard, row, str(problem)))
+            noted.append(damage := Damage(stored.shard, stored.row, str(problem)))
         stream = draws.key(self.seed, "replacement")
         picks = draws.uniform(stream, [position], _REPLACEMENT_TRIES)[0]
         for attempt, pick in enumerate(picks):
@@ -203,7 +218,7 @@ class Stream:
             shard = next(s for h in hops if self.shards[s := h % len(self.shards)].contents.samples)
             try:
                 row = int(pick * self.shards[shard].contents.samples)
-                return read(shard, row)
+                return decode(_Stored(shard, row, self._reader.read(shard, row)))
             except Unusable:
                 continue
         raise InputError(

@@ -9,6 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from filelock import FileLock
+
 from vlp import console, files
 from vlp.data import parallel
 from vlp.data.shards import index_files, storage, tar
@@ -16,7 +18,7 @@ from vlp.data.shards.local_copies import local_tar
 from vlp.data.shards.locate import find_shards
 from vlp.data.shards.scan import Contents, NeedsRebuild, Spans, probe, scan
 from vlp.data.shards.storage import File
-from vlp.errors import InputError, some
+from vlp.errors import InputError, first_line, some
 
 _PROBED_AT_START = 1024  # in a larger set, each shard is probed when it is first opened
 
@@ -93,7 +95,7 @@ def write_index(pattern: str, full_scan: bool = False) -> dict[str, Any]:
         entries = index_files.read_manifest(folder) | {file.name: known[file] for file in group}
         gone = {storage.split(url)[1] for url in missing if storage.split(url)[0] == folder}
         text = index_files.manifest_text({n: e for n, e in entries.items() if n not in gone})
-        written.append(_publish(folder, text))
+        written.append(_publish(folder, text, group))
     return {
         "samples": sum(contents.samples for contents in known.values()),
         "shards": len(known),
@@ -104,27 +106,45 @@ def write_index(pattern: str, full_scan: bool = False) -> dict[str, Any]:
 
 def load_spans(shard: Shard, path: Path) -> Spans:
     """The spans of a shard whose plain tar is at `path`, checked against what its index said."""
-    file, expected = shard.file, shard.contents
-    with naming(file), tar.mapped(path) as buffer:
-        actual = probe(lambda start, stop: buffer[start:stop], len(buffer))
-        places = [] if file.is_remote else [index_files.beside(file)]
-        for place in [*places, index_files.cached(file)]:
-            stored = index_files.read_spans(place)
-            if (
-                stored
-                and stored[0].probe == actual
-                and expected.checksum in ("", stored[0].checksum)
-            ):
-                break
-        else:
-            stored = scan(buffer, file.size)
-            index_files.write_spans(index_files.cached(file), *stored)
-    if stored[0].samples != expected.samples or expected.probe not in ("", actual):
+    expected = shard.contents
+    # A mapped file would hold the GIL while a network file system answers, so this reads.
+    plain = storage.stat(str(path))
+    actual = probe(partial(storage.read_range, plain), plain.size)
+    contents, spans = _find_spans(shard, path, actual)
+    if contents.samples != expected.samples or expected.probe not in ("", actual):
         raise InputError(
             f"{shard} does not match its index, which counts {expected.samples:,} samples (it has "
-            f"{stored[0].samples:,}). Run `vlp shards index --scan` on the shards."
+            f"{contents.samples:,}). Run `vlp shards index --scan` on the shards."
         )
-    return stored[1]
+    return spans
+
+
+def _find_spans(shard: Shard, path: Path, actual_probe: str) -> tuple[Contents, Spans]:
+    """Stored spans that fit the shard, from beside it or from the cache, or else a scan's."""
+    file = shard.file
+
+    def if_fresh(stored: tuple[Contents, Spans] | None) -> tuple[Contents, Spans] | None:
+        if stored is None or stored[0].probe != actual_probe:
+            return None
+        return stored if shard.contents.checksum in ("", stored[0].checksum) else None
+
+    if not file.is_remote and (
+        stored := if_fresh(index_files.read_spans(index_files.beside(file)))
+    ):
+        return stored
+    cached = index_files.cached(file)
+    if stored := if_fresh(index_files.read_spans(cached)):
+        return stored
+    # Every worker of a machine wants a new shard at once. One does the work while the others wait.
+    with FileLock(cached.with_suffix(".lock")):
+        if stored := if_fresh(index_files.read_spans(cached)):
+            return stored
+        stored = if_fresh(index_files.fetch_spans(file)) if file.is_remote else None
+        if stored is None:
+            with naming(file), tar.mapped(path) as buffer:
+                stored = scan(buffer, file.size)
+        index_files.write_spans(cached, *stored)
+    return stored
 
 
 @contextmanager
@@ -228,7 +248,7 @@ def _from_side_file(file: File) -> Contents | None:
     )
 
 
-def _publish(folder: str, text: str) -> str:
+def _publish(folder: str, text: str, group: list[File]) -> str:
     """Write a manifest beside its shards, or in the cache, from where it can be copied there."""
     url = f"{folder}/{index_files.MANIFEST}"
     if _can_write(folder):
@@ -237,10 +257,26 @@ def _publish(folder: str, text: str) -> str:
     if storage.is_remote(folder) and not storage.is_http(folder):
         try:
             storage.filesystem(url).pipe_file(url, text.encode())
-            return url
         except OSError:
             pass
+        else:
+            _upload_spans(folder, group)
+            return url
     path = files.cache_dir("index", files.digest(folder)) / index_files.MANIFEST
     files.write_text(path, text)
     console.note(f"{storage.shown(folder)} is read-only. To share its index, copy {path} there.")
     return str(path)
+
+
+def _upload_spans(folder: str, group: list[File]) -> None:
+    """Put the spans of scanned shards beside them, which spares every machine its own scan."""
+    if scanned := [file for file in group if index_files.cached(file).exists()]:
+        sources = [str(index_files.cached(file)) for file in scanned]
+        targets = [index_files.beside_remote(file) for file in scanned]
+        try:
+            storage.filesystem(folder).put(sources, targets)
+        except OSError as error:
+            console.warn(
+                f"Cannot write {folder}/{index_files.SPANS_FOLDER}: {first_line(error)}. "
+                "Each machine will scan the shards that it reads."
+            )

@@ -52,6 +52,10 @@ def beside(file: File) -> Path:
     return Path(file.url).parent / SPANS_FOLDER / f"{file.name}.spans"
 
 
+def beside_remote(file: File) -> str:
+    return f"{storage.split(file.url)[0]}/{SPANS_FOLDER}/{file.name}.spans"
+
+
 def cached(file: File) -> Path:
     """Named by the file's size and stamp, so it cannot go stale."""
     return files.cache_dir("index") / f"{files.digest(file.url, file.size, file.stamp)}.spans"
@@ -66,10 +70,27 @@ def write_spans(path: Path, contents: Contents, spans: Spans) -> None:
 def read_spans(path: Path) -> tuple[Contents, Spans] | None:
     """None where the file is absent or damaged: a scan makes it again."""
     try:
-        header, _, table = path.read_bytes().partition(b"\n")
-        contents = Contents(**files.parse_json(header, path, "vlp-spans", VERSION))
+        return _parse_spans(path.read_bytes(), path)
+    except OSError:
+        return None
+
+
+def fetch_spans(file: File) -> tuple[Contents, Spans] | None:
+    """The spans beside a remote shard, or None where the server does not give whole ones."""
+    url = beside_remote(file)
+    try:
+        data = storage.read_small(url)
+    except InputError:
+        return None
+    return _parse_spans(data, storage.shown(url)) if data else None
+
+
+def _parse_spans(data: bytes, source: Path | str) -> tuple[Contents, Spans] | None:
+    header, _, table = data.partition(b"\n")
+    try:
+        contents = Contents(**files.parse_json(header, source, "vlp-spans", VERSION))
         return contents, np.frombuffer(table, "<i8").reshape(contents.samples, 3)
     except files.NewerFormat:
         raise
-    except (OSError, ValueError, TypeError):
+    except (ValueError, TypeError):
         return None

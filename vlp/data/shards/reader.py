@@ -1,10 +1,14 @@
 """Read any sample of a list of shards by its shard and row."""
 
 import os
+import threading
+import time
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, BinaryIO
 
+from vlp.data import parallel
 from vlp.data.limits import MAX_FILE_BYTES, Unusable
 from vlp.data.shards import tar
 from vlp.data.shards.index import Shard, load_spans, plain_tar
@@ -12,62 +16,124 @@ from vlp.data.shards.scan import Spans
 
 CHANGED = Unusable("checksum mismatch", "its bytes changed after it was indexed")
 _MAX_OPEN_FILES = 512
+_SLOW_READ_SECONDS = 0.0003  # The page cache is ten times faster, and a network is slower.
+_READS_AT_ONCE = 8
+_READS_AHEAD = 32
+
+Place = tuple[int, int]  # a shard, and a row in it
+_Unchecked = tuple[bytes, int] | Unusable  # a sample's bytes, and the CRC-32 that they should have
 
 
 class ShardReader:
-    """For one thread. A forked or unpickled reader opens its own files."""
+    """Reads samples, and keeps the latest shards open. Threads may share one.
+
+    A forked or unpickled reader opens its own files.
+    """
 
     def __init__(self, shards: Sequence[Shard], keep_open: int = 128) -> None:
         self.shards = shards
         self._keep_open = min(keep_open, _MAX_OPEN_FILES)
-        self._open: dict[int, tuple[BinaryIO, Spans]] = {}
-        self._process = os.getpid()
+        self._start_afresh()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_open": {}}
-
-    def __del__(self) -> None:
-        self.close()
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.shards, self._keep_open)
 
     def close(self) -> None:
-        while self._open:
-            self._open.popitem()[1][0].close()
+        self._open.clear()
 
     def read(self, shard: int, row: int) -> tar.Sample:
         """Raises Unusable for a sample whose bytes are not the ones that were indexed."""
-        file, spans = self._opened(shard)
-        start, length, checksum = spans[row].tolist()
-        if length > 2 * MAX_FILE_BYTES:
-            raise Unusable("file too large", f"the limit is {MAX_FILE_BYTES:,} bytes")
-        file.seek(start)
-        data = file.read(length)
-        if zlib.crc32(data) != checksum:
-            raise Unusable(*CHANGED.args)
-        return tar.Sample(data, list(tar.members(data, whole=False)))
+        sample = _checked(self._fetch((shard, row)))
+        if isinstance(sample, Unusable):
+            raise Unusable(*sample.args)  # A local exception would form a cycle with its frame.
+        return sample
 
-    def places(self) -> Iterator[tuple[int, int]]:
+    def read_each(self, places: Iterable[Place]) -> Iterator[tar.Sample | Unusable]:
+        """The sample at each place in turn, or the reason why it cannot be used.
+
+        After one slow read, threads make the other reads ahead of the caller. Until then there
+        are none, because a thread costs more than a read from the page cache.
+        """
+        remaining = iter(places)
+        for place in remaining:
+            started = time.perf_counter()
+            fetched = self._fetch(place)
+            is_slow = time.perf_counter() - started > _SLOW_READ_SECONDS
+            yield _checked(fetched)
+            if is_slow:
+                yield from map(_checked, self._fetch_ahead(remaining))
+
+    def places(self) -> Iterator[Place]:
         """Every shard and row, in stored order."""
         for index, shard in enumerate(self.shards):
             for row in range(shard.contents.samples):
                 yield index, row
 
-    def _opened(self, index: int) -> tuple[BinaryIO, Spans]:
-        if self._process != os.getpid():  # a forked file shares its offset with the parent's
-            self.close()
-            self._process = os.getpid()
-        entry = self._open.pop(index, None) or self._load(self.shards[index])
-        self._open[index] = entry
-        if len(self._open) > self._keep_open:
-            self._open.pop(next(iter(self._open)))[0].close()
-        return entry
-
-    @staticmethod
-    def _load(shard: Shard, tries: int = 3) -> tuple[BinaryIO, Spans]:
+    def _fetch_ahead(self, places: Iterable[Place]) -> Iterator[_Unchecked]:
+        pool = ThreadPoolExecutor(_READS_AT_ONCE, "vlp-read")
         try:
-            path = plain_tar(shard.file)
-            spans = load_spans(shard, path)
-            return path.open("rb", buffering=0), spans
-        except FileNotFoundError:
-            if tries == 1:
-                raise
-            return ShardReader._load(shard, tries - 1)  # another process evicted the local copy
+            yield from parallel.map_ahead(pool, self._fetch, places, _READS_AHEAD)
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _fetch(self, place: Place) -> _Unchecked:
+        index, row = place
+        if self._process != os.getpid():  # A thread of the parent may have held a lock at the fork.
+            self._start_afresh()
+        with self._lock:
+            file = self._open.pop(index, None) or _ShardFile(self.shards[index])
+            self._open[index] = file
+            if len(self._open) > self._keep_open:
+                del self._open[next(iter(self._open))]
+        return file.fetch(row)
+
+    def _start_afresh(self) -> None:
+        self._open: dict[int, _ShardFile] = {}
+        self._lock = threading.Lock()
+        self._process = os.getpid()
+
+
+class _ShardFile:
+    """One shard's file and spans. It opens at the first read, and closes with its last user."""
+
+    def __init__(self, shard: Shard) -> None:
+        self._shard = shard
+        self._lock = threading.Lock()
+        self._opened: tuple[BinaryIO, Spans] | None = None
+
+    def __del__(self) -> None:
+        if self._opened:
+            self._opened[0].close()
+
+    def fetch(self, row: int) -> _Unchecked:
+        with self._lock:
+            self._opened = self._opened or _open(self._shard)
+        file, spans = self._opened
+        start, length, checksum = spans[row].tolist()
+        if length > 2 * MAX_FILE_BYTES:
+            return Unusable("file too large", f"the limit is {MAX_FILE_BYTES:,} bytes")
+        if hasattr(os, "pread"):
+            return os.pread(file.fileno(), length, start), checksum
+        with self._lock:  # Windows has no pread, so its threads share the file's offset.
+            file.seek(start)
+            return file.read(length), checksum
+
+
+def _open(shard: Shard, tries: int = 3) -> tuple[BinaryIO, Spans]:
+    try:
+        path = plain_tar(shard.file)
+        spans = load_spans(shard, path)
+        return path.open("rb", buffering=0), spans
+    except FileNotFoundError:
+        if tries == 1:
+            raise
+        return _open(shard, tries - 1)  # Another process evicted the local copy.
+
+
+def _checked(fetched: _Unchecked) -> tar.Sample | Unusable:
+    if isinstance(fetched, Unusable):
+        return fetched
+    data, checksum = fetched
+    if zlib.crc32(data) != checksum:
+        return Unusable(*CHANGED.args)
+    return tar.Sample(data, list(tar.members(data, whole=False)))

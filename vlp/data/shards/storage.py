@@ -11,9 +11,10 @@ from vlp.errors import InputError, first_line
 T = TypeVar("T")
 
 RETRIES = 5  # in a row without a new byte
+DOWNLOADS_AT_ONCE = 16
 _FIRST_WAIT = 0.25
 _SILENCE_SECONDS = 60
-_REQUEST_BYTES = 128 * 2**20
+_REQUEST_BYTES = 32 * 2**20  # Each download from a bucket holds this much in memory.
 
 
 class File(NamedTuple):
@@ -72,6 +73,11 @@ def filesystem(url: str) -> Any:
 
 
 def _options(url: str) -> dict[str, Any]:
+    from fsspec.config import conf
+
+    if url.startswith("s3://") and "config_kwargs" not in conf.get("s3", {}):
+        # botocore's pool of 10 connections would hold back the other downloads.
+        return {"config_kwargs": {"max_pool_connections": DOWNLOADS_AT_ONCE}}
     if not is_http(url):
         return {}
     import aiohttp
