@@ -17,7 +17,7 @@ from vlp.cli.parsing import table
 
 _FILES = (
     "loader", "head", "training", "accuracy", "footprint", "contrastive", "build", "stream",
-    "evaluation", "report",
+    "evaluation", "report", "storage",
 )  # fmt: skip
 ROWS = {k: v for name in _FILES for k, v in importlib.import_module(f"{name}_rows").ROWS.items()}
 HEADLINE = (
