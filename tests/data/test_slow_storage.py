@@ -6,6 +6,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -146,36 +147,46 @@ class TestReads:
         stream.batch(np.arange(90))
         return stream
 
-    def test_after_a_slow_read_the_others_run_together(self, opened, monkeypatch):
-        expected, pread = opened.batch(np.arange(17)), os.pread
+    def test_after_two_slow_reads_the_others_run_together(self, opened, monkeypatch):
+        expected, pread = opened.batch(np.arange(18)), os.pread
         together, reads = threading.Barrier(8, timeout=PATIENCE), []
 
         def slow_pread(*given):
             reads.append(given)
             time.sleep(0.002)
-            if len(reads) > 1:
+            if len(reads) > 2:
                 together.wait()
             return pread(*given)
 
         monkeypatch.setattr(os, "pread", slow_pread)
-        assert torch.equal(opened.batch(np.arange(17)).views[0], expected.views[0])
-        assert len(reads) == 17
+        assert torch.equal(opened.batch(np.arange(18)).views[0], expected.views[0])
+        assert len(reads) == 18
 
-    def test_fast_reads_start_no_thread(self, opened, monkeypatch):
+    @pytest.mark.parametrize(
+        ("slow", "inline"), [((), 90), ((0, 30, 60), 90), ((40, 42, 44, 46), 47)]
+    )
+    def test_only_frequent_slow_reads_start_threads(self, opened, monkeypatch, slow, inline):
         threads, pread = [], os.pread
-        monkeypatch.setattr(reader, "_SLOW_READ_SECONDS", PATIENCE)
-        monkeypatch.setattr(
-            os, "pread", lambda *a: threads.append(threading.get_ident()) or pread(*a)
-        )
-        opened.batch(np.arange(20))
-        assert threads == [threading.get_ident()] * 20
+
+        def noted_pread(*given):
+            threads.append(threading.get_ident())
+            return pread(*given)
+
+        def clock():
+            """A second passes in each of the `slow` reads, and no time in the others."""
+            return sum(read < len(threads) for read in slow)
+
+        monkeypatch.setattr(reader, "time", SimpleNamespace(perf_counter=clock))
+        monkeypatch.setattr(os, "pread", noted_pread)
+        opened.batch(np.arange(90))
+        assert (threads.count(threading.get_ident()), len(threads)) == (inline, 90)
 
     def test_threads_read_a_bounded_way_ahead(self, shards, monkeypatch):
         monkeypatch.setattr(reader, "_SLOW_READ_SECONDS", 0)
         source = ShardReader(index.open_shards(str(shards)))
         places = source.places()
-        list(islice(source.read_each(places), 2))
-        assert len(list(places)) == 90 - 2 - reader._READS_AHEAD
+        list(islice(source.read_each(places), 3))
+        assert len(list(places)) == 90 - 3 - reader._READS_AHEAD
 
     @pytest.mark.parametrize("has_pread", [True, False])
     def test_threads_give_the_same_batch_with_damage_and_few_open_files(

@@ -17,6 +17,7 @@ from vlp.data.shards.scan import Spans
 CHANGED = Unusable("checksum mismatch", "its bytes changed after it was indexed")
 _MAX_OPEN_FILES = 512
 _SLOW_READ_SECONDS = 0.0003  # The page cache is ten times faster, and a network is slower.
+_SLOW_READ_SHARE = 0.05
 _READS_AT_ONCE = 8
 _READS_AHEAD = 32
 
@@ -51,16 +52,18 @@ class ShardReader:
     def read_each(self, places: Iterable[Place]) -> Iterator[tar.Sample | Unusable]:
         """The sample at each place in turn, or the reason why it cannot be used.
 
-        After one slow read, threads make the other reads ahead of the caller. Until then there
+        Once reads prove slow, threads make the other reads ahead of the caller. Until then there
         are none, because a thread costs more than a read from the page cache.
         """
         remaining = iter(places)
-        for place in remaining:
+        slow_reads = 0
+        for reads, place in enumerate(remaining, 1):
             started = time.perf_counter()
             fetched = self._fetch(place)
-            is_slow = time.perf_counter() - started > _SLOW_READ_SECONDS
+            slow_reads += time.perf_counter() - started > _SLOW_READ_SECONDS
             yield _checked(fetched)
-            if is_slow:
+            # A busy machine makes the odd read look slow, so a few of them prove nothing.
+            if slow_reads > 1 + _SLOW_READ_SHARE * reads:
                 yield from map(_checked, self._fetch_ahead(remaining))
 
     def places(self) -> Iterator[Place]:
