@@ -39,6 +39,19 @@ def test_a_model_folder_alone_gives_float32_rows(lit, paths, tmp_path):
     assert model.encode_images([]).shape == model.encode_texts([]).shape == (0, 32)
 
 
+def test_in_bf16_the_rows_are_close_and_still_float32(lit, paths):
+    model = vlp.load(lit, "cpu")
+
+    def rows():
+        return [model.image_features(paths[:4]), model.encode_texts(["a red ring", "a star"])]
+
+    exact = rows()
+    with model.in_precision("bf16"):
+        rounded = rows()
+    torch.testing.assert_close(rounded, exact, atol=0.1, rtol=0)
+    assert not any(map(torch.equal, rounded, exact))
+
+
 @pytest.mark.parametrize("vocabulary", ["full", "seen"])
 def test_the_heads_score_is_the_published_formula(vocabulary, shards, paths, tmp_path):
     overrides = ["train.steps=3", f"objective.vocabulary={vocabulary}", "objective.prior_bias=true"]

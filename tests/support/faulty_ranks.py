@@ -43,12 +43,17 @@ def failing_evaluations(patch, _):
 
         patch.setattr(owner, name, failing)
 
+    def check_precision(model, *_):
+        assert model.precision == "bf16", "this rank did not get the recipe's precision"
+
     patch.setattr(Loop, "_tallies", counting)
+    patch.setattr(features, "check_finite", check_precision)
     fail(Network, "from_weights", 1, 1, torch.OutOfMemoryError("No room for the weights"))
     fail(features, "check_finite", 2, 1, torch.OutOfMemoryError("No room for the images"))
     fail(features, "check_finite", 3, 0, MemoryError())
     fail(retrieval, "text_scores", 4, 0, torch.OutOfMemoryError("No room for the texts"))
-    fail(features, "check_finite", 5, 1, RuntimeError("It cannot be pickled", lambda: None))
+    for rank in (0, 1):
+        fail(features, "check_finite", 5 + rank, rank, RuntimeError("No pickle", lambda: None))
 
 
 def full_disk(patch, _):

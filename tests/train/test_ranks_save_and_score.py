@@ -26,8 +26,8 @@ def root(shards, tmp_path_factory):
     seldom = ["train.steps=99"]
     runs = {
         "unscored": [],
-        "failing_evaluations": [*scored, "eval.every=1"],
-        "zero3": [*scored, *best, "eval.precision=bf16", "engine.zero_stage=3", "train.steps=2"],
+        "failing_evaluations": [*scored, "eval.every=1", "eval.precision=bf16"],
+        "zero3": [*scored, *best, "engine.zero_stage=3", "train.steps=2"],
         "full_disk": seldom,
         "full_disk_under_the_log": seldom,
         "lost_lease": seldom,
@@ -52,13 +52,15 @@ def ending(root, name):
 
 @pytest.mark.parametrize(
     ("name", "step", "precision"),
-    [("failing_evaluations", 8, "fp32"), ("zero3", 2, "bf16")],
+    [("zero3", 2, "fp32"), ("failing_evaluations", 8, "bf16")],
 )
 def test_two_ranks_give_the_scores_of_one(root, shards, name, step, precision):
     checkpoint = root / name / f"checkpoints/step-{step:08d}"
     flags = ["--limit", 45, "--device", "cpu", "--precision", precision]
     alone = vlp("eval", "retrieval", checkpoint, shards, *flags)
-    assert ending(root, name)["metrics"] == pytest.approx(alone["metrics"])
+    # In bf16, batches of another size may round one image's close call the other way.
+    tolerance = 1.01 / 45 if precision == "bf16" else 1e-9
+    assert ending(root, name)["metrics"] == pytest.approx(alone["metrics"], abs=tolerance)
     (result,) = results.of_run(root / name)
     assert (result["provenance"]["ranks"], result["provenance"]["precision"]) == (2, precision)
 
@@ -71,8 +73,8 @@ def test_a_failed_evaluation_on_either_rank_is_a_warning_and_changes_no_loss(roo
         "MemoryError on rank 0: MemoryError",
         "OutOfMemoryError on rank 0: No room for the texts",
     ]
-    assert causes[4].startswith("RuntimeError on rank 1")
-    assert causes[5:] == [""] * 3
+    places = [cause.partition(":")[0] for cause in causes[4:]]
+    assert places == ["RuntimeError on rank 0", "RuntimeError on rank 1", "", ""]
     assert_identical(root / "failing_evaluations", root / "unscored")
 
 

@@ -19,6 +19,8 @@ Job = Callable[[Model, Sequence[T]], list[Any]]
 """Gives a result, or an `Unusable`, for each item. It is pickled on its way to other ranks."""
 
 _ITEMS_IN_A_ROUND = 256  # for each rank
+# Rank 0 holds all of a round's results at once, and an image's patches can take half a megabyte.
+_MOST_IN_A_ROUND = 8192
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class _Share:
             with torch.no_grad(), model.in_precision(self.precision):
                 return self.job(model, self.items)
         except Exception as error:
-            return portable(error) if ranks.rank() else error
+            return error
 
 
 class Team:
@@ -46,7 +48,7 @@ class Team:
 
     def map(self, job: Job[T], items: Sequence[T]) -> Iterator[tuple[int, list[Any]]]:
         """Runs of results in the items' order, each with the index of its first."""
-        step = _ITEMS_IN_A_ROUND * self.size
+        step = min(_ITEMS_IN_A_ROUND * self.size, _MOST_IN_A_ROUND)
         for start in range(0, len(items), step):
             part = items[start : start + step]
             if self.size == 1:
@@ -73,7 +75,8 @@ class Team:
             for rank in range(self.size)
         ]
         self.is_mid_round = True
-        answers = ranks.collect_objects(ranks.scatter_objects(shares).run(self.model))
+        own = ranks.scatter_objects(shares).run(self.model)
+        answers = [own, *ranks.collect_objects(None)[1:]]
         self.is_mid_round = False
         for answer in answers:
             if isinstance(answer, Exception):
@@ -97,7 +100,8 @@ def portable(error: Exception) -> VlpError | OSError:
 def serve(model: Model) -> None:
     """What every rank but the first does, until that one leaves its `leading`."""
     while (share := ranks.scatter_objects(None)) is not None:
-        ranks.collect_objects(share.run(model))
+        answer = share.run(model)
+        ranks.collect_objects(portable(answer) if isinstance(answer, Exception) else answer)
 
 
 @contextmanager
