@@ -16,8 +16,8 @@ from measure import Row, Settings, Skipped, machine
 from vlp.cli.parsing import table
 
 _FILES = (
-    "loader", "head", "training", "accuracy", "footprint", "contrastive", "build", "stream",
-    "evaluation", "report", "storage",
+    "loader", "head", "training", "b16", "accuracy", "footprint", "contrastive", "build",
+    "stream", "evaluation", "report", "storage",
 )  # fmt: skip
 ROWS = {k: v for name in _FILES for k, v in importlib.import_module(f"{name}_rows").ROWS.items()}
 HEADLINE = (
@@ -54,6 +54,16 @@ def show(hardware: dict[str, Any], rows: list[Row], skipped: dict[str, str]) -> 
         print(f"{name} was skipped: {why}")
 
 
+def as_json(row: Row) -> dict[str, Any]:
+    return asdict(row) | {"ratio": row.ratio}
+
+
+def append(path: Path | None, record: dict[str, Any]) -> None:
+    if path:
+        with path.open("a") as file:
+            print(json.dumps(record), file=file)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python eval/speed", description=__doc__)
     add = parser.add_argument
@@ -61,6 +71,8 @@ def main() -> None:
     add("--data", type=Path, help="the folder that holds coco/, flickr8k/ and cifar10/")
     add("--quick", action="store_true", help="few turns, and by default the headline rows alone")
     add("--json", action="store_true", help="print one JSON object")
+    add("--append", type=Path, metavar="FILE", help="add a JSON line as soon as a row is measured")
+    add("--rehearse", action="store_true", help="run `b16` and `head` small, as a CPU can")
     options = parser.parse_args()
     if unknown := set(options.rows) - ROWS.keys():
         parser.error(f"no row is called {min(unknown)}")
@@ -68,17 +80,21 @@ def main() -> None:
         parser.error(f"--data {options.data} is not a folder")
 
     hardware, rows, skipped = machine(), [], {}
+    context = {"machine": hardware, "rehearsal": options.rehearse}
     with tempfile.TemporaryDirectory(prefix="vlp-speed-") as scratch, redirect_stdout(sys.stderr):
         os.environ["VLP_CACHE"] = f"{scratch}/cache"  # nothing counted or encoded earlier helps us
-        settings = Settings(options.data, options.quick, Path(scratch))
+        settings = Settings(options.data, options.quick, Path(scratch), options.rehearse)
         for name in options.rows or (HEADLINE if options.quick else ROWS):
             print(f"measuring {name}")
             try:
-                rows += ROWS[name](settings)
+                for row in ROWS[name](settings):
+                    rows.append(row)
+                    append(options.append, as_json(row) | context)
             except Skipped as reason:
                 skipped[name] = str(reason)
+                append(options.append, {"skipped": name, "reason": str(reason)})
     if options.json:
-        listed = [asdict(row) | {"ratio": row.ratio} for row in rows]
+        listed = list(map(as_json, rows))
         print(json.dumps({"machine": hardware, "rows": listed, "skipped": skipped}))
     else:
         show(hardware, rows, skipped)

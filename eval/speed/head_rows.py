@@ -56,7 +56,7 @@ def speed(settings: Settings) -> list[Row]:
 
 def beside_matmuls(settings: Settings) -> list[Row]:
     """The peer writes into memory that it has already, and on a GPU both are in bf16."""
-    inputs, targets = problem(2048, 768)
+    inputs, targets = problem(*((64, 64) if settings.rehearse else (2048, 768)))
     on_gpu = inputs[0].is_cuda
     x, weight = (each.detach().bfloat16() if on_gpu else each.detach() for each in inputs[:2])
     logits, d_x, d_weight = x.new_zeros(len(x), len(weight)), x.clone(), weight.clone()

@@ -24,6 +24,7 @@ class Settings:
     data: Path | None
     quick: bool
     scratch: Path = Path()  # for shards and runs; it is removed at the end
+    rehearse: bool = False  # With no GPU, a GPU's rows run on the CPU at small sizes.
 
     def needs(self, name: str) -> Path:
         if not (self.data and (self.data / name).is_dir()):

@@ -10,7 +10,7 @@ from measure import Skipped
 from vlp import files
 
 # Its trainer dies at a shard's end with the webdataset that vlp uses, so this one stands apart.
-PACKAGES = ("webdataset==0.2.86", "pandas", "python-dateutil")
+PACKAGES = tuple(Path(__file__).with_name("peer.txt").read_text().split())
 FOLDER = Path(sys.prefix if sys.prefix != sys.base_prefix else files.cache_dir(), "speed-peer")
 
 

@@ -9,16 +9,14 @@ import same_work
 import torch
 import workloads
 from bare import Stepper
-from measure import Row, Settings, Skipped, from_turns, matmul_rate, race
+from measure import Row, Settings, from_turns, matmul_rate, race
 from turns import Side, running, take_turns
-from workloads import B16, COMPILED, ON_GPU, SMALL, STEPS_IN_A_LINE, Towers
-
-from vlp.train import flops
+from workloads import COMPILED, ON_GPU, SMALL, STEPS_IN_A_LINE, Towers
 
 EPOCHS = 10
 
 
-def _flops_per_sample(side: Side) -> float:
+def flops_per_sample(side: Side) -> float:
     """From our log, whose peak is 1 TFLOP/s. The fastest line has lost the fewest digits."""
     lines = map(json.loads, side.marked.read_text().split("\n")[:-1])
     line = max(lines, key=lambda line: line["samples_per_s"])
@@ -30,9 +28,9 @@ def _ours(settings: Settings, objective: str, towers: Towers, shards: Path) -> S
     return workloads.ours(settings, recipe)
 
 
-def _row(name: str, against: str, samples: int, own: Side, peer: Side, rate: float) -> Row:
+def training_row(name: str, against: str, samples: int, own: Side, peer: Side, rate: float) -> Row:
     row = from_turns(name, against, samples, own.seconds, peer.seconds)
-    share = _flops_per_sample(own) * row.ours / rate
+    share = flops_per_sample(own) * row.ours / rate
     return replace(row, ours_peak_mb=own.peak_mb, peer_peak_mb=peer.peak_mb, matmul_share=share)
 
 
@@ -54,12 +52,14 @@ def _small_tower(settings: Settings) -> dict[str, Row]:
     samples, rate = lines * STEPS_IN_A_LINE * SMALL.batch, max(before, matmul_rate())
     rows = [
         _checked(
-            _row("superclass", "dense SuperClass", samples, superclass, dense, rate),
+            training_row("superclass", "dense SuperClass", samples, superclass, dense, rate),
             "superclass",
             shards,
         ),
-        _row("superclass_vs_clip", "open_clip's CLIP", samples, superclass, trainer, rate),
-        _checked(_row("clip", "open_clip's CLIP", samples, clip, trainer, rate), "clip", shards),
+        training_row("superclass_vs_clip", "open_clip's CLIP", samples, superclass, trainer, rate),
+        _checked(
+            training_row("clip", "open_clip's CLIP", samples, clip, trainer, rate), "clip", shards
+        ),
     ]
     return {row.name: row for row in rows}
 
@@ -87,7 +87,7 @@ def lit(settings: Settings) -> list[Row]:
     samples = steps * SMALL.batch
     later = from_turns("", "", samples, own.seconds[1:], peer.seconds[1:])
     own.seconds, peer.seconds = [sum(own.seconds)], [sum(peer.seconds)]
-    row = _row("lit", "open_clip --lock-image", EPOCHS * samples, own, peer, rate)
+    row = training_row("lit", "open_clip --lock-image", EPOCHS * samples, own, peer, rate)
     return [_checked(replace(row, spread=later.spread), "lit", shards)]
 
 
@@ -112,26 +112,8 @@ def engine(settings: Settings) -> list[Row]:
     return [replace(row, matmul_share=share, details={"engine": stepper.job.engine.name})]
 
 
-def b16(settings: Settings) -> list[Row]:
-    if not ON_GPU:
-        raise Skipped("it needs a GPU")
-    has_photos = settings.data and (settings.data / "coco").is_dir()
-    shards = workloads.coco(settings, 256) if has_photos else workloads.drawn(settings)
-    own, peer = (
-        _ours(settings, "superclass", B16, shards),
-        workloads.peer(settings, "trainer", B16, shards, *COMPILED),
-    )
-    # A turn is long beside the batches that workers have ready at its start.
-    take_turns([own, peer], 3, 3 if settings.quick else 7, 5)
-    samples = 5 * STEPS_IN_A_LINE * B16.batch
-    row = _row("b16_vs_clip", "open_clip's CLIP", samples, own, peer, matmul_rate())
-    used, peak = _flops_per_sample(own) * row.ours, flops.peak(torch.device("cuda"), "bf16")
-    return [row, Row("b16_mfu", "the GPU's peak", "TFLOP/s", used / 1e12, peak / 1e12)]
-
-
 ROWS = {
     **{name: partial(small_tower, name) for name in ("superclass", "superclass_vs_clip", "clip")},
     "lit": lit,
     "engine": engine,
-    "b16": b16,
 }

@@ -39,13 +39,25 @@ class Side:
         self.process = psutil.Popen(
             self.command, stdout=output, stderr=subprocess.STDOUT, env=self.environment
         )
-        stack.callback(self.process.wait)
-        stack.callback(self._each, psutil.Process.kill)
+        stack.callback(self.stop)
+
+    def stop(self) -> None:
+        self._each(psutil.Process.kill)
+        self.process.wait()
+
+    def pause(self) -> None:
+        """Pause a side that has run unwatched. The lines that it wrote count as seen."""
+        self._each(psutil.Process.suspend)
+        text = self.marked.read_text(errors="replace") if self.marked.exists() else ""
+        self._lines = text.count(self.mark)
+
+    def resume(self) -> None:
+        self._each(psutil.Process.resume)
 
     def run_until(self, text: str, count: int = 1, path: Path | None = None) -> float:
         """Seconds until `text` stands so many times in the output."""
         path, started, size = path or self.output, time.perf_counter(), 0
-        self._each(psutil.Process.resume)
+        self.resume()
         while time.perf_counter() - started < _PATIENCE:
             has_ended = self.process.poll() is not None
             if path.exists() and size != (size := path.stat().st_size):
@@ -97,6 +109,16 @@ def take_turns(sides: Sequence[Side], warm_up: int, turns: int, lines: int) -> N
                 side.seconds.append(side.advance(lines))
         for side in sides if not torch.cuda.is_available() else ():
             side.note_memory()
+
+
+def stop_and_note_memory(side: Side) -> None:
+    """On a GPU, a side's memory is what its end sets free, since others share the device."""
+    side.note_memory()
+    before = _gpu_megabytes()
+    side.stop()
+    if torch.cuda.is_available():
+        time.sleep(1)  # The driver frees it once the forked workers have gone too.
+        side.peak_mb = before - _gpu_megabytes()
 
 
 def _gpu_megabytes() -> float:

@@ -75,10 +75,16 @@ def new_folder(settings: Settings) -> Path:
     return Path(tempfile.mkdtemp(dir=settings.scratch))
 
 
-def ours(settings: Settings, recipe: dict[str, Any]) -> Side:
-    """`vlp train`, with a cache that is empty."""
+def recipe_folder(settings: Settings, recipe: dict[str, Any]) -> Path:
+    """A new folder with `recipe.yaml`, whose run goes into `run` beside it."""
     folder = new_folder(settings)
     (folder / "recipe.yaml").write_text(json.dumps(recipe | {"run_dir": str(folder / "run")}))
+    return folder
+
+
+def ours(settings: Settings, recipe: dict[str, Any]) -> Side:
+    """`vlp train`, with a cache that is empty."""
+    folder = recipe_folder(settings, recipe)
     command = [sys.executable, "-m", "vlp", "train", folder / "recipe.yaml"]
     log, cache = folder / "run" / "metrics.jsonl", {"VLP_CACHE": str(folder / "cache")}
     return Side(command, folder / "output.txt", '"loss"', log, cache)
