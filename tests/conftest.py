@@ -25,10 +25,36 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption(
+        "--rehearse",
+        action="store_true",
+        help="with no GPU, run on the CPU those GPU tests that take `gpu_device` or `device`",
+    )
+
+
+def pytest_ignore_collect(collection_path, config):
+    """`-m gpu` imports no other test file, since a GPU machine lacks the packages of many."""
+    is_test_file = collection_path.match("test_*.py")
+    if config.option.markexpr == "gpu" and is_test_file:
+        return "mark.gpu" not in collection_path.read_text() or None
+    return None
+
+
+def pytest_collection_modifyitems(config, items):
     for item in items:
-        if "gpu" in item.keywords and not torch.cuda.is_available():
-            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            parameters = item.callspec.params if hasattr(item, "callspec") else {}
+            if config.option.rehearse and parameters.get("device") == "cuda":
+                parameters["device"] = "cpu"
+            elif not (config.option.rehearse and "gpu_device" in item.fixturenames):
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(scope="session")
+def gpu_device():
+    """The device of a test that is marked `gpu`: "cuda", or "cpu" under `--rehearse`."""
+    return "cuda" if torch.cuda.is_available() else "cpu"
 
 
 @pytest.fixture(scope="session", autouse=True)
