@@ -2,13 +2,21 @@ VENV ?= .venv
 PYTHON ?= python3
 # Real data sets as .tar.gz files. Tests that need one skip where it is absent.
 DATA ?= ../shared/data
+# The GPU kit's folder, and the Python and the processor of the machine that it is for.
+KIT ?= gpu-kit
+KIT_PYTHON ?= 3.12
+KIT_ARCH ?= x86_64
+# The environment of `make test-lowest`.
+LOWEST ?= .venv-lowest
+# What those tests use beside the dependencies.
+LOWEST_TOOLS := "moto[s3]" flask flask-cors playwright scikit-learn
 
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.vlp-installed
 # With none of DeepSpeed's ops built, an install needs no compiler.
 PIP := DS_BUILD_OPS=0 $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-tools gpu lint install reference browser
+.PHONY: demo test test-tools test-lowest gpu gpu-kit lint install reference browser
 
 demo: $(INSTALLED)
 	@$(BIN)/vlp demo
@@ -20,10 +28,31 @@ test:
 
 test-tools: $(INSTALLED)-dev $(VENV)/img2dataset/bin/img2dataset browser
 
+# Tests that reach every dependency, with each at exactly its lower bound in pyproject.toml.
+test-lowest: $(LOWEST)/.installed
+	env -u PYTHONDONTWRITEBYTECODE $(LOWEST)/bin/python -m pytest --rehearse @tests/lowest.txt $(ARGS)
+
+$(LOWEST)/bin/uv:
+	$(PYTHON) -m venv $(LOWEST)
+	$(LOWEST)/bin/python -m pip install --quiet uv
+
+$(LOWEST)/.installed: pyproject.toml | $(LOWEST)/bin/uv
+	sed -nE 's/.*"([A-Za-z0-9_-]+)(\[.*\])?>=([0-9.]+).*/\1==\3/p' $< > $(LOWEST)/bounds.txt
+	DS_BUILD_OPS=0 $(LOWEST)/bin/uv pip install --quiet --python $(LOWEST)/bin/python \
+		--constraint $(LOWEST)/bounds.txt --build-constraint $(LOWEST)/bounds.txt \
+		--editable ".[coco,s3,tensorboard,test,wandb]" $(LOWEST_TOOLS)
+	@touch $@
+
 # The GPU's tests and rows. Once this has installed its packages, it needs no network.
-gpu: $(INSTALLED)-dev $(VENV)/speed-peer
-	$(BIN)/python -m pytest -m gpu tests/losses tests/train/test_gpu.py
-	$(BIN)/python eval/speed b16 head --quick $(ARGS)
+gpu: $(INSTALLED) $(VENV)/gpu-kit
+	$(BIN)/python -m eval.gpu_kit --kit $(VENV)/gpu-kit $(ARGS)
+
+# Wheels for a GPU machine with no network. There, run: python3 -m eval.gpu_kit
+gpu-kit:
+	$(PYTHON) -m eval.gpu_kit.gather $(KIT) --python $(KIT_PYTHON) --arch $(KIT_ARCH)
+
+$(VENV)/gpu-kit: constraints.txt eval/gpu_kit/wheels.txt eval/speed/peer.txt | $(BIN)/python
+	$(BIN)/python -m eval.gpu_kit.gather $@
 
 $(VENV)/speed-peer: | $(INSTALLED)
 	$(BIN)/python eval/speed/peer_packages.py

@@ -87,7 +87,7 @@ class Metrics:
                 name=folder.resolve().name,
                 id=name,
                 resume="allow",
-                dir=folder,
+                dir=str(folder),
                 config=recipe.as_dict(),
             )
         except wandb.Error as error:
