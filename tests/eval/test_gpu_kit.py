@@ -7,6 +7,7 @@ import sys
 import time
 import zipfile
 from importlib.metadata import packages_distributions
+from pathlib import Path
 from subprocess import check_output
 
 import psutil
@@ -29,7 +30,7 @@ ON_A_STOCK_IMAGE = {
 }  # fmt: skip
 TOY_TESTS = """
 import os, time, pytest
-pytestmark = pytest.mark.gpu
+pytestmark = getattr(pytest.mark, "gpu")  # The usual spelling would make this a GPU test file.
 def test_fails(): assert 1 == 2
 def test_hangs(): time.sleep(1000)
 def test_crashes(): os._exit(3)
@@ -198,6 +199,8 @@ def test_m_gpu_collects_only_files_whose_imports_the_kit_has(pytestconfig, monke
     files = [p for p in tests.rglob("*.py") if not ignores(collection_path=p, config=pytestconfig)]
     assert tests / "train/test_gpu.py" in files
     owners, available = packages_distributions(), kit_packages() | ON_A_STOCK_IMAGE | {"vlp"}
+    available.remove("installer")  # It runs from inside its wheel, and is never installed.
+    assert Path(__file__) not in files
     for path in files:
         for node in ast.parse(path.read_text()).body:
             names = [each.name for each in node.names] if isinstance(node, ast.Import) else []
