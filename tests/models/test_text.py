@@ -1,8 +1,16 @@
+from itertools import combinations
+from unittest.mock import patch
+
+import numpy as np
 import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
 from open_clip import SimpleTokenizer
 from open_clip.transformer import TextTransformer
 from torch.utils.flop_counter import FlopCounterMode
 
+from vlp.models.length_buckets import bucket_lengths
 from vlp.models.text import TextEncoder, TextSettings
 from vlp.text.tokens import TextForm
 
@@ -11,11 +19,12 @@ TEXTS = ["a dog runs on the grass", "", "!$ cat", "one two three", "long " * 100
 
 
 def test_packed_captions_give_open_clips_padded_outputs_and_gradients():
+    texts = [*TEXTS, *("word " * count for count in range(4, 12))]  # more lengths than buckets
     torch.manual_seed(0)
     ours = TextEncoder(SETTINGS, embed_dim=16).double()
     peer = TextTransformer(width=32, heads=4, layers=3, output_dim=16).double()
     peer.load_state_dict(ours.state_dict())
-    found, expected = ours(TextForm("sequence")(TEXTS)), peer(SimpleTokenizer()(TEXTS))
+    found, expected = ours(TextForm("sequence")(texts)), peer(SimpleTokenizer()(texts))
     torch.testing.assert_close(found, expected)
     probe = torch.randn_like(found)
     for output in (found, expected):
@@ -24,7 +33,25 @@ def test_packed_captions_give_open_clips_padded_outputs_and_gradients():
     torch.testing.assert_close(*gradients)
 
 
-def test_a_long_caption_adds_no_work_to_the_short_ones():
+def test_captions_of_every_length_take_four_attention_calls_in_a_layer():
+    captions = TextForm("sequence")(["word " * (number % 80) for number in range(256)])
+    with patch.object(F, "scaled_dot_product_attention", wraps=F.scaled_dot_product_attention) as f:
+        TextEncoder(SETTINGS, embed_dim=16)(captions)
+    assert f.call_count == 4 * SETTINGS.layers
+
+
+@given(st.lists(st.integers(1, 12), min_size=1, max_size=30))
+def test_no_other_buckets_leave_less_padding(lengths):
+    def slots(limits):
+        return sum(min(limit for limit in limits if limit >= each) for each in lengths)
+
+    others = (c for count in range(4) for c in combinations(set(lengths), count))
+    found = bucket_lengths(np.array(lengths))
+    assert len(found) <= 4
+    assert slots(found) == min(slots([*other, max(lengths)]) for other in others)
+
+
+def test_a_long_caption_adds_no_linear_work_to_the_short_ones():
     encoder = TextEncoder(SETTINGS, embed_dim=16)
 
     def work(texts):

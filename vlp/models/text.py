@@ -1,10 +1,10 @@
 """CLIP's text tower, computed on real tokens alone. Its weights have open_clip's names and shapes.
 
-Captions are sorted by length and laid end to end. Linear layers see that one long row, and
-attention sees each group of equally long captions as a view of it, so no layer meets padding.
+Captions lie end to end, and linear layers see that one long row. Attention alone meets padding: it
+sees the captions in a few buckets of similar length.
 """
 
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from typing import Any
 
 import torch
@@ -14,12 +14,11 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from vlp import devices
+from vlp.models.length_buckets import LengthBuckets
 from vlp.models.vocabulary import Vocabulary
 from vlp.settings import Settings
 from vlp.text.tokenizer import CONTEXT_LENGTH, VOCABULARY_SIZE
 from vlp.text.tokens import Tokens
-
-Groups = list[tuple[int, int]]  # a length, and how many captions have it
 
 
 class TextSettings(Settings):
@@ -79,16 +78,12 @@ class TextEncoder(nn.Module):
 
     def forward(self, tokens: Tokens) -> Tensor:
         """(captions, embed_dim), read at each caption's last token."""
-        groups = sorted(Counter(tokens.sizes).items())
-        order = tokens.lengths.argsort(stable=True)
-        lengths = tokens.lengths[order]
-        total, ends = len(tokens.ids), lengths.cumsum(0)
-        places = torch.arange(total, device=ends.device)
-        places -= (ends - lengths).repeat_interleave(lengths, output_size=total)
-        starts = (tokens.lengths.cumsum(0) - tokens.lengths)[order]
-        ids = tokens.ids[starts.repeat_interleave(lengths, output_size=total) + places]
+        buckets = LengthBuckets.of(tokens.sizes, tokens.ids.device)
+        ends = tokens.lengths.cumsum(0)
+        places = torch.arange(len(tokens.ids), device=ends.device)
+        places -= (ends - tokens.lengths).index_select(0, tokens.rows)
 
-        rows, known = self.vocabulary.rows(ids)
+        rows, known = self.vocabulary.rows(tokens.ids)
         x = self.token_embedding(rows) * known[:, None] + F.embedding(
             places, self.positional_embedding
         )
@@ -97,10 +92,10 @@ class TextEncoder(nn.Module):
             # Only the end tokens are read after the last block, so it computes no others.
             wanted = ends - 1 if depth == self.settings.layers else None
             if self._recompute and torch.is_grad_enabled():
-                x = checkpoint(block, x, groups, wanted, use_reentrant=False)
+                x = checkpoint(block, x, buckets, wanted, use_reentrant=False)
             else:
-                x = block(x, groups, wanted)
-        return (self.ln_final(x) @ self.text_projection).index_select(0, order.argsort())
+                x = block(x, buckets, wanted)
+        return self.ln_final(x) @ self.text_projection
 
 
 class _Block(nn.Module):
@@ -116,9 +111,9 @@ class _Block(nn.Module):
         for output in (self.attn.out_proj, narrow):
             nn.init.normal_(output.weight, std=(2 * settings.layers * width) ** -0.5)
 
-    def forward(self, x: Tensor, groups: Groups, ends: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, buckets: LengthBuckets, ends: Tensor | None) -> Tensor:
         with devices.attention_of_any_shape():
-            mixed = self.attn(self.ln_1(x), groups, ends is not None)
+            mixed = self.attn(self.ln_1(x), buckets, ends)
         x = (x if ends is None else x.index_select(0, ends)) + self.dropout(mixed)
         return x + self.dropout(self.mlp(self.ln_2(x)))
 
@@ -132,16 +127,13 @@ class _Attention(nn.Module):
         self.out_proj = nn.Linear(width, width)
         nn.init.zeros_(self.out_proj.bias)
 
-    def forward(self, x: Tensor, groups: Groups, ends_only: bool) -> Tensor:
-        projected = F.linear(x, self.in_proj_weight, self.in_proj_bias)
-        pieces = projected.split([length * count for length, count in groups])
+    def forward(self, x: Tensor, buckets: LengthBuckets, ends: Tensor | None) -> Tensor:
         outputs = []
-        for piece, (length, count) in zip(pieces, groups, strict=True):
+        for padded in buckets.pad(F.linear(x, self.in_proj_weight, self.in_proj_bias)):
             q, k, v = (
-                t.transpose(1, 2) for t in piece.view(count, length, 3, self.heads, -1).unbind(2)
+                t.transpose(1, 2) for t in padded.unflatten(2, (3, self.heads, -1)).unbind(2)
             )
-            mixed = F.scaled_dot_product_attention(
-                q[:, :, -1:] if ends_only else q, k, v, is_causal=not ends_only
-            )
-            outputs.append(mixed.transpose(1, 2).reshape(-1, x.shape[1]))
-        return self.out_proj(torch.cat(outputs))
+            # Padding comes after a caption's tokens, so the causal mask hides it from them.
+            mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+            outputs.append(mixed.transpose(1, 2))
+        return self.out_proj(buckets.unpad(outputs, ends))
