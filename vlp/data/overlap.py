@@ -18,7 +18,9 @@ class Overlap:
         cells = (fractions * side - 0.5).clip(0, side - 1)
         weights = (1 - np.abs(cells[..., None] - np.arange(side))).clip(0).astype(np.float32)
         across, down = torch.from_numpy(weights).to(device, non_blocking=True).unbind(2)
-        self._matrices = torch.einsum("vbyi,vbxj->vbyxij", down, across).flatten(4).flatten(2, 3)
+        with torch.autocast(device.type, enabled=False):
+            products = torch.einsum("vbyi,vbxj->vbyxij", down, across)
+        self._matrices = products.flatten(4).flatten(2, 3)
         self.exists = torch.from_numpy((high > low).all(1)).to(device, non_blocking=True)
         """(batch,) false where the crops miss each other, and the aligned maps mean nothing."""
 

@@ -1,9 +1,11 @@
 """CapPa's text decoder, which predicts a caption from an image's patch tokens."""
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from vlp import devices
 from vlp.losses.bag_softmax import SparseTargets, bag_softmax_loss
 from vlp.models.blocks import DecoderBlock
 from vlp.models.vocabulary import Vocabulary
@@ -44,12 +46,18 @@ class Captioner(nn.Module):
         """The summed loss, and its count of tokens. A `parallel` caption sees none of itself."""
         # Every place takes part, or the mask tokens would give away the caption's length.
         targets, real = self._targets(captions, self.spec.context_length)
-        real &= targets < self.vocabulary.size
-        hidden = self._hidden(patches, targets, parallel)[real]
+        known = real & (targets < self.vocabulary.size)
+        # The host knows which places are real. A mask on the device would make it wait.
+        counts = np.array(captions.sizes)[:, None] - self._given
+        places = devices.sent(np.flatnonzero(np.arange(real.shape[1]) < counts), real.device)
+        hidden, wanted, weights = (
+            each.flatten(0, 1).index_select(0, places)
+            for each in (self._hidden(patches, targets, parallel), targets, known)
+        )
         rows = torch.arange(len(hidden), device=hidden.device)
-        one_hot = SparseTargets(rows, targets[real], torch.ones_like(rows))
+        one_hot = SparseTargets(rows, wanted * weights, weights)
         no_bias = self.weight.new_zeros(len(self.weight))
-        return bag_softmax_loss(hidden, self.weight, no_bias, one_hot), real.sum()
+        return bag_softmax_loss(hidden, self.weight, no_bias, one_hot), known.sum()
 
     def predicted_tokens(self, captions: Tokens) -> Tensor:
         """The count that `forward` gives, from the captions alone."""

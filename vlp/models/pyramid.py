@@ -58,7 +58,10 @@ class Taps:
     def _read(self, tower: nn.Module, pixels: Tensor) -> list[Tensor]:
         distinct = list(dict.fromkeys(self.names))
         with outputs_of([tower.get_submodule(name) for name in distinct]) as outputs:
-            tower(pixels)
+            pooled = tower(pixels).pooled
+        if pooled.requires_grad:
+            # ZeRO-3 gathers a module's own parameters when a gradient reaches the module's output.
+            outputs[-1] = outputs[-1] + 0 * pooled.sum()
         return [self._as_map(outputs[distinct.index(name)]) for name in self.names]
 
     def _as_map(self, output: Tensor) -> Tensor:
