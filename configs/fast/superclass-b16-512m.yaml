@@ -6,4 +6,4 @@ model:
   image: {args: {patch_dropout: 0.5}}
 # Web captions hold nearly every token, so the head keeps them all.
 objective: {markers: false, prior_bias: true, head_init: 0.02}
-train: {first_sizes: [[0.9, 112]], activation_checkpointing: false}
+train: {first_sizes: [[0.9, 112]]}

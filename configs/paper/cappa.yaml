@@ -7,4 +7,4 @@ model:
   image: {name: "open_clip:ViT-B-16", size: 224, pooling: mean}
 objective: {name: cappa, tokenizer: "hf:google-t5/t5-small"}
 optimizer: {lr: 1.0e-3, warmup: 0.0273, weight_decay: 0.1, betas: [0.9, 0.95], clip_norm: 1.0}
-train: {steps: 366500, batch_size: 8192, micro_batch_size: auto, activation_checkpointing: true}
+train: {steps: 366500, batch_size: 8192, micro_batch_size: auto}

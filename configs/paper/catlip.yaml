@@ -7,4 +7,4 @@ model:
   image: {name: "open_clip:ViT-B-16", size: 224}
 objective: {name: superclass, loss: bce, tokenizer: wordnet, context_length: null}
 optimizer: {lr: 1.0e-3, final_lr: 1.0e-5, warmup: 0.05, weight_decay: 0.2, betas: [0.9, 0.999], eps: 1.0e-8, clip_norm: 1.0}
-train: {steps: 200000, batch_size: 65536, micro_batch_size: auto, activation_checkpointing: true}
+train: {steps: 200000, batch_size: 65536, micro_batch_size: auto}

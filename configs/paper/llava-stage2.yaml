@@ -4,5 +4,6 @@
 base: paper/llava
 objective: {language_model: null, stage: 2, template: chat, pad: true}
 optimizer: {lr: 2.0e-5}
-train: {batch_size: 128, micro_batch_size: 4}
+# ZeRO-3 gathers all weights for each micro-batch, so here recomputing is cheaper than accumulating.
+train: {batch_size: 128, micro_batch_size: 4, activation_checkpointing: true}
 engine: {zero_stage: 3}

@@ -6,4 +6,4 @@ model:
 objective: {name: maskrcnn}
 optimizer:
   {lr: 1.0e-4, drops: [0.888887, 0.962959], warmup: 0.001356, weight_decay: 0.1, betas: [0.9, 0.999], eps: 1.0e-8}
-train: {steps: 184375, batch_size: 64, micro_batch_size: 2, activation_checkpointing: true}
+train: {steps: 184375, batch_size: 64, micro_batch_size: 2}

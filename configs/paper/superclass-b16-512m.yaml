@@ -6,4 +6,4 @@ model:
   image: {name: "open_clip:ViT-B-16", size: 224, pooling: mean}
 objective: {name: superclass, markers: true}
 optimizer: {lr: 5.0e-4, warmup: 0.016, weight_decay: 0.2, betas: [0.9, 0.98], eps: 1.0e-6}
-train: {samples: 512000000, batch_size: 16384, micro_batch_size: auto, activation_checkpointing: true}
+train: {samples: 512000000, batch_size: 16384, micro_batch_size: auto}
