@@ -22,13 +22,14 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
-def note(message: str) -> None:
-    if _is_leader():
+def note(message: str, any_rank: bool = False) -> None:
+    """Rank 0 speaks for all, unless `any_rank` says that no other rank knows this."""
+    if any_rank or _is_leader():
         print(printable(message), file=sys.stderr, flush=True)
 
 
-def warn(message: str) -> None:
-    note(f"warning: {message}")
+def warn(message: str, any_rank: bool = False) -> None:
+    note(f"warning: {message}", any_rank)
 
 
 def size_text(count: float) -> str:

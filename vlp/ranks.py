@@ -3,7 +3,7 @@
 import atexit
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -12,16 +12,23 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from vlp import connections
 from vlp.errors import InputError, VlpError
 
 T = TypeVar("T")
 
-_patient_group: Any = None
-"""Waits on work of unknown length (indexing, a download), which the step timeout must not end."""
+_control_group: Any = None
+"""Carries objects over gloo. It waits on work of unknown length, such as indexing or a download,
+which the step's timeout must not end."""
 
-_saving_group: Any = None
-_gradient_group: Any = None
+_control_timeout = timedelta(days=2)
+_step_timeout = _control_timeout
 _SAVING_TIMEOUTS = 6
+_SPARE_FILES = 2048  # Shards, workers' pipes and shared memory need these beside the sockets.
+
+# torch 2.14 gave both collectives new names.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
 @dataclass(frozen=True)
@@ -44,6 +51,10 @@ class Place:
             local_rank=number("LOCAL_RANK", default=0),
             local_world=number("LOCAL_WORLD_SIZE", "LOCAL_SIZE", default=1),
         )
+
+    @property
+    def machines(self) -> int:
+        return self.world // self.local_world
 
     @property
     def cores(self) -> int:
@@ -84,7 +95,7 @@ def pick_device(name: str | torch.device = "auto") -> torch.device:
 
 def join(device: torch.device, timeout: float) -> None:
     """Join the launcher's job, or form a job of one. Joining again does nothing."""
-    global _patient_group, _saving_group, _gradient_group
+    global _control_group, _step_timeout
     place = Place.from_environment()
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -94,28 +105,44 @@ def join(device: torch.device, timeout: float) -> None:
     if place.world == 1:
         # A store in memory needs no port, so single runs never collide.
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-    else:
-        dist.init_process_group(backend, timeout=timedelta(seconds=timeout))
-        _gradient_group = dist.new_group(timeout=timedelta(seconds=timeout))
-        _patient_group = dist.new_group(backend="gloo", timeout=timedelta(days=2))
-        limit = timedelta(seconds=_SAVING_TIMEOUTS * timeout)
-        _saving_group = dist.new_group(backend="gloo", timeout=limit)
+        return
+    # A gloo group keeps a socket for each rank, and so does rank 0's store. On a CPU, the step's
+    # group and DeepSpeed's are gloo's too.
+    connections.allow_open_files(place.world * (2 if backend == "nccl" else 4), _SPARE_FILES)
+    _step_timeout = timedelta(seconds=timeout)
+    try:
+        dist.init_process_group(backend, timeout=_step_timeout)
+        # Every rank is here by now, so a wrong interface must not take two days to show.
+        _control_group = dist.new_group(backend="gloo", timeout=_step_timeout)
+    except (RuntimeError, ValueError) as error:
+        raise connections.failure_to_join(error, timeout) from error
+    _control_group.set_timeout(_control_timeout)
 
 
 def gradient_group() -> Any:
-    """Gradients go by a group of their own, so that a loss's collectives cannot mix with them."""
-    return _gradient_group
+    """The group for collectives on gradients. DeepSpeed has its own, so this is the default."""
+    return dist.group.WORLD
 
 
 @contextmanager
-def less_patient() -> Iterator[None]:
-    """Once training has begun, rank 0's saving and evaluating get a few step timeouts at most."""
-    global _patient_group
-    patient, _patient_group = _patient_group, _saving_group
+def control_timeout(limit: timedelta) -> Iterator[None]:
+    """Inside this context, a collective on objects waits so long for a silent rank."""
+    global _control_timeout
+    if _control_group is None or world() == 1:
+        yield
+        return
+    earlier, _control_timeout = _control_timeout, limit
+    _control_group.set_timeout(limit)
     try:
         yield
     finally:
-        _patient_group = patient
+        _control_timeout = earlier
+        _control_group.set_timeout(earlier)
+
+
+def less_patient() -> AbstractContextManager[None]:
+    """Once training has begun, rank 0's saving and evaluating get a few step timeouts at most."""
+    return control_timeout(_SAVING_TIMEOUTS * _step_timeout)
 
 
 def leave() -> None:
@@ -159,46 +186,66 @@ def largest(number: int, device: torch.device) -> int:
     return int(found)
 
 
+def on_any_rank(flag: bool) -> bool:
+    """Whether any rank raises the flag. It uses no device, so it works when that is full."""
+    if world() == 1:
+        return flag
+    dist.all_reduce(count := torch.tensor(int(flag)), group=_control_group)
+    return bool(count)
+
+
+def is_first_to_claim(name: str) -> bool:
+    """True on the one rank of the job that asks first. No other rank has to take part."""
+    return world() == 1 or dist.group.WORLD.get_group_store().add(f"vlp/{name}", 1) == 1  # type: ignore[union-attr]
+
+
 def gather_rows(rows: Tensor, total: int) -> Tensor:
     """Every rank's `share` of `total` rows, in rank order. Gradients flow back to their owners."""
-    return rows if world() == 1 else _GatherRows.apply(rows, total)
+    if world() == 1:
+        return rows
+    size, longer = divmod(total, world())
+    if not longer:
+        return _AllGather.apply(rows)
+    padded = torch.cat([rows, rows.new_zeros(size + 1 - len(rows), *rows.shape[1:])])
+    by_rank = _AllGather.apply(padded).unflatten(0, (world(), size + 1))
+    return torch.cat([by_rank[:longer].flatten(0, 1), by_rank[longer:, :size].flatten(0, 1)])
 
 
-class _GatherRows(torch.autograd.Function):
+class _AllGather(torch.autograd.Function):
+    """Equally many rows of every rank, in one tensor, with one collective each way."""
+
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, total: int) -> Tensor:
-        ctx.own = share(total, world(), rank())
-        padded = rows.new_zeros(-(-total // world()), *rows.shape[1:])
-        padded[: len(rows)] = rows
-        parts = [torch.empty_like(padded) for _ in range(world())]
-        dist.all_gather(parts, padded)
-        shares = [share(total, world(), index) for index in range(world())]
-        return torch.cat([part[: s.stop - s.start] for part, s in zip(parts, shares, strict=True)])
+    def forward(ctx: Any, rows: Tensor) -> Tensor:
+        gathered = rows.new_empty(world() * len(rows), *rows.shape[1:])
+        _all_gather(gathered, rows.contiguous())
+        return gathered
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return add_up(gradient.clone(memory_format=torch.contiguous_format))[ctx.own], None
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        local = gradient.new_empty(len(gradient) // world(), *gradient.shape[1:])
+        _reduce_scatter(local, gradient.contiguous())
+        return local
 
 
 def gather_objects(value: T) -> list[T]:
     if world() == 1:
         return [value]
     values: list[Any] = [None] * world()
-    dist.all_gather_object(values, value, group=_patient_group)
+    dist.all_gather_object(values, value, group=_control_group)
     return values
 
 
 def scatter_objects(values: list[Any] | None) -> Any:
     """Each rank's own of the values, which rank 0 alone gives."""
     box: list[Any] = [None]
-    dist.scatter_object_list(box, values, src=0, group=_patient_group)
+    dist.scatter_object_list(box, values, src=0, group=_control_group)
     return box[0]
 
 
 def collect_objects(value: T) -> list[T]:
     """On rank 0, every rank's value; elsewhere, none."""
     values: list[Any] = [None] * world() if rank() == 0 else []
-    dist.gather_object(value, values or None, dst=0, group=_patient_group)
+    dist.gather_object(value, values or None, dst=0, group=_control_group)
     return values
 
 
@@ -210,9 +257,10 @@ def together() -> Iterator[None]:
         yield
     except (VlpError, OSError) as error:
         failure = error
-    for reported in gather_objects(failure):
-        if reported is not None:
-            raise failure or reported
+    # Pickles travel only after a failure, since gathering them costs time for each rank.
+    if on_any_rank(failure is not None):
+        first = next(reported for reported in gather_objects(failure) if reported is not None)
+        raise failure or first
 
 
 def on_leader(work: Callable[[], T]) -> T:
@@ -222,5 +270,5 @@ def on_leader(work: Callable[[], T]) -> T:
         if rank() == 0:
             box[0] = work()
     if world() > 1:
-        dist.broadcast_object_list(box, src=0, group=_patient_group)
+        dist.broadcast_object_list(box, src=0, group=_control_group)
     return box[0]

@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 from tests.support.many_runs import train_until
 from tests.support.one_step import OneStep
 from tests.support.running import (
+    PATIENCE,
     assert_identical,
     deepspeed,
     logged,
@@ -38,10 +39,21 @@ BATCH_NORM = [
     "model.image.args={channels: [8, 8, 8, 8], stem_width: 8}",
     "optimizer.name=sgd",
 ]
+# Their class token and positions belong to the whole tower, whose output a dense head ignores.
+TIMM_VIT = [
+    "init_from=null",
+    *DROP_PATH[:1],
+    "model.image.args={depth: 2, embed_dim: 24, patch_size: 8}",
+]
+TIMM_EVA = [
+    "init_from=null",
+    "model.image=timm:eva02_tiny_patch14_224",
+    "model.image.args={depth: 2, embed_dim: 24, patch_size: 16}",
+]
 MUON = ["optimizer.name=muon", "objective.prior_bias=true"]
 # A head over every token is ten times the rest of a tiny model, and `superclip` has one.
 SMALL_HEAD = "objective.vocabulary=seen"
-# Other forms of a registered objective's loss.
+# Other forms of a registered objective's loss, and one whose ranks reach different parameters.
 VARIANTS = {
     "two-way": ["tiny/superclass", "objective.loss=two_way", "objective.vocabulary=seen"],
     "moco-dcl": ["tiny/moco", "objective.decoupled=true", "objective.queue=50"],
@@ -49,6 +61,7 @@ VARIANTS = {
         "tiny/ocl",
         "objective={group: 5, head_layers: 2, activation: gelu, learn_temperature: true, kappa: 4}",
     ],
+    "routed": ["tiny/dcl", "objective.name=tests.support.objectives:Routed"],
     "sinkhorn": ["tiny/slotmim", "objective.balance=sinkhorn", "objective.frozen_prototypes=0"],
     "all-phases": [
         "tiny/cgssl",
@@ -72,6 +85,8 @@ CASES = (
             "objective={batch_norm: true, balance: 1}",
             "optimizer.name=sgd",
         ],
+        "upernet-timm": ["tiny/upernet", *TIMM_VIT],
+        "maskrcnn-eva": ["tiny/maskrcnn", *TIMM_EVA],
         "fresh-crops": ["tiny/lit", "objective.fresh_crops=true", "optimizer.clip_norm=0.1"],
     }
 )
@@ -81,11 +96,15 @@ TRANSFER = ["finetune", "upernet", "maskrcnn", "llava"]
 # BatchNorm sees each micro-batch by itself.
 WHOLE_BATCH = ["batch-norm", "slotcon-batch-norm", "upernet-batch-norm"]
 # Rounding can reorder two proposals, and the run then trains on other regions.
-EQUAL_AT_FIRST = ["maskrcnn"]
-ANY_SPLIT = [case for case in CASES if case not in WHOLE_BATCH]
+EQUAL_AT_FIRST = ["maskrcnn", "maskrcnn-eva"]
+ZERO3_ONLY = ["upernet-timm", "maskrcnn-eva"]
+ANY_SPLIT = [case for case in CASES if case not in WHOLE_BATCH + ZERO3_ONLY]
 RECOMPUTE = "train.activation_checkpointing=true"
 # By default ZeRO-3 keeps small parameters whole, and a tiny model has no others.
 SPLIT_ALL = f"engine.deepspeed={Path(__file__).with_name('split_every_parameter.json')}"
+# Several ranks overlap by default, on a CPU as on a GPU. This file also makes the buckets many.
+MANY_BUCKETS = f"engine.deepspeed={Path(__file__).with_name('many_buckets.json')}"
+OVERLAP_CASES = [*ZERO_CASES, "routed"]
 
 # name -> ranks, overrides, cases
 LAYOUTS = {
@@ -98,17 +117,27 @@ LAYOUTS = {
     "one-rank-zero3": (1, ["engine.zero_stage=3", "train.micro_batch_size=7"], ZERO_CASES),
     "two-ranks": (2, [RECOMPUTE], [*WHOLE_BATCH, "lit", "drop-path", "all-phases"]),
     "accumulation": (2, ["train.micro_batch_size=3", "data.workers=1"], ANY_SPLIT),
-    "zero1": (2, ["engine.zero_stage=1", "train.micro_batch_size=4"], ZERO_CASES),
+    "zero0": (2, ["engine.zero_stage=0", "train.micro_batch_size=4"], ["lit", "routed"]),
+    "zero1": (2, ["engine.zero_stage=1", "train.micro_batch_size=4", MANY_BUCKETS], OVERLAP_CASES),
     "zero2": (
         2,
-        ["engine.zero_stage=2", "train.micro_batch_size=3", RECOMPUTE],
-        [*ZERO_CASES, "cgssl", "maskrcnn", "llava"],
+        ["engine.zero_stage=2", "train.micro_batch_size=3", RECOMPUTE, MANY_BUCKETS],
+        [*OVERLAP_CASES, "cgssl", "maskrcnn", "llava"],
     ),
     "zero3": (2, ["engine.zero_stage=3", "train.micro_batch_size=4"], ZERO_CASES),
     "zero3-split-recompute": (
         2,
         ["engine.zero_stage=3", SPLIT_ALL, RECOMPUTE],
-        [*ZERO_CASES, *WHOLE_BATCH, "all-phases", "mae", "ocl-groups", "linear_probe", *TRANSFER],
+        [
+            *ZERO_CASES,
+            *WHOLE_BATCH,
+            "all-phases",
+            "mae",
+            "ocl-groups",
+            "linear_probe",
+            *TRANSFER,
+            *ZERO3_ONLY,
+        ],
     ),
     "one-at-a-time": (
         2,
@@ -120,7 +149,7 @@ LAYOUTS = {
 SHORT_LAYOUTS, EARLY_STOP = ("zero3-split-recompute", "one-at-a-time", "two-ranks"), 4
 # With SGD and no decay, the momentum after one step is the gradient itself.
 FIRST_STEP = ["train.steps=1", "optimizer={name: sgd, lr: 0.1, weight_decay: 0}"]
-GRADIENT_LAYOUTS = ("accumulation", "zero1", "zero2", "zero3")
+GRADIENT_LAYOUTS = ("accumulation", "zero0", "zero1", "zero2", "zero3")
 WITH_TEACHER = [
     "moco",
     "mocov3",
@@ -161,7 +190,8 @@ def runs(shards_for, tower, tmp_path_factory):
                 for words in all_words:
                     train_until(words)
             else:
-                run([*launcher(ranks, "tests.support.many_runs"), json.dumps(all_words)])
+                command = [*launcher(ranks, "tests.support.many_runs"), json.dumps(all_words)]
+                run(command, patience=PATIENCE + 20 * len(all_words))
 
         @cache  # noqa: B019
         def reference(self, case):
@@ -277,7 +307,7 @@ def test_a_step_moves_teacher_centres_and_queue_once(runs, layout, case):
     assert moved > 1e-4
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [case for case in CASES if case not in ZERO3_ONLY])
 def test_resume_is_exact(runs, case):
     folder, stops = runs.folder(case, "resumed"), (2, 6, 10) if case == "cgssl" else (4, 9)
     for stop in stops:

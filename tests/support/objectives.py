@@ -1,11 +1,15 @@
 """Objectives that use the hooks of the loop which the built-in ones leave alone."""
 
+import weakref
+
 import torch
 from torch import nn
 
+from vlp import ranks
 from vlp.data.batch import Inputs
 from vlp.models.network import Network
 from vlp.objectives.base import Objective, ObjectiveSettings, Output, Term
+from vlp.objectives.superclass import SuperClass, SuperClassSettings
 
 
 class EveryHookSettings(ObjectiveSettings):
@@ -60,3 +64,55 @@ class EveryHook(Objective):
         with edit([self.teacher.weight, self.student.weight]):
             self.teacher.weight.lerp_(self.student.weight, 0.1)
             self.student.weight.clamp_(-0.1, 0.1)
+
+
+class Routed(Objective):
+    """Each sample picks one of five layers, so ranks and passes reach different parameters."""
+
+    Settings = ObjectiveSettings
+    needs_captions = False
+
+    def __init__(self, settings, context):
+        super().__init__(settings, context)
+        self.network = Network(context.image_encoder())
+        self.inputs = Inputs((context.corpus.settings.training_view(self.network.spec.image.size),))
+        self.experts = nn.ModuleList(nn.Linear(self.network.image.width, 100) for _ in range(5))
+
+    def forward(self, batch):
+        features = self.network.image(batch.views[0])
+        routes = zip(features, batch.positions.tolist(), strict=True)
+        errors = sum((self.experts[p // 2 % 5](row) - 1).square().mean() for row, p in routes)
+        return Output({"routed": Term(errors, len(batch))}, {}, {})
+
+
+class HungrySettings(SuperClassSettings):
+    largest: int
+    rank: int = 0
+    step: int = 2
+    where: str = "forward"
+
+
+class Hungry(SuperClass):
+    """On one rank, from some step on, a micro-batch above the `largest` runs out of memory."""
+
+    Settings = HungrySettings
+    alive = weakref.WeakSet()  # noqa: RUF012
+
+    def __init__(self, settings, context):
+        super().__init__(settings, context)
+        self.settings = settings
+        assert not self.alive, "an earlier attempt still holds its weights"
+        self.alive.add(self.network.head.norm)
+
+    def forward(self, batch):
+        output, settings = super().forward(batch), self.settings
+        is_due = settings.step <= self.step.number <= self.context.samples  # and so no trial pass
+        if is_due and len(batch) > settings.largest and ranks.rank() == settings.rank:
+            if settings.where == "forward":
+                _run_out()
+            output.terms["classification"].sum.register_hook(_run_out)
+        return output
+
+
+def _run_out(*_):
+    raise torch.OutOfMemoryError("CUDA out of memory.")

@@ -100,14 +100,14 @@ def started(command, **options):
                 kill_tree(process)
 
 
-def finish(process):
-    out, err = process.communicate(timeout=PATIENCE)
+def finish(process, patience=PATIENCE):
+    out, err = process.communicate(timeout=patience)
     return subprocess.CompletedProcess(process.args, process.returncode, out, err)
 
 
-def run(command, code=0, **options):
+def run(command, code=0, patience=PATIENCE, **options):
     with started(command, **options) as process:
-        done = finish(process)
+        done = finish(process, patience)
     assert done.returncode == code, done.stdout[-3000:] + done.stderr[-6000:]
     return done
 

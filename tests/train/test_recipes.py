@@ -9,6 +9,7 @@ from tests.support.running import refused, vlp
 from vlp import recipe_files
 from vlp.objectives import OBJECTIVES
 from vlp.objectives.base import Rate
+from vlp.train.engine import Engine
 from vlp.train.optimizers import LossScale, OptimizerSettings, Rates, apply_rates, lars_updates
 from vlp.train.resolve import resolve
 
@@ -110,3 +111,23 @@ def test_the_loss_scale_takes_the_blame_until_it_is_one():
 def test_a_mapping_keeps_the_overrides_before_it():
     data = resolve("tiny/dcl", ["data.train=shards", "data={flip: false}"]).data
     assert (data.train, data.flip) == ("shards", False)
+
+
+def test_lars_decays_no_matrix_whose_rate_says_so():
+    class Two(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.decayed, self.spared = (
+                torch.nn.Parameter(torch.tensor([[3.0, 4.0]])) for _ in "ab"
+            )
+
+        def rate(self, name, _):
+            return Rate(decays=name == "decayed")
+
+    module = Two()
+    engine = Engine(module, resolve("tiny/simclr", ["optimizer.name=lars"]), torch.device("cpu"))
+    for parameter in module.parameters():
+        parameter.grad = torch.tensor([[-1.5, 0.0]])
+    engine.step(Rates(1, 1, 0.5))
+    assert module.decayed.flatten().tolist() == pytest.approx([3, 3.995])
+    assert module.spared.flatten().tolist() == pytest.approx([3.005, 4])

@@ -21,7 +21,7 @@ from tests.support.running import (
 )
 from vlp.errors import VlpError
 from vlp.text import tokenizer
-from vlp.train import memory, setup
+from vlp.train import setup
 from vlp.train.optimizers import LossScale
 
 EVERY_HOOK = "objective.name=tests.support.objectives:EveryHook"
@@ -245,20 +245,6 @@ def test_a_dry_run_takes_the_first_step_and_writes_nothing(short, reference, tmp
     assert found["estimated_memory_bytes"] > 16 * found["parameters"]
     assert found["estimated_seconds"] == pytest.approx(8 * found["seconds_per_step"])
     assert not (tmp_path / "run").exists()
-
-
-def test_auto_finds_a_micro_batch_that_fits(short, reference, tmp_path, monkeypatch):
-    three = vlp("train", *short("run", "train.micro_batch_size=3"), "--dry-run")
-    spare = int(three["estimated_memory_bytes"] / 0.85) - 4 * three["parameters"] + 100
-    monkeypatch.setattr(memory, "_free_bytes", lambda _: spare)
-    assert (
-        vlp("train", *short("run", "train.micro_batch_size=auto"), "--dry-run")["micro_batch_size"]
-        == 3
-    )
-    vlp("train", *short("run", "train.micro_batch_size=auto"))
-    assert_close_losses(tmp_path / "run", reference)
-    monkeypatch.setattr(memory, "_free_bytes", lambda _: 0)
-    assert "One sample needs" in refused("train", *short("other", "train.micro_batch_size=auto"))
 
 
 def test_auto_counts_a_locked_towers_memory(shards, tower, tmp_path):

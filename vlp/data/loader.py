@@ -46,6 +46,11 @@ class Layout:
         return -(-largest // (self.micro_batch_size or largest))
 
     @property
+    def largest_micro_batch(self) -> int:
+        """The most samples that any rank has in one pass."""
+        return math.ceil(self.batch_size / (self.world * self.passes))
+
+    @property
     def real_passes(self) -> int:
         """One fewer where micro-batches of 1 leave this rank without a sample for the last."""
         return min(self.passes, self.own.stop - self.own.start)

@@ -10,7 +10,7 @@ from types import FrameType
 import torch
 import torch.distributed as dist
 
-from vlp import console, ranks
+from vlp import connections, console, ranks
 from vlp.data.batch import Damage
 from vlp.data.loader import STOP_SIGNALS
 from vlp.data.shards.index import Shard
@@ -46,19 +46,23 @@ def explained(timeout: float) -> Iterator[None]:
         yield
     except RuntimeError as error:
         text = str(error)
-        if isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in text:
+        if is_out_of_memory(error):
             cause = "Out of memory. Lower train.micro_batch_size, or set it to auto."
         elif "DataLoader timed out" in text:
             cause = f"A loader worker gave no data for {timeout:g} s (engine.timeout)."
         elif "DataLoader worker" in text and "Traceback" not in text:
             cause = f"A loader worker died: {first_line(error)}."
         elif isinstance(error, dist.DistError) or "gloo" in text.lower():
-            timed_out = "timed out" in text.lower()
-            how = f"was silent for {timeout:g} s (engine.timeout)" if timed_out else "died or left"
-            cause = f"Another rank {how}."
+            cause = connections.cause_of(error, timeout)
         else:
             raise
-        raise VlpError(f"{cause} {again}") from None
+        raise VlpError(f"{cause} {again}") from error
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch's allocator for the CPU, cuBLAS and cuDNN each say it in words of their own."""
+    signs = ("DefaultCPUAllocator", "ALLOC_FAILED", "CUDA error: out of memory")
+    return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
 
 
 class DamageWatch:
@@ -69,20 +73,26 @@ class DamageWatch:
         self.by_shard: Counter[int] = Counter()
 
     def report(self, own: list[Damage], damaged: int, seen: int) -> None:
-        """Every rank calls this after a step in which any met damage."""
-        found = [damage for part in ranks.gather_objects(own) for damage in part]
-        for damage in found:
-            if damage.shard not in self.by_shard:
+        """Every rank calls this after a step in which any met damage.
+
+        A large batch of web data has some in every step, so ranks confer only to stop the run.
+        """
+        for damage in own:
+            shard = self.shards[damage.shard]
+            if damage.shard not in self.by_shard and ranks.is_first_to_claim(f"damage/{shard}"):
                 console.warn(
-                    f"Sample {damage.row} of {self.shards[damage.shard]} is replaced: "
-                    f"{damage.problem}. Further ones are counted in metrics.jsonl."
+                    f"Sample {damage.row} of {shard} is replaced: {damage.problem}. Further ones "
+                    "are counted in metrics.jsonl.",
+                    any_rank=True,
                 )
             self.by_shard[damage.shard] += 1
         # One bad sample in the first batch says little of the share.
         if damaged > self.max_share * max(seen, _SAMPLES_BEFORE_JUDGING):
-            worst = self.shards[self.by_shard.most_common(1)[0][0]]
+            counts, lasts = zip(*ranks.gather_objects((self.by_shard, own[-1:])), strict=True)
+            worst = self.shards[sum(counts, Counter()).most_common(1)[0][0]]
+            last = [damage for part in lasts for damage in part][-1]
             raise InputError(
                 f"{damaged:,} of {seen:,} samples were damaged, most in {worst} (the last: "
-                f"{found[-1].problem}). Raise data.max_damaged from {self.max_share:g} to go on, "
+                f"{last.problem}). Raise data.max_damaged from {self.max_share:g} to go on, "
                 "or find them with `vlp shards verify`; rebuilt shards need a new run_dir."
             )

@@ -4,7 +4,6 @@ import math
 import re
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
 from functools import cache
 from typing import Any
 
@@ -17,16 +16,18 @@ from vlp import console
 from vlp.data.stream import Stream
 from vlp.errors import first_line
 from vlp.models import kernels
-from vlp.objectives.base import Objective, Step
+from vlp.objectives.base import Objective
 from vlp.train.layers import Layers
 from vlp.train.recipe import Recipe
+from vlp.train.trial import PROBE_SAMPLES, trial_pass
 
 _aten = torch.ops.aten
 # Dense 16-bit TFLOP/s, as NVIDIA gives them. The first name that matches counts.
-_PEAKS = {
+PEAK_TFLOPS = {
     "H100 NVL": 835, "H100 PCIe": 756, "H100": 989, "H200 NVL": 835, "H200": 989, "A100": 312,
 }  # fmt: skip
-_PROBE_SAMPLES = 2
+ASSUMED_UTILISATION = 0.3
+"""For estimates. The best public figure for a ViT on an H100 is 29%, in NVIDIA's NeMo docs."""
 
 
 def _attention(query: Any, key: Any, *_: Any, **__: Any) -> int:
@@ -79,7 +80,9 @@ def peak(device: torch.device, precision: str) -> float:
     if device.type != "cuda":
         return matmul_rate(device, torch.float32, 1024)
     name = torch.cuda.get_device_name(device)
-    known = next((tera for part, tera in _PEAKS.items() if re.search(rf"{part}\b", name)), None)
+    known = next(
+        (tera for part, tera in PEAK_TFLOPS.items() if re.search(rf"{part}\b", name)), None
+    )
     if known and precision != "fp32":
         return known * 1e12
     return matmul_rate(device, torch.float32 if precision == "fp32" else torch.float16, 8192)
@@ -97,7 +100,6 @@ class Utilisation:
         self.device, given = objective.context.device, recipe.engine.peak_tflops
         self.peak = given * 1e12 if given else peak(self.device, recipe.engine.precision)
         self._stream, self._by_size = stream, {}
-        objective.begin(Step(2**40, 2**40, recipe.train.batch_size))
         try:
             for start in (0, *(end for end, _ in stream.first_sizes)):
                 self._by_size[stream.size_at(start)] = self._count(objective, layers, start)
@@ -109,19 +111,7 @@ class Utilisation:
         return self._by_size.get(self._stream.size_at(position), 0.0)
 
     def _count(self, objective: Objective, layers: Layers, start: int) -> float:
-        def drop_gradient(parameter: Tensor) -> None:
-            parameter.grad = None
-
-        batch = self._stream.batch(start + np.arange(_PROBE_SAMPLES)).to(self.device)
-        with ExitStack() as stack:
-            for parameter in objective.parameters():
-                if parameter.requires_grad:
-                    stack.enter_context(parameter.register_post_accumulate_grad_hook(drop_gradient))
-            stack.enter_context(layers.forward_pass(batch.positions, final=False))
-            stack.enter_context(layers.on_global_batch())
-            counted = stack.enter_context(counter(recomputed=False))
-            with objective.context.autocast():
-                output = objective(batch)
-            parts = [*(term.sum for term in output.terms.values()), *output.features.values()]
-            torch.autograd.backward([part.sum() for part in parts if part.requires_grad])
-        return counted.get_total_flops() / _PROBE_SAMPLES
+        batch = self._stream.batch(start + np.arange(PROBE_SAMPLES)).to(self.device)
+        with counter(recomputed=False) as counted:
+            trial_pass(objective, layers, batch)
+        return counted.get_total_flops() / PROBE_SAMPLES

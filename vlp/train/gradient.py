@@ -20,6 +20,7 @@ from vlp.objectives.base import Objective, Output, Statistic, Step, Term
 from vlp.train import collapse
 from vlp.train.engine import Engine
 from vlp.train.layers import Layers
+from vlp.train.memory_guard import MemoryGuard
 
 
 @dataclass
@@ -35,6 +36,7 @@ class Gradient:
         self, objective: Objective, engine: Engine, layers: Layers, layout: Layout
     ) -> None:
         self.objective, self.engine, self.layers, self.layout = objective, engine, layers, layout
+        self.guard = MemoryGuard(engine.device, layout.largest_micro_batch)
         self._warned = False
 
     def accumulate(self, batches: list[Batch], step: Step, loss_scale: float) -> StepSums:
@@ -42,6 +44,7 @@ class Gradient:
         engine, real = self.engine, len(batches)
         loss_scale *= self.layout.world  # the engine averages the ranks' parts, which should add up
         self.sums = StepSums()
+        self.guard.check()
         self.objective.begin(step)
         counts = self.objective.before_step(batches, step)
         self._counts: dict[str, Tensor | float] = dict(counts or {})
@@ -63,7 +66,9 @@ class Gradient:
                 loss = engine.run(partial(self._replay, batch, leaves, loss_scale))
             else:
                 loss = engine.run(partial(self._idle, batch))
+            self.guard.check()
             engine.backward(loss, last=index == len(batches) - 1)
+            self.guard.check()
         if self.layers.saw_part_of_batch and len(batches) > 1 and not self._warned:
             self._warned = True
             console.warn(
@@ -92,6 +97,7 @@ class Gradient:
 
     def _first(self, batch: Batch, cached: list[Output]) -> Tensor:
         output, coupled = self._forward(batch), {}
+        self.guard.check()
         if self.objective.couples_samples:
             features = {}
             for name, own in output.features.items():
@@ -101,6 +107,7 @@ class Gradient:
                 )
             with self.layers.forward_pass(batch.positions, True), self.layers.on_global_batch():
                 coupled = self.objective.batch_loss(features, self.layout.own)
+            self.guard.check()
         noted = {name: term for name, term in coupled.items() if isinstance(term, Statistic)}
         coupled = {name: term for name, term in coupled.items() if name not in noted}
         if not self._knows_counts:

@@ -111,13 +111,18 @@ def apply_rates(optimizer: torch.optim.Optimizer, rates: Rates) -> None:
 
 
 def lars_updates(
-    weights: list[Tensor], gradients: list[Tensor], weight_decay: float, sum_on: torch.device | None
+    weights: list[Tensor],
+    gradients: list[Tensor],
+    weight_decay: float | list[float],
+    sum_on: torch.device | None,
 ) -> list[Tensor]:
     """Each matrix's gradient with its decay, scaled to 0.001 of the matrix's norm.
 
-    Where each rank holds a piece of every tensor, `sum_on` is the device of their collectives.
+    `weight_decay` is one for all, or one for each. Where each rank holds a piece of every tensor,
+    `sum_on` is the device of their collectives.
     """
-    updates = [g.add(w, alpha=weight_decay) for w, g in zip(weights, gradients, strict=True)]
+    decays = weight_decay if isinstance(weight_decay, list) else [weight_decay] * len(weights)
+    updates = [g.add(w, alpha=d) for w, g, d in zip(weights, gradients, decays, strict=True)]
     squares = (
         torch.stack([n.to(sum_on or n.device) for n in torch._foreach_norm(weights + updates)]) ** 2
     )

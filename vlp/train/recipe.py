@@ -52,7 +52,8 @@ class TrainSettings(Settings):
     batch_size: PositiveInt = 256
     """Over all ranks."""
     micro_batch_size: PositiveInt | Literal["auto"] | None = None
-    """The most samples in one pass on one rank. `auto` finds what fits in memory."""
+    """The most samples in one pass on one rank. `auto` takes what fits in memory, up to the size
+    at which speed stops growing."""
     activation_checkpointing: bool = False
     """Compute activations again in the backward pass, to save memory."""
     first_sizes: list[tuple[Annotated[float, Field(gt=0, le=1)], PositiveInt]] | None = None
@@ -91,7 +92,9 @@ class EngineSettings(Settings):
     name: Literal["auto", "deepspeed", "torch"] = "auto"
     """DeepSpeed where it is installed. The plain `torch` engine runs one process."""
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
-    zero_stage: int = Field(default=0, ge=0, le=3)
+    zero_stage: Annotated[int, Field(ge=0, le=3)] | Literal["auto"] = "auto"
+    """`auto` is the stage of `engine.deepspeed`; without one, 1 on several ranks, which reduces
+    gradients during the backward pass, and 0 on one rank or with Muon."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """Of the forward pass; weights stay fp32. `auto` is bf16 on a GPU that has it, else fp32."""
     deepspeed: str | None = None

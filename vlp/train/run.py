@@ -1,8 +1,12 @@
 """`vlp train`: a whole run, or a dry run of it."""
 
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
+from functools import partial
 from typing import Any
+
+import torch
 
 from vlp import console, ranks
 from vlp.data.loader import load_steps
@@ -11,9 +15,10 @@ from vlp.evaluate.tasks import Evaluation, check_model
 from vlp.losses import recycled
 from vlp.models.weights import named_tensors
 from vlp.objectives.base import Objective, Step
-from vlp.train import faults, flops, setup
+from vlp.train import advice, faults, flops, memory, setup
 from vlp.train.checkpoints import State
 from vlp.train.loop import Loop
+from vlp.train.memory_guard import MicroBatchTooLarge
 from vlp.train.recipe import Recipe
 from vlp.train.run_folder import RunFolder
 from vlp.train.setup import Job
@@ -23,10 +28,41 @@ def train(recipe: Recipe) -> dict[str, Any]:
     """Train, or resume. Every rank of a job calls this, and gets the summary."""
     if not recipe.run_dir:
         raise InputError("The recipe names no folder for the run. Add run_dir=FOLDER.")
-    started = time.monotonic()
-    with faults.explained(recipe.engine.timeout), ExitStack() as stack:
-        stack.callback(recycled.release)
+    return _until_it_fits(partial(_train, time.monotonic()), recipe)
+
+
+def dry_run(recipe: Recipe) -> dict[str, Any]:
+    """Check the recipe and the data, estimate, and take real steps. No run folder is made."""
+    return _until_it_fits(_dry_run, recipe)
+
+
+def _until_it_fits(
+    attempt: Callable[[Recipe, torch.device, int | None], dict[str, Any]], recipe: Recipe
+) -> dict[str, Any]:
+    """Begin again with half the micro-batch whenever an `auto` one runs out of memory.
+
+    A failed step has counted captions and left gradients behind, so everything is built anew.
+    """
+    with faults.explained(recipe.engine.timeout):
         recipe, device = setup.check_and_join(recipe)
+        ceiling = None
+        while True:
+            try:
+                return attempt(recipe, device, ceiling)
+            except MicroBatchTooLarge as failed:
+                ceiling = failed.size // 2
+                console.warn(
+                    f"A micro-batch of {failed.size:,} ran out of memory, so the run starts again "
+                    f"with {ceiling:,} at most."
+                )
+            memory.release_cached(device)
+
+
+def _train(
+    started: float, recipe: Recipe, device: torch.device, ceiling: int | None
+) -> dict[str, Any]:
+    with ExitStack() as stack:
+        stack.callback(recycled.release)
         folder = RunFolder(recipe)
         ranks.on_leader(folder.check)
         corpus = setup.open_corpus(recipe)
@@ -46,24 +82,28 @@ def train(recipe: Recipe) -> dict[str, Any]:
             ranks.on_leader(lambda: folder.save_model(state, spec, weights, any_best=True))
             return _summary(folder, recipe, state, started)
 
-        job = setup.start(recipe, objective, resumed)
+        job = setup.start(recipe, objective, resumed, ceiling=ceiling)
         del resumed
         stack.callback(job.engine.close)
         stop_requests = stack.enter_context(faults.stop_requests())
         ranks.on_leader(lambda: folder.begin(job.state.step))
         _announce(job)
         loop = Loop(job, folder, evaluation)
-        with ranks.less_patient():
+        with ranks.less_patient(), job.updater.gradient.guard.watching():
             loop.run(stop_requests)
         scores = {"metrics": loop.scores} if loop.scores else {}
         return _summary(folder, recipe, job.state, started) | scores
 
 
-def dry_run(recipe: Recipe) -> dict[str, Any]:
-    """Check the recipe and the data, take real steps, and estimate. No run folder is made."""
-    with faults.explained(recipe.engine.timeout), ExitStack() as stack:
-        recipe, device = setup.check_and_join(recipe)
-        corpus = setup.open_corpus(recipe)
+def _dry_run(recipe: Recipe, device: torch.device, ceiling: int | None) -> dict[str, Any]:
+    with ExitStack() as stack:
+        corpus, machines = setup.open_corpus(recipe), ranks.Place.from_environment().machines
+        warnings = ranks.on_leader(
+            lambda: advice.warnings_for(recipe, corpus, corpus.samples, machines)
+        )
+        for warning in warnings:
+            if warning != advice.too_few_lanes(recipe, corpus, machines):  # Every run says that.
+                console.warn(warning)
         steps, found = recipe.train.total_steps(corpus.samples), None
         if recipe.run_dir:
             folder = RunFolder(recipe)
@@ -75,9 +115,11 @@ def dry_run(recipe: Recipe) -> dict[str, Any]:
         if found:  # a resumed objective is an empty frame, down to its vocabulary
             setup.restore(objective, found)
         parameters = sum(parameter.numel() for parameter in objective.parameters())
-        job = setup.start(recipe, objective, dry_run=True)
+        job = setup.start(recipe, objective, dry_run=True, ceiling=ceiling)
         stack.callback(job.engine.close)
         _announce(job)
+        _announce_estimate(job, steps - done)
+        stack.enter_context(job.updater.gradient.guard.watching())
         timeout, losses, ends, counter = recipe.engine.timeout, [], [], flops.counter()
         # The first step pays for warming up, so the second is timed and the third is counted.
         # Those two are the run's last, at which every phase of a method is under way.
@@ -91,7 +133,7 @@ def dry_run(recipe: Recipe) -> dict[str, Any]:
                 losses.append(outcome.loss)
                 ends.append(time.perf_counter())
     assert job.estimate is not None
-    largest = -(-recipe.train.batch_size // (job.layout.world * job.layout.passes))
+    largest = job.layout.largest_micro_batch
     return {
         "dry_run": True,
         "samples": corpus.samples,
@@ -106,6 +148,7 @@ def dry_run(recipe: Recipe) -> dict[str, Any]:
         "estimated_seconds": (ends[1] - ends[0]) * (steps - done),
         "estimated_memory_bytes": job.estimate.needed(largest),
         "available_memory_bytes": job.estimate.available,
+        "warnings": warnings,
     }
 
 
@@ -130,6 +173,27 @@ def _announce(job: Job) -> None:
     )
     if job.state.step:
         console.note(f"Resuming after step {job.state.step:,}")
+
+
+def _announce_estimate(job: Job, steps_left: int) -> None:
+    """A real step may take minutes, or be killed for lack of memory, so this comes first."""
+    estimate, layout = job.estimate, job.layout
+    assert estimate is not None
+    needed = console.size_text(estimate.needed(estimate.micro_batch_size))
+    rate = flops.ASSUMED_UTILISATION * job.utilisation.peak * layout.world
+    work = job.utilisation.flops_at(job.objective.context.samples) * layout.batch_size * steps_left
+    console.note(
+        f"Estimate: {needed} of {console.size_text(estimate.available)} on a rank, at micro-batch "
+        f"{estimate.micro_batch_size:,}"
+        + (
+            f"; {console.time_text(work / rate)} at {flops.ASSUMED_UTILISATION:.0%} utilisation"
+            if work
+            else ""
+        )
+        + ". Three real steps follow."
+    )
+    if not estimate.fits:
+        console.warn("That may not fit. Lower train.micro_batch_size, or set it to auto.")
 
 
 def _summary(folder: RunFolder, recipe: Recipe, state: State, started: float) -> dict[str, Any]:

@@ -1,12 +1,12 @@
 """From a recipe to everything that a step needs. Cheap checks come first."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from vlp import console, draws, ranks
+from vlp import console, devices, draws, ranks
 from vlp.data.corpus import Corpus
 from vlp.data.loader import Layout
 from vlp.data.stream import Stream
@@ -15,18 +15,19 @@ from vlp.models.network import NetworkSpec
 from vlp.models.weights import load_exactly, named_tensors
 from vlp.objectives import objective_class
 from vlp.objectives.base import Context, Objective
-from vlp.train import checkpoints, memory, tuning
+from vlp.train import advice, checkpoints, memory, trial, tuning
 from vlp.train.checkpoints import Checkpoint, State
 from vlp.train.engine import Engine, choose_engine
+from vlp.train.engine.deepspeed_config import zero_stage
 from vlp.train.flops import Utilisation
 from vlp.train.layers import Layers
+from vlp.train.memory_guard import GUARDED_STEPS, MemoryGuard
 from vlp.train.metrics import check_dashboards
 from vlp.train.optimizers import LossScale
 from vlp.train.recipe import Recipe, TrainSettings
 from vlp.train.update import Updater
 
 _FIRST_LOSS_SCALE = 2.0**16
-_MAX_DEFAULT_WORKERS = 12
 
 
 @dataclass
@@ -46,18 +47,15 @@ class Job:
 def check_and_join(recipe: Recipe) -> tuple[Recipe, torch.device]:
     """Refuse what cannot run here, and join the other ranks. Returns the recipe as it will run."""
     place, recipe = ranks.Place.from_environment(), recipe.model_copy(deep=True)
-    if recipe.train.batch_size < place.world:
-        raise InputError(
-            f"train.batch_size={recipe.train.batch_size} is smaller than the {place.world} ranks "
-            "that share it. Raise it, or start fewer ranks."
-        )
+    check_batch_size(recipe, place.world)
     device = ranks.pick_device(recipe.engine.device)
     if recipe.engine.precision == "auto":
-        has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        recipe.engine.precision = "bf16" if has_bf16 else "fp32"
+        recipe.engine.precision = devices.pick_precision("auto", device)
     if recipe.engine.precision == "fp16" and device.type != "cuda":
         raise InputError("engine.precision=fp16 needs a CUDA device. Use bf16 or fp32.")
-    choose_engine(recipe.engine, device, place.world).check(recipe)
+    engine = choose_engine(recipe.engine, device, place.world)
+    recipe.engine.zero_stage = zero_stage(recipe, place.world)
+    engine.check(recipe)
     tuning.compiles(recipe.engine, device)
     check_dashboards(recipe.log)
     tuning.reuse_freed_memory()
@@ -68,16 +66,19 @@ def check_and_join(recipe: Recipe) -> tuple[Recipe, torch.device]:
     return recipe, device
 
 
+def check_batch_size(recipe: Recipe, world: int) -> None:
+    if recipe.train.batch_size < world:
+        raise InputError(
+            f"train.batch_size={recipe.train.batch_size} is smaller than the {world} ranks that "
+            "share it. Raise it, or start fewer ranks."
+        )
+
+
 def open_corpus(recipe: Recipe) -> Corpus:
     needs_captions = objective_class(recipe.objective.name).reads_captions(recipe.objective)
     corpus = ranks.on_leader(lambda: Corpus.open(recipe.data, needs_captions))
-    place = ranks.Place.from_environment()
-    machines, lanes = place.world // place.local_world, corpus.order(0).orders[0].lanes
-    if machines > lanes and any(shard.file.is_remote for shard in corpus.shards):
-        console.warn(
-            f"{machines} machines share {lanes} lanes, so each shard is fetched more than once. "
-            "Raise data.lanes; a lane needs 8 shards."
-        )
+    if warning := advice.too_few_lanes(recipe, corpus, ranks.Place.from_environment().machines):
+        console.warn(warning)
     return corpus
 
 
@@ -85,9 +86,19 @@ def build_objective(
     recipe: Recipe, corpus: Corpus, device: torch.device, checkpoint: Checkpoint | None = None
 ) -> Objective:
     """With the same weights on every rank, still on the CPU."""
-    spare = min(_MAX_DEFAULT_WORKERS, ranks.Place.from_environment().cores - 1)
-    usual_workers = 0 if device.type == "cpu" else spare
-    context = Context(
+    cores = ranks.Place.from_environment().cores
+    context = context_of(recipe, corpus, device, 0 if device.type == "cpu" else cores - 1)
+    if checkpoint:
+        context = replace(context, resumed=NetworkSpec(**checkpoint.run["network"]))
+    torch.manual_seed(draws.key(recipe.train.seed, "weights"))
+    objective = objective_class(recipe.objective.name)(recipe.objective, context).train()
+    if recipe.init_from and objective.continues and not checkpoint:
+        _continue_run(objective, Path(recipe.init_from).expanduser())
+    return objective
+
+
+def context_of(recipe: Recipe, corpus: Corpus, device: torch.device, usual_workers: int) -> Context:
+    return Context(
         model=recipe.model,
         init_from=recipe.init_from,
         corpus=corpus,
@@ -97,13 +108,7 @@ def build_objective(
         workers=usual_workers if recipe.data.workers is None else recipe.data.workers,
         batch_size=recipe.train.batch_size,
         seed=recipe.train.seed,
-        resumed=NetworkSpec(**checkpoint.run["network"]) if checkpoint else None,
     )
-    torch.manual_seed(draws.key(recipe.train.seed, "weights"))
-    objective = objective_class(recipe.objective.name)(recipe.objective, context).train()
-    if recipe.init_from and objective.continues and not checkpoint:
-        _continue_run(objective, Path(recipe.init_from).expanduser())
-    return objective
 
 
 def _continue_run(objective: Objective, run: Path) -> None:
@@ -137,7 +142,9 @@ def start(
     objective: Objective,
     resumed: tuple[State, dict[str, Tensor]] | None = None,
     dry_run: bool = False,
+    ceiling: int | None = None,
 ) -> Job:
+    """`ceiling` bounds an `auto` micro-batch, after a larger one has run out of memory."""
     context, train = objective.context, recipe.train
     steps = train.total_steps(context.corpus.samples)
     first_sizes = _first_sizes(objective, train, steps)
@@ -151,26 +158,34 @@ def start(
     sized = Stream(context.corpus, objective.inputs, train.seed, first_sizes)
     utilisation = Utilisation(objective, layers, sized, recipe)
     if train.activation_checkpointing:
-        _checkpoint_activations(objective)
+        checkpoint_activations(objective)
 
     size, estimate = train.micro_batch_size, None
     if size == "auto" or dry_run:
+        sizer = memory.real_sizer(
+            objective, layers, stream, recipe, resumed[0].step if resumed else 0
+        )
         with ranks.together():
-            estimate = memory.estimate(objective, layers, stream, recipe)
-            fits = estimate.largest_micro_batch() if size == "auto" else 0
-        size = min(ranks.gather_objects(fits)) if size == "auto" else size
-    assert size != "auto"
+            flops = utilisation.flops_at(context.samples)
+            estimate = sizer.choose(flops, ceiling) if size == "auto" else sizer.estimate(size)
+        estimate = memory.agreed(estimate)
+        size = estimate.micro_batch_size
+        memory.release_cached(context.device)
     layout = Layout(train.batch_size, ranks.world(), ranks.rank(), size)
 
+    order = trial.gradient_order(objective, layers, stream) if layout.world > 1 else []
     tuning.tune(objective, recipe.engine)
-    engine = choose_engine(recipe.engine, context.device, ranks.world())(
-        objective, recipe, context.device
+    engine = choose_engine(recipe.engine, context.device, layout.world)(
+        objective, recipe, context.device, order
     )
     fp16 = recipe.engine.precision == "fp16"
     fresh = State(loss_scale=LossScale(_FIRST_LOSS_SCALE if fp16 else 1.0, dynamic=fp16))
     state, optimizer_state = resumed or (fresh, None)
     engine.restore_optimizer(optimizer_state, state.updates)
     updater = Updater(objective, engine, layers, layout, recipe.optimizer)
+    if train.micro_batch_size == "auto":
+        guard = MemoryGuard(context.device, layout.largest_micro_batch, GUARDED_STEPS)
+        updater.gradient.guard = guard
     stream = stream if dry_run else sized  # a dry run gives the cost of the largest steps
     return Job(
         recipe, steps, state, objective, engine, updater, stream, layout, estimate, utilisation
@@ -192,7 +207,7 @@ def _first_sizes(objective: Objective, train: TrainSettings, steps: int) -> list
     return [(round(end * steps) * train.batch_size, px) for end, px in train.first_sizes or []]
 
 
-def _checkpoint_activations(objective: Objective) -> None:
+def checkpoint_activations(objective: Objective) -> None:
     for module in objective.modules():
         enable = getattr(module, "checkpoint_activations", None)
         if enable and any(parameter.requires_grad for parameter in module.parameters()):
@@ -202,4 +217,4 @@ def _checkpoint_activations(objective: Objective) -> None:
                 raise InputError(
                     f"This tower cannot checkpoint its activations: {first_line(error)}. "
                     "Set train.activation_checkpointing=false."
-                ) from None
+                ) from error

@@ -94,6 +94,7 @@ class Updater:
             engine.skip()
             for buffer, before in zip(self._running, running, strict=True):
                 buffer.copy_(before)
+        self.gradient.guard.end_step()
         return outcome
 
     @contextmanager

@@ -21,7 +21,7 @@ def choose_engine(settings: EngineSettings, device: torch.device, world: int) ->
         from vlp.train.engine.deepspeed import DeepSpeedEngine
 
         return DeepSpeedEngine
-    if world > 1 or settings.zero_stage or settings.deepspeed:
+    if world > 1 or settings.zero_stage not in (0, "auto") or settings.deepspeed:
         raise InputError(
             "The plain PyTorch engine runs one process without ZeRO. Use engine.name=deepspeed on "
             "Linux, or leave out the launcher, engine.zero_stage and engine.deepspeed."

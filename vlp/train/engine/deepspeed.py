@@ -5,7 +5,7 @@ import os
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
 from typing import Any, TypeVar
@@ -15,14 +15,15 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from vlp import ranks
 from vlp.errors import InputError, first_line
 from vlp.models.weights import named_tensors
 from vlp.objectives.base import Objective
-from vlp.train.engine.deepspeed_config import deepspeed_config
+from vlp.train.engine.bucket_order import BucketOrder
+from vlp.train.engine.deepspeed_config import deepspeed_config, zero_stage
 from vlp.train.engine.plain import Engine, Tensors, copied
-from vlp.train.engine.reducer import Reducer
 from vlp.train.recipe import Recipe
 
 T = TypeVar("T")
@@ -64,15 +65,23 @@ def _import_deepspeed(device: torch.device) -> Any:
 class DeepSpeedEngine(Engine):
     name = "deepspeed"
 
-    def __init__(self, module: Objective, recipe: Recipe, device: torch.device) -> None:
+    def __init__(
+        self,
+        module: Objective,
+        recipe: Recipe,
+        device: torch.device,
+        gradient_order: Sequence[str] = (),
+    ) -> None:
         super().__init__(module, recipe, device)
-        self.stage = recipe.engine.zero_stage
+        self.stage = zero_stage(recipe, ranks.world())
         self.splits_gradients = self.stage > 0
         self._deepspeed = _import_deepspeed(device)
         self._linear = F.linear  # ZeRO-3 replaces it for the whole process
         self._utils = self._deepspeed.utils
         ranks.join(device, recipe.engine.timeout)
-        config = deepspeed_config(recipe.engine, device.type == "cuda" and ranks.world() > 1)
+        settings = recipe.engine.model_copy(update={"zero_stage": self.stage})
+        trained = sum(parameter.numel() for parameter in self.parameters.values())
+        config = deepspeed_config(settings, overlap=ranks.world() > 1, parameters=trained)
         # DeepSpeed makes process groups of its own, which would wait half an hour for a rank.
         new_group = partial(dist.new_group, timeout=timedelta(seconds=recipe.engine.timeout))
         try:
@@ -84,19 +93,25 @@ class DeepSpeedEngine(Engine):
             if recipe.engine.deepspeed is None:
                 raise
             detail = " ".join(str(error).split()[:24]) or first_line(error)
-            raise InputError(f"DeepSpeed refuses {recipe.engine.deepspeed}: {detail}") from None
+            raise InputError(f"DeepSpeed refuses {recipe.engine.deepspeed}: {detail}") from error
         if self.stage == 0 and ranks.world() == 1:
             self._engine.enable_backward_allreduce = False  # it would copy every gradient twice
-        self._reducer = None
-        # DeepSpeed reduces after the backward pass at stage 0, and a user's JSON may tune that.
-        if self.stage == 0 and ranks.world() > 1 and recipe.engine.deepspeed is None:
-            self._engine.enable_backward_allreduce = False
-            self._reducer = Reducer(module, list(self.parameters.values()))
+        if self.stage in (1, 2):
+            self._fix_bucket_order(gradient_order)
+        self._no_piece = torch.zeros(1, device=device)
+
+    def _fix_bucket_order(self, gradient_order: Sequence[str]) -> None:
+        # Parameters that no trial pass reached go last, where they hold back no others.
+        names = dict.fromkeys([*gradient_order, *reversed(self.parameters)])
+        order = [self.parameters[name] for name in ranks.on_leader(lambda: list(names))]
+        # BatchNorm's backward pass has collectives too, and ranks must agree on the order of all.
+        synchronises = any(isinstance(m, _BatchNorm) and m.training for m in self.module.modules())
+        BucketOrder(self._engine, order, overlaps=not synchronises)
 
     @classmethod
     def check(cls, recipe: Recipe) -> None:
         deepspeed_config(recipe.engine)
-        if recipe.optimizer.name == "muon" and recipe.engine.zero_stage:
+        if recipe.optimizer.name == "muon" and recipe.engine.zero_stage not in (0, "auto"):
             raise InputError(
                 "Muon needs each matrix whole, and ZeRO cuts them. Set engine.zero_stage=0, or "
                 "optimizer.name=adamw."
@@ -104,14 +119,14 @@ class DeepSpeedEngine(Engine):
 
     def close(self) -> None:
         F.linear = self._linear
+        self._engine.destroy()  # Its hooks would keep the weights and the optimiser's state alive.
 
     def run(self, work: Callable[[], T]) -> T:
         return self._engine(work)
 
     def backward(self, loss: Tensor, last: bool) -> None:
         self._engine.set_gradient_accumulation_boundary(last)
-        with self._reducer.reducing() if self._reducer and last else nullcontext():
-            self._engine.backward(loss)
+        self._engine.backward(loss)
 
     def _gradient(self, parameter: Any) -> Tensor:
         if self.stage == 0:
@@ -121,7 +136,7 @@ class DeepSpeedEngine(Engine):
         # The public calls for stages 1 and 2 reduce each tensor over all ranks, one by one.
         mapping = parameter._hp_mapping
         if mapping is None:
-            return parameter.new_zeros(1)
+            return self._no_piece
         piece = mapping.get_lp_grad_fragment(parameter._index_in_param_group).view(-1)
         address = mapping.lp_fragment_address
         whole = len(piece) == parameter.numel()
@@ -133,7 +148,7 @@ class DeepSpeedEngine(Engine):
         if self.stage == 3:
             return self._utils.safe_get_local_fp32_param(parameter).detach()
         mapping = parameter._hp_mapping
-        return parameter.new_zeros(1) if mapping is None else mapping.hp_fragment.detach()
+        return self._no_piece if mapping is None else mapping.hp_fragment.detach()
 
     def _set_gradient(self, parameter: nn.Parameter, piece: Tensor) -> None:
         if self.stage == 3:
@@ -142,7 +157,7 @@ class DeepSpeedEngine(Engine):
             super()._set_gradient(parameter, piece)
 
     def scale_gradients(self, factors: list[float]) -> None:
-        if self.stage == 0:
+        if self.stage < 3:
             super().scale_gradients(factors)
             return
         for parameter, factor in zip(self.parameters.values(), factors, strict=True):

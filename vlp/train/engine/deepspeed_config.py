@@ -1,11 +1,12 @@
 """The JSON that DeepSpeed gets: the recipe's, with the user's own merged in."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any
 
 from vlp.errors import InputError, first_line
-from vlp.train.recipe import EngineSettings
+from vlp.train.recipe import EngineSettings, Recipe
 
 _OWNED_BY = {
     "train_batch_size": "train.batch_size",
@@ -20,18 +21,42 @@ _OWNED_BY = {
     "amp": "engine.precision",
     "torch_autocast": "engine.precision",
 }
+_LARGEST_BUCKET = 25_000_000  # DeepSpeed's default takes 2 GB, whatever the model's size.
+_FEWEST_BUCKETS = 8  # The last bucket overlaps with nothing, so it should be a small part.
 
 
-def deepspeed_config(settings: EngineSettings, overlap: bool = False) -> dict[str, Any]:
-    """With `overlap`, ZeRO reduces gradients on a stream of its own during the backward pass."""
+def bucket_elements(parameters: int) -> int:
+    return min(_LARGEST_BUCKET, math.ceil(parameters / _FEWEST_BUCKETS))
+
+
+def zero_stage(recipe: Recipe, world: int) -> int:
+    """The stage that the recipe runs at on so many ranks."""
+    settings = recipe.engine
+    if settings.zero_stage != "auto":
+        return settings.zero_stage
+    zero = _read(settings.deepspeed).get("zero_optimization", {}) if settings.deepspeed else {}
+    if zero.get("stage") in range(4):
+        return zero["stage"]
+    # Stage 0 reduces only after the backward pass, but Muon needs its matrices whole.
+    return int(bool(zero) or (world > 1 and recipe.optimizer.name != "muon"))
+
+
+def deepspeed_config(
+    settings: EngineSettings, overlap: bool = False, parameters: int | None = None
+) -> dict[str, Any]:
+    """The config for a model that trains so many `parameters`. It is the same on every device.
+
+    With `overlap`, ZeRO reduces gradients during the backward pass.
+    """
     own = _read(settings.deepspeed) if settings.deepspeed else {}
     zero = own.pop("zero_optimization", {})
-    if zero.get("stage", settings.zero_stage) != settings.zero_stage:
+    stage = 0 if settings.zero_stage == "auto" else settings.zero_stage
+    if zero.get("stage", stage) != stage:
         raise InputError(
             f"{settings.deepspeed} sets ZeRO stage {zero['stage']}, and the recipe sets "
-            f"{settings.zero_stage}. Add engine.zero_stage={zero['stage']}."
+            f"{stage}. Add engine.zero_stage={zero['stage']}."
         )
-    if settings.zero_stage == 0 and zero.keys() - {"stage"}:
+    if stage == 0 and zero.keys() - {"stage"}:
         raise InputError(f"{settings.deepspeed} tunes ZeRO, which is off. Set engine.zero_stage.")
     for key, recipe_key in _OWNED_BY.items():
         value = own.pop(key, "auto")
@@ -42,6 +67,8 @@ def deepspeed_config(settings: EngineSettings, overlap: bool = False) -> dict[st
                 f"{settings.deepspeed} sets '{key}', which the recipe decides. Remove it there, "
                 f"and use {recipe_key}."
             )
+    # The loop has the norm already, and DeepSpeed's own would make the host wait again.
+    no_norm = stage in (1, 2) and not zero.keys() & {"offload_optimizer", "cpu_offload", "zenflow"}
     return {
         # The loop accumulates, clips and casts, the same way on every engine.
         "train_micro_batch_size_per_gpu": 1,
@@ -49,13 +76,17 @@ def deepspeed_config(settings: EngineSettings, overlap: bool = False) -> dict[st
         "gradient_clipping": 0.0,  # DeepSpeed's default is 1
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
+        # The timer would wait for the device around every pass.
+        "timers": {"throughput": {"enabled": False}},
         **own,
         "zero_optimization": {
-            "stage": settings.zero_stage,
-            # The default buckets take 2 GB each, whatever the model's size.
-            "reduce_bucket_size": 25_000_000,
-            "allgather_bucket_size": 25_000_000,
-            **({"overlap_comm": True} if overlap and settings.zero_stage else {}),
+            "stage": stage,
+            "reduce_bucket_size": bucket_elements(parameters) if parameters else _LARGEST_BUCKET,
+            "allgather_bucket_size": _LARGEST_BUCKET,
+            **({"overlap_comm": True} if overlap and stage else {}),
+            # Either way it all-reduces each bucket, but `true` first cuts a view for every rank.
+            **({"reduce_scatter": False} if stage in (1, 2) else {}),
+            **({"compute_grad_norm": False} if no_norm else {}),
             **zero,
         },
     }
@@ -65,7 +96,7 @@ def _read(path: str) -> dict[str, Any]:
     try:
         config = json.loads(Path(path).read_bytes())
     except (OSError, ValueError) as error:
-        raise InputError(f"Cannot read engine.deepspeed={path}: {first_line(error)}.") from None
+        raise InputError(f"Cannot read engine.deepspeed={path}: {first_line(error)}.") from error
     if not isinstance(config, dict) or not isinstance(config.get("zero_optimization", {}), dict):
         raise InputError(f"{path} is not a DeepSpeed config. It should hold a JSON object.")
     return config

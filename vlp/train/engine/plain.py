@@ -24,7 +24,14 @@ class Engine:
     splits_gradients = False
     """Whether each rank holds only a piece of the reduced gradient."""
 
-    def __init__(self, module: Objective, recipe: Recipe, device: torch.device) -> None:
+    def __init__(
+        self,
+        module: Objective,
+        recipe: Recipe,
+        device: torch.device,
+        gradient_order: Sequence[str] = (),
+    ) -> None:
+        """`gradient_order` names parameters in the order in which a backward pass reaches them."""
         self.module, self.device = module, device
         self.parameters = {name: p for name, p in module.named_parameters() if p.requires_grad}
         rated = [(p, module.rate(name, p)) for name, p in self.parameters.items()]
@@ -32,8 +39,8 @@ class Engine:
         self._by_muon = hidden if recipe.optimizer.name == "muon" else set()
         self.optimizer = recipe.optimizer.build(rated, self._by_muon)
         # Found now, because ZeRO-3 takes the parameters' shapes away.
-        matrices = [parameter for parameter in self.parameters.values() if parameter.ndim >= 2]
-        self._by_lars = matrices if recipe.optimizer.name == "lars" else []
+        matrices = {parameter: rate.decays for parameter, rate in rated if parameter.ndim >= 2}
+        self._by_lars = matrices if recipe.optimizer.name == "lars" else {}
         self.state_names = STATE_NAMES[recipe.optimizer.name]
 
     @classmethod
@@ -75,7 +82,7 @@ class Engine:
             updates = lars_updates(
                 [self._weight(parameter) for parameter in chosen],
                 [self._gradient(parameter) for parameter in chosen],
-                rates.weight_decay,
+                [rates.weight_decay * decays for decays in chosen.values()],
                 self.device if self.splits_gradients else None,
             )
             for parameter, update in zip(chosen, updates, strict=True):
