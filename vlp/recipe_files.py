@@ -1,6 +1,6 @@
 """Find recipes, and apply `key=value` overrides to their YAML. Imports no torch."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -56,12 +56,7 @@ def read_yaml(path: Path, expected: str = "keys") -> dict[str, Any]:
 
 def read(name: str, beside: Path = Path(), above: tuple[Path, ...] = ()) -> dict[str, Any]:
     """A built-in recipe or a YAML file, laid over the recipe that its `base` key names."""
-    known = built_in()
-    path = beside / Path(name).expanduser()
-    if not path.is_file():
-        if name.removesuffix(".yaml") not in known:
-            raise InputError(f"'{name}' is no file and no built-in recipe. {nearest(name, known)}")
-        path = known[name.removesuffix(".yaml")]
+    path = _find(name, beside)
     if path.resolve() in above:
         raise InputError(f"{path} is its own base. Remove the loop of `base` keys.")
     tree = read_yaml(path, "recipe keys. `vlp recipes tiny/superclass` shows some")
@@ -69,6 +64,23 @@ def read(name: str, beside: Path = Path(), above: tuple[Path, ...] = ()) -> dict
     result = read(str(base), path.parent, (*above, path.resolve())) if base else {}
     _lay_over(result, tree)
     return result
+
+
+def bases(name: str) -> Iterator[dict[str, Any]]:
+    """The recipes that this one is laid over, the nearest first. `read` has refused any loop."""
+    path = _find(name, Path())
+    while base := read_yaml(path).get("base"):
+        path = _find(str(base), path.parent)
+        yield read(str(path))
+
+
+def _find(name: str, beside: Path) -> Path:
+    known = built_in()
+    if (path := beside / Path(name).expanduser()).is_file():
+        return path
+    if name.removesuffix(".yaml") not in known:
+        raise InputError(f"'{name}' is no file and no built-in recipe. {nearest(name, known)}")
+    return known[name.removesuffix(".yaml")]
 
 
 def override(tree: dict[str, Any], assignments: Sequence[str]) -> dict[str, Any]:

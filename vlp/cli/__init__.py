@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 
 from vlp import __version__
-from vlp.cli import demo, evaluate, shards, train, use
+from vlp.cli import demo, evaluate, plan, shards, train, use
 from vlp.cli.parsing import Parser, Result
 from vlp.errors import InputError, VlpError
 
@@ -27,6 +27,7 @@ def build_parser() -> Parser:
     demo.add_command(commands, run)
     shards.add_commands(commands)
     train.add_commands(commands)
+    plan.add_command(commands)
     evaluate.add_command(commands)
     use.add_commands(commands)
     return parser

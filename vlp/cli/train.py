@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from vlp.cli.parsing import Options, Result, command, table, with_counts
+from vlp.cli.parsing import Options, Parser, Result, command, table, with_counts
 
 _RECIPE = "a YAML file, or a built-in name such as tiny/superclass"
 _OVERRIDES: dict[str, Any] = {
@@ -13,6 +13,11 @@ _OVERRIDES: dict[str, Any] = {
 }
 
 
+def add_recipe(parser: Parser) -> None:
+    parser.add_argument("recipe", metavar="RECIPE", help=_RECIPE)
+    parser.add_argument("overrides", **_OVERRIDES)
+
+
 def add_commands(commands: Any) -> None:
     parser = command(
         commands, "recipes", _recipes, "list the built-in recipes, or print one resolved"
@@ -21,8 +26,7 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("overrides", **_OVERRIDES)
 
     parser = command(commands, "train", _train, "train by a recipe, or resume")
-    parser.add_argument("recipe", metavar="RECIPE", help=_RECIPE)
-    parser.add_argument("overrides", **_OVERRIDES)
+    add_recipe(parser)
     parser.add_argument(
         "--dry-run", action="store_true", help="check all, and estimate memory and time"
     )

@@ -14,7 +14,8 @@ _spare: deque[np.ndarray] = deque(maxlen=2)
 def large_empty(like: Tensor, rows: int, columns: int) -> Tensor:
     """As `like.new_empty(rows, columns)`."""
     size = rows * columns
-    if not size or not like.is_cpu or like.dtype != torch.float32:
+    is_real = type(like) in (Tensor, torch.nn.Parameter)  # A fake tensor needs no memory.
+    if not (size and is_real and like.is_cpu and like.dtype == torch.float32):
         return like.new_empty(rows, columns)
     block = _take(size + 16)
     start = -block.ctypes.data % 64 // 4  # BLAS rounds the same way only at the same alignment

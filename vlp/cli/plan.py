@@ -1,0 +1,63 @@
+"""`vlp plan`."""
+
+from dataclasses import asdict
+from typing import Any
+
+from vlp.cli.parsing import Options, Result, command, positive, share, table
+from vlp.cli.train import add_recipe
+
+
+def add_command(commands: Any) -> None:
+    parser = command(commands, "plan", _plan, "estimate a run's memory, time and data rates")
+    add_recipe(parser)
+    add = parser.add_argument
+    add("--gpus", type=positive, default=1, metavar="N", help="in the whole job (default: 1)")
+    add(
+        "--gpu",
+        type=str.lower,
+        choices=("a100", "h100", "h200", "cpu"),
+        default="h100",
+        metavar="KIND",
+        help="%(choices)s; the last is this machine (default: h100)",
+    )
+    add(
+        "--utilisation",
+        type=share,
+        metavar="SHARE",
+        help="of the device's peak FLOP/s that the run is assumed to reach (default: 0.3)",
+    )
+    add("--samples", type=positive, metavar="N", help="of the data set, where it is not at hand")
+
+
+def _plan(options: Options) -> Result:
+    from vlp.plan import plan
+
+    assumed = {} if options.utilisation is None else {"utilisation": options.utilisation}
+    found = plan(
+        options.recipe,
+        options.overrides,
+        options.gpus,
+        options.gpu,
+        samples=options.samples,
+        **assumed,
+    )
+    length = "" if found.days is None else f"{found.days:,.3g} days for {found.steps:,} steps, at "
+    workers = f", for {found.loader_workers:,} workers" if found.loader_workers else ""
+    gflop = found.flops_per_sample / 1e9
+    rows = [
+        ("devices", f"{found.gpus:,} x {found.gpu}, ZeRO-{found.zero_stage}"),
+        ("model", f"{found.parameters:,} parameters, {gflop:,.3g} GFLOP for a sample"),
+        ("micro-batches", f"{found.micro_batches:,} of {found.micro_batch_size:,} in a step"),
+        ("memory on a device", f"{found.memory_gb:.1f} of {found.device_memory_gb:.0f} GB"),
+        (
+            "memory on a machine",
+            f"{found.host_memory_gb:.1f} GB, of which {found.pinned_memory_gb:.1f} pinned",
+        ),
+        ("time", f"{length}{found.samples_per_s:,.0f} samples/s"),
+        ("assumed utilisation", f"{found.utilisation:.0%}"),
+        ("reading", f"{found.read_mb_per_s:,.0f} MB/s"),
+        ("decoding", f"{found.decode_cores:,.1f} cores like this machine's{workers}"),
+        ("sent by a device", f"{found.traffic_gb_per_s:,.2f} GB/s"),
+    ]
+    lines = [table(rows, left=2), *(f"warning: {warning}" for warning in found.warnings)]
+    return Result(asdict(found), "\n".join(lines))
