@@ -3,14 +3,16 @@
 import importlib.util
 import shutil
 import sysconfig
+from collections import defaultdict
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 
 from tests.support.data import write
 from tests.support.one_step import build
-from tests.support.running import assert_close_losses, quick, refused, train_words
+from tests.support.running import quick, refused, train_words
 from vlp.errors import InputError
 from vlp.train import toolchain, tuning
 from vlp.train.recipe import EngineSettings
@@ -79,16 +81,27 @@ def test_a_driver_that_triton_cannot_use_is_named():
     assert "Triton cannot use the GPU's driver" in toolchain.problem("cuda")
 
 
-def test_two_crop_sizes_are_recomputed_without_the_lru_switch(shards, tmp_path, monkeypatch):
-    """As on torch 2.9, whose cache of graphs is always LRU."""
-    frames, real = torch._C._dynamo.eval_frame, torch.compile
-    if hasattr(frames, "_set_lru_cache"):
-        torch._dynamo.reset()
-        frames._set_lru_cache(True)
-        monkeypatch.delattr(frames, "_set_lru_cache")
-    monkeypatch.setattr(torch, "compile", lambda f, **o: real(f, backend="aot_eager", **o))
-    for on in ("true", "false"):
-        more = ["train.activation_checkpointing=true", f"engine.compile={on}"]
-        quick("tiny/dino", shards, tmp_path / on, *more)
+@pytest.mark.parametrize("has_lru_switch", [True, False])
+def test_each_crop_size_keeps_to_one_graph(has_lru_switch, shards, tmp_path, monkeypatch):
+    """Inductor's graphs save different tensors, so a recomputed block must meet its own again."""
+    frames, graphs = torch._C._dynamo.eval_frame, defaultdict(set)
     torch._dynamo.reset()
-    assert_close_losses(tmp_path / "true", tmp_path / "false")
+    if hasattr(frames, "_set_lru_cache"):
+        frames._set_lru_cache(True)
+        if not has_lru_switch:  # This is how torch 2.9 is.
+            monkeypatch.delattr(frames, "_set_lru_cache")
+
+    def noting(graph, _):
+        def run(*inputs):
+            x = next(each for each in inputs if torch.is_tensor(each) and each.ndim == 3)
+            graphs[x.shape, x.requires_grad].add(graph)
+            return graph(*inputs)
+
+        return run
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=noting))
+    more = ["train.activation_checkpointing=true", "engine.compile=true"]
+    quick("tiny/dino", shards, tmp_path, *more)
+    torch._dynamo.reset()
+    assert len({shape for shape, _ in graphs}) == 2
+    assert {len(each) for each in graphs.values()} == {1}
