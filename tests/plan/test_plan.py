@@ -5,6 +5,7 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 
 from tests.support.data import write
 from tests.support.fake_cuda import on_fake_cuda
@@ -61,7 +62,11 @@ def test_the_figures_of_vit_b16_by_hand():
 
 
 @pytest.mark.parametrize("name", ["paper/lit-s", "paper/superclass-convnext-t"])
-def test_the_traced_forward_pass_keeps_what_a_fake_gpus_does(name):
+def test_the_traced_forward_pass_keeps_what_a_fake_gpus_does(name, monkeypatch):
+    # A fake GPU has no fused attention, so both sides get a stand-in that is as frugal.
+    monkeypatch.setattr(
+        F, "scaled_dot_product_attention", lambda q, k, v, *_, **__: q.addcmul(k, v)
+    )
     more = ["init_from=paper/superclass-s16-512m"] if name == "paper/lit-s" else []
     own = Planner("paper/lit-b16-512m" if more else name, more)
     tracer = own.tracer
