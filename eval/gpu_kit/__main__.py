@@ -93,11 +93,12 @@ def main() -> int:
             raise KitError(f"vlp needs Python 3.11 or later, and {sys.executable} is older.")
         with tempfile.TemporaryDirectory(prefix="vlp-kit-", ignore_cleanup_errors=True) as scratch:
             output = run(options, options.work or Path(scratch))
+            # This comes before the scratch folder is removed, which is slow on some disks.
+            text = f"\n{summary.as_text(output.summary)}\nThe results are in {output.folder}."
+            print(json.dumps(output.summary) if options.json else text, flush=True)
     except (KitError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
-    text = f"\n{summary.as_text(output.summary)}\nThe results are in {output.folder}."
-    print(json.dumps(output.summary) if options.json else text)
     return int(any(stage["status"] != "passed" for stage in output.summary["stages"].values()))
 
 
