@@ -84,6 +84,10 @@ class Routed(Objective):
         errors = sum((self.experts[p // 2 % 5](row) - 1).square().mean() for row, p in routes)
         return Output({"routed": Term(errors, len(batch))}, {}, {})
 
+    def after_step(self, step, statistics, edit):
+        with torch.no_grad():  # Without `edit`, this lasts at every stage but the third.
+            self.experts[0].bias.mul_(0.5)
+
 
 class HungrySettings(SuperClassSettings):
     largest: int

@@ -105,6 +105,16 @@ def test_auto_halves_until_a_real_pass_fits(short, reference, tmp_path, monkeypa
     assert "One sample needs" in refused("train", *short("other", AUTO))
 
 
+def test_auto_believes_a_trial_pass_that_runs_out(shards, monkeypatch):
+    def refusing(objective, layers, batch):
+        if len(batch) > 4:
+            raise torch.OutOfMemoryError
+        return trial.trial_pass(objective, layers, batch)
+
+    monkeypatch.setattr(memory, "trial_pass", refusing)
+    assert job_of("tiny/superclass", shards, "train.batch_size=32", AUTO).layout.passes == 8
+
+
 def test_running_out_in_a_first_step_halves_the_micro_batch(short, reference, tmp_path, capsys):
     # The third step fails after a checkpoint, so the second attempt resumes.
     where = ["objective.step=3", "objective.where=backward", "engine.zero_stage=1"]

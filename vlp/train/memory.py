@@ -24,7 +24,7 @@ from vlp.train.layers import Layers
 from vlp.train.optimizers import STATE_NAMES
 from vlp.train.peak_tracker import PeakTracker
 from vlp.train.recipe import Recipe
-from vlp.train.trial import trial_pass
+from vlp.train.trial import PROBE_SAMPLES, trial_pass
 
 _USABLE = 0.85  # The rest is for the allocator's waste, NCCL and the loss over the global batch.
 
@@ -32,6 +32,7 @@ _USABLE = 0.85  # The rest is for the allocator's waste, NCCL and the loss over 
 # about 80 ms, against which launching the kernels and adding up the gradients are a few percent.
 _SATURATING = {True: (256, 2.5e13), False: (16, 1e12)}  # by whether a GPU trains
 _LARGEST_SATURATING = 4096
+_SHRINK = "Raise engine.zero_stage, or set train.activation_checkpointing=true."
 
 
 @dataclass(frozen=True)
@@ -53,14 +54,15 @@ class Estimate:
         return self.needed(self.micro_batch_size) <= _USABLE * self.available
 
     def largest_micro_batch(self) -> int:
-        fits = int((_USABLE * self.available - self.fixed) // self.per_sample)
-        if fits < 1:
-            raise InputError(
-                f"One sample needs {self.needed(1) / 1e9:.1f} GB, and a rank has "
-                f"{self.available / 1e9:.1f} GB. Raise engine.zero_stage, or set "
-                "train.activation_checkpointing=true."
-            )
+        if (fits := int((_USABLE * self.available - self.fixed) // self.per_sample)) < 1:
+            raise self.refusal()
         return fits
+
+    def refusal(self) -> InputError:
+        return InputError(
+            f"One sample needs {self.needed(1) / 1e9:.1f} GB, and a rank has "
+            f"{self.available / 1e9:.1f} GB. {_SHRINK}"
+        )
 
 
 Measure = Callable[[int, float], tuple[int, int] | None]
@@ -82,14 +84,19 @@ class Sizer:
 
     def estimate(self, most: int | None) -> Estimate:
         """For micro-batches of at most so many samples. It need not fit."""
-        size = tried = self._layout(most).largest_micro_batch
+        size = self._layout(most).largest_micro_batch
         room = _USABLE * self.available - self._state_bytes()
-        while (measured := self.measure(tried, room if tried > 2 else math.inf)) is None:
-            if tried <= 2:
-                raise torch.OutOfMemoryError(f"A pass over {tried} samples does not fit.")
-            tried = max(2, tried // 2)
+        tried = max(PROBE_SAMPLES, size)
+        while (
+            measured := self.measure(tried, math.inf if tried == PROBE_SAMPLES else room)
+        ) is None:
+            if tried == PROBE_SAMPLES:
+                raise InputError(f"A pass over {tried} samples runs out of memory. {_SHRINK}")
+            tried = max(PROBE_SAMPLES, tried // 2)
         peak, data = measured
-        return self._estimate(size, math.ceil(peak / tried), math.ceil(data / tried))
+        # A size that has run out must not seem to fit, whatever a smaller one suggests.
+        activations = max(peak / tried, (room + 1) / size if tried < size else 0)
+        return self._estimate(size, math.ceil(activations), math.ceil(data / tried))
 
     def choose(self, flops_per_sample: float, most: int | None = None) -> Estimate:
         """The estimate for the micro-batch that `auto` stands for."""
@@ -102,7 +109,8 @@ class Sizer:
                 whole = self.estimate(share)
                 found = whole if whole.fits else found
         while not found.fits:
-            found.largest_micro_batch()  # It raises if not even one sample fits.
+            if found.micro_batch_size == 1:
+                raise found.refusal()
             found = self.estimate(found.micro_batch_size // 2)
         return found
 

@@ -127,6 +127,9 @@ class DeepSpeedEngine(Engine):
     def backward(self, loss: Tensor, last: bool) -> None:
         self._engine.set_gradient_accumulation_boundary(last)
         self._engine.backward(loss)
+        if last and self.stage in (1, 2) and not self._zero.cpu_offload:
+            # An objective written for stage 0 may have changed a weight outside `edit`.
+            self._zero.refresh_fp32_params()
 
     def _gradient(self, parameter: Any) -> Tensor:
         if self.stage == 0:
