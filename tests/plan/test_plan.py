@@ -7,10 +7,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from tests.support import pretrained
 from tests.support.data import write
 from tests.support.fake_cuda import on_fake_cuda
 from tests.support.running import refused, train_words, vlp
-from vlp import recipe_files
+from vlp import load, recipe_files
 from vlp.objectives import objective_class
 from vlp.plan import Planner
 from vlp.plan.tracing import cuda_autocast_rules
@@ -94,6 +95,14 @@ def test_it_agrees_with_a_dry_run_on_the_users_data(shards):
     assert planned["flops_per_sample"] == pytest.approx(tried["flops_per_sample"], rel=0.05)
     stored = sum(path.stat().st_size for path in shards.glob("*.tar")) / 90
     assert planned["read_mb_per_s"] == pytest.approx(planned["samples_per_s"] * stored / 1e6)
+
+
+def test_it_plans_from_a_run_and_from_a_published_pair(tower, lit, tmp_path):
+    trained = sum(each.numel() for each in load(lit).network.parameters())
+    assert vlp("plan", "tiny/lit", f"init_from={tower}")["parameters"] == trained
+    published = pretrained.clip(tmp_path)
+    planned = vlp("plan", "tiny/clip", f"init_from={published}", "model.image.pooling=own")
+    assert planned["parameters"] == sum(p.numel() for p in load(published).network.parameters())
 
 
 @pytest.mark.parametrize("command", [["plan"], ["train", "--dry-run"]])

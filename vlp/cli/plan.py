@@ -41,7 +41,7 @@ def _plan(options: Options) -> Result:
         samples=options.samples,
         **assumed,
     )
-    length = "" if found.days is None else f"{found.days:,.3g} days for {found.steps:,} steps, at "
+    length = "" if found.days is None else f"{_duration(found.days)} for {found.steps:,} steps, at "
     workers = f", for {found.loader_workers:,} workers" if found.loader_workers else ""
     gflop = found.flops_per_sample / 1e9
     rows = [
@@ -61,3 +61,9 @@ def _plan(options: Options) -> Result:
     ]
     lines = [table(rows, left=2), *(f"warning: {warning}" for warning in found.warnings)]
     return Result(asdict(found), "\n".join(lines))
+
+
+def _duration(days: float) -> str:
+    from vlp.console import time_text
+
+    return time_text(days * 86_400) if days < 1 else f"{days:,.1f} days"

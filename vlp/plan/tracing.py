@@ -125,8 +125,10 @@ def _without_weights(recipe: Recipe, context: Context, tower: ImageSettings | No
         return objective_class(recipe.objective.name)(recipe.objective, start).train()
 
     with torch.random.fork_rng(devices=[]):
-        # Counting a vocabulary, or checking loaded weights, needs values. Such a model is built.
-        with suppress(RuntimeError, TypeError), warnings.catch_warnings(), torch.device("meta"):
+        # Counting a vocabulary and reading published weights need values. Such a model is really
+        # built, which also raises any error that the meta device did not cause.
+        needs_values = suppress(RuntimeError, TypeError, InputError)
+        with needs_values, warnings.catch_warnings(), torch.device("meta"):
             warnings.filterwarnings("ignore", ".*to a meta parameter")
             return build()
         return build()

@@ -103,7 +103,7 @@ class EngineSettings(Settings):
     """Seconds to wait for a silent rank or loader worker before the job ends."""
     compile: Literal["auto"] | bool = "auto"
     """`torch.compile` a ViT's blocks and the head's softmax. `auto` does on a GPU of Ampere or
-    later, below ZeRO-3, where there is a C compiler."""
+    later, below ZeRO-3, where there are a C compiler and `Python.h`."""
     peak_tflops: float | None = Field(default=None, gt=0)
     """Of one device, for the log's `mfu`. By default the maker's figure, or else a timed one."""
 
