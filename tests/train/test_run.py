@@ -249,12 +249,13 @@ def test_a_dry_run_takes_the_first_step_and_writes_nothing(short, reference, tmp
 
 def test_auto_counts_a_locked_towers_memory(shards, tower, tmp_path):
     def needed(size):
-        overrides = [f"init_from={tower}", "model.image.size=64", f"train.micro_batch_size={size}"]
+        overrides = [f"init_from={tower}", "model.image.size=64", f"train.batch_size={size}"]
         words = train_words("tiny/lit", shards, tmp_path / "run", *overrides)
         return vlp("train", *words, "--dry-run")["estimated_memory_bytes"]
 
     hidden_layer = 65 * 256 * 4  # tokens x the MLP's width x 4 bytes
-    assert (needed(32) - needed(16)) / 16 > 2 * hidden_layer
+    # In a smaller batch, the gradient of the token embeddings is the peak.
+    assert (needed(128) - needed(64)) / 64 > 2 * hidden_layer
 
 
 def test_a_failed_evaluation_loses_no_training(short, reference, tmp_path):
