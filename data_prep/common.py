@@ -12,10 +12,10 @@ from PIL import Image
 
 from vlp.cli.parsing import positive
 from vlp.cli.shards import build_text
-from vlp.data.shards.build import BuildOptions, build_shards
-from vlp.data.shards.encode import ImageOptions
+from vlp.data.build.build import BuildOptions, build_shards
+from vlp.data.build.encode import ImageOptions
+from vlp.data.images.file_slice import FileSlice
 from vlp.data.sources import Record, Rejected, Source
-from vlp.data.sources.records import FileSlice
 from vlp.errors import InputError, VlpError
 
 Splits = Iterator[tuple[str, Source]]

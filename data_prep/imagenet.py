@@ -11,8 +11,8 @@ from pathlib import Path
 
 from common import Splits, file_record, parser, run
 
+from vlp.data.labels.class_names import distinct_classes
 from vlp.data.sources import Source
-from vlp.data.sources.records import distinct_classes
 
 # The subset of Tian, Krishnan and Isola, "Contrastive Multiview Coding".
 IMAGENET_100 = Path(__file__).with_name("imagenet100.txt")

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pydantic import BaseModel
 
 from vlp.cli import build_parser
+from vlp.config.settings import documented_keys
 from vlp.objectives import OBJECTIVES, objective_class
-from vlp.settings import documented_keys
 from vlp.train.recipe import FREE_KEYS, Recipe
 
 

@@ -22,16 +22,17 @@ from typing import Any
 
 from pydantic import Field, ValidationError
 
-from vlp import console, files, recipe_files, tables
 from vlp.cli.parsing import positive
 from vlp.cli.scripts import run_script, script_parser
-from vlp.data.parallel import cores
+from vlp.config import recipe_files
+from vlp.config.settings import Settings
 from vlp.errors import InputError, VlpError, first_line, nearest
+from vlp.evaluate.runner import Evaluation
 from vlp.evaluate.settings import METRICS, EvalSettings
-from vlp.evaluate.tasks import Evaluation
 from vlp.inference import load
-from vlp.settings import Settings
 from vlp.train.resolve import resolve
+from vlp.utils import console, files, tables
+from vlp.utils.parallel import cores
 
 VERSION = 1
 COSTS = ("minutes", "gflop_per_sample")

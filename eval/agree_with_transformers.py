@@ -19,9 +19,10 @@ from PIL import Image
 from torch import Tensor
 from transformers import AutoModel, AutoProcessor
 
-from vlp import cli, tables
+from vlp import cli
 from vlp.cli.scripts import run_script, script_parser
 from vlp.errors import VlpError
+from vlp.utils import tables
 
 MODEL = "google/siglip-base-patch16-224"
 TEMPLATES = ["a photo of a {}.", "a blurry photo of a {}."]

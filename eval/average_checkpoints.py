@@ -8,8 +8,8 @@ import torch
 
 from vlp.cli.scripts import run_script, script_parser
 from vlp.errors import InputError
-from vlp.models.folder import read_folder, save_folder
-from vlp.train import checkpoints
+from vlp.models.io.model_folder import read_folder, save_folder
+from vlp.train.storage import checkpoints
 
 
 def average(options: argparse.Namespace) -> None:

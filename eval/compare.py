@@ -11,9 +11,9 @@ import json
 import sys
 from pathlib import Path
 
-from vlp import console, tables
 from vlp.cli.scripts import run_script, script_parser
 from vlp.evaluate import results
+from vlp.utils import console, tables
 
 
 def compare(options: argparse.Namespace) -> None:

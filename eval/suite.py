@@ -16,16 +16,18 @@ from typing import Any
 from pydantic import Field
 
 import vlp
-from vlp import console, files, ranks, recipe_files, tables
+from vlp import distributed
 from vlp.cli.parsing import add_device
 from vlp.cli.scripts import run_script, script_parser
-from vlp.data.examples import Examples
+from vlp.config import recipe_files
+from vlp.config.settings import Settings, validated
+from vlp.data.sources.eval_dataset import Examples
 from vlp.errors import InputError, nearest
 from vlp.evaluate import results
-from vlp.evaluate.features import Extractor
+from vlp.evaluate.features.extractor import Extractor
+from vlp.evaluate.runner import Evaluation, check_model, extracting, model_identity
 from vlp.evaluate.settings import METRICS, EvalSettings, Features, belongs_elsewhere
-from vlp.evaluate.tasks import Evaluation, check_model, extracting, model_identity
-from vlp.settings import Settings, validated
+from vlp.utils import console, files, tables
 
 VERSION = 1
 _VARIABLE = re.compile(r"\{([a-z_]\w+)\}")
@@ -138,7 +140,7 @@ class Scorer:
             try:
                 model = vlp.load(entry.model, self.device, size, entry.arch)
             except InputError as error:
-                if ranks.Place.from_environment().world > 1:  # the others may have loaded it
+                if distributed.Place.from_environment().world > 1:  # the others may have loaded it
                     raise
                 self.failures.append(f"{name}: {error}")
                 continue
@@ -182,7 +184,7 @@ def _kept(path: Path) -> results.Result | None:
 
 def run_suite(options: argparse.Namespace) -> None:
     suite, scorer = read_suite(options), Scorer(options.out, options.device)
-    columns, is_leader = columns_of(suite), ranks.Place.from_environment().rank == 0
+    columns, is_leader = columns_of(suite), distributed.Place.from_environment().rank == 0
     work = []
     for name, given in suite.models.items():
         entry = ModelEntry(model=given) if isinstance(given, str) else given
@@ -193,7 +195,7 @@ def run_suite(options: argparse.Namespace) -> None:
             scorer.evaluation(settings)
     for each in work:
         scorer.score_model(*each)
-    ranks.leave()
+    distributed.leave()
     if is_leader:
         shown = {column: metrics for column, (_, metrics) in columns.items()}
         print(write_tables(options.out, scorer.rows, shown), end="")

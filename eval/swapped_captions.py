@@ -14,11 +14,12 @@ from pathlib import Path
 import numpy as np
 from scipy.stats import mannwhitneyu
 
-from vlp import cli, tables
+from vlp import cli
 from vlp.cli.scripts import run_script, script_parser
-from vlp.data.examples import Examples
-from vlp.data.shards.build import build_shards
+from vlp.data.build.build import build_shards
 from vlp.data.sources import Record, Source, SourceOptions
+from vlp.data.sources.eval_dataset import Examples
+from vlp.utils import tables
 
 SWAPPED_SHARE = 0.2
 

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from vlp import moved
 from vlp.errors import InputError
 
 if TYPE_CHECKING:
@@ -9,6 +10,8 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = ["InputError", "Model", "load"]
+
+moved.install()
 
 
 def __getattr__(name: str) -> Any:

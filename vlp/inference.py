@@ -13,20 +13,21 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from vlp import console, devices, prediction, ranks
+from vlp import distributed, prediction
 from vlp.data.annotators.conversations import Conversations
 from vlp.data.captions import CaptionChoice
-from vlp.data.images import Picture
+from vlp.data.images.picture import Picture
 from vlp.data.limits import Unusable
 from vlp.data.views import CentreView
 from vlp.errors import InputError
-from vlp.models.assistant import patch_features
-from vlp.models.image import ImageSettings
-from vlp.models.joint import JointSpace
+from vlp.models.heads.contrastive import JointSpace
+from vlp.models.heads.llava import patch_features
+from vlp.models.heads.token_head import TokenHead
+from vlp.models.image.encoder import ImageSettings
+from vlp.models.io.load import open_network
 from vlp.models.network import Network
-from vlp.models.opening import open_network
-from vlp.models.token_head import TokenHead
 from vlp.text.tokens import TextForm, Tokens
+from vlp.utils import console, devices
 
 T = TypeVar("T")
 ImageLike = str | os.PathLike[str] | bytes | Image.Image
@@ -48,7 +49,7 @@ def load(
     """
     if image_size is not None and image_size < 8:
         raise InputError(f"An image size of {image_size} is too small. Give 8 or more.")
-    chosen = ranks.pick_device(device)  # A wrong device is refused before any download.
+    chosen = distributed.pick_device(device)  # A wrong device is refused before any download.
     network = open_network(model, ImageSettings(size=image_size, arch=arch))
     return Model(network, chosen, str(model))
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vlp.data.annotators.placement import Placement, fitted
-from vlp.data.images import Picture
+from vlp.data.images.picture import Picture
 from vlp.models.network import Network
 
 _WINDOWS_AT_ONCE, _LOGITS_AT_ONCE = 4, 2**26

@@ -22,9 +22,14 @@ def run_until(
     relay: Callable[[bytes], None],
 ) -> int | None:
     """Return its exit code, or None if it is still running at that `time.monotonic()`."""
-    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     process = psutil.Popen(
-        list(map(str, command)), cwd=ROOT, env=environment, start_new_session=True, **pipes
+        list(map(str, command)),
+        cwd=ROOT,
+        env=environment,
+        start_new_session=True,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
     )
     pipe, descendants, looked_at = process.stdout.fileno(), set(), 0.0
     try:

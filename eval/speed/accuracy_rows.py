@@ -10,8 +10,8 @@ import workloads
 from measure import Row, Settings
 from workloads import SMALL
 
-from vlp import recipe_files
-from vlp.data.shards.build import build_shards
+from vlp.config import recipe_files
+from vlp.data.build.build import build_shards
 from vlp.data.sources import SourceOptions
 from vlp.train.resolve import from_tree
 from vlp.train.run import train

@@ -14,7 +14,7 @@ from measure import Settings, Skipped
 from torch import profiler
 
 from vlp import cli
-from vlp.train.update import Updater
+from vlp.train.step.update import Updater
 
 MAX_TRACE_BYTES = 15_000_000
 _COMPILING_STEPS, _RECORDED_STEPS, _MICRO_BATCHES = 5, 2, 2

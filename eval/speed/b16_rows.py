@@ -14,7 +14,7 @@ from training_rows import flops_per_sample, training_row
 from turns import Side, running, stop_and_note_memory
 from workloads import B16, COMPILED, ENDLESS, ON_GPU, STEPS_IN_A_LINE, WORKERS, Towers
 
-from vlp.train import flops
+from vlp.train.monitor import flops
 
 RECIPE = "paper/superclass-b16-512m"
 # Each of 8 GPUs gets 2,048 of the recipe's 16,384 samples, which is 8 of the towers' batches.

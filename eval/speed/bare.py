@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from vlp import recipe_files
+from vlp.config import recipe_files
 from vlp.data.batch import Batch, Inputs
 from vlp.data.corpus import Corpus
 from vlp.data.loader import Layout, load_steps
 from vlp.data.stream import Stream
+from vlp.distributed import pick_device
 from vlp.objectives.base import Step
-from vlp.ranks import pick_device
 from vlp.text.tokens import TextForm
 from vlp.train import setup
 from vlp.train.resolve import from_tree

@@ -13,8 +13,8 @@ from pathlib import Path
 from measure import Row, Settings, Skipped, in_new_process, megabytes, race, seconds
 from PIL import Image
 
-from vlp.data.shards.build import BuildOptions, build_shards
-from vlp.data.shards.encode import ImageOptions
+from vlp.data.build.build import BuildOptions, build_shards
+from vlp.data.build.encode import ImageOptions
 
 
 def write_source(folder: Path, photos: list[Path], rows: int) -> Path:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from vlp import files
+from vlp.utils import files
 
 SHOWN = {
     "lit": "LiT, 10 epochs / open_clip --lock-image",

@@ -8,8 +8,8 @@ import tempfile
 import torch
 from measure import Row, Settings, in_new_process, megabytes, reset_peak, seconds
 
-from vlp.evaluate import knn, retrieval
-from vlp.evaluate.ranking import Scores
+from vlp.evaluate.metrics.ranking import Scores
+from vlp.evaluate.tasks import knn, retrieval
 
 WIDTH, BUDGET = 768, 500
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from vlp.data.parallel import cores
+from vlp.utils.parallel import cores
 
 T = TypeVar("T")
 
@@ -103,7 +103,7 @@ def matmul_rate() -> float:
     """FLOP/s now, in the precision that training has here: bf16 on a GPU, and fp32 on a CPU."""
     import torch
 
-    from vlp.train import flops
+    from vlp.train.monitor import flops
 
     if torch.cuda.is_available():
         return flops.matmul_rate(torch.device("cuda"), torch.bfloat16, 8192, 10)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from measure import Skipped
 
-from vlp import files
+from vlp.utils import files
 
 # Its trainer dies at a shard's end with the webdataset that vlp uses, so this one stands apart.
 PACKAGES = tuple(Path(__file__).with_name("peer.txt").read_text().split())

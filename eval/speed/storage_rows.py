@@ -23,9 +23,9 @@ import workloads
 from measure import Row, Settings, Skipped, from_turns, in_new_process
 
 from vlp.data.batch import Inputs
+from vlp.data.build.encode import ImageOptions
 from vlp.data.corpus import Corpus, DataSettings
 from vlp.data.loader import Layout, load_steps
-from vlp.data.shards.encode import ImageOptions
 from vlp.data.stream import Stream
 from vlp.text.tokens import TextForm
 

@@ -16,8 +16,8 @@ from peer_packages import peer_environment
 from PIL import Image
 from turns import Side
 
-from vlp.data.parallel import cores
-from vlp.data.shards.build import BuildOptions, build_shards
+from vlp.data.build.build import BuildOptions, build_shards
+from vlp.utils.parallel import cores
 
 ON_GPU = torch.cuda.is_available()
 # A CPU's cores are all taken by the step, and the peers are fastest with no worker.

@@ -5,8 +5,8 @@ import pytest
 import torch
 import torchvision.transforms.v2.functional as T
 
-from vlp.data import colour
-from vlp.data.colour import Colour
+from vlp.data.images import colour
+from vlp.data.images.colour import Colour
 
 ADJUST = (T.adjust_brightness, T.adjust_contrast, T.adjust_saturation, T.adjust_hue)
 EVERYTHING = Colour((0.8, 0.6, 0.4, 0.2), grey_share=0.2, blur_share=0.5, solarise_share=0.3)

@@ -12,10 +12,10 @@ from torchvision import transforms
 import vlp as library
 from tests.support.data import encoded, jpeg, noise, read_samples, write
 from tests.support.running import vlp
-from vlp import draws
-from vlp.data.images import Picture
+from vlp.data.images.picture import Picture
 from vlp.data.limits import Unusable
 from vlp.data.views import CentreView, RandomView, decoded
+from vlp.utils import rng
 
 
 def pixels(data):
@@ -151,7 +151,7 @@ def test_the_centre_view_is_torchvisions(width, height, sizes):
 @pytest.mark.parametrize("area", [(0.08, 1.0), (0.9, 1.0)])
 def test_random_boxes_are_distributed_as_torchvisions(area):
     view, image = RandomView(32, area), torch.empty(3, 240, 320)
-    ours = np.array([view.box(320, 240, row) for row in draws.uniform(1, range(4000), view.draws)])
+    ours = np.array([view.box(320, 240, row) for row in rng.uniform(1, range(4000), view.draws)])
     torch.manual_seed(0)
     peer = [
         transforms.RandomResizedCrop.get_params(image, area, (3 / 4, 4 / 3)) for _ in range(4000)
@@ -169,7 +169,7 @@ def test_a_crop_decoded_at_reduced_scale_shows_its_box(orientation):
         stored_with_orientation(upright, orientation, "JPEG"),
         RandomView(32, (0.2, 1), True),
     )
-    for numbers in draws.uniform(2, range(10), view.draws):
+    for numbers in rng.uniform(2, range(10), view.draws):
         picture, (left, top, w, h) = Picture(data), view.box(640, 480, numbers)
         found = view(picture, numbers)
         expected = np.asarray(upright.crop((left, top, left + w, top + h)).resize((32, 32)), int)

@@ -7,7 +7,7 @@ import pytest
 from tests.support.data import shard_of, write
 from tests.support.running import vlp
 from vlp import InputError
-from vlp.data.shards.label_tables import read_idf
+from vlp.data.build.label_tables import read_idf
 from vlp.text import tokenizer, tokenizers
 from vlp.text.stop_words import StopWords
 from vlp.text.tokens import TextForm

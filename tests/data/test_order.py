@@ -7,12 +7,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vlp import draws
 from vlp.data.batch import Inputs
 from vlp.data.corpus import Corpus, DataSettings
 from vlp.data.loader import Layout, load_steps
 from vlp.data.order import Mixture
 from vlp.data.stream import Stream
+from vlp.utils import rng
 
 SIZES = st.lists(st.integers(0, 12), min_size=1, max_size=40).filter(any)
 
@@ -136,8 +136,8 @@ def test_a_rank_seeks_in_a_billion_samples():
 
 
 def test_draws_are_uniform_and_are_splitmix64():
-    numbers = draws.uniform(draws.key(0, "test"), np.arange(20_000), 3)
+    numbers = rng.uniform(rng.key(0, "test"), np.arange(20_000), 3)
     assert np.abs(np.histogram(numbers, 10, (0, 1))[0] / 6000 - 1).max() < 0.05
     assert np.abs(np.corrcoef(numbers.T) - np.eye(3)).max() < 0.03
     # SplitMix64's first output from state 0. A change here would change every stored run.
-    assert draws.uniform(0, [0])[0, 0] == (0xE220A8397B1DCDAF >> 11) / 2**53
+    assert rng.uniform(0, [0])[0, 0] == (0xE220A8397B1DCDAF >> 11) / 2**53

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from tests.support.formulas import aligned
-from vlp.data.images import Picture
+from vlp.data.images.picture import Picture
 from vlp.data.overlap import Overlap
 from vlp.data.views import RandomView, render
 

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 from tests.support.data import jpeg, write, write_images
 from vlp import InputError
-from vlp.data.examples import Examples
 from vlp.data.sources import Record, SourceOptions, open_source
+from vlp.data.sources.eval_dataset import Examples
 from vlp.data.sources.records import tidy_captions
 
 ROWS = [

@@ -15,9 +15,10 @@ from torch.utils.data import DataLoader
 
 from tests.support.data import encoded, noise
 from tests.support.running import PATIENCE
-from vlp.data import jpegs, loader
+from vlp.data import loader
 from vlp.data.batch import Batch, Inputs
 from vlp.data.corpus import Corpus, DataSettings
+from vlp.data.images import jpeg
 from vlp.data.limits import Unusable
 from vlp.data.loader import Layout, load_steps
 from vlp.data.stream import Stream
@@ -198,9 +199,9 @@ def test_the_callers_stream_is_drained_before_nvjpeg_runs(cuda, monkeypatch):
     monkeypatch.setattr("torchvision.io.decode_jpeg", decode_jpeg)
     with cuda.stream(cuda.Stream()):
         cuda.calls.clear()
-        assert jpegs._decode_all([torch.ones(1)], GPU)[0].shape == (2, 4, 3)
+        assert jpeg._decode_all([torch.ones(1)], GPU)[0].shape == (2, 4, 3)
         with pytest.raises(Unusable):
-            jpegs._decode_all([torch.ones(0)], GPU)
+            jpeg._decode_all([torch.ones(0)], GPU)
     assert [call.name for call in cuda.calls] == 2 * ["drain side", "decode"]
 
 
@@ -212,7 +213,7 @@ def photo_like(seed):
 def assert_decodes_as_the_cpu_does(device, keep_busy):
     """Two micro-batches are filled in, each behind queued work that has yet to read its input."""
     crops = [np.tile([40, 8, 224, 224, 0], (16, 1))]
-    parts = [jpegs.Jpegs.of([photo_like(first + n) for n in range(16)]) for first in (0, 16)]
+    parts = [jpeg.Jpegs.of([photo_like(first + n) for n in range(16)]) for first in (0, 16)]
     views = [torch.zeros(16, 112, 112, 3, dtype=torch.uint8, device=device) for _ in parts]
     sums = []
     for part, view in zip(parts, views, strict=True):

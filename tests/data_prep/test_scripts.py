@@ -21,7 +21,7 @@ from tests.support.data import (
     write_images,
     write_tar,
 )
-from vlp.data.examples import Examples
+from vlp.data.sources.eval_dataset import Examples
 
 SCRIPTS = Path(__file__).parents[2] / "data_prep"
 

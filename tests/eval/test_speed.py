@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests.support.running import quick, weights
-from vlp.models.folder import read_folder
+from vlp.models.io.model_folder import read_folder
 
 COUNTER = "import time\nwhile True: time.sleep(0.02); print('line', flush=True)"
 

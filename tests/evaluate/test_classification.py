@@ -18,10 +18,10 @@ from tests.support.data import encoded, write, write_tar
 from tests.support.running import refused, train, train_words, vlp, weights
 from tests.support.scenes import NAMES, picture
 from vlp import InputError
-from vlp.data.examples import Examples
-from vlp.data.name_files import read_names, read_text_list
-from vlp.evaluate import prompts
-from vlp.evaluate.class_names import class_names
+from vlp.data.labels.class_names import read_names, read_text_list
+from vlp.data.sources.eval_dataset import Examples
+from vlp.evaluate.tasks.shared import prompts
+from vlp.evaluate.tasks.shared.class_names import class_names
 
 PROBES = ["fewshot", "knn", "linear", "attentive"]
 

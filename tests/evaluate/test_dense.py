@@ -10,8 +10,8 @@ from PIL import Image
 from tests.support.data import encoded, write
 from tests.support.running import refused, train, vlp
 from tests.support.scenes import NAMES, mask, picture, scenes
-from vlp.data import label_maps
-from vlp.data.examples import Examples
+from vlp.data.labels import segmentation_maps
+from vlp.data.sources.eval_dataset import Examples
 
 
 def linear_seg(model, test, train, *flags):
@@ -118,7 +118,9 @@ def test_255_is_a_class_among_hundreds(colours, tmp_path):
 def test_an_image_never_gets_its_namesakes_mask(tmp_path):
     for name in ("day/1.png", "2.png"):
         write(tmp_path / name, "mask")
-    found = label_maps.MaskFolder(str(tmp_path), "").find(["day/1.jpg", "night/1.jpg", "day/2.jpg"])
+    found = segmentation_maps.MaskFolder(str(tmp_path), "").find(
+        ["day/1.jpg", "night/1.jpg", "day/2.jpg"]
+    )
     paths = [str(tmp_path / "day/1.png"), None, str(tmp_path / "2.png")]
     assert [each and each.path for each in found] == paths
 
@@ -148,7 +150,7 @@ def test_a_mask_gives_its_numbers_however_it_is_stored(mode, options):
     if mode == "P":
         image.putpalette([200, 0, 0, 0, 90, 0, 7, 7, 7, 1, 2, 3])
     stored = encoded(image.convert("RGB") if mode == "RGB" else image, "PNG", **options)
-    np.testing.assert_array_equal(label_maps.decode(stored), values)
+    np.testing.assert_array_equal(segmentation_maps.decode(stored), values)
 
 
 STRIPES = np.tile([3, 0, 0, 2], (4, 1))  # grey is the background

@@ -13,12 +13,12 @@ from tests.support import pretrained
 from tests.support.data import write
 from tests.support.running import logged, quick, vlp
 from tests.support.scenes import NAMES, scenes
-from vlp import devices, files
 from vlp.evaluate import results
+from vlp.evaluate.runner import Evaluation
 from vlp.evaluate.settings import TASKS, EvalSettings
-from vlp.evaluate.tasks import Evaluation
 from vlp.train.resolve import resolve
-from vlp.train.run_folder import RunFolder
+from vlp.train.storage.run_folder import RunFolder
+from vlp.utils import devices, files
 
 IMAGE, TEXT = "image", "joint.text"
 PROBE, MASKS = {"data": "{classes}", "train": "{pool}"}, {"data": "{images}", "masks": "{masks}"}

@@ -13,22 +13,20 @@ from sklearn import metrics
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.neighbors import KNeighborsClassifier, NearestNeighbors
 
-from vlp.evaluate import (
-    accuracy,
+from vlp.evaluate.metrics import accuracy, intervals, ranking
+from vlp.evaluate.metrics.iou import miou, overlaps
+from vlp.evaluate.metrics.ranking import Scores
+from vlp.evaluate.tasks import (
     attentive,
     discovery,
     fewshot,
-    intervals,
     knn,
     linear,
-    logistic,
-    masks,
     multilabel,
-    ranking,
     retrieval,
     zeroshot_seg,
 )
-from vlp.evaluate.ranking import Scores
+from vlp.evaluate.tasks.shared import logistic
 
 CPU = torch.device("cpu")
 seeds = st.integers(0, 999)
@@ -211,9 +209,9 @@ def test_miou_matches_scikit_learn(seed):
         generator.choice([0, 1, 2, 3, 6], (3, 50)),
         generator.integers(5, size=(3, 50)),
     )
-    total = sum(masks.overlaps(*pair, 6) for pair in zip(predicted, truth, strict=True))
+    total = sum(overlaps(*pair, 6) for pair in zip(predicted, truth, strict=True))
     expected = metrics.jaccard_score(truth[truth < 6], predicted[truth < 6], average="macro")
-    assert masks.miou(total) == pytest.approx(expected)
+    assert miou(total) == pytest.approx(expected)
 
 
 @given(st.integers(1, 40), st.integers(1, 4), st.integers(1, 4), seeds)

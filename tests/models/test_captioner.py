@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 from vlp.losses import bag_softmax
-from vlp.models import captioner
-from vlp.models.captioner import Captioner, CaptionerSpec
+from vlp.models.heads import captioner
+from vlp.models.heads.captioner import Captioner, CaptionerSpec
 
 WORDS = ["a", "dog", "cat", "runs", "!"]
 SPEC = CaptionerSpec(layers=2, heads=2, context_length=7)

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 import vlp
 from tests.support.data import noise, write
 from tests.support.running import train, weights
-from vlp.models import checkpoint_config
+from vlp.models.io import open_clip_config
 
 PICTURES, TEXTS = [noise(0, (70, 50)), noise(1, (41, 97))], ["a dog", "two cats " * 60]
 TEXT = {"width": 32, "heads": 2, "layers": 1}
@@ -191,7 +191,7 @@ def test_the_superclass_layout_gives_its_formulas_scores(depth, shards, tmp_path
 
 def described(folder, name, content):
     write(folder / name, content)
-    return checkpoint_config.describe(folder / "epoch_1.pt", None)
+    return open_clip_config.describe(folder / "epoch_1.pt", None)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from vlp.models import patches
-from vlp.models.image import ImageEncoder
-from vlp.models.towers.base import ImageSpec
+from vlp.models.image.encoder import ImageEncoder
+from vlp.models.image.towers.base import ImageSpec
 
 TIMM = {"depth": 1, "embed_dim": 16, "num_heads": 2, "patch_size": 8}
 OPEN_CLIP = {"layers": 1, "width": 16, "head_width": 8, "patch_size": 8, "embed_dim": 8}

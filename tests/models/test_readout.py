@@ -8,8 +8,8 @@ import transformers as hf
 import vlp
 from tests.support.data import noise
 from tests.support.running import refused, train
-from vlp.models.image import ImageSettings, from_library
-from vlp.models.readout import Readout, last_keys, unmixed
+from vlp.models.image.encoder import ImageSettings, from_library
+from vlp.models.image.readout import Readout, last_keys, unmixed
 
 IMAGES = torch.randint(
     256, (2, 32, 32, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0)

@@ -10,8 +10,8 @@ from open_clip import SimpleTokenizer
 from open_clip.transformer import TextTransformer
 from torch.utils.flop_counter import FlopCounterMode
 
-from vlp.models.length_buckets import bucket_lengths
-from vlp.models.text import TextEncoder, TextSettings
+from vlp.models.text.encoder import TextEncoder, TextSettings
+from vlp.models.text.length_buckets import bucket_lengths
 from vlp.text.tokens import TextForm
 
 SETTINGS = TextSettings(width=32, heads=4, layers=3)

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 import vlp
 from tests.support.data import noise, write
 from tests.support.running import refused, train, train_words
-from vlp.models.image import ImageSettings, from_library
+from vlp.models.image.encoder import ImageSettings, from_library
 
 PICTURES = [noise(0, (70, 50)), noise(1, (41, 97))]
 SMALL = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 8}

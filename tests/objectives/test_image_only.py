@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 from tests.support.many_runs import train_until
 from tests.support.one_step import OneStep, build
 from tests.support.running import logged, refused, train, train_words, weights
-from vlp.data import jpegs
-from vlp.data.images import Picture
+from vlp.data.images import jpeg
+from vlp.data.images.picture import Picture
 from vlp.objectives import OBJECTIVES, objective_class
 from vlp.objectives.shared.image_only import ImageOnly
 
@@ -61,7 +61,7 @@ def test_an_image_is_decoded_once_for_all_its_views(shards, monkeypatch):
     def counted(decode):
         return lambda *given: decoded.append(1) or decode(*given)
 
-    for decoder in (Picture, jpegs):
+    for decoder in (Picture, jpeg):
         monkeypatch.setattr(decoder, "decode", counted(decoder.decode))
     first = OneStep(train_words("tiny/dino", shards, "unused", *SHORT))
     assert (len(first.batch.views), len(decoded)) == (4, 8)

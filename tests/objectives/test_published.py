@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from tests.support.one_step import build
 from tests.support.running import train_words
-from vlp import recipe_files
+from vlp.config import recipe_files
 from vlp.data.batch import Batch
 from vlp.objectives import OBJECTIVES, objective_class
 from vlp.objectives.shared.image_only import ImageOnly

@@ -10,7 +10,7 @@ from tests.support import caption_formulas as formulas
 from tests.support.data import shard_of, squares
 from tests.support.running import losses, quick, quick_words, refused, standing_still, weights
 from tests.support.running import vlp as command
-from vlp.models.token_head import HeadSpec, TokenHead
+from vlp.models.heads.token_head import HeadSpec, TokenHead
 from vlp.text.tokenizer import VOCABULARY_SIZE
 
 PEER = open_clip.SimpleTokenizer()

@@ -11,12 +11,13 @@ from tests.support import pretrained
 from tests.support.data import write
 from tests.support.fake_cuda import on_fake_cuda
 from tests.support.running import refused, train_words, vlp
-from vlp import load, recipe_files
+from vlp import load
+from vlp.config import recipe_files
 from vlp.objectives import objective_class
 from vlp.plan import Planner
 from vlp.plan.tracing import cuda_autocast_rules
 from vlp.train import run
-from vlp.train.peak_tracker import PeakTracker
+from vlp.train.monitor.peak_tracker import PeakTracker
 from vlp.train.resolve import resolve
 
 WITH_CAPTIONS = [

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from vlp.data import synthetic
-from vlp.data.shards.build import BuildOptions, build_shards
+from vlp.data.build.build import BuildOptions, build_shards
 
 
 def noise(seed, size=(24, 16)):

@@ -10,8 +10,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from vlp.data.stream import Stream
 from vlp.objectives.base import Objective
 from vlp.plan.tracing import make_fake
-from vlp.train.layers import Layers
-from vlp.train.trial import last_step
+from vlp.train.step.layout_invariance import Layers
+from vlp.train.step.trial import last_step
 
 CUDA = torch.device("cuda", 0)
 

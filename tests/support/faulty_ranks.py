@@ -12,15 +12,16 @@ import pytest
 import torch
 
 from tests.support.held_writer import HeldWriter
-from vlp import cli, ranks
+from vlp import cli, distributed
 from vlp.errors import VlpError
-from vlp.evaluate import features, retrieval
+from vlp.evaluate.features import extractor
+from vlp.evaluate.tasks import retrieval
 from vlp.models.network import Network
-from vlp.train import lease
 from vlp.train.loop import Loop
-from vlp.train.metrics import Metrics
+from vlp.train.monitor.metrics import Metrics
 from vlp.train.resolve import resolve
 from vlp.train.run import train
+from vlp.train.storage import lease
 
 FULL_DISK = OSError(errno.ENOSPC, "No space left on device", "a file")
 
@@ -37,7 +38,7 @@ def failing_evaluations(patch, _):
         work = getattr(owner, name)
 
         def failing(*arguments):
-            if (step[0], ranks.rank()) == (at, rank):
+            if (step[0], distributed.rank()) == (at, rank):
                 raise error
             return work(*arguments)
 
@@ -47,13 +48,13 @@ def failing_evaluations(patch, _):
         assert model.precision == "bf16", "this rank did not get the recipe's precision"
 
     patch.setattr(Loop, "_tallies", counting)
-    patch.setattr(features, "check_finite", check_precision)
+    patch.setattr(extractor, "check_finite", check_precision)
     fail(Network, "from_weights", 1, 1, torch.OutOfMemoryError("No room for the weights"))
-    fail(features, "check_finite", 2, 1, torch.OutOfMemoryError("No room for the images"))
-    fail(features, "check_finite", 3, 0, MemoryError())
+    fail(extractor, "check_finite", 2, 1, torch.OutOfMemoryError("No room for the images"))
+    fail(extractor, "check_finite", 3, 0, MemoryError())
     fail(retrieval, "text_scores", 4, 0, torch.OutOfMemoryError("No room for the texts"))
     for rank in (0, 1):
-        fail(features, "check_finite", 5 + rank, rank, RuntimeError("No pickle", lambda: None))
+        fail(extractor, "check_finite", 5 + rank, rank, RuntimeError("No pickle", lambda: None))
 
 
 def full_disk(patch, _):
@@ -70,7 +71,7 @@ def full_disk_under_the_log(patch, _):
 
 def lost_lease(patch, run_dir):
     def take_over(_):
-        if ranks.rank() == 0:
+        if distributed.rank() == 0:
             (run_dir / lease.FILE).unlink()
             held.release()
 
@@ -94,8 +95,8 @@ def main(runs):
                 error = error if isinstance(error, VlpError) else cli.explain(error)
                 ending = {"error": str(error), "exit_code": error.exit_code}
         ending["saved"] = sorted(path.name for path in run_dir.glob("checkpoints/step-*"))
-        run_dir.with_name(f"{fault}-{ranks.rank()}.json").write_text(json.dumps(ending))
-    ranks.leave()
+        run_dir.with_name(f"{fault}-{distributed.rank()}.json").write_text(json.dumps(ending))
+    distributed.leave()
 
 
 if __name__ == "__main__":

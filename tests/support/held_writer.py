@@ -3,9 +3,9 @@
 import threading
 
 from tests.support.running import PATIENCE
-from vlp.train import checkpoints
 from vlp.train.loop import Loop
-from vlp.train.writer import BackgroundWriter
+from vlp.train.storage import checkpoints
+from vlp.train.storage.writer import BackgroundWriter
 
 
 def writers():

@@ -7,7 +7,7 @@ import signal
 import sys
 from contextlib import suppress
 
-from vlp import ranks
+from vlp import distributed
 from vlp.errors import Interrupted
 from vlp.train.loop import Loop
 from vlp.train.resolve import resolve
@@ -20,7 +20,7 @@ def train_until(words):
 
     def signalling(loop, *arguments, **options):
         # Raised during step N - 1, the request is agreed on in step N.
-        if loop.state.step + 2 == stop_at and ranks.rank() == 0:
+        if loop.state.step + 2 == stop_at and distributed.rank() == 0:
             os.kill(os.getpid(), signal.SIGTERM)
         return tallies(loop, *arguments, **options)
 
@@ -35,4 +35,4 @@ def train_until(words):
 if __name__ == "__main__":
     for each in json.loads(sys.argv[-1]):
         train_until(each)
-    ranks.leave()
+    distributed.leave()

@@ -5,7 +5,7 @@ import weakref
 import torch
 from torch import nn
 
-from vlp import ranks
+from vlp import distributed
 from vlp.data.batch import Inputs
 from vlp.models.network import Network
 from vlp.objectives.base import Objective, ObjectiveSettings, Output, Term
@@ -111,7 +111,7 @@ class Hungry(SuperClass):
     def forward(self, batch):
         output, settings = super().forward(batch), self.settings
         is_due = settings.step <= self.step.number <= self.context.samples  # and so no trial pass
-        if is_due and len(batch) > settings.largest and ranks.rank() == settings.rank:
+        if is_due and len(batch) > settings.largest and distributed.rank() == settings.rank:
             if settings.where == "forward":
                 _run_out()
             output.terms["classification"].sum.register_hook(_run_out)

@@ -6,8 +6,8 @@ from tests.support.running import train_words
 from vlp.data.stream import Stream
 from vlp.objectives.base import Statistic, Step
 from vlp.train import setup
-from vlp.train.layers import Layers
 from vlp.train.resolve import resolve
+from vlp.train.step.layout_invariance import Layers
 
 
 def build(words):

@@ -5,12 +5,12 @@ import torch
 from PIL import Image
 
 from tests.support.data import encoded, write
-from vlp.models.folder import save_folder
-from vlp.models.image import ImageSettings, from_library
-from vlp.models.joint import JointSpec
+from vlp.models.heads.contrastive import JointSpec
+from vlp.models.image.encoder import ImageSettings, from_library
+from vlp.models.io.model_folder import save_folder
+from vlp.models.io.weights import named_tensors
 from vlp.models.network import Network
-from vlp.models.text import TextSettings
-from vlp.models.weights import named_tensors
+from vlp.models.text.encoder import TextSettings
 
 COLOURS = {
     "red": (230, 20, 20),

@@ -10,10 +10,10 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from vlp import InputError, ranks
+from vlp import InputError, distributed
 from vlp.data.batch import Damage
-from vlp.train import memory_guard
-from vlp.train.faults import DamageWatch
+from vlp.train.monitor import memory_guard
+from vlp.train.monitor.faults import DamageWatch
 
 CPU = torch.device("cpu")
 EVERY_RANK_IS_DONE = multiprocessing.get_context("fork").Barrier(3)
@@ -22,12 +22,12 @@ EVERY_RANK_IS_DONE = multiprocessing.get_context("fork").Barrier(3)
 def rank_of_three(rank):
     os.environ |= {"RANK": str(rank), "WORLD_SIZE": "3"}
     os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": sys.argv[1]}
-    ranks.join(CPU, 120)
+    distributed.join(CPU, 120)
     connections = psutil.Process().net_connections("tcp")
     seen = {"sockets": sum(each.status == psutil.CONN_ESTABLISHED for each in connections)}
 
-    rows = torch.arange(7.0)[ranks.share(7, 3, rank)].requires_grad_()
-    gathered = ranks.gather_rows(rows, 7)
+    rows = torch.arange(7.0)[distributed.share(7, 3, rank)].requires_grad_()
+    gathered = distributed.gather_rows(rows, 7)
     (gathered @ torch.arange(7.0) * (rank + 1)).backward()
     seen |= {"gathered": gathered.tolist(), "gradient": rows.grad.tolist()}
 
@@ -35,7 +35,7 @@ def rank_of_three(rank):
     own = [[], [Damage(0, 1, "torn"), Damage(1, 1, "torn")], [Damage(1, 2, "torn")]][rank]
     with patch.object(dist, "all_gather_object", wraps=dist.all_gather_object) as gather:
         watch.report(own, 3, 1000)
-        with ranks.together():
+        with distributed.together():
             pass
     seen["pickled_gathers"] = gather.call_count
     try:

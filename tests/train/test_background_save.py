@@ -14,10 +14,10 @@ from tests.support.data import tree
 from tests.support.held_writer import HeldWriter, writers
 from tests.support.running import SHORT, assert_identical, logged, train, vlp
 from vlp.errors import Interrupted, VlpError
-from vlp.models.folder import training_record
-from vlp.train import checkpoints, lease
+from vlp.models.io.model_folder import training_record
 from vlp.train.engine.plain import Engine
-from vlp.train.metrics import Metrics
+from vlp.train.monitor.metrics import Metrics
+from vlp.train.storage import checkpoints, lease
 
 PLAIN = "engine.name=torch"
 FULL_DISK = OSError(errno.ENOSPC, "No space left on device", "a checkpoint")

@@ -6,7 +6,7 @@ from PIL import Image
 from tests.support.data import encoded, write_tar
 from tests.support.running import logged, train
 from vlp.objectives.base import Step
-from vlp.train import collapse
+from vlp.train.monitor import collapse
 
 SHORT = ["train.steps=8", "train.batch_size=16", "engine.name=torch"]
 

@@ -10,9 +10,9 @@ import pytest
 import torch.distributed as dist
 
 from tests.support.running import free_port, run
-from vlp import connections
 from vlp.errors import VlpError
-from vlp.train import faults
+from vlp.train.monitor import faults
+from vlp.utils import connections
 
 JOIN = """
 import sys, torch

@@ -32,7 +32,7 @@ from tests.support.running import (
 )
 from tests.support.small_disk import run_on_small_disk
 from vlp.errors import VlpError
-from vlp.train import lease
+from vlp.train.storage import lease
 
 ROOT = Path(__file__).parents[2]
 SMALL = ["train.steps=60", "train.batch_size=8", "objective.vocabulary=seen"]

@@ -19,8 +19,9 @@ from tests.support.running import (
     vlp,
 )
 from vlp.errors import VlpError
-from vlp.train import memory, trial
-from vlp.train.peak_tracker import PeakTracker
+from vlp.train.monitor import memory
+from vlp.train.monitor.peak_tracker import PeakTracker
+from vlp.train.step import trial
 
 AUTO = "train.micro_batch_size=auto"
 HUNGRY = ["objective.name=tests.support.objectives:Hungry", "objective.vocabulary=seen", AUTO]

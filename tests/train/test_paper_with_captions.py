@@ -10,7 +10,7 @@ import torch
 
 from tests.support.data import shard_of
 from tests.support.running import vlp
-from vlp import recipe_files
+from vlp.config import recipe_files
 from vlp.objectives import objective_class
 from vlp.train import setup
 from vlp.train.resolve import resolve

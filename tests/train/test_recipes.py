@@ -6,11 +6,17 @@ import yaml
 
 from tests.support.data import write
 from tests.support.running import refused, vlp
-from vlp import recipe_files
+from vlp.config import recipe_files
 from vlp.objectives import OBJECTIVES
 from vlp.objectives.base import Rate
 from vlp.train.engine import Engine
-from vlp.train.optimizers import LossScale, OptimizerSettings, Rates, apply_rates, lars_updates
+from vlp.train.optim.optimizers import (
+    LossScale,
+    OptimizerSettings,
+    Rates,
+    apply_rates,
+    lars_updates,
+)
 from vlp.train.resolve import resolve
 
 

@@ -22,7 +22,7 @@ from tests.support.running import (
 from vlp.errors import VlpError
 from vlp.text import tokenizer
 from vlp.train import setup
-from vlp.train.optimizers import LossScale
+from vlp.train.optim.optimizers import LossScale
 
 EVERY_HOOK = "objective.name=tests.support.objectives:EveryHook"
 BATCH_NORM = [

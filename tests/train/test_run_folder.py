@@ -16,7 +16,7 @@ from tests.support.running import (
     vlp,
 )
 from vlp.evaluate.settings import EvalSettings
-from vlp.models.classifier import ClassifierSpec
+from vlp.models.heads.classifier import ClassifierSpec
 
 
 def test_the_run_folder(reference, tower):

@@ -6,11 +6,11 @@ import weakref
 import pytest
 import torch
 
-from vlp.evaluate.tasks import Evaluation
-from vlp.models.folder import read_folder
+from vlp.evaluate.runner import Evaluation
+from vlp.models.io.model_folder import read_folder
 from vlp.models.network import Network
+from vlp.train.monitor.scoring import Scorer
 from vlp.train.recipe import PeriodicEval
-from vlp.train.scoring import Scorer
 
 
 @pytest.fixture

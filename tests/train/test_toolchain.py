@@ -14,8 +14,8 @@ from tests.support.data import write
 from tests.support.one_step import build
 from tests.support.running import quick, refused, train_words
 from vlp.errors import InputError
-from vlp.train import toolchain, tuning
 from vlp.train.recipe import EngineSettings
+from vlp.train.step import acceleration, toolchain
 
 pytestmark = pytest.mark.skipif(
     not (shutil.which("g++") and importlib.util.find_spec("triton")), reason="needs g++ and Triton"
@@ -57,8 +57,8 @@ def test_auto_stays_eager_and_names_the_cause_once(shards, hopper, cause, monkey
     objective = build(train_words("tiny/superclass", shards, "unused", "objective.vocabulary=seen"))
     objective.context = replace(objective.context, device=CUDA)
     monkeypatch.setattr(torch, "compile", lambda *_, **__: pytest.fail("It compiles."))
-    assert not tuning.compiles(EngineSettings(), CUDA)
-    tuning.tune(objective, EngineSettings())
+    assert not acceleration.compiles(EngineSettings(), CUDA)
+    acceleration.tune(objective, EngineSettings())
     assert capsys.readouterr().err.count(cause) == 1
 
 
@@ -66,14 +66,14 @@ def test_true_is_refused_with_the_cause(shards, cause, tmp_path):
     words = train_words("tiny/clip", shards, tmp_path / "run", "engine.name=torch")
     assert cause in refused("train", *words, "engine.compile=true")
     with pytest.raises(InputError, match=r"engine\.compile=false") as error:
-        tuning.compiles(EngineSettings(compile=True), CUDA)
+        acceleration.compiles(EngineSettings(compile=True), CUDA)
     assert cause in str(error.value)
 
 
 def test_auto_compiles_with_a_whole_toolchain(hopper, monkeypatch):
     monkeypatch.setattr(toolchain, "_driver_problem", lambda: None)
-    assert tuning.compiles(EngineSettings(), CUDA)
-    assert not tuning.compiles(EngineSettings(), torch.device("cpu"))
+    assert acceleration.compiles(EngineSettings(), CUDA)
+    assert not acceleration.compiles(EngineSettings(), torch.device("cpu"))
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")

@@ -24,13 +24,14 @@ from tests.support.running import (
     refused,
     train_words,
 )
-from vlp.data import jpegs
+from vlp.data.images.jpeg import Jpegs
 from vlp.data.loader import a_step_ahead
 from vlp.data.stream import Stream
-from vlp.models import kernels
+from vlp.models.image import kernels
 from vlp.objectives.base import Rate, Step
-from vlp.train import setup, speed
-from vlp.train.optimizers import OptimizerSettings, apply_rates
+from vlp.train import setup
+from vlp.train.monitor import speed
+from vlp.train.optim.optimizers import OptimizerSettings, apply_rates
 
 SEEN = "objective.vocabulary=seen"
 
@@ -162,9 +163,9 @@ def test_decoding_on_the_device_gives_the_same_run(tmp_path, monkeypatch):
         for kind, data in (("jpg", image), ("txt", b"a dog %d" % n))
     ]
     write_tar(shard := tmp_path / "a.tar", members)
-    filled, fill_in = [], jpegs.Jpegs.fill_in
+    filled, fill_in = [], Jpegs.fill_in
     monkeypatch.setattr(
-        jpegs.Jpegs, "fill_in", lambda self, *a: filled.append(len(self.rows)) or fill_in(self, *a)
+        Jpegs, "fill_in", lambda self, *a: filled.append(len(self.rows)) or fill_in(self, *a)
     )
     for where in ("workers", "device"):
         more = [f"data.decode={where}", "data.flip=true", "data.grey_share=0.5", "data.workers=1"]

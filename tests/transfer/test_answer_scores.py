@@ -9,7 +9,8 @@ from sklearn.metrics import f1_score
 
 from vlp.data.limits import Unusable
 from vlp.data.sources.dialogues import question
-from vlp.evaluate import answers, cider, vqa
+from vlp.evaluate.metrics import cider, vqa_answers
+from vlp.evaluate.tasks import vqa
 
 CHOICES = ["a dog", "a cat", "B", "two birds"]
 
@@ -35,7 +36,7 @@ def test_vqa_accuracy(matches, score):
     ],
 )
 def test_normalising(text, expected):
-    assert answers.normalised(text) == expected
+    assert vqa_answers.normalised(text) == expected
 
 
 @pytest.mark.parametrize(
@@ -50,7 +51,7 @@ def test_normalising(text, expected):
     ],
 )
 def test_reading_a_choice(text, letter):
-    assert answers.chosen_letter(text, CHOICES) == letter
+    assert vqa_answers.chosen_letter(text, CHOICES) == letter
 
 
 def test_the_right_choice_may_be_a_number_a_letter_or_its_text():

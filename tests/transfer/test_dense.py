@@ -18,13 +18,13 @@ from tests.support.data import encoded, write
 from tests.support.one_step import OneStep
 from tests.support.running import logged, quick, refused, train_words, vlp
 from vlp import prediction
-from vlp.data.examples import Examples
-from vlp.evaluate import detect
+from vlp.data.sources.eval_dataset import Examples
+from vlp.evaluate.runner import Evaluation
 from vlp.evaluate.settings import EvalSettings
-from vlp.evaluate.tasks import Evaluation
-from vlp.models.image import ImageSettings, from_library
-from vlp.models.pyramid import Taps
-from vlp.models.windows import windowed
+from vlp.evaluate.tasks import detect
+from vlp.models.image.encoder import ImageSettings, from_library
+from vlp.models.image.pyramid import Taps
+from vlp.models.image.windows import windowed
 
 RESNET = {"channels": [8, 16, 24, 32], "stem_width": 8}
 STAGED = {

@@ -12,7 +12,7 @@ from timm.loss import SoftTargetCrossEntropy
 from tests.support.one_step import OneStep, build
 from tests.support.running import train_words, vlp
 from vlp.data.stream import Stream
-from vlp.train.layers import Layers
+from vlp.train.step.layout_invariance import Layers
 
 TIMM = [
     "model.image=timm:vit_tiny_patch16_224",

@@ -15,7 +15,7 @@ from tests.support import annotated, pretrained, scenes
 from tests.support.data import write
 from tests.support.one_step import OneStep
 from tests.support.running import logged, quick, refused, train_words, vlp, weights
-from vlp.models import language_models
+from vlp.models.text import language_models
 from vlp.text.chat import Chat, Turn
 
 TEMPLATES = {

@@ -15,15 +15,16 @@ import vlp as library
 from tests.support.data import captions_by_source, encoded, jpeg, read_samples, tree, write
 from tests.support.running import VLP, refused, started, train, vlp, wait_for
 from tests.support.scenes import NAMES, picture
-from vlp import tables
-from vlp.data import examples, synthetic
-from vlp.models.vocabulary import Vocabulary
-from vlp.use.tag import Tagger
+from vlp.data import synthetic
+from vlp.data.sources import eval_dataset
+from vlp.models.text.vocabulary import Vocabulary
+from vlp.tools.tagging import Tagger
+from vlp.utils import tables
 
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(examples, "_BLOCK_ENTRIES", 40)
+    monkeypatch.setattr(eval_dataset, "_BLOCK_ENTRIES", 40)
 
 
 def drawn(path, colour, shape, seed=0):

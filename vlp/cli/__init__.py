@@ -60,15 +60,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
             raise
         error = error if isinstance(error, VlpError) else explain(error)
         return fail(str(error), error.exit_code, as_json="--json" in arguments)
-    if "vlp.ranks" in sys.modules:
-        sys.modules["vlp.ranks"].leave()
+    if "vlp.distributed" in sys.modules:
+        sys.modules["vlp.distributed"].leave()
     if os.environ.get("RANK", "0") == "0":
         _print(json.dumps(result.data) if options.json else result.text)
     return result.exit_code
 
 
 def _print(text: str) -> None:
-    from vlp.console import printable
+    from vlp.utils.console import printable
 
     encoding = sys.stdout.encoding or "utf-8"
     try:
@@ -89,7 +89,7 @@ def explain(error: OSError) -> VlpError:
 
 
 def fail(message: str, code: int, as_json: bool = False) -> int:
-    from vlp.console import printable
+    from vlp.utils.console import printable
 
     rank = os.environ.get("RANK", "0")
     if os.environ.get("LOCAL_RANK", "0") != "0":

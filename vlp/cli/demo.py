@@ -21,8 +21,8 @@ def add_command(commands: Any, run: Run) -> None:
 
 
 def _demo(run: Run, options: Options) -> Result:
-    from vlp import console
     from vlp.data import synthetic
+    from vlp.utils import console
 
     def vlp(*words: object) -> dict[str, Any]:
         arguments = [str(word) for word in words]

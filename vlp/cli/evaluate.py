@@ -108,11 +108,11 @@ def add_command(commands: Any) -> None:
 
 
 def _evaluate(options: Options) -> Result:
+    from vlp.config.settings import validated
     from vlp.evaluate import results
+    from vlp.evaluate.runner import Evaluation, check_model, extracting
     from vlp.evaluate.settings import EvalSettings
-    from vlp.evaluate.tasks import Evaluation, check_model, extracting
-    from vlp.files import check_replaceable
-    from vlp.settings import validated
+    from vlp.utils.files import check_replaceable
 
     given = {name: getattr(options, name) for name in EvalSettings.model_fields}
     settings = validated(EvalSettings, given, "--")

@@ -64,6 +64,6 @@ def _plan(options: Options) -> Result:
 
 
 def _duration(days: float) -> str:
-    from vlp.console import time_text
+    from vlp.utils.console import time_text
 
     return time_text(days * 86_400) if days < 1 else f"{days:,.1f} days"

@@ -153,8 +153,8 @@ def _context(text: str) -> int | None:
 
 
 def _build(options: Options) -> Result:
-    from vlp.data.shards.build import BuildOptions, build_shards
-    from vlp.data.shards.encode import ImageOptions
+    from vlp.data.build.build import BuildOptions, build_shards
+    from vlp.data.build.encode import ImageOptions
     from vlp.data.sources.with_masks import MaskOptions
 
     if not options.masks and (options.classnames or options.ignore):
@@ -203,8 +203,8 @@ def _counts(summary: dict[str, Any]) -> str:
 
 
 def _inspect(options: Options) -> Result:
-    from vlp.console import size_text
-    from vlp.data.shards.statistics import inspect
+    from vlp.data.build.statistics import inspect
+    from vlp.utils.console import size_text
 
     found = inspect(options.shards, options.caption_field, everything=options.all)
 
@@ -233,7 +233,7 @@ def _inspect(options: Options) -> Result:
 
 
 def _verify(options: Options) -> Result:
-    from vlp.data.shards.verify import verify
+    from vlp.data.build.verify import verify
 
     found = verify(options.shards)
     lines = [
@@ -254,7 +254,7 @@ def _index(options: Options) -> Result:
 
 
 def _idf(options: Options) -> Result:
-    from vlp.data.shards.label_tables import write_idf
+    from vlp.data.build.label_tables import write_idf
     from vlp.text import tokenizers
     from vlp.text.stop_words import StopWords
     from vlp.text.tokens import TextForm
@@ -268,7 +268,7 @@ def _idf(options: Options) -> Result:
 
 
 def _words(options: Options) -> Result:
-    from vlp.data.shards.label_tables import write_words_of
+    from vlp.data.build.label_tables import write_words_of
 
     found = write_words_of(
         options.shards, Path(options.out), options.caption_field, options.size, options.min_count

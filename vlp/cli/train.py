@@ -33,7 +33,7 @@ def add_commands(commands: Any) -> None:
 
 
 def _recipes(options: Options) -> Result:
-    from vlp import recipe_files
+    from vlp.config import recipe_files
 
     if options.recipe is None:
         known = {name: recipe_files.summary(path) for name, path in recipe_files.built_in().items()}
@@ -50,9 +50,9 @@ def _recipes(options: Options) -> Result:
 
 
 def _train(options: Options) -> Result:
-    from vlp.console import size_text, time_text
     from vlp.train.resolve import resolve
     from vlp.train.run import dry_run, train
+    from vlp.utils.console import size_text, time_text
 
     recipe = resolve(options.recipe, options.overrides)
     if options.dry_run:

@@ -135,17 +135,17 @@ def _export(options: Options) -> Result:
 
 
 def _embed(options: Options) -> Result:
-    from vlp.data.examples import Blocks
-    from vlp.evaluate.tasks import extracting
-    from vlp.use import embed
-    from vlp.use.scan import Scan
+    from vlp.data.sources.eval_dataset import Blocks
+    from vlp.evaluate.runner import extracting
+    from vlp.tools import embedding
+    from vlp.tools.scan import Scan
 
-    embed.check_out(options.out)
+    embedding.check_out(options.out)
     with extracting(load_model(options)) as extractor:
         if extractor is None:
             return Result({}, "")
         scan = Scan(extractor, Blocks(options.data, source_options(options)))
-        found = embed.embed(scan, options.out, options.pooled)
+        found = embedding.embed(scan, options.out, options.pooled)
     written = " and ".join(found[key] for key in ("out", "keys") if key in found)
     return with_counts(
         found, f"{found['samples']:,} x {found['width']:,} features: {written}", rejected="Rejected"
@@ -153,12 +153,12 @@ def _embed(options: Options) -> Result:
 
 
 def _search(options: Options) -> Result:
-    from vlp.data.examples import Blocks
-    from vlp.data.images import is_image_name
-    from vlp.evaluate.tasks import extracting
+    from vlp.data.images.picture import is_image_name
+    from vlp.data.sources.eval_dataset import Blocks
+    from vlp.evaluate.runner import extracting
     from vlp.report import page
-    from vlp.use import search
-    from vlp.use.scan import Scan
+    from vlp.tools import searching
+    from vlp.tools.scan import Scan
 
     text, image = options.text, options.image
     if (text is None) == (image is None):
@@ -168,12 +168,12 @@ def _search(options: Options) -> Result:
     if options.out:
         page.check_out(options.out)
     model = load_model(options)
-    scorer = search.by_image(model, image) if image else search.by_text(model, text)
+    scorer = searching.by_image(model, image) if image else searching.by_text(model, text)
     with extracting(model) as extractor:
         if extractor is None:
             return Result({}, "")
         scan = Scan(extractor, Blocks(options.data, source_options(options)))
-        hits = search.search(scan, scorer, options.top)
+        hits = searching.search(scan, scorer, options.top)
     if options.out:
         page.write_hits(options.out, image or text, hits, model.name, options.data)
     listed: list[dict[str, Any]] = [
@@ -189,9 +189,9 @@ def _search(options: Options) -> Result:
 
 
 def _tag(options: Options) -> Result:
-    from vlp import console
-    from vlp.data.name_files import read_text_list
-    from vlp.use.tag import Tagger
+    from vlp.data.labels.class_names import read_text_list
+    from vlp.tools.tagging import Tagger
+    from vlp.utils import console
 
     words = read_text_list(options.words, "--words") if options.words else None
     tagger = Tagger(model := load_model(options), words)
@@ -214,9 +214,9 @@ def _tag(options: Options) -> Result:
 
 
 def _filter(options: Options) -> Result:
-    from vlp.data.examples import Blocks
-    from vlp.evaluate.tasks import extracting
-    from vlp.use import filtering
+    from vlp.data.sources.eval_dataset import Blocks
+    from vlp.evaluate.runner import extracting
+    from vlp.tools import filtering
 
     if not all(text.strip() for text in options.drop_text):
         raise InputError("--drop-text is empty. Give some words.")
@@ -243,8 +243,8 @@ def _filter(options: Options) -> Result:
 
 
 def _report(options: Options) -> Result:
-    from vlp.console import size_text
     from vlp.report.report import write_report
+    from vlp.utils.console import size_text
 
     found = write_report(
         options.runs, options.out, options.word or [], options.data, not options.no_pictures

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from vlp.data.annotators.base import Annotator
-from vlp.data.colour import Colour
 from vlp.data.feature_cache import FeatureCache
-from vlp.data.jpegs import Jpegs
+from vlp.data.images.colour import Colour
+from vlp.data.images.jpeg import Jpegs
 from vlp.data.order import Integers
 from vlp.data.views import View
 from vlp.text.tokens import TextForm, Tokens

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from vlp.data.limits import Unusable
-from vlp.data.shards.tar import Sample
+from vlp.data.shards.sample import Sample
 
 ORIGINAL, REWRITES = "original", "rewrites"
 

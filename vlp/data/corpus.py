@@ -11,24 +11,24 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import Field, model_validator
 
-from vlp import console, files
+from vlp.config.settings import Settings
+from vlp.data.build.label_tables import write_words
+from vlp.data.build.statistics import count_tokens, representatives
 from vlp.data.captions import ORIGINAL, REWRITES, CaptionChoice
-from vlp.data.colour import Colour
-from vlp.data.legend import Legend
+from vlp.data.images.colour import Colour
+from vlp.data.labels.legend import Legend
 from vlp.data.limits import Unusable
 from vlp.data.order import Mixture
 from vlp.data.shards import storage
 from vlp.data.shards.index import Shard, open_shards, require_captions
-from vlp.data.shards.label_tables import write_words
 from vlp.data.shards.reader import ShardReader
-from vlp.data.shards.statistics import count_tokens, representatives
-from vlp.data.shards.tar import Sample
+from vlp.data.shards.sample import Sample
 from vlp.data.sources.from_shards import LEGEND_FILE, class_names, legend_text
 from vlp.data.views import RandomView
 from vlp.errors import InputError, some
-from vlp.settings import Settings
 from vlp.text.tokenizers.wordnet import CATLIP_SIZE
 from vlp.text.tokens import TextForm
+from vlp.utils import console, files
 
 Share = Annotated[float, Field(gt=0, le=1)]
 Chance = Annotated[float, Field(ge=0, le=1)]

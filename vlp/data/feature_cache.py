@@ -14,14 +14,15 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from vlp import console, files, ranks
-from vlp.data.images import Picture
+from vlp import distributed
+from vlp.data.images.picture import Picture
 from vlp.data.limits import Unusable
 from vlp.data.shards.index import Shard
 from vlp.data.shards.reader import CHANGED, ShardReader
 from vlp.data.views import FixedViews
 from vlp.data.workers import reading
 from vlp.errors import VlpError
+from vlp.utils import console, files
 
 VERSION = 1
 _FILE_ROWS, _BATCH_ROWS = 2048, 64
@@ -74,13 +75,16 @@ class FeatureCache:
         self, shards: Sequence[Shard], encode: Callable[[Tensor], Tensor], workers: int
     ) -> None:
         """All ranks share the work; machines with caches of their own then finish theirs."""
-        place = ranks.Place.from_environment()
+        place = distributed.Place.from_environment()
         for member, members in ((place.rank, place.world), (place.local_rank, place.local_world)):
-            with ranks.together():
+            with distributed.together():
                 missing = self.missing(shards)
-            with ranks.together():
+            with distributed.together():
                 self._write(
-                    shards, missing[ranks.share(len(missing), members, member)], encode, workers
+                    shards,
+                    missing[distributed.share(len(missing), members, member)],
+                    encode,
+                    workers,
                 )
 
     def _write(

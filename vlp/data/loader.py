@@ -11,8 +11,7 @@ from typing import NamedTuple
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from vlp import ranks
-from vlp.data import parallel
+from vlp import distributed
 from vlp.data.batch import Batch
 from vlp.data.fetcher import Fetcher
 from vlp.data.limits import Unusable
@@ -21,6 +20,7 @@ from vlp.data.stream import Stream
 from vlp.data.transfer import PINNED_BATCHES, PinnedCopier, a_step_ahead
 from vlp.data.workers import reading
 from vlp.errors import VlpError
+from vlp.utils import parallel
 
 STOP_SIGNALS = [getattr(signal, n) for n in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, n)]
 _PREFETCHED_SAMPLES = 16_384  # At 224 px these take 2.5 GB of a rank's shared memory.
@@ -37,7 +37,7 @@ class Layout:
 
     @property
     def own(self) -> slice:
-        return ranks.share(self.batch_size, self.world, self.rank)
+        return distributed.share(self.batch_size, self.world, self.rank)
 
     @property
     def passes(self) -> int:
@@ -58,7 +58,7 @@ class Layout:
     def rows(self, index: int) -> slice:
         """The rows of the global batch that make up one of this rank's micro-batches."""
         own = self.own
-        part = ranks.share(own.stop - own.start, self.real_passes, index)
+        part = distributed.share(own.stop - own.start, self.real_passes, index)
         return slice(own.start + part.start, own.start + part.stop)
 
     def micro_batch(self, positions: Integers, index: int) -> Integers:

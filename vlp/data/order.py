@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from vlp import draws
+from vlp.utils import rng
 
 Integers = NDArray[np.int64]
 
@@ -88,7 +88,7 @@ class Order:
     def _line(self, epoch: int) -> tuple[Integers, Integers]:
         """The epoch's shards in order, and where each ends."""
         if epoch not in self._lines:
-            line = draws.permutation(draws.key(self.seed, "shards", epoch), len(self.sizes))
+            line = rng.permutation(rng.key(self.seed, "shards", epoch), len(self.sizes))
             self._lines = dict(list(self._lines.items())[-1:])
             self._lines[epoch] = line, np.cumsum(self.sizes[line])
         return self._lines[epoch]
@@ -97,8 +97,8 @@ class Order:
         if (epoch, start) not in self._shuffles:
             if len(self._shuffles) >= 2 * self.lanes:
                 del self._shuffles[next(iter(self._shuffles))]
-            stream = draws.key(self.seed, "window", epoch, start)
-            self._shuffles[epoch, start] = draws.permutation(stream, length)
+            stream = rng.key(self.seed, "window", epoch, start)
+            self._shuffles[epoch, start] = rng.permutation(stream, length)
         return self._shuffles[epoch, start]
 
 
@@ -114,7 +114,7 @@ class Mixture:
         open_shards: int = 64,
     ) -> None:
         self.orders = [
-            Order(source, draws.key(seed, "source", index), lanes, open_shards)
+            Order(source, rng.key(seed, "source", index), lanes, open_shards)
             for index, source in enumerate(sizes)
         ]
         self._first_shard = np.cumsum([0, *map(len, sizes)])

@@ -11,19 +11,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vlp import draws
 from vlp.data.annotators.base import Annotator
 from vlp.data.batch import Batch, Damage, Inputs
-from vlp.data.colour import Colour
 from vlp.data.corpus import Corpus
-from vlp.data.images import Picture
-from vlp.data.jpegs import Jpegs
+from vlp.data.images.colour import Colour
+from vlp.data.images.jpeg import Jpegs
+from vlp.data.images.picture import Picture
 from vlp.data.limits import Unusable
 from vlp.data.order import Integers
 from vlp.data.shards.reader import ShardReader
-from vlp.data.shards.tar import Sample
+from vlp.data.shards.sample import Sample
 from vlp.data.views import Crop, RandomView, crops_of, render
 from vlp.errors import InputError
+from vlp.utils import rng
 
 __all__ = ["Batch", "Damage", "Inputs", "Stream"]  # users' objectives may import them here
 
@@ -99,7 +99,7 @@ class Stream:
         # Stored features take the draws of the view that they stand for, and so choose as it would.
         drawing = (inputs.features.views,) if inputs.features else inputs.views
         crops = [
-            draws.uniform(draws.key(self.seed, "view", index), positions, view.draws)
+            rng.uniform(rng.key(self.seed, "view", index), positions, view.draws)
             for index, view in enumerate(drawing)
         ]
         pixels = [_empty_pixels(len(positions), view.size) for view in inputs.views]
@@ -134,7 +134,7 @@ class Stream:
         partners = annotator.partners(positions, self.order.orders[0].lanes)
         others = [] if partners is None else partners.tolist()
         wanted = np.array(list(dict.fromkeys([*positions.tolist(), *others])))
-        numbers = draws.uniform(draws.key(self.seed, "annotator"), wanted, annotator.draws)
+        numbers = rng.uniform(rng.key(self.seed, "annotator"), wanted, annotator.draws)
 
         def read(drawn: np.ndarray, stored: _Stored) -> Any:
             return annotator.sample(stored.sample, drawn)
@@ -172,10 +172,10 @@ class Stream:
         return map(_Stored, shards, rows, self._reader.read_each(zip(shards, rows, strict=True)))
 
     def _caption_draws(self, positions: Integers) -> np.ndarray:
-        return draws.uniform(draws.key(self.seed, "caption"), positions)[:, 0]
+        return rng.uniform(rng.key(self.seed, "caption"), positions)[:, 0]
 
     def _colour_draws(self, view: int, positions: Integers) -> np.ndarray:
-        return draws.uniform(draws.key(self.seed, "colour", view), positions, Colour.draws)
+        return rng.uniform(rng.key(self.seed, "colour", view), positions, Colour.draws)
 
     def _sample(
         self,
@@ -211,8 +211,8 @@ class Stream:
             return decode(stored)
         except Unusable as problem:
             noted.append(damage := Damage(stored.shard, stored.row, str(problem)))
-        stream = draws.key(self.seed, "replacement")
-        picks = draws.uniform(stream, [position], _REPLACEMENT_TRIES)[0]
+        stream = rng.key(self.seed, "replacement")
+        picks = rng.uniform(stream, [position], _REPLACEMENT_TRIES)[0]
         for attempt, pick in enumerate(picks):
             hops = count(damage.shard + attempt // 10)
             shard = next(s for h in hops if self.shards[s := h % len(self.shards)].contents.samples)

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw
 
-from vlp import files
 from vlp.errors import InputError
+from vlp.utils import files
 
 VERSION = 1
 COLOURS = {

@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
-from vlp import draws as random
-from vlp.data import jpegs
-from vlp.data.colour import Colour
-from vlp.data.images import Picture
+from vlp.data.images import jpeg
+from vlp.data.images.colour import Colour
+from vlp.data.images.picture import Picture
 from vlp.data.limits import Unusable
+from vlp.utils import rng as random
 
 _CROP_TRIES = _OVERLAP_TRIES = 10
 _CROP_DRAWS = 2 * _CROP_TRIES + 3
@@ -100,7 +100,7 @@ class Crop(NamedTuple):
         """(size, size, 3), from the picture decoded at `zoom` of its own size."""
         x, y = int(self.left * zoom), int(self.top * zoom)
         width, height = (max(1, round(length * zoom)) for length in (self.width, self.height))
-        square = jpegs.resized(pixels[y : y + height, x : x + width], size)
+        square = jpeg.resized(pixels[y : y + height, x : x + width], size)
         return square.flip(1) if self.flipped else square
 
 
@@ -213,5 +213,5 @@ def decoded(picture: Picture, scale: float = 1.0) -> Tensor:
     """(height, width, 3): the pixels of `Picture.decode`, with fewer copies where that can be."""
     if scale > 0.5 and (data := picture.plain_jpeg()):
         with suppress(Unusable):  # Pillow decides what is damaged
-            return jpegs.decode(data)
+            return jpeg.decode(data)
     return torch.from_numpy(np.array(picture.decode(scale)))

@@ -4,9 +4,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from vlp import console, files
 from vlp.errors import InputError, some
 from vlp.models.network import Network
+from vlp.utils import console, files
 
 KIND, VERSION = "vlp-result", 1
 RUN_FOLDER = "evals"

@@ -5,9 +5,9 @@ from typing import Literal, NamedTuple, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
+from vlp.config.settings import Stored
 from vlp.data.sources import SourceOptions
 from vlp.errors import InputError, nearest, some
-from vlp.settings import Stored
 
 _ACCURACIES = ("top1", "top5", "mean_per_class_recall")
 _RECALLS = tuple(f"{way}_r{k}" for way in ("text_to_image", "image_to_text") for k in (1, 5, 10))
@@ -21,7 +21,7 @@ _MASKS = ("masks", "ignore")
 
 
 class TaskEntry(NamedTuple):
-    path: str  # module:Class, below vlp.evaluate
+    path: str  # module:Class, below vlp.evaluate.tasks
     metrics: tuple[str, ...]  # the first is its headline
     settings: tuple[str, ...]  # that it takes, beside those that all take
 

@@ -5,12 +5,12 @@ import re
 from pathlib import Path
 from typing import Any
 
-from vlp import console, devices, files
 from vlp.errors import InputError, some
 from vlp.export import card, check
 from vlp.export.base import Export, Inexpressible
 from vlp.inference import Model
 from vlp.models.network import Network
+from vlp.utils import console, devices, files
 
 FORMATS = ("open_clip", "timm", "transformers")
 KIND, VERSION = "vlp-export", 1

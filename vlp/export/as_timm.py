@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from vlp.export.base import Inexpressible, Weights
-from vlp.models.image import ImageEncoder
+from vlp.models.image.encoder import ImageEncoder
+from vlp.models.image.towers.from_timm import is_plain_vit
 from vlp.models.network import Network
-from vlp.models.towers.from_timm import is_plain_vit
 
 _TRAINING_ONLY = re.compile(r"drop\w*_rate")
 _POOLS = {"mean": "avg", "class": "token"}

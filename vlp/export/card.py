@@ -8,13 +8,15 @@ from typing import Any
 import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from vlp import __version__, recipe_files, tables
+from vlp import __version__
+from vlp.config import recipe_files
 from vlp.errors import InputError
 from vlp.evaluate import results
 from vlp.export.base import Export
 from vlp.inference import Model
-from vlp.models.folder import run_of, training_of
+from vlp.models.io.model_folder import run_of, training_of
 from vlp.models.network import Network
+from vlp.utils import tables
 
 _SECTIONS = ("init_from", "model", "objective", "optimizer", "train")
 _PLACES = ("mirror", "idf_table", "arch")

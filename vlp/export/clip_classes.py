@@ -10,9 +10,9 @@ from torch import Tensor
 from vlp.export import text_towers
 from vlp.export.as_timm import TimmForm, block_weights
 from vlp.export.base import Inexpressible, Weights
-from vlp.models.joint import JointSpace
-from vlp.models.library_text import LibraryText
+from vlp.models.heads.contrastive import JointSpace
 from vlp.models.network import Network
+from vlp.models.text.pretrained import LibraryText
 
 _CLIP_BLOCK = {"norm1": "layer_norm1", "norm2": "layer_norm2", "attn.proj": "self_attn.out_proj"}
 _BILINEAR, _BICUBIC = 2, 3

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from vlp.export.base import Inexpressible, Weights
-from vlp.models.joint import JointSpace
-from vlp.models.text import TextEncoder
+from vlp.models.heads.contrastive import JointSpace
+from vlp.models.text.encoder import TextEncoder
 from vlp.text import tokenizer as bpe
 from vlp.text.tokenizers import open_tokenizer
 

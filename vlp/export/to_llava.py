@@ -10,12 +10,12 @@ import transformers as hf
 from PIL import Image
 from torch import Tensor
 
-from vlp.data.images import Picture
+from vlp.data.images.picture import Picture
 from vlp.export.as_timm import timm_form
 from vlp.export.base import Export, Inexpressible, prefixed
 from vlp.export.clip_classes import Built, clip_vision, image_processor
 from vlp.inference import Model
-from vlp.models.assistant import Assistant, patch_features
+from vlp.models.heads.llava import Assistant, patch_features
 from vlp.models.network import Network
 from vlp.text.chat import IMAGE, Chat
 

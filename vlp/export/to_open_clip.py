@@ -11,10 +11,10 @@ from vlp.export import text_towers
 from vlp.export.as_timm import timm_form
 from vlp.export.base import Export, Inexpressible, Weights, prefixed
 from vlp.export.text_towers import OpenClipText
-from vlp.models.joint import JointSpace
-from vlp.models.library_text import LibraryText
+from vlp.models.heads.contrastive import JointSpace
+from vlp.models.io.weights import save_weights
 from vlp.models.network import Network
-from vlp.models.weights import save_weights
+from vlp.models.text.pretrained import LibraryText
 
 _USAGE = """\
 import open_clip

@@ -7,8 +7,8 @@ import timm
 
 from vlp.export.as_timm import preprocessing, timm_form
 from vlp.export.base import Export, Inexpressible, prefixed
+from vlp.models.io.weights import save_weights
 from vlp.models.network import Network
-from vlp.models.weights import save_weights
 
 _USAGE = """\
 import timm

@@ -15,8 +15,8 @@ from vlp.export import text_towers, to_llava
 from vlp.export.as_timm import TimmForm, preprocessing, timm_form
 from vlp.export.base import Export, Inexpressible, prefixed
 from vlp.export.clip_classes import Built, clip_text, clip_vision, image_processor
-from vlp.models.library_text import LibraryText
 from vlp.models.network import Network
+from vlp.models.text.pretrained import LibraryText
 
 _START = """\
 import transformers

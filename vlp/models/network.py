@@ -2,20 +2,20 @@
 
 from torch import Tensor, nn
 
-from vlp.models.assistant import Assistant, AssistantSpec
-from vlp.models.captioner import Captioner, CaptionerSpec
-from vlp.models.classifier import Classifier, ClassifierSpec
-from vlp.models.concepts import Concepts, ConceptsSpec
-from vlp.models.detector import Detector, DetectorSpec
-from vlp.models.image import ImageEncoder, ImageSettings
-from vlp.models.joint import JointSpace, JointSpec
+from vlp.config.settings import Stored
+from vlp.models.heads.captioner import Captioner, CaptionerSpec
+from vlp.models.heads.classifier import Classifier, ClassifierSpec
+from vlp.models.heads.concepts import Concepts, ConceptsSpec
+from vlp.models.heads.contrastive import JointSpace, JointSpec
+from vlp.models.heads.detector import Detector, DetectorSpec
+from vlp.models.heads.llava import Assistant, AssistantSpec
+from vlp.models.heads.segmenter import Segmenter, SegmenterSpec
+from vlp.models.heads.slots import Slots, SlotsSpec
+from vlp.models.heads.token_head import HeadSpec, TokenHead
+from vlp.models.image.encoder import ImageEncoder, ImageSettings
+from vlp.models.image.towers.base import ImageSpec
+from vlp.models.io.weights import load_exactly, weights_digest
 from vlp.models.projectors import Projector, ProjectorSpec
-from vlp.models.segmenter import Segmenter, SegmenterSpec
-from vlp.models.slots import Slots, SlotsSpec
-from vlp.models.token_head import HeadSpec, TokenHead
-from vlp.models.towers.base import ImageSpec
-from vlp.models.weights import load_exactly, weights_digest
-from vlp.settings import Stored
 
 TEXT_PARTS = ("joint", "head", "captioner")
 """The parts that can score a text against an image, the preferred one first."""

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from vlp.errors import InputError
-from vlp.models.image import ImageEncoder
-from vlp.models.towers.base import Encoding, Vit
+from vlp.models.image.encoder import ImageEncoder
+from vlp.models.image.towers.base import Encoding, Vit
 
 
 def plain_vit(encoder: ImageEncoder, needed_by: str) -> Vit:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vlp.settings import Settings
+from vlp.config.settings import Settings
 
 LastNorm = Literal["none", "affine", "plain"]
 Activation = Literal["relu", "gelu"]

@@ -3,9 +3,9 @@
 import importlib
 from typing import Any
 
+from vlp.config.settings import validated
 from vlp.errors import InputError, nearest
 from vlp.objectives.base import Objective, ObjectiveSettings
-from vlp.settings import validated
 
 OBJECTIVES = {
     "superclass": "vlp.objectives.superclass:SuperClass",

@@ -3,7 +3,7 @@
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
-from vlp.data.colour import Colour
+from vlp.data.images.colour import Colour
 from vlp.losses import two_views
 from vlp.objectives.base import Term
 from vlp.objectives.shared.image_only import crop

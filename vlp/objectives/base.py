@@ -10,17 +10,17 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from vlp import console, draws, ranks
+from vlp import distributed
+from vlp.config.settings import Settings
 from vlp.data.batch import Batch, Inputs
 from vlp.data.corpus import Corpus
 from vlp.errors import InputError
-from vlp.models import image
-from vlp.models.image import ImageEncoder, ImageSettings
+from vlp.models.image.encoder import ImageEncoder, ImageSettings, from_library, is_library_name
+from vlp.models.io.load import open_network
 from vlp.models.network import Network, NetworkSpec
-from vlp.models.opening import open_network
-from vlp.models.text import TextSettings
-from vlp.settings import Settings
+from vlp.models.text.encoder import TextSettings
 from vlp.text.tokens import TextForm
+from vlp.utils import console, rng
 
 
 class ObjectiveSettings(Settings):
@@ -66,22 +66,22 @@ class Context:
                 raise InputError(
                     "The recipe names no tower. Add init_from=MODEL or model.image=NAME."
                 )
-            return Network(image.from_library(settings.name, settings, pretrained=False))
+            return Network(from_library(settings.name, settings, pretrained=False))
         if settings.name:
             console.note(f"The tower comes from {self.init_from}, in place of {settings.name}.")
             settings = settings.model_copy(update={"args": {}})
-        elif settings.args and not image.is_library_name(self.init_from):
+        elif settings.args and not is_library_name(self.init_from):
             raise InputError(f"model.image.args cannot change the tower of {self.init_from}.")
         return open_network(self.init_from, settings, text)
 
     def seen_tokens(self, form: TextForm) -> Tensor:
         """The ids that occur in the training captions, ascending."""
-        _, frequency = ranks.on_leader(lambda: self.corpus.token_counts(form, complete=True))
+        _, frequency = distributed.on_leader(lambda: self.corpus.token_counts(form, complete=True))
         return torch.from_numpy(frequency.nonzero()[0])
 
     def uniform(self, purpose: str, batch: Batch, count: int = 1) -> np.ndarray:
         """(batch, count) numbers in [0, 1) that depend on the seed and each position alone."""
-        return draws.uniform(draws.key(self.seed, purpose), batch.positions, count)
+        return rng.uniform(rng.key(self.seed, purpose), batch.positions, count)
 
     def autocast(self) -> AbstractContextManager[Any]:
         dtype = torch.float16 if self.precision == "fp16" else torch.bfloat16

@@ -5,13 +5,14 @@ from typing import Literal
 import torch
 from pydantic import Field, PositiveInt
 
-from vlp import devices, ranks
+from vlp import distributed
 from vlp.data.batch import Batch, Inputs
 from vlp.errors import InputError
-from vlp.models.captioner import CaptionerSpec
+from vlp.models.heads.captioner import CaptionerSpec
 from vlp.models.network import Network
 from vlp.objectives.base import Context, Objective, ObjectiveSettings, Output, Step, Term
 from vlp.text import tokenizers
+from vlp.utils import devices
 
 
 class CapPaSettings(ObjectiveSettings):
@@ -59,7 +60,7 @@ class CapPa(Objective):
     def before_step(self, batches: list[Batch], step: Step) -> dict[str, float]:
         assert self.network.captioner is not None
         counts = [self.network.captioner.predicted_tokens(batch.captions) for batch in batches]
-        return {"caption": max(1, int(ranks.add_up(torch.stack(counts).sum())))}
+        return {"caption": max(1, int(distributed.add_up(torch.stack(counts).sum())))}
 
     def forward(self, batch: Batch) -> Output:
         assert self.network.captioner is not None

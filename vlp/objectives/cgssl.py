@@ -16,7 +16,7 @@ from vlp.data.overlap import Overlap
 from vlp.errors import InputError
 from vlp.losses.distillation import distillation
 from vlp.losses.slots import mixture_error
-from vlp.models.concepts import Concepts, ConceptsSpec
+from vlp.models.heads.concepts import Concepts, ConceptsSpec
 from vlp.models.projectors import DinoHead
 from vlp.objectives.base import Context, Output, Rate, Step, Term
 from vlp.objectives.ibot import Ibot, IbotSettings

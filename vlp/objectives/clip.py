@@ -6,14 +6,14 @@ from typing import ClassVar, Literal, Self
 from pydantic import Field, NonNegativeInt
 from torch import Tensor
 
-from vlp import console
 from vlp.data.batch import Batch, Inputs
 from vlp.errors import InputError
 from vlp.losses.contrastive import clip_loss, siglip_loss
-from vlp.models import library_text, locking
-from vlp.models.joint import JointSpace, JointSpec, Temperature
+from vlp.models.heads.contrastive import JointSpace, JointSpec, Temperature
+from vlp.models.image import locking
 from vlp.models.network import Network
-from vlp.models.text import TextEncoder
+from vlp.models.text import pretrained
+from vlp.models.text.encoder import TextEncoder
 from vlp.objectives.base import (
     Context,
     EditWeights,
@@ -24,6 +24,7 @@ from vlp.objectives.base import (
     Term,
 )
 from vlp.text import tokenizers
+from vlp.utils import console
 
 _MAX_SCALE = 100.0
 
@@ -156,12 +157,12 @@ def _fresh(settings: ClipSettings, context: Context, width: int, sigmoid: bool) 
         sigmoid=sigmoid,
     )
     if text.name:
-        spec.library, weights = library_text.published_encoder(text.name[3:], text.dropout)
+        spec.library, weights = pretrained.published_encoder(text.name[3:], text.dropout)
         if settings.vocabulary == "seen":
             console.note(f"{text.name} keeps its whole vocabulary.")
         joint = JointSpace(spec, width)
         joint.text.get_submodule("net").load_state_dict(weights)
-        if text.context_length > (most := library_text.positions(joint.text.get_submodule("net"))):
+        if text.context_length > (most := pretrained.positions(joint.text.get_submodule("net"))):
             raise InputError(f"{text.name} has {most} positions. Lower model.text.context_length.")
         return joint
     seen = context.seen_tokens(spec.text_form()) if settings.vocabulary == "seen" else None

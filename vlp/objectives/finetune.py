@@ -3,12 +3,12 @@
 import torch.nn.functional as F
 from pydantic import Field, NonNegativeFloat
 
-from vlp import ranks
+from vlp import distributed
 from vlp.data.annotators.mixed_labels import MixedLabels, rand_augment
 from vlp.data.batch import Batch, Inputs
 from vlp.data.views import RandomView
 from vlp.errors import InputError
-from vlp.models.classifier import ClassifierSpec
+from vlp.models.heads.classifier import ClassifierSpec
 from vlp.models.network import Network
 from vlp.objectives.base import Context, Output, Step, Term
 from vlp.objectives.shared.transfer import Transfer, TransferSettings
@@ -36,7 +36,7 @@ class FineTune(Transfer):
 
     def __init__(self, settings: FineTuneSettings, context: Context) -> None:
         super().__init__(settings, context)
-        classes = ranks.on_leader(lambda: context.corpus.classes(settings.classes))
+        classes = distributed.on_leader(lambda: context.corpus.classes(settings.classes))
         encoder, self.smoothing = self.tower(settings), settings.smoothing
         self.network = Network(encoder, classifier=ClassifierSpec(classes=classes, norm="layer"))
         spec = encoder.spec

@@ -7,11 +7,11 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
-from vlp import ranks
+from vlp import distributed
 from vlp.data.batch import Batch, Inputs
 from vlp.data.views import RandomView
 from vlp.errors import InputError
-from vlp.models.classifier import Classifier, ClassifierSpec
+from vlp.models.heads.classifier import Classifier, ClassifierSpec
 from vlp.models.network import Network
 from vlp.objectives.base import (
     Context,
@@ -46,7 +46,7 @@ class LinearProbe(Objective):
             raise InputError(
                 "A linear probe normalises each batch. Set train.batch_size to 2 or more."
             )
-        classes = ranks.on_leader(lambda: context.corpus.classes(settings.classes))
+        classes = distributed.on_leader(lambda: context.corpus.classes(settings.classes))
         encoder = context.image_encoder().requires_grad_(False)
         self.network = Network(encoder, classifier=ClassifierSpec(classes=classes))
         view = RandomView(encoder.spec.size, (0.08, 1.0), flip=True)
@@ -71,8 +71,11 @@ class LinearProbe(Objective):
     def preview_step(self, preview: Preview) -> None:
         parts = preview(self._encode)
         self._features, rows = dict(zip(self._firsts, parts, strict=True)), torch.cat(parts)
-        mean = ranks.add_up(rows.sum(0)) / self.step.batch_size
-        self._moments = mean, ranks.add_up((rows - mean).square().sum(0)) / self.step.batch_size
+        mean = distributed.add_up(rows.sum(0)) / self.step.batch_size
+        self._moments = (
+            mean,
+            distributed.add_up((rows - mean).square().sum(0)) / self.step.batch_size,
+        )
 
     def _encode(self, batch: Batch) -> Tensor:
         return self.network.image(batch.views[0]).float()

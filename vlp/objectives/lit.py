@@ -8,12 +8,13 @@ import torch
 from pydantic import NonNegativeInt, PositiveInt, model_validator
 from torch import Tensor
 
-from vlp import console, ranks
+from vlp import distributed
 from vlp.data.feature_cache import FeatureCache
 from vlp.data.views import CentreView, FixedViews
 from vlp.errors import InputError
 from vlp.objectives.base import Context
 from vlp.objectives.clip import Clip, ClipSettings
+from vlp.utils import console
 
 _DISK_SHARE = 0.9
 
@@ -70,7 +71,7 @@ class Lit(Clip):
         shards = context.corpus.shards
         cache = FeatureCache(self._tower_digest(), self.views, encoder.width, context.precision)
         needed, free = max(
-            ranks.gather_objects((cache.bytes_needed(shards), cache.bytes_free())),
+            distributed.gather_objects((cache.bytes_needed(shards), cache.bytes_free())),
             key=lambda sizes: sizes[0] - _DISK_SHARE * sizes[1],
         )
         if needed > _DISK_SHARE * free:

@@ -5,15 +5,16 @@ from typing import Literal, Self
 import torch
 from pydantic import Field
 
-from vlp import console, devices, ranks
+from vlp import distributed
 from vlp.data.annotators.conversations import Conversations
 from vlp.data.batch import Batch, Inputs
 from vlp.data.sources.dialogues import is_dialogue
 from vlp.errors import InputError
-from vlp.models import language_models
-from vlp.models.assistant import Assistant, AssistantSpec, patch_features
+from vlp.models.heads.llava import Assistant, AssistantSpec, patch_features
 from vlp.models.network import Network
+from vlp.models.text import language_models
 from vlp.objectives.base import Context, Objective, ObjectiveSettings, Output, Step, Term
+from vlp.utils import console, devices
 
 _AUGMENTATIONS = ("crop_area", "flip", "jitter", "grey_share", "blur_share", "solarise_share")
 
@@ -42,7 +43,7 @@ class Llava(Objective):
         corpus, data = context.corpus, context.corpus.settings
         for key in (key for key in _AUGMENTATIONS if getattr(data, key)):
             raise InputError(f"LLaVA sees each image as it is. Leave out data.{key}.")
-        ranks.on_leader(
+        distributed.on_leader(
             lambda: corpus.require(
                 lambda s: is_dialogue(s.metadata()) or data.caption_choice.every(s),
                 "captions or conversations",
@@ -75,7 +76,7 @@ class Llava(Objective):
 
     def before_step(self, batches: list[Batch], step: Step) -> dict[str, float]:
         own = torch.tensor(sum(len(batch.targets["places"]) for batch in batches))
-        return {"answer": int(ranks.add_up(devices.sent(own, self.context.device)))}
+        return {"answer": int(distributed.add_up(devices.sent(own, self.context.device)))}
 
     def forward(self, batch: Batch) -> Output:
         assert self.network.assistant is not None

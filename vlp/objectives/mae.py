@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from pydantic import Field, PositiveInt, model_validator
 from torch import Tensor, nn
 
-from vlp.data import masks
 from vlp.data.batch import Batch
+from vlp.data.images import patch_masks
 from vlp.errors import InputError
 from vlp.losses.distillation import patch_errors
 from vlp.models import patches
@@ -84,7 +84,7 @@ class Mae(ImageOnly):
     def forward(self, batch: Batch) -> Output:
         encoder, images = self.network.image, batch.views[0]
         drawn = self.context.uniform("patches", batch, encoder.cells)
-        kept = self.on_device(masks.disjoint_sets(drawn, 1, self.kept))
+        kept = self.on_device(patch_masks.disjoint_sets(drawn, 1, self.kept))
         pooled, seen = patches.encode_sets(encoder, images, kept)
         tokens = torch.cat([pooled[:, None, : encoder.patch_width], seen], 1)
         errors = patch_errors(

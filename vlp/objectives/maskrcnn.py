@@ -7,20 +7,21 @@ from typing import Self
 from pydantic import Field, PositiveFloat, PositiveInt
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from vlp import console, draws, ranks
-from vlp.data import label_maps
+from vlp import distributed
 from vlp.data.annotators.instances import Instances
 from vlp.data.batch import Batch, Inputs
 from vlp.data.corpus import Corpus
+from vlp.data.labels import segmentation_maps
 from vlp.data.limits import Unusable
 from vlp.data.shards.reader import ShardReader
 from vlp.data.sources.annotations import has_instances, refuse_boxes_alone
 from vlp.data.views import RandomView
 from vlp.errors import InputError
-from vlp.models.detector import DetectorSpec
+from vlp.models.heads.detector import DetectorSpec
 from vlp.models.network import Network
 from vlp.objectives.base import Context, Output, Term
 from vlp.objectives.shared.transfer import ScaledSettings, Transfer
+from vlp.utils import console, rng
 
 _FIRST_SAMPLES = 100
 
@@ -70,10 +71,10 @@ class MaskRcnn(Transfer):
 
     def __init__(self, settings: MaskRcnnSettings, context: Context) -> None:
         super().__init__(settings, context)
-        label_maps.coco_masks()
+        segmentation_maps.coco_masks()
         spec = context.resumed and context.resumed.detector
         if not spec:
-            classes = ranks.on_leader(lambda: _categories(context.corpus))
+            classes = distributed.on_leader(lambda: _categories(context.corpus))
             spec = DetectorSpec(
                 classes=classes, **settings.model_dump(include={*DetectorSpec.model_fields})
             )
@@ -108,7 +109,7 @@ class MaskRcnn(Transfer):
         counts, keys = batch.targets["counts"].tolist(), ("boxes", "labels", "masks")
         by_image = zip(*(batch.targets[key].split(counts) for key in keys), strict=True)
         targets = [dict(zip(keys, each, strict=True)) for each in by_image]
-        seeds = [draws.key(self.context.seed, "regions", p) for p in batch.positions.tolist()]
+        seeds = [rng.key(self.context.seed, "regions", p) for p in batch.positions.tolist()]
         losses = self.network.detector(self.network.image, batch.views[0], targets, seeds)
         terms = {name: Term(*loss) for name, loss in losses.items()}
         return Output(terms, {}, {})

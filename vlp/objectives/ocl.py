@@ -7,12 +7,12 @@ import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 from torch import Tensor, nn
 
-from vlp.data import masks
 from vlp.data.batch import Batch
+from vlp.data.images import patch_masks
 from vlp.errors import InputError
 from vlp.losses import two_views
 from vlp.models import patches
-from vlp.models.joint import Temperature
+from vlp.models.heads.contrastive import Temperature
 from vlp.models.projectors import Activation, mlp
 from vlp.objectives.base import Context, ObjectiveSettings, Output, Term
 from vlp.objectives.shared.image_only import ImageOnly, by_sample, crop
@@ -66,7 +66,7 @@ class Ocl(ImageOnly):
 
     def forward(self, batch: Batch) -> Output:
         encoder = self.network.image
-        kept = masks.disjoint_sets(
+        kept = patch_masks.disjoint_sets(
             self.context.uniform("patches", batch, encoder.cells), 2, self.set_size
         )
         halves = by_sample(

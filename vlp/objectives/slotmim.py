@@ -14,8 +14,8 @@ from vlp.losses.contrastive import matching_loss
 from vlp.losses.distillation import distillation
 from vlp.losses.slots import paired_slots
 from vlp.models import patches
+from vlp.models.heads.slots import Slots, SlotsSpec
 from vlp.models.projectors import gelu_mlp, mlp
-from vlp.models.slots import Slots, SlotsSpec
 from vlp.objectives.base import Context, Output, Preview, Term
 from vlp.objectives.shared.image_only import Share, asymmetric
 from vlp.objectives.shared.self_distillation import (

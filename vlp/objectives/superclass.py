@@ -7,18 +7,19 @@ import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 from torch import Tensor
 
-from vlp import console, ranks
+from vlp import distributed
 from vlp.data.batch import Batch, Inputs
-from vlp.data.shards.label_tables import read_idf
+from vlp.data.build.label_tables import read_idf
 from vlp.losses.multilabel import asymmetric_prior
+from vlp.models.heads.token_head import HeadSpec, Loss, TokenHead
 from vlp.models.network import Network
-from vlp.models.token_head import HeadSpec, Loss, TokenHead
 from vlp.objectives.base import Context, Objective, ObjectiveSettings, Output, Step, Term
 from vlp.text import tokenizers
 from vlp.text.idf import Idf
 from vlp.text.stop_words import StopWords
 from vlp.text.tokenizer import CONTEXT_LENGTH
 from vlp.text.tokens import Tokens
+from vlp.utils import console
 
 
 class SuperClassSettings(ObjectiveSettings):
@@ -91,7 +92,7 @@ class Classifier:
         table = settings.idf_table and read_idf(Path(settings.idf_table).expanduser(), form)
         complete, counted = seen_only or not (self.counts_online or table), Idf(form.size)
         if complete or settings.prior_bias:
-            counted.assign(*ranks.on_leader(lambda: corpus.token_counts(form, complete)))
+            counted.assign(*distributed.on_leader(lambda: corpus.token_counts(form, complete)))
         seen = counted.frequency.nonzero()[:, 0] if seen_only else None
         spec.rows = None if seen is None else len(seen)
 
@@ -135,7 +136,7 @@ class Classifier:
             self.head.idf.count(bags)
         if self.couples_samples:
             widest = max(size for each in bags for size in each.sizes)
-            self._widest_bag = max(1, ranks.largest(widest, bags[0].ids.device))
+            self._widest_bag = max(1, distributed.largest(widest, bags[0].ids.device))
 
     def output(self, features: Tensor, bags: Tokens) -> Output:
         if not self.couples_samples:
@@ -160,7 +161,7 @@ def _head_spec(settings: SuperClassSettings, context: Context) -> HeadSpec:
     removed = StopWords.from_nltk(settings.stop_words) if settings.stop_words else None
     spec = HeadSpec(
         **settings.model_dump(include={"loss", "context_length", "markers", "asl", "two_way"}),
-        tokenizer=ranks.on_leader(tokenizer),
+        tokenizer=distributed.on_leader(tokenizer),
         stop_words=sorted(removed.words) if removed else None,
         depth=settings.head_depth,
         weighted=settings.loss == "softmax" and settings.idf != "off",

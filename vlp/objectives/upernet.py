@@ -5,17 +5,17 @@ import torch.nn.functional as F
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 
-from vlp import ranks
+from vlp import distributed
 from vlp.data.annotators.segments import Segments
 from vlp.data.batch import Batch, Inputs
-from vlp.data.colour import Colour
 from vlp.data.corpus import Corpus
-from vlp.data.label_maps import CLASS_MEMBER
-from vlp.data.legend import Legend
+from vlp.data.images.colour import Colour
+from vlp.data.labels.legend import Legend
+from vlp.data.labels.segmentation_maps import CLASS_MEMBER
 from vlp.data.views import RandomView
 from vlp.errors import InputError
+from vlp.models.heads.segmenter import SegmenterSpec
 from vlp.models.network import Network
-from vlp.models.segmenter import SegmenterSpec
 from vlp.objectives.base import Context, Output, Step, Term
 from vlp.objectives.shared.transfer import ScaledSettings, Transfer
 
@@ -66,7 +66,7 @@ class UperNet(Transfer):
 
     def __init__(self, settings: UperNetSettings, context: Context) -> None:
         super().__init__(settings, context)
-        legend = ranks.on_leader(lambda: _legend(settings, context.corpus))
+        legend = distributed.on_leader(lambda: _legend(settings, context.corpus))
         encoder, self.void = self.tower(settings), len(legend)
         self.balance = settings.balance
         self._by_class: Tensor | None = None
@@ -82,7 +82,9 @@ class UperNet(Transfer):
 
     def before_step(self, batches: list[Batch], step: Step) -> dict[str, float]:
         labels = torch.cat([batch.targets["labels"].flatten() for batch in batches])
-        counts = ranks.add_up(torch.bincount(labels.int(), minlength=self.void + 1)[: self.void])
+        counts = distributed.add_up(
+            torch.bincount(labels.int(), minlength=self.void + 1)[: self.void]
+        )
         pixels = max(1, int(counts.sum()))
         if self.balance:
             by_class = (counts / pixels).clamp_min(_LEAST_SHARE) ** -self.balance

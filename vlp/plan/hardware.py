@@ -6,7 +6,7 @@ import psutil
 import torch
 
 from vlp.errors import InputError, nearest
-from vlp.train import flops
+from vlp.train.monitor import flops
 
 GPUS_IN_A_MACHINE = 8
 CORES_FOR_A_GPU = 12

@@ -17,10 +17,11 @@ from vlp.errors import InputError
 from vlp.objectives import objective_class
 from vlp.plan import hardware, stand_ins
 from vlp.plan.tracing import Tracer
-from vlp.train import advice, memory, setup
+from vlp.train import setup
 from vlp.train.engine.deepspeed_config import zero_stage
-from vlp.train.flops import ASSUMED_UTILISATION
-from vlp.train.optimizers import STATE_NAMES
+from vlp.train.monitor import advice, memory
+from vlp.train.monitor.flops import ASSUMED_UTILISATION
+from vlp.train.optim.optimizers import STATE_NAMES
 from vlp.train.resolve import resolve
 
 _TIMED_SAMPLES = 32

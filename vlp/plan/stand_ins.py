@@ -7,11 +7,12 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from vlp import console, recipe_files
+from vlp.config import recipe_files
 from vlp.errors import InputError
-from vlp.models import image
-from vlp.models.image import ImageSettings
+from vlp.models.image import encoder
+from vlp.models.image.encoder import ImageSettings
 from vlp.train.recipe import Recipe
+from vlp.utils import console
 
 _SAMPLES = 64
 _WORDS = ["a", "red", "photo", "of", "dog", "with", "house", "in", "the", "blue", "city", "table"]
@@ -78,4 +79,4 @@ def _is_recipe(start: str) -> bool:
 
 
 def _exists(start: str) -> bool:
-    return image.is_library_name(start) or Path(start).expanduser().exists()
+    return encoder.is_library_name(start) or Path(start).expanduser().exists()

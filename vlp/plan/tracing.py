@@ -20,17 +20,18 @@ from torch._subclasses import fake_tensor
 from vlp.data.batch import Batch
 from vlp.data.stream import Stream
 from vlp.errors import InputError, first_line
-from vlp.models import image
-from vlp.models.image import ImageSettings
+from vlp.models.image import encoder
+from vlp.models.image.encoder import ImageSettings
 from vlp.models.network import Network
 from vlp.objectives import objective_class
 from vlp.objectives.base import Context, Objective, Output
-from vlp.train import flops, setup
-from vlp.train.layers import Layers
-from vlp.train.memory import data_bytes
-from vlp.train.peak_tracker import PeakTracker
+from vlp.train import setup
+from vlp.train.monitor import flops
+from vlp.train.monitor.memory import data_bytes
+from vlp.train.monitor.peak_tracker import PeakTracker
 from vlp.train.recipe import Recipe
-from vlp.train.trial import PROBE_SAMPLES, trial_pass
+from vlp.train.step.layout_invariance import Layers
+from vlp.train.step.trial import PROBE_SAMPLES, trial_pass
 
 _aten = torch.ops.aten
 # CUDA's autocast runs these in fp32, and so keeps activations of twice the size. A CPU's does not.
@@ -120,7 +121,7 @@ def _without_weights(recipe: Recipe, context: Context, tower: ImageSettings | No
     def build() -> Objective:
         start = context
         if tower and tower.name:
-            shared = Network(image.from_library(tower.name, tower, pretrained=False))
+            shared = Network(encoder.from_library(tower.name, tower, pretrained=False))
             start = replace(context, shared=shared, init_from=context.init_from or tower.name)
         return objective_class(recipe.objective.name)(recipe.objective, start).train()
 

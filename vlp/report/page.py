@@ -8,11 +8,12 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
 
-from vlp import __version__, files
-from vlp.data.catalog import Entry
-from vlp.data.images import Picture
+from vlp import __version__
+from vlp.data.images.picture import Picture
 from vlp.data.limits import Unusable
-from vlp.use.search import Hit
+from vlp.data.sources.catalog import Entry
+from vlp.tools.searching import Hit
+from vlp.utils import files
 
 MARK = "vlp-page 1"
 SIDE, GAP = 256, 8

@@ -18,15 +18,16 @@ from vlp.data.stream import Stream
 from vlp.data.views import RandomView
 from vlp.errors import some
 from vlp.inference import Model, load
-from vlp.models import readout
-from vlp.models.token_head import TokenHead
+from vlp.models.heads.token_head import TokenHead
+from vlp.models.image import readout
 from vlp.report import charts, predictions
 from vlp.report.page import GAP, SIDE, pair, pair_url, picture_url
 from vlp.report.runs import Run
 from vlp.text.tokenizers import open_tokenizer
-from vlp.train import checkpoints, setup
+from vlp.tools.tagging import Tagger
+from vlp.train import setup
 from vlp.train.resolve import from_tree
-from vlp.use.tag import Tagger
+from vlp.train.storage import checkpoints
 
 _SAMPLES, _MAPS, _VIEWS, _TAGS, _MATCHES = 8, 6, 4, 5, 12
 _LEAST_SIDE = 6  # of a ConvNet's map

@@ -9,16 +9,16 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from vlp import prediction
-from vlp.data import label_maps
 from vlp.data.corpus import Corpus
-from vlp.data.images import Picture
+from vlp.data.images.picture import Picture
+from vlp.data.labels import segmentation_maps
 from vlp.data.limits import Unusable
 from vlp.data.shards.reader import ShardReader
-from vlp.data.shards.tar import Sample
+from vlp.data.shards.sample import Sample
 from vlp.data.sources import dialogues
 from vlp.data.sources.annotations import has_instances
-from vlp.evaluate.segment import own_legend
-from vlp.evaluate.writing import patches_of
+from vlp.evaluate.tasks.segment import own_legend
+from vlp.evaluate.tasks.shared.writing import patches_of
 from vlp.inference import Model
 from vlp.report import page
 
@@ -62,7 +62,9 @@ def _colour(number: int) -> tuple[int, ...]:
 def _segments(model: Model, sample: Sample) -> dict[str, Any]:
     image, legend, picture = _small(sample), own_legend(model), Picture(sample.image)
     shape = image.height, image.width
-    truth = label_maps.decode_for(picture, sample.member(label_maps.CLASS_MEMBER) or b"")
+    truth = segmentation_maps.decode_for(
+        picture, sample.member(segmentation_maps.CLASS_MEMBER) or b""
+    )
     predicted = prediction.segment(model.network, picture, shape, model.device)
 
     def painted(numbers: np.ndarray) -> Image.Image:
@@ -73,7 +75,7 @@ def _segments(model: Model, sample: Sample) -> dict[str, Any]:
     largest = [number for number in counts.argsort()[::-1][:8].tolist() if counts[number]]
     return {
         "url": page.pair_url(
-            painted(predicted), painted(legend.numbers(label_maps.resized(truth, *shape)))
+            painted(predicted), painted(legend.numbers(segmentation_maps.resized(truth, *shape)))
         ),
         "key": [(legend.labels[number], _colour(number)) for number in largest],
     }
@@ -89,10 +91,12 @@ def _objects(model: Model, sample: Sample) -> dict[str, Any]:
         (found.names[i], f"{found.scores[i]:.2f}", found.boxes[i].tolist(), found.mask(i).numpy())
         for i in sure
     ]
-    frame, truth = label_maps.frame(told, picture), []
+    frame, truth = segmentation_maps.frame(told, picture), []
     for each in told["instances"] if has_instances(told) else []:
-        left, top, across, down = (n * shape[0] / frame[0] for n in label_maps.box(each, *frame))
-        inside = label_maps.resized(label_maps.outline(each, *frame), *shape)
+        left, top, across, down = (
+            n * shape[0] / frame[0] for n in segmentation_maps.box(each, *frame)
+        )
+        inside = segmentation_maps.resized(segmentation_maps.outline(each, *frame), *shape)
         truth.append((each["category"], "", [left, top, left + across, top + down], inside))
     names = dict.fromkeys(name for name, *_ in (*predicted, *truth))
     colours = {name: _colour(number) for number, name in enumerate(names) if name in classes}

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from vlp import console
 from vlp.errors import VlpError
 from vlp.report import charts, page, pictures, scores
 from vlp.report.runs import Run, differences, read_runs
+from vlp.utils import console
 
 
 def write_report(

@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from vlp import recipe_files
+from vlp.config import recipe_files
 from vlp.errors import InputError
 from vlp.evaluate import results
-from vlp.models.folder import training_record
-from vlp.train import metrics
+from vlp.models.io.model_folder import training_record
+from vlp.train.monitor import metrics
 from vlp.train.recipe import flat
-from vlp.train.run_folder import CONFIG_FILE
+from vlp.train.storage.run_folder import CONFIG_FILE
 
 
 @dataclass

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
-from vlp.data.examples import Examples, benchmark_split
+from vlp.data.sources.eval_dataset import Examples, benchmark_split
 from vlp.errors import VlpError
 from vlp.evaluate import results
 from vlp.evaluate.results import Result

@@ -4,7 +4,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from vlp import ranks
+from vlp import distributed
 from vlp.text.tokens import Tokens
 
 
@@ -25,7 +25,7 @@ class Idf(nn.Module):
         for bag in bags:
             counts.index_add_(0, bag.ids, torch.ones_like(bag.ids))
             counts[-1] += len(bag)
-        ranks.add_up(counts)
+        distributed.add_up(counts)
         self.frequency += counts[:-1]
         self.captions += counts[-1]
 

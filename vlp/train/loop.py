@@ -7,20 +7,20 @@ from typing import Any
 
 from torch import Tensor
 
-from vlp import console
 from vlp.data.batch import Batch
 from vlp.data.loader import load_steps
 from vlp.errors import Interrupted, VlpError
-from vlp.evaluate.tasks import Evaluation
+from vlp.evaluate.runner import Evaluation
 from vlp.objectives.base import Step
-from vlp.train import collapse
-from vlp.train.faults import DamageWatch
-from vlp.train.run_folder import RunFolder
-from vlp.train.scoring import Scorer
+from vlp.train.monitor import collapse
+from vlp.train.monitor.faults import DamageWatch
+from vlp.train.monitor.scoring import Scorer
+from vlp.train.monitor.speed import Speed
 from vlp.train.setup import Job
-from vlp.train.speed import Speed
-from vlp.train.update import Outcome
-from vlp.train.writer import BackgroundWriter, Snapshot
+from vlp.train.step.update import Outcome
+from vlp.train.storage.run_folder import RunFolder
+from vlp.train.storage.writer import BackgroundWriter, Snapshot
+from vlp.utils import console
 
 
 class Loop:

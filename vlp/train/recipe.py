@@ -4,12 +4,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveInt, SerializeAsAny, model_validator
 
+from vlp.config.recipe_files import LENGTH_KEYS
+from vlp.config.settings import Settings
 from vlp.data.corpus import DataSettings
 from vlp.evaluate.settings import METRICS, EvalSettings
 from vlp.objectives.base import ModelSettings, ObjectiveSettings
-from vlp.recipe_files import LENGTH_KEYS
-from vlp.settings import Settings
-from vlp.train.optimizers import OptimizerSettings
+from vlp.train.optim.optimizers import OptimizerSettings
 
 VERSION = 1
 

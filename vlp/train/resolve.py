@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from vlp import files, recipe_files
+from vlp.config import recipe_files
+from vlp.config.settings import validated
 from vlp.errors import InputError
 from vlp.objectives import OBJECTIVES, objective_settings
-from vlp.settings import validated
 from vlp.train.recipe import VERSION, Recipe
+from vlp.utils import files
 
 
 def resolve(name: str, overrides: Sequence[str] = ()) -> Recipe:

@@ -8,20 +8,22 @@ from typing import Any
 
 import torch
 
-from vlp import console, ranks
+from vlp import distributed
 from vlp.data.loader import load_steps
 from vlp.errors import InputError
-from vlp.evaluate.tasks import Evaluation, check_model
+from vlp.evaluate.runner import Evaluation, check_model
 from vlp.losses import recycled
-from vlp.models.weights import named_tensors
+from vlp.models.io.weights import named_tensors
 from vlp.objectives.base import Objective, Step
-from vlp.train import advice, faults, flops, memory, setup
-from vlp.train.checkpoints import State
+from vlp.train import setup
 from vlp.train.loop import Loop
-from vlp.train.memory_guard import MicroBatchTooLarge
+from vlp.train.monitor import advice, faults, flops, memory
+from vlp.train.monitor.memory_guard import MicroBatchTooLarge
 from vlp.train.recipe import Recipe
-from vlp.train.run_folder import RunFolder
 from vlp.train.setup import Job
+from vlp.train.storage.checkpoints import State
+from vlp.train.storage.run_folder import RunFolder
+from vlp.utils import console
 
 
 def train(recipe: Recipe) -> dict[str, Any]:
@@ -64,11 +66,11 @@ def _train(
     with ExitStack() as stack:
         stack.callback(recycled.release)
         folder = RunFolder(recipe)
-        ranks.on_leader(folder.check)
+        distributed.on_leader(folder.check)
         corpus = setup.open_corpus(recipe)
         steps = recipe.train.total_steps(corpus.samples)
-        ranks.on_leader(lambda: stack.enter_context(folder.held()))
-        checkpoint = ranks.on_leader(lambda: folder.find_checkpoint(corpus, steps))
+        distributed.on_leader(lambda: stack.enter_context(folder.held()))
+        checkpoint = distributed.on_leader(lambda: folder.find_checkpoint(corpus, steps))
 
         objective = setup.build_objective(recipe, corpus, device, checkpoint)
         evaluation = _open_evaluation(recipe, objective)
@@ -77,19 +79,19 @@ def _train(
             console.note(f"{folder.path} has finished its {steps:,} steps.")
             state, spec = checkpoint.state, objective.network.spec
             weights = {name: tensor.detach() for name, tensor in named_tensors(objective).items()}
-            ranks.on_leader(lambda: folder.begin(steps))
+            distributed.on_leader(lambda: folder.begin(steps))
             # A kill may have come between the last checkpoint and the model.
-            ranks.on_leader(lambda: folder.save_model(state, spec, weights, any_best=True))
+            distributed.on_leader(lambda: folder.save_model(state, spec, weights, any_best=True))
             return _summary(folder, recipe, state, started)
 
         job = setup.start(recipe, objective, resumed, ceiling=ceiling)
         del resumed
         stack.callback(job.engine.close)
         stop_requests = stack.enter_context(faults.stop_requests())
-        ranks.on_leader(lambda: folder.begin(job.state.step))
+        distributed.on_leader(lambda: folder.begin(job.state.step))
         _announce(job)
         loop = Loop(job, folder, evaluation)
-        with ranks.less_patient(), job.updater.gradient.guard.watching():
+        with distributed.less_patient(), job.updater.gradient.guard.watching():
             loop.run(stop_requests)
         scores = {"metrics": loop.scores} if loop.scores else {}
         return _summary(folder, recipe, job.state, started) | scores
@@ -97,8 +99,8 @@ def _train(
 
 def _dry_run(recipe: Recipe, device: torch.device, ceiling: int | None) -> dict[str, Any]:
     with ExitStack() as stack:
-        corpus, machines = setup.open_corpus(recipe), ranks.Place.from_environment().machines
-        warnings = ranks.on_leader(
+        corpus, machines = setup.open_corpus(recipe), distributed.Place.from_environment().machines
+        warnings = distributed.on_leader(
             lambda: advice.warnings_for(recipe, corpus, corpus.samples, machines)
         )
         for warning in warnings:
@@ -107,8 +109,10 @@ def _dry_run(recipe: Recipe, device: torch.device, ceiling: int | None) -> dict[
         steps, found = recipe.train.total_steps(corpus.samples), None
         if recipe.run_dir:
             folder = RunFolder(recipe)
-            ranks.on_leader(folder.check)
-            found = ranks.on_leader(lambda: folder.find_checkpoint(corpus, steps, fetch=False))
+            distributed.on_leader(folder.check)
+            found = distributed.on_leader(
+                lambda: folder.find_checkpoint(corpus, steps, fetch=False)
+            )
         done = found.state.step if found else 0
         objective = setup.build_objective(recipe, corpus, device, found)
         _open_evaluation(recipe, objective)
@@ -154,8 +158,8 @@ def _dry_run(recipe: Recipe, device: torch.device, ceiling: int | None) -> dict[
 
 def _open_evaluation(recipe: Recipe, objective: Objective) -> Evaluation | None:
     evaluation = None
-    with ranks.together():
-        if recipe.eval and ranks.rank() == 0:
+    with distributed.together():
+        if recipe.eval and distributed.rank() == 0:
             check_model(recipe.eval, objective.network, "The model of this run")
             evaluation = Evaluation(recipe.eval)
     return evaluation
@@ -197,7 +201,7 @@ def _announce_estimate(job: Job, steps_left: int) -> None:
 
 
 def _summary(folder: RunFolder, recipe: Recipe, state: State, started: float) -> dict[str, Any]:
-    best = ranks.on_leader(folder.best)
+    best = distributed.on_leader(folder.best)
     return {
         **({"best": {key: best[key] for key in ("metric", "score", "step")}} if best else {}),
         "run_dir": str(folder.path),

@@ -6,26 +6,29 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from vlp import console, devices, draws, ranks
+from vlp import distributed
 from vlp.data.corpus import Corpus
 from vlp.data.loader import Layout
 from vlp.data.stream import Stream
 from vlp.errors import InputError, first_line, some
+from vlp.models.io.weights import load_exactly, named_tensors
 from vlp.models.network import NetworkSpec
-from vlp.models.weights import load_exactly, named_tensors
 from vlp.objectives import objective_class
 from vlp.objectives.base import Context, Objective
-from vlp.train import advice, checkpoints, memory, trial, tuning
-from vlp.train.checkpoints import Checkpoint, State
 from vlp.train.engine import Engine, choose_engine
 from vlp.train.engine.deepspeed_config import zero_stage
-from vlp.train.flops import Utilisation
-from vlp.train.layers import Layers
-from vlp.train.memory_guard import GUARDED_STEPS, MemoryGuard
-from vlp.train.metrics import check_dashboards
-from vlp.train.optimizers import LossScale
+from vlp.train.monitor import advice, memory
+from vlp.train.monitor.flops import Utilisation
+from vlp.train.monitor.memory_guard import GUARDED_STEPS, MemoryGuard
+from vlp.train.monitor.metrics import check_dashboards
+from vlp.train.optim.optimizers import LossScale
 from vlp.train.recipe import Recipe, TrainSettings
-from vlp.train.update import Updater
+from vlp.train.step import acceleration, trial
+from vlp.train.step.layout_invariance import Layers
+from vlp.train.step.update import Updater
+from vlp.train.storage import checkpoints
+from vlp.train.storage.checkpoints import Checkpoint, State
+from vlp.utils import console, devices, rng
 
 _FIRST_LOSS_SCALE = 2.0**16
 
@@ -46,9 +49,9 @@ class Job:
 
 def check_and_join(recipe: Recipe) -> tuple[Recipe, torch.device]:
     """Refuse what cannot run here, and join the other ranks. Returns the recipe as it will run."""
-    place, recipe = ranks.Place.from_environment(), recipe.model_copy(deep=True)
+    place, recipe = distributed.Place.from_environment(), recipe.model_copy(deep=True)
     check_batch_size(recipe, place.world)
-    device = ranks.pick_device(recipe.engine.device)
+    device = distributed.pick_device(recipe.engine.device)
     if recipe.engine.precision == "auto":
         recipe.engine.precision = devices.pick_precision("auto", device)
     if recipe.engine.precision == "fp16" and device.type != "cuda":
@@ -56,13 +59,13 @@ def check_and_join(recipe: Recipe) -> tuple[Recipe, torch.device]:
     engine = choose_engine(recipe.engine, device, place.world)
     recipe.engine.zero_stage = zero_stage(recipe, place.world)
     engine.check(recipe)
-    tuning.compiles(recipe.engine, device)
+    acceleration.compiles(recipe.engine, device)
     check_dashboards(recipe.log)
-    tuning.reuse_freed_memory()
+    acceleration.reuse_freed_memory()
     if place.local_world > 1:
         torch.set_num_threads(place.cores)
     if place.world > 1:
-        ranks.join(device, recipe.engine.timeout)
+        distributed.join(device, recipe.engine.timeout)
     return recipe, device
 
 
@@ -76,8 +79,10 @@ def check_batch_size(recipe: Recipe, world: int) -> None:
 
 def open_corpus(recipe: Recipe) -> Corpus:
     needs_captions = objective_class(recipe.objective.name).reads_captions(recipe.objective)
-    corpus = ranks.on_leader(lambda: Corpus.open(recipe.data, needs_captions))
-    if warning := advice.too_few_lanes(recipe, corpus, ranks.Place.from_environment().machines):
+    corpus = distributed.on_leader(lambda: Corpus.open(recipe.data, needs_captions))
+    if warning := advice.too_few_lanes(
+        recipe, corpus, distributed.Place.from_environment().machines
+    ):
         console.warn(warning)
     return corpus
 
@@ -86,11 +91,11 @@ def build_objective(
     recipe: Recipe, corpus: Corpus, device: torch.device, checkpoint: Checkpoint | None = None
 ) -> Objective:
     """With the same weights on every rank, still on the CPU."""
-    cores = ranks.Place.from_environment().cores
+    cores = distributed.Place.from_environment().cores
     context = context_of(recipe, corpus, device, 0 if device.type == "cpu" else cores - 1)
     if checkpoint:
         context = replace(context, resumed=NetworkSpec(**checkpoint.run["network"]))
-    torch.manual_seed(draws.key(recipe.train.seed, "weights"))
+    torch.manual_seed(rng.key(recipe.train.seed, "weights"))
     objective = objective_class(recipe.objective.name)(recipe.objective, context).train()
     if recipe.init_from and objective.continues and not checkpoint:
         _continue_run(objective, Path(recipe.init_from).expanduser())
@@ -119,7 +124,7 @@ def _continue_run(objective: Objective, run: Path) -> None:
         is_kin = found and found.run["recipe"]["objective"]["name"] in objective.continues
         return found.tensors()[0] if found and is_kin else None
 
-    if (weights := ranks.on_leader(stored)) is None:
+    if (weights := distributed.on_leader(stored)) is None:
         console.note(f"{run} is no run of {some(objective.continues)}, so the heads start anew.")
         return
     own = {name: tensor.detach() for name, tensor in named_tensors(objective).items()}
@@ -130,9 +135,11 @@ def _continue_run(objective: Objective, run: Path) -> None:
 def restore(objective: Objective, checkpoint: Checkpoint) -> tuple[State, dict[str, Tensor]]:
     """Load the weights. Returns the run's and the optimiser's state, which wait for the engine."""
     # Machines that do not see rank 0's very checkpoint get the tensors from it.
-    shared = all(ranks.gather_objects(checkpoint.is_here()))
-    with ranks.together():
-        weights, optimizer = checkpoint.tensors() if shared else ranks.on_leader(checkpoint.tensors)
+    shared = all(distributed.gather_objects(checkpoint.is_here()))
+    with distributed.together():
+        weights, optimizer = (
+            checkpoint.tensors() if shared else distributed.on_leader(checkpoint.tensors)
+        )
     load_exactly(objective, weights, f"this recipe's model, from {checkpoint.folder}")
     return checkpoint.state, optimizer
 
@@ -165,16 +172,16 @@ def start(
         sizer = memory.real_sizer(
             objective, layers, stream, recipe, resumed[0].step if resumed else 0
         )
-        with ranks.together():
+        with distributed.together():
             flops = utilisation.flops_at(context.samples)
             estimate = sizer.choose(flops, ceiling) if size == "auto" else sizer.estimate(size)
         estimate = memory.agreed(estimate)
         size = estimate.micro_batch_size
         memory.release_cached(context.device)
-    layout = Layout(train.batch_size, ranks.world(), ranks.rank(), size)
+    layout = Layout(train.batch_size, distributed.world(), distributed.rank(), size)
 
     order = trial.gradient_order(objective, layers, stream) if layout.world > 1 else []
-    tuning.tune(objective, recipe.engine)
+    acceleration.tune(objective, recipe.engine)
     engine = choose_engine(recipe.engine, context.device, layout.world)(
         objective, recipe, context.device, order
     )

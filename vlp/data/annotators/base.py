@@ -6,9 +6,9 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 from torch import Tensor
 
-from vlp.data.colour import Colour
+from vlp.data.images.colour import Colour
 from vlp.data.order import Integers
-from vlp.data.shards.tar import Sample
+from vlp.data.shards.sample import Sample
 
 T = TypeVar("T")
 

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from vlp.data.annotators.base import Annotator, Collated, source_of
 from vlp.data.captions import CaptionChoice
-from vlp.data.colour import Colour
-from vlp.data.images import Picture
+from vlp.data.images.colour import Colour
+from vlp.data.images.picture import Picture
 from vlp.data.limits import Unusable
 from vlp.data.order import Integers
-from vlp.data.shards.tar import Sample
+from vlp.data.shards.sample import Sample
 from vlp.data.sources import dialogues
 from vlp.data.views import CentreView, PaddedView
 from vlp.errors import InputError

@@ -6,14 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vlp.data import label_maps
 from vlp.data.annotators.base import Annotator, Collated, source_of
 from vlp.data.annotators.placement import Placement
-from vlp.data.colour import Colour
-from vlp.data.images import Picture
+from vlp.data.images.colour import Colour
+from vlp.data.images.picture import Picture
+from vlp.data.labels import segmentation_maps
 from vlp.data.limits import Unusable
 from vlp.data.order import Integers
-from vlp.data.shards.tar import Sample
+from vlp.data.shards.sample import Sample
 from vlp.data.sources.annotations import has_instances
 
 Objects = dict[str, Tensor]
@@ -48,7 +48,7 @@ class Instances(Annotator[Objects]):
         for each in objects:
             if each["category"] not in self.classes:
                 raise Unusable("unknown category", str(each["category"]))
-        frame = label_maps.frame(told, picture)
+        frame = segmentation_maps.frame(told, picture)
         scale = (
             self.size
             / max(picture.width, picture.height)
@@ -56,12 +56,14 @@ class Instances(Annotator[Objects]):
         )
         placed = Placement.scaled(picture, scale, self.size)
         placed = placed.moved(draws[1], draws[2], self.flip and draws[3] < 0.5)
-        given = np.array([label_maps.box(each, *frame) for each in objects], float).reshape(-1, 4)
+        given = np.array([segmentation_maps.box(each, *frame) for each in objects], float).reshape(
+            -1, 4
+        )
         boxes = placed.boxes(given, *frame)
         kept = np.flatnonzero((boxes[:, 2:] - boxes[:, :2]).min(1) >= _LEAST_SIDE)
         masks = np.zeros((len(kept), self.size, self.size), np.uint8)
         for mask, index in zip(masks, kept, strict=True):
-            mask[:] = placed.labels(label_maps.outline(objects[index], *frame), 0)
+            mask[:] = placed.labels(segmentation_maps.outline(objects[index], *frame), 0)
         # An object can lie wholly outside the crop while a corner of its box is inside.
         is_cut = ((boxes[kept] == 0) | (boxes[kept] == self.size)).any(1)
         seen = masks.any((1, 2)) | ~is_cut

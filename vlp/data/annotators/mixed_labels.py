@@ -14,12 +14,12 @@ from PIL import Image
 from scipy.special import betaincinv
 from torch import Tensor
 
-from vlp import draws as chance
 from vlp.data.annotators.base import Annotator, Collated
-from vlp.data.images import Picture
+from vlp.data.images.picture import Picture
 from vlp.data.order import Integers
-from vlp.data.shards.tar import Sample
+from vlp.data.shards.sample import Sample
 from vlp.data.views import RandomView
+from vlp.utils import rng as chance
 
 Labelled = tuple[Tensor, int]
 Triple = tuple[float, float, float]

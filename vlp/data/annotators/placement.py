@@ -6,8 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vlp.data import jpegs, label_maps
-from vlp.data.images import Picture
+from vlp.data.images import jpeg
+from vlp.data.images.picture import Picture
+from vlp.data.labels import segmentation_maps
 from vlp.data.views import decoded
 
 
@@ -33,7 +34,7 @@ class Placement:
 
     def whole(self, picture: Picture) -> Tensor:
         """(height, width, 3): all of the scaled picture."""
-        return jpegs.resized(decoded(picture, self.width / picture.width), self.height, self.width)
+        return jpeg.resized(decoded(picture, self.width / picture.width), self.height, self.width)
 
     def pixels(self, picture: Picture, mean: tuple[float, ...]) -> Tensor:
         return torch.from_numpy(
@@ -41,7 +42,7 @@ class Placement:
         )
 
     def labels(self, values: np.ndarray, fill: int) -> np.ndarray:
-        return self._cut(label_maps.resized(values, self.height, self.width), fill)
+        return self._cut(segmentation_maps.resized(values, self.height, self.width), fill)
 
     def boxes(self, boxes: np.ndarray, height: int, width: int) -> np.ndarray:
         """From (count, 4) left, top, width and height in that frame, to corners in the square."""

@@ -6,15 +6,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vlp.data import label_maps
 from vlp.data.annotators.base import Annotator, Collated, source_of
 from vlp.data.annotators.placement import Placement, fitted
-from vlp.data.colour import Colour
-from vlp.data.images import Picture
-from vlp.data.legend import Legend, values_in
+from vlp.data.images.colour import Colour
+from vlp.data.images.picture import Picture
+from vlp.data.labels import segmentation_maps
+from vlp.data.labels.legend import Legend, values_in
 from vlp.data.limits import Unusable
 from vlp.data.order import Integers
-from vlp.data.shards.tar import Sample
+from vlp.data.shards.sample import Sample
 
 Segmented = tuple[Tensor, Tensor]
 
@@ -34,14 +34,14 @@ class Segments(Annotator[Segmented]):
 
     def sample(self, stored: Sample, draws: np.ndarray) -> Segmented:
         picture, void = Picture(stored.image), len(self.legend)
-        if (data := stored.member(label_maps.CLASS_MEMBER)) is None:
+        if (data := stored.member(segmentation_maps.CLASS_MEMBER)) is None:
             raise Unusable("missing mask", source_of(stored))
-        mask = label_maps.decode_for(picture, data)
+        mask = segmentation_maps.decode_for(picture, data)
         for value in self.legend.strays(values_in(mask)):
             raise Unusable("mask value of no class", f"that of {source_of(stored)} holds {value}")
         scale = fitted(picture, self.size) * np.interp(draws[0], (0, 1), self.scales)
         scaled = Placement.scaled(picture, scale, self.size)
-        mask = self.legend.numbers(label_maps.resized(mask, scaled.height, scaled.width))
+        mask = self.legend.numbers(segmentation_maps.resized(mask, scaled.height, scaled.width))
         for down, across in draws[2:].reshape(-1, 2):
             placed = scaled.moved(down, across, self.flip and draws[1] < 0.5)
             labels = placed.labels(mask, void)

@@ -1,1 +1,1 @@
-"""Webdataset shards: building, indexing, reading and checking them."""
+"""Find, index and read webdataset shards."""

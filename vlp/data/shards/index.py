@@ -11,14 +11,13 @@ from typing import Any, NamedTuple
 
 from filelock import FileLock
 
-from vlp import console, files
-from vlp.data import parallel
 from vlp.data.shards import index_files, storage, tar
 from vlp.data.shards.local_copies import local_tar
 from vlp.data.shards.locate import find_shards
 from vlp.data.shards.scan import Contents, NeedsRebuild, Spans, probe, scan
 from vlp.data.shards.storage import File
 from vlp.errors import InputError, first_line, some
+from vlp.utils import console, files, parallel
 
 _PROBED_AT_START = 1024  # in a larger set, each shard is probed when it is first opened
 

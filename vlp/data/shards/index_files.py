@@ -9,11 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
-from vlp import console, files
 from vlp.data.shards import storage
 from vlp.data.shards.scan import Contents, Spans
 from vlp.data.shards.storage import File
 from vlp.errors import InputError
+from vlp.utils import console, files
 
 VERSION = 1
 MANIFEST = "vlp-index.json"

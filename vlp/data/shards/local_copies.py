@@ -11,11 +11,11 @@ from typing import BinaryIO
 
 from filelock import FileLock
 
-from vlp import files
 from vlp.data.shards import storage
 from vlp.data.shards.storage import File
 from vlp.data.shards.tar import DamagedTar
 from vlp.errors import InputError
+from vlp.utils import files
 
 DEFAULT_LIMIT_GB = 200
 

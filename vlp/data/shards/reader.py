@@ -8,11 +8,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, BinaryIO
 
-from vlp.data import parallel
 from vlp.data.limits import MAX_FILE_BYTES, Unusable
 from vlp.data.shards import tar
 from vlp.data.shards.index import Shard, load_spans, plain_tar
+from vlp.data.shards.sample import Sample
 from vlp.data.shards.scan import Spans
+from vlp.utils import parallel
 
 CHANGED = Unusable("checksum mismatch", "its bytes changed after it was indexed")
 _MAX_OPEN_FILES = 512
@@ -42,14 +43,14 @@ class ShardReader:
     def close(self) -> None:
         self._open.clear()
 
-    def read(self, shard: int, row: int) -> tar.Sample:
+    def read(self, shard: int, row: int) -> Sample:
         """Raises Unusable for a sample whose bytes are not the ones that were indexed."""
         sample = _checked(self._fetch((shard, row)))
         if isinstance(sample, Unusable):
             raise Unusable(*sample.args)  # A local exception would form a cycle with its frame.
         return sample
 
-    def read_each(self, places: Iterable[Place]) -> Iterator[tar.Sample | Unusable]:
+    def read_each(self, places: Iterable[Place]) -> Iterator[Sample | Unusable]:
         """The sample at each place in turn, or the reason why it cannot be used.
 
         Once reads prove slow, threads make the other reads ahead of the caller. Until then there
@@ -133,10 +134,10 @@ def _open(shard: Shard, tries: int = 3) -> tuple[BinaryIO, Spans]:
         return _open(shard, tries - 1)  # Another process evicted the local copy.
 
 
-def _checked(fetched: _Unchecked) -> tar.Sample | Unusable:
+def _checked(fetched: _Unchecked) -> Sample | Unusable:
     if isinstance(fetched, Unusable):
         return fetched
     data, checksum = fetched
     if zlib.crc32(data) != checksum:
         return Unusable(*CHANGED.args)
-    return tar.Sample(data, list(tar.members(data, whole=False)))
+    return Sample(data, list(tar.members(data, whole=False)))

@@ -9,9 +9,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from vlp.data import images
+from vlp.data.images import picture
 from vlp.data.limits import Unusable
 from vlp.data.shards import tar
+from vlp.data.shards.sample import Sample, texts
 
 Spans = NDArray[np.int64]
 """(samples, 3): the first byte, the length and the CRC-32 of each sample's run of members."""
@@ -47,7 +48,7 @@ def scan(buffer: tar.Buffer, size: int) -> tuple[Contents, Spans]:
     fields: Counter[str] = Counter()
     with_image, without_image = set[str](), list[str]()
     for group in tar.groups(tar.members(buffer)):
-        sample = tar.Sample(buffer, group)
+        sample = Sample(buffer, group)
         base = sample.key.rpartition("/")[2]
         if "image" not in sample.roles:
             without_image.append(base)
@@ -82,9 +83,9 @@ class NeedsRebuild(tar.DamagedTar):
     """A sound tar that is not laid out as webdataset needs."""
 
 
-def _refuse_merged_samples(group: list[tar.Member], sample: tar.Sample) -> None:
+def _refuse_merged_samples(group: list[tar.Member], sample: Sample) -> None:
     """`a.1.jpg` and `a.2.jpg` share the key `a`, so a reader would lose one of them."""
-    pictures = [member.name for member in group if member.extension in images.EXTENSIONS]
+    pictures = [member.name for member in group if member.extension in picture.EXTENSIONS]
     if len(pictures) > 1:
         captioned = {member.name[:-4] for member in group if member.extension == "txt"}
         captioned &= {name.rpartition(".")[0] for name in pictures}
@@ -102,6 +103,6 @@ def _text_fields(metadata: dict[str, object], prefix: str = "") -> list[str]:
     for name, value in metadata.items():
         if isinstance(value, dict):
             names += _text_fields(value, f"{prefix}{name}.")
-        elif tar.texts(value):
+        elif texts(value):
             names.append(prefix + name)
     return names

@@ -9,7 +9,7 @@ from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any
 
-from vlp.data.images import is_image_name
+from vlp.data.images.picture import is_image_name
 from vlp.data.limits import MAX_JSON_DEPTH, Unusable
 from vlp.data.shards.locate import looks_like_shards
 from vlp.data.sources import annotations, dialogues, grids, tables
@@ -18,8 +18,8 @@ from vlp.data.sources.folders import read_folder
 from vlp.data.sources.from_shards import read_shards
 from vlp.data.sources.records import Record, Rejected, Rows, Source, SourceOptions, tidy_captions
 from vlp.data.sources.tables import Table
-from vlp.data.sources.text_files import read_lines
 from vlp.errors import InputError, first_line, nearest, some
+from vlp.utils.text_io import read_lines
 
 __all__ = ["Record", "Rejected", "Source", "SourceOptions", "open_source"]
 

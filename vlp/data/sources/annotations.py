@@ -6,20 +6,13 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from vlp import console
+from vlp.data.labels.class_names import distinct_classes
 from vlp.data.limits import Unusable
 from vlp.data.sources.image_finder import ImageFinder
-from vlp.data.sources.records import (
-    Record,
-    Rejected,
-    Rows,
-    Source,
-    SourceOptions,
-    distinct_classes,
-    tidy_captions,
-)
+from vlp.data.sources.records import Record, Rejected, Rows, Source, SourceOptions, tidy_captions
 from vlp.data.sources.tables import cell_texts
 from vlp.errors import InputError, nearest, some
+from vlp.utils import console
 
 TOKEN_LINE = re.compile(r"\s*([^\t]+?\.\w+)#\d+(?:[\t ](.*))?\s*", re.DOTALL)
 _INSTANCE_KEYS = ("bbox", "segmentation", "iscrowd", "area")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from vlp.data.images import UNSUPPORTED, is_image_name
+from vlp.data.images.picture import UNSUPPORTED, is_image_name
 from vlp.data.sources.records import SourceOptions
 from vlp.errors import InputError, nearest, some
 

@@ -4,12 +4,13 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from vlp import console
-from vlp.data.images import UNSUPPORTED, is_image_name
+from vlp.data.images.file_slice import FileSlice
+from vlp.data.images.picture import UNSUPPORTED, is_image_name
 from vlp.data.limits import MAX_CAPTION_CHARACTERS, Unusable
-from vlp.data.sources.records import FileSlice, Record, Rejected, Rows, Source, tidy_captions
-from vlp.data.sources.text_files import read_lines
+from vlp.data.sources.records import Record, Rejected, Rows, Source, tidy_captions
 from vlp.errors import InputError, some
+from vlp.utils import console
+from vlp.utils.text_io import read_lines
 
 _SYSTEM_FILES = {"thumbs.db", "desktop.ini", "__macosx"}
 _SPLITS = {"train", "val", "valid", "validation", "test", "dev"}

@@ -4,22 +4,16 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-from vlp.data.images import is_image_name
+from vlp.data.images.file_slice import FileSlice
+from vlp.data.images.picture import is_image_name
+from vlp.data.labels.class_names import distinct_classes
 from vlp.data.limits import Unusable
 from vlp.data.shards import storage, tar
 from vlp.data.shards.index import naming, plain_tar
 from vlp.data.shards.locate import find_shards
+from vlp.data.shards.sample import Sample
 from vlp.data.shards.storage import File
-from vlp.data.sources.records import (
-    FileSlice,
-    Record,
-    Rejected,
-    Rows,
-    Source,
-    SourceOptions,
-    distinct_classes,
-    tidy_captions,
-)
+from vlp.data.sources.records import Record, Rejected, Rows, Source, SourceOptions, tidy_captions
 from vlp.data.sources.tables import json_safe
 from vlp.errors import InputError, some
 
@@ -110,7 +104,7 @@ def _record(
         in_place = str(path) == file.url
         return FileSlice(file.url, member.start, member.size) if in_place else member.read(buffer)
 
-    sample = tar.Sample(buffer, group)
+    sample = Sample(buffer, group)
     name = f"{file.name}/{sample.roles.get('image', group[0]).name}"
     try:
         if "image" not in sample.roles:

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
 
-from vlp.data.images import is_image_name
-from vlp.data.limits import MAX_LINE_CHARACTERS
+from vlp.data.images.picture import is_image_name
 from vlp.errors import InputError, first_line, nearest, some
+from vlp.utils.text_io import MAX_LINE_CHARACTERS
 
 Grid = Iterator[tuple[int, list[str]]]
 

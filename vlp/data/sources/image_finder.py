@@ -7,9 +7,9 @@ import unicodedata
 from functools import lru_cache
 from pathlib import Path
 
-from vlp.data.images import is_image_name
+from vlp.data.images.file_slice import FileSlice
+from vlp.data.images.picture import is_image_name
 from vlp.data.limits import Unusable
-from vlp.data.sources.records import FileSlice
 from vlp.errors import InputError
 
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/")

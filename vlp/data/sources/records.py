@@ -1,31 +1,12 @@
 """What every source yields: a record, or a rejection, for each of its rows."""
 
-import re
 import unicodedata
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from vlp.data.limits import MAX_CAPTION_CHARACTERS, MAX_FILE_BYTES, UNREADABLE_FILE, Unusable
-
-
-class FileSlice(NamedTuple):
-    """Where an image's bytes lie: a whole file, or a member of a tar."""
-
-    path: str
-    start: int
-    size: int
-
-    def read(self) -> bytes:
-        if self.size > MAX_FILE_BYTES:
-            raise Unusable("file too large", f"the limit is {MAX_FILE_BYTES:,} bytes")
-        try:
-            with open(self.path, "rb") as file:
-                file.seek(self.start)
-                return file.read(self.size)
-        except OSError as error:
-            raise Unusable(UNREADABLE_FILE, error.strerror or "") from None
+from vlp.data.images.file_slice import FileSlice
+from vlp.data.limits import MAX_CAPTION_CHARACTERS, Unusable
 
 
 @dataclass(slots=True)
@@ -74,20 +55,6 @@ class Source:
     classes: list[str] | None = None  # in label order, where the source fixes that
     files: tuple[str, ...] = ()  # shards that it reads, which a build must not replace
     legend: str | None = None  # of its masks, as the text of the file beside the shards
-
-
-def distinct_classes(names: Iterable[str]) -> list[str]:
-    """ImageNet has two classes called "missile", which stay apart as "missile" and "missile #2"."""
-    seen: Counter[str] = Counter()
-    distinct = []
-    for name in names:
-        seen[name] += 1
-        distinct.append(name if seen[name] == 1 else f"{name} #{seen[name]}")
-    return distinct
-
-
-def plain_class_name(name: str) -> str:
-    return re.sub(r" #\d+$", "", name)
 
 
 def tidy_captions(texts: Iterable[str]) -> list[str]:

@@ -10,20 +10,13 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from vlp.data.labels.class_names import distinct_classes
 from vlp.data.limits import MAX_JSON_DEPTH, Unusable, check_depth
 from vlp.data.sources import columns
 from vlp.data.sources.columns import Columns, Row
 from vlp.data.sources.grids import Grid
 from vlp.data.sources.image_finder import ImageFinder
-from vlp.data.sources.records import (
-    Record,
-    Rejected,
-    Rows,
-    Source,
-    SourceOptions,
-    distinct_classes,
-    tidy_captions,
-)
+from vlp.data.sources.records import Record, Rejected, Rows, Source, SourceOptions, tidy_captions
 from vlp.errors import InputError, first_line
 
 NumberedRows = Iterator[tuple[int, Row | Unusable]]

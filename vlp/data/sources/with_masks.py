@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass, replace
 
-from vlp import console
-from vlp.data import label_maps, parallel
-from vlp.data.images import Picture
-from vlp.data.legend import Legend, names_of_masks, values_in
+from vlp.data.images.file_slice import FileSlice
+from vlp.data.images.picture import Picture
+from vlp.data.labels import segmentation_maps
+from vlp.data.labels.legend import Legend, names_of_masks, values_in
 from vlp.data.limits import Unusable
-from vlp.data.sources.records import FileSlice, Record, Rejected, Source
+from vlp.data.sources.records import Record, Rejected, Source
 from vlp.errors import InputError, some
+from vlp.utils import console, parallel
 
 Job = tuple[FileSlice | bytes, FileSlice | None]
 
@@ -22,7 +23,7 @@ class MaskOptions:
 
 def with_masks(source: Source, options: MaskOptions, workers: int | None = None) -> Source:
     """A row is rejected if its mask is missing or unusable, or holds a value of no class."""
-    folder, rows = label_maps.MaskFolder(options.folder, "--masks"), list(source.rows)
+    folder, rows = segmentation_maps.MaskFolder(options.folder, "--masks"), list(source.rows)
     places = [place for place, row in enumerate(rows) if isinstance(row, Record)]
     records = [row for row in rows if isinstance(row, Record)]
     masks, found = folder.find([record.name for record in records]), []
@@ -47,7 +48,7 @@ def with_masks(source: Source, options: MaskOptions, workers: int | None = None)
             strays.append(f"{mask.path} holds {some(outside)}")
             rows[place] = Rejected(record.line, record.name, "mask value of no class", strays[-1])
         elif mask:
-            record.members[label_maps.CLASS_MEMBER] = mask
+            record.members[segmentation_maps.CLASS_MEMBER] = mask
     if strays:
         console.warn(f"Masks with a value of no class: {some(strays)}. See --classnames, --ignore.")
     return replace(source, rows=iter(rows), legend=legend.text())
@@ -59,6 +60,6 @@ def _values(job: Job) -> list[int] | Unusable:
         if mask is None:
             raise Unusable("missing mask")
         picture = Picture(image if isinstance(image, bytes) else image.read())
-        return values_in(label_maps.decode_for(picture, mask.read()))
+        return values_in(segmentation_maps.decode_for(picture, mask.read()))
     except Unusable as problem:
         return problem

@@ -8,15 +8,15 @@ import numpy as np
 from pydantic import Field
 from torch import Tensor, nn
 
-from vlp import devices
-from vlp.data import masks
 from vlp.data.batch import Batch, Inputs
-from vlp.data.colour import Colour
+from vlp.data.images import patch_masks
+from vlp.data.images.colour import Colour
 from vlp.data.views import RandomView
 from vlp.errors import InputError
 from vlp.models import patches
 from vlp.models.network import Network
 from vlp.objectives.base import Context, Objective
+from vlp.utils import devices
 
 Share = Annotated[float, Field(ge=0, le=1)]
 
@@ -76,10 +76,10 @@ class ImageOnly(Objective):
         self, batch: Batch, side: int, ratio: tuple[float, float], share: float = 1.0
     ) -> np.ndarray:
         """(2 x batch, cells) for the first two views. `share` of them get a ratio in that range."""
-        drawn = self.context.uniform("mask", batch, 2 * (2 + masks.BLOCK_DRAWS))
+        drawn = self.context.uniform("mask", batch, 2 * (2 + patch_masks.BLOCK_DRAWS))
         drawn = np.concatenate(np.split(drawn, 2, axis=1))
         ratios = (ratio[0] + (ratio[1] - ratio[0]) * drawn[:, 0]) * (drawn[:, 1] < share)
-        return masks.block_masks(side, ratios, drawn[:, 2:])
+        return patch_masks.block_masks(side, ratios, drawn[:, 2:])
 
     def on_device(self, array: np.ndarray) -> Tensor:
         return devices.sent(array, self.context.device)

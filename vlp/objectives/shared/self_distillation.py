@@ -13,7 +13,7 @@ from vlp.models.projectors import Prototypes
 from vlp.objectives.base import Context, EditWeights, ObjectiveSettings, Step, Term
 from vlp.objectives.shared.image_only import ImageOnly, Share, clipped
 from vlp.objectives.shared.teacher import Teacher, mean_row
-from vlp.schedules import cosine, ramp
+from vlp.utils.schedules import cosine, ramp
 
 
 def _ascending(pair: tuple[float, float]) -> tuple[float, float]:

@@ -8,12 +8,12 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from timm.layers import DropPath
 from torch import nn
 
-from vlp import console
 from vlp.data.views import RandomView
 from vlp.errors import InputError
-from vlp.models import locking
-from vlp.models.image import ImageEncoder
+from vlp.models.image import locking
+from vlp.models.image.encoder import ImageEncoder
 from vlp.objectives.base import Context, Objective, ObjectiveSettings, Rate
+from vlp.utils import console
 
 _NEVER_DECAYED = re.compile(r"pos_embed|position|cls_token|class_embedding|reg(ister)?_token")
 _BRANCHES = ("attn", "attention", "self_attn", "mlp")

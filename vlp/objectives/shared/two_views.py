@@ -14,7 +14,7 @@ from vlp.models.projectors import Activation, LastNorm, mlp
 from vlp.objectives.base import Context, EditWeights, ObjectiveSettings, Output, Step, Term
 from vlp.objectives.shared.image_only import ImageOnly, by_sample
 from vlp.objectives.shared.teacher import Teacher
-from vlp.schedules import cosine
+from vlp.utils.schedules import cosine
 
 
 def widths(*default: int) -> Any:

@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import ConfigDict, Field
 
-from vlp.settings import Settings
+from vlp.config.settings import Settings
 
 
 class TokenizerSpec(Settings):

@@ -11,11 +11,11 @@ from urllib.parse import unquote_plus
 
 import regex
 
-from vlp import files
 from vlp.errors import InputError
 from vlp.text import nltk_data
 from vlp.text.tokenizer import clean
 from vlp.text.tokenizers.base import Tokenizer, TokenizerSpec
+from vlp.utils import files
 
 VERSION = 1
 CATLIP_SIZE = 24_320

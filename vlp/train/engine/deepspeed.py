@@ -17,9 +17,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from vlp import ranks
+from vlp import distributed
 from vlp.errors import InputError, first_line
-from vlp.models.weights import named_tensors
+from vlp.models.io.weights import named_tensors
 from vlp.objectives.base import Objective
 from vlp.train.engine.bucket_order import BucketOrder
 from vlp.train.engine.deepspeed_config import deepspeed_config, zero_stage
@@ -73,15 +73,15 @@ class DeepSpeedEngine(Engine):
         gradient_order: Sequence[str] = (),
     ) -> None:
         super().__init__(module, recipe, device)
-        self.stage = zero_stage(recipe, ranks.world())
+        self.stage = zero_stage(recipe, distributed.world())
         self.splits_gradients = self.stage > 0
         self._deepspeed = _import_deepspeed(device)
         self._linear = F.linear  # ZeRO-3 replaces it for the whole process
         self._utils = self._deepspeed.utils
-        ranks.join(device, recipe.engine.timeout)
+        distributed.join(device, recipe.engine.timeout)
         settings = recipe.engine.model_copy(update={"zero_stage": self.stage})
         trained = sum(parameter.numel() for parameter in self.parameters.values())
-        config = deepspeed_config(settings, overlap=ranks.world() > 1, parameters=trained)
+        config = deepspeed_config(settings, overlap=distributed.world() > 1, parameters=trained)
         # DeepSpeed makes process groups of its own, which would wait half an hour for a rank.
         new_group = partial(dist.new_group, timeout=timedelta(seconds=recipe.engine.timeout))
         try:
@@ -94,7 +94,7 @@ class DeepSpeedEngine(Engine):
                 raise
             detail = " ".join(str(error).split()[:24]) or first_line(error)
             raise InputError(f"DeepSpeed refuses {recipe.engine.deepspeed}: {detail}") from error
-        if self.stage == 0 and ranks.world() == 1:
+        if self.stage == 0 and distributed.world() == 1:
             self._engine.enable_backward_allreduce = False  # it would copy every gradient twice
         if self.stage in (1, 2):
             self._fix_bucket_order(gradient_order)
@@ -103,7 +103,7 @@ class DeepSpeedEngine(Engine):
     def _fix_bucket_order(self, gradient_order: Sequence[str]) -> None:
         # Parameters that no trial pass reached go last, where they hold back no others.
         names = dict.fromkeys([*gradient_order, *reversed(self.parameters)])
-        order = [self.parameters[name] for name in ranks.on_leader(lambda: list(names))]
+        order = [self.parameters[name] for name in distributed.on_leader(lambda: list(names))]
         # BatchNorm's backward pass has collectives too, and ranks must agree on the order of all.
         synchronises = any(isinstance(m, _BatchNorm) and m.training for m in self.module.modules())
         BucketOrder(self._engine, order, overlaps=not synchronises)
@@ -193,18 +193,18 @@ class DeepSpeedEngine(Engine):
         weights = {}
         for name, tensor in named_tensors(self.module).items():
             with self._gathered([tensor] if isinstance(tensor, nn.Parameter) else []):
-                if every_rank or ranks.rank() == 0:
+                if every_rank or distributed.rank() == 0:
                     weights[name] = copied(tensor)
         return weights
 
     def optimizer_state(self) -> Tensors:
         if self.stage == 0:
-            return super().optimizer_state() if ranks.rank() == 0 else {}
+            return super().optimizer_state() if distributed.rank() == 0 else {}
         state = {}
         for name, parameter in self.parameters.items():
             for key in self.state_names:
                 whole = self._utils.safe_get_full_optimizer_state(parameter, key)
-                if ranks.rank() == 0:
+                if distributed.rank() == 0:
                     state[f"{name}/{key}"] = copied(whole)
         return state
 
@@ -234,4 +234,6 @@ class DeepSpeedEngine(Engine):
     def _own_piece(whole: Tensor) -> Tensor:
         """ZeRO-3 pads each tensor to a multiple of the ranks, which its own setters forget."""
         flat = whole.flatten()
-        return F.pad(flat, (0, -len(flat) % ranks.world())).view(ranks.world(), -1)[ranks.rank()]
+        return F.pad(flat, (0, -len(flat) % distributed.world())).view(distributed.world(), -1)[
+            distributed.rank()
+        ]

@@ -7,10 +7,10 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from vlp.models.locking import is_in_block
-from vlp.models.weights import named_tensors
+from vlp.models.image.locking import is_in_block
+from vlp.models.io.weights import named_tensors
 from vlp.objectives.base import Objective
-from vlp.train.optimizers import STATE_NAMES, Rates, apply_rates, lars_updates
+from vlp.train.optim.optimizers import STATE_NAMES, Rates, apply_rates, lars_updates
 from vlp.train.recipe import Recipe
 
 T = TypeVar("T")

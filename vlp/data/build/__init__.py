@@ -1,0 +1,1 @@
+"""Write shards from any source, verify them, and count what they hold."""

@@ -1,0 +1,104 @@
+"""Tables counted over all captions: the offline IDF, and a vocabulary of WordNet nouns."""
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vlp.data.build.statistics import count_tokens, each_shard
+from vlp.data.captions import CaptionChoice
+from vlp.data.limits import Unusable
+from vlp.data.shards.index import Shard, open_shards, require_captions
+from vlp.data.shards.reader import ShardReader
+from vlp.errors import InputError
+from vlp.text.tokenizers import wordnet
+from vlp.text.tokens import TextForm
+from vlp.utils import files
+
+IDF_VERSION = 1
+
+
+def _captioned(pattern: str, caption_field: str | None) -> list[Shard]:
+    shards = open_shards(pattern)
+    require_captions(shards, pattern, caption_field)
+    return shards
+
+
+def write_idf(
+    pattern: str, out: Path, caption_field: str | None = None, form: TextForm | None = None
+) -> dict[str, Any]:
+    """Every caption of every sample counts as one document."""
+    form = form or TextForm("bag")
+    counts = count_tokens(_captioned(pattern, caption_field), form, CaptionChoice(caption_field))
+    summary = {"captions": counts.captions, "cut": counts.cut, "damaged": counts.damaged}
+    table = {str(token): int(counts.frequency[token]) for token in np.flatnonzero(counts.frequency)}
+    files.write_json(out, "vlp-idf", IDF_VERSION, form.identity() | summary | {"frequency": table})
+    return summary | {"tokenizer": form.tokenizer.name, "tokens": len(table), "out": str(out)}
+
+
+def read_idf(path: Path, form: TextForm) -> tuple[int, np.ndarray]:
+    """How many captions were counted, and how many held each token."""
+    if not path.is_file():
+        raise InputError(f"{path} does not exist. Make it with `vlp shards idf`.")
+    table = TextForm("bag").identity() | files.read_json(path, "vlp-idf", IDF_VERSION)
+    for key, wanted in form.identity().items():
+        if table[key] != wanted:
+            flag = "--" + key.replace("_", "-")
+            raise InputError(
+                f"{path} was counted with another {key} than objective.{key} gives. Run "
+                f"`vlp shards idf` with {flag} as in the recipe."
+            )
+    captions, frequency = table.get("captions", 0), np.zeros(form.size, np.int64)
+    try:
+        for token, count in table["frequency"].items():
+            are_counts = type(count) is type(captions) is int and 0 <= count <= captions < 2**62
+            if not (token.isdecimal() and are_counts):
+                raise ValueError
+            frequency[int(token)] = count
+    except (AttributeError, IndexError, KeyError, OverflowError, ValueError):
+        frequency[:] = 0
+    if not frequency.any():
+        raise InputError(f"{path} holds no sound counts. Run `vlp shards idf` again.")
+    return captions, frequency
+
+
+def write_words(
+    shards: Sequence[Shard], out: Path, choice: CaptionChoice, size: int, min_count: int = 1
+) -> dict[str, Any]:
+    wordnet.require_wordnet()
+    counts: Counter[wordnet.Synset] = Counter()
+    tallies: Counter[str] = Counter(captions=0, without_a_noun=0, damaged=0)
+    for found, seen in each_shard(partial(_count_synsets, choice=choice), shards):
+        counts.update(found)
+        tallies.update(seen)
+    content = wordnet.vocabulary(counts, size, min_count)
+    files.write_json(out, "vlp-words", wordnet.VERSION, dict(tallies) | content)
+    kept = len(content["words"])
+    return {**tallies, "words": kept, "left_out": len(counts) - kept, "out": str(out)}
+
+
+def write_words_of(
+    pattern: str, out: Path, caption_field: str | None, size: int, min_count: int
+) -> dict[str, Any]:
+    shards = _captioned(pattern, caption_field)
+    return write_words(shards, out, CaptionChoice(caption_field), size, min_count)
+
+
+def _count_synsets(
+    shard: Shard, choice: CaptionChoice
+) -> tuple[Counter[wordnet.Synset], Counter[str]]:
+    counts: Counter[wordnet.Synset] = Counter()
+    tallies: Counter[str] = Counter()
+    reader = ShardReader([shard])
+    for row in range(shard.contents.samples):
+        try:
+            found = [set(wordnet.synsets(text)) for text in choice.every(reader.read(0, row))]
+        except Unusable:
+            tallies["damaged"] += 1
+            continue
+        tallies.update(captions=len(found), without_a_noun=found.count(set()))
+        counts.update(synset for each in found for synset in each)
+    return counts, tallies

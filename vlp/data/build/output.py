@@ -1,0 +1,175 @@
+"""The folder that a build writes: whose shards are in it, and whether the build is finished."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from vlp.data.build.journal import Journal
+from vlp.data.labels.class_names import plain_class_name
+from vlp.data.shards import index_files, storage
+from vlp.data.shards.locate import is_shard_name
+from vlp.data.sources.from_shards import CLASS_NAMES_FILE, LEGEND_FILE
+from vlp.errors import InputError, VlpError, some
+from vlp.utils import files
+
+VERSION = 1
+RECORD_FILE = "vlp-build.json"
+REJECTED_FILE = "rejected.jsonl"
+_PARTS = ("", "train", "val")
+
+
+def built_with(folder: Path) -> dict[str, Any]:
+    """The options of the build that wrote the shards in `folder`; none for another tool's."""
+    record = (folder.parent if folder.name in _PARTS else folder) / RECORD_FILE
+    record = record if record.exists() else folder / RECORD_FILE
+    return files.read_json(record, "vlp-build", VERSION)["plan"] if record.exists() else {}
+
+
+class Output:
+    def __init__(self, path: Path, overwrite: bool) -> None:
+        self.path, self.overwrite = path, overwrite
+        self._work = path / index_files.UNFINISHED_BUILD
+        self.journal = Journal(self._work / "journal.sqlite")
+        record = path / RECORD_FILE
+        self._record = files.read_json(record, "vlp-build", VERSION) if record.exists() else None
+        self._unfinished = self.journal.plan() is not None
+        self.is_new = not self._shards()
+
+    @classmethod
+    @contextmanager
+    def open(cls, path: Path, overwrite: bool) -> Iterator["Output"]:
+        if path.exists() and not path.is_dir():
+            raise InputError(f"--out {path} is a file. Name a folder.")
+        work = path / index_files.UNFINISHED_BUILD
+        work.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(work / "lock", timeout=2)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise InputError(f"Another build is writing to {path}. Wait for it to end.") from None
+        output = None
+        try:
+            output = cls(path, overwrite)
+            output._refuse_foreign_shards()
+            yield output
+        finally:
+            if output:
+                output.journal.close()
+                files.remove(work / "catalog")
+            if not (output and output._unfinished and output._shards()):
+                files.remove(work)
+            lock.release()
+
+    def scratch(self) -> Path:
+        folder = self._work / "catalog"
+        files.remove(folder)
+        folder.mkdir()
+        return folder
+
+    def finished(
+        self, plan: dict[str, Any], changed_since: Callable[[int], bool]
+    ) -> dict[str, Any] | None:
+        """The summary, if this very build stands here whole."""
+        record = self._record
+        if record and record["plan"] == plan and self._shards() == record["shards"]:
+            if changed_since((self.path / RECORD_FILE).stat().st_mtime_ns):
+                raise InputError(
+                    f"The source's images changed after {self.path} was built. Choose another "
+                    "--out, or build again with --overwrite."
+                )
+            self._unfinished = False
+            return record["summary"]
+        return None
+
+    def begin(
+        self, plan: dict[str, Any], reads: Sequence[str], names_classes: bool = False
+    ) -> None:
+        """Carry on with the same plan, or clear our own shards for a new one."""
+        present = self._shards()
+        if {Path(url).resolve() for url in reads} & {(self.path / n).resolve() for n in present}:
+            raise InputError(f"--out {self.path} holds the source's shards. Choose another folder.")
+        earlier = self.journal.plan() or (self._record or {}).get("plan") or plan
+        if present and earlier != plan and not self.overwrite:
+            changed = some(name for name in plan | earlier if plan.get(name) != earlier.get(name))
+            raise InputError(
+                f"{self.path} holds shards of another build (what differs: {changed}). "
+                "Choose another --out, or replace them with --overwrite."
+            )
+        names_file = self.path / CLASS_NAMES_FILE
+        if names_classes and names_file.exists() and not (self._record or self._unfinished):
+            raise InputError(f"The build would replace {names_file}. Choose another --out.")
+        done = {name for part in _PARTS for name in self.journal.shards(part)}
+        self._unfinished = True
+        if self.journal.plan() != plan or not done <= present.keys():
+            self.journal.claim(*present)
+            self.journal.start(plan)
+            done = set()
+        (self.path / RECORD_FILE).unlink(missing_ok=True)
+        for name in present.keys() - done:
+            index_files.beside(storage.stat(str(self.path / name))).unlink(missing_ok=True)
+            (self.path / name).unlink()
+        for folder in (self.path / part for part in _PARTS):
+            (folder / index_files.MANIFEST).unlink(missing_ok=True)
+            (folder / LEGEND_FILE).unlink(missing_ok=True)
+            if self._record and (self._record["plan"]["classes"] or self._record.get("named")):
+                (folder / CLASS_NAMES_FILE).unlink(missing_ok=True)
+            files.remove_partials(folder)
+            files.remove_partials(folder / index_files.SPANS_FOLDER)
+
+    def finish(
+        self, plan: dict[str, Any], summary: dict[str, Any], classes: list[str]
+    ) -> dict[str, Any]:
+        for part in _PARTS:
+            entries = {}
+            for name in self.journal.shards(part):
+                file = storage.stat(str(self.path / name))
+                stored = index_files.read_spans(index_files.beside(file))
+                if stored is None:
+                    raise VlpError(f"The index of {file.url} is gone. Delete that shard and rerun.")
+                entries[file.name] = stored[0]
+            if entries:
+                text = index_files.manifest_text(entries)
+                files.write_text(self.path / part / index_files.MANIFEST, text)
+            if entries and "legend" in plan:
+                files.write_text(self.path / part / LEGEND_FILE, plan["legend"])
+            if entries and classes:
+                lines = "".join(
+                    " ".join(plain_class_name(name).splitlines()) + "\n" for name in classes
+                )
+                files.write_text(self.path / part / CLASS_NAMES_FILE, lines)
+        record = {
+            "plan": plan,
+            "shards": self._shards(),
+            "summary": summary,
+            "named": bool(classes),
+        }
+        files.write_json(self.path / RECORD_FILE, "vlp-build", VERSION, record)
+        self._unfinished = False
+        return summary
+
+    def _shards(self) -> dict[str, int]:
+        """The size of each shard in the folders that a build may write."""
+        return {
+            path.relative_to(self.path).as_posix(): path.stat().st_size
+            for part in _PARTS
+            for path in sorted((self.path / part).glob("*"))
+            if is_shard_name(path.name)
+        }
+
+    def _refuse_foreign_shards(self) -> None:
+        recorded, claimed = (self._record or {}).get("shards", {}), self.journal.claims()
+        foreign = [
+            name
+            for name, size in self._shards().items()
+            if name not in claimed
+            and (name not in recorded if self.overwrite else recorded.get(name) != size)
+        ]
+        if foreign:
+            mend = ", or if they are damaged, --overwrite" if set(foreign) <= set(recorded) else ""
+            raise InputError(
+                f"{self.path} holds shards that `vlp shards build` did not leave there: "
+                f"{some(foreign)}. Choose another --out{mend}."
+            )

@@ -1,0 +1,149 @@
+"""`vlp shards inspect`, and counts of tokens for the IDF and for vocabularies."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vlp.data.build import output
+from vlp.data.captions import CaptionChoice
+from vlp.data.images.picture import Picture
+from vlp.data.limits import Unusable
+from vlp.data.shards import storage
+from vlp.data.shards.index import Shard, open_shards
+from vlp.data.shards.reader import ShardReader
+from vlp.text import tokenizer
+from vlp.text.tokens import TextForm
+from vlp.utils import console, files, parallel
+
+T = TypeVar("T")
+
+_CHUNK = 2048
+
+
+@dataclass
+class TokenCounts:
+    frequency: NDArray[np.int64]
+    captions: int = 0
+    cut: int = 0
+    lengths: Counter[int] = field(default_factory=Counter)  # tokens in a caption -> captions
+    damaged: int = 0
+    sides: Counter[int] = field(default_factory=Counter)  # shorter side -> images
+    digests: list[bytes] = field(default_factory=list)  # 8 bytes for each image, joined by shard
+
+    def add(self, other: "TokenCounts") -> None:
+        self.captions += other.captions
+        self.cut += other.cut
+        self.frequency += other.frequency
+        self.lengths += other.lengths
+        self.damaged += other.damaged
+        self.sides += other.sides
+        self.digests += other.digests
+
+
+def representatives(shards: Sequence[Shard]) -> Sequence[Shard]:
+    """Evenly spaced shards that hold about 200,000 samples, or all where there are fewer."""
+    filled = [shard for shard in shards if shard.contents.samples]
+    return filled[:: -(-sum(shard.contents.samples for shard in filled) // 200_000)]
+
+
+def count_tokens(
+    shards: Sequence[Shard], form: TextForm, choice: CaptionChoice, images: bool = False
+) -> TokenCounts:
+    """In how many captions each token occurs. With `images`, their sizes and digests too."""
+    total = TokenCounts(np.zeros(form.size, np.int64))
+    for counts in each_shard(
+        partial(_count_shard, form=form, choice=choice, images=images), shards
+    ):
+        total.add(counts)
+    return total
+
+
+def each_shard(work: Callable[[Shard], T], shards: Sequence[Shard]) -> Iterator[T]:
+    samples = sum(shard.contents.samples for shard in shards)
+    results = parallel.ordered_map(work, shards, workers=1 if samples < 20_000 else None)
+    with console.progress("counting tokens", samples) as bar:
+        for shard, result in zip(shards, results, strict=True):
+            yield result
+            bar.advance(shard.contents.samples)
+
+
+def _count_shard(shard: Shard, form: TextForm, choice: CaptionChoice, images: bool) -> TokenCounts:
+    counts, reader = TokenCounts(np.zeros(form.size, np.int64)), ShardReader([shard])
+    bags = replace(form, kind="bag", markers=form.identity()["markers"])
+    for first in range(0, shard.contents.samples, _CHUNK):
+        captions, digests = [], []
+        for row in range(first, min(first + _CHUNK, shard.contents.samples)):
+            try:
+                sample = reader.read(0, row)
+                if images:
+                    picture = Picture(data := sample.image)
+                    counts.sides[min(picture.width, picture.height)] += 1
+                    digests.append(hashlib.sha256(data).digest()[:8])
+                captions += choice.every(sample)
+            except Unusable:
+                counts.damaged += 1
+        rows = form.content(captions)
+        counts.captions += len(rows)
+        counts.lengths.update(map(len, rows))
+        tokens = bags.shaped(rows)
+        counts.cut += tokens.cut
+        counts.frequency += np.bincount(tokens.ids.numpy(), minlength=form.size)
+        counts.digests.append(b"".join(digests))
+    return counts
+
+
+def inspect(
+    pattern: str, caption_field: str | None = None, everything: bool = False
+) -> dict[str, Any]:
+    """Counts come from the index. The rest comes from evenly spaced shards, or from all."""
+    shards = open_shards(pattern)
+    samples = sum(shard.contents.samples for shard in shards)
+    chosen = shards if everything else representatives(shards)
+    counts = count_tokens(chosen, TextForm("bag"), CaptionChoice(caption_field), images=True)
+    digests = np.frombuffer(b"".join(counts.digests), np.uint64)
+    commonest = np.argsort(-counts.frequency, kind="stable")[:20].tolist()
+    return {
+        "samples": samples,
+        "shards": len(shards),
+        "rejected": _rejected_by_build(shards[0]),
+        "bytes": sum(shard.file.size for shard in shards),
+        "captioned": sum(shard.contents.captioned for shard in shards),
+        "labelled": sum(shard.contents.labelled for shard in shards),
+        "samples_per_shard": _spread(Counter(shard.contents.samples for shard in shards)),
+        "samples_read": sum(shard.contents.samples for shard in chosen),
+        "damaged": counts.damaged,
+        "duplicates": len(digests) - len(np.unique(digests)),
+        "shorter_side": _spread(counts.sides),
+        "captions": counts.captions,
+        "caption_tokens": _spread(counts.lengths),
+        "share_cut": counts.cut / max(1, counts.captions),
+        "commonest_tokens": [
+            {"token": tokenizer.decode([token]), "captions": int(counts.frequency[token])}
+            for token in commonest
+            if counts.frequency[token]
+        ],
+    }
+
+
+def _spread(counts: Counter[int]) -> dict[str, int]:
+    if not counts:
+        return {}
+    values = sorted(counts)
+    middle = np.searchsorted(np.cumsum([counts[value] for value in values]), counts.total() / 2)
+    return {"min": values[0], "median": values[middle], "max": values[-1]}
+
+
+def _rejected_by_build(shard: Shard) -> int:
+    folder = storage.split(shard.file.url)[0]
+    parent, name = storage.split(folder)
+    url = f"{parent if name in ('train', 'val') else folder}/{output.RECORD_FILE}"
+    text = storage.read_small(f"{folder}/{output.RECORD_FILE}") or storage.read_small(url)
+    if text is None:
+        return 0
+    return files.parse_json(text, url, "vlp-build", output.VERSION)["summary"]["rejected"]

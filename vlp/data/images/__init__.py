@@ -1,0 +1,1 @@
+"""Image decoding, colour augmentation and patch masks."""

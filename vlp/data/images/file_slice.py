@@ -1,0 +1,23 @@
+"""A reference to an image's bytes on disk, which is cheap to send to a worker."""
+
+from typing import NamedTuple
+
+from vlp.data.limits import MAX_FILE_BYTES, UNREADABLE_FILE, Unusable
+
+
+class FileSlice(NamedTuple):
+    """Where an image's bytes lie: a whole file, or a member of a tar."""
+
+    path: str
+    start: int
+    size: int
+
+    def read(self) -> bytes:
+        if self.size > MAX_FILE_BYTES:
+            raise Unusable("file too large", f"the limit is {MAX_FILE_BYTES:,} bytes")
+        try:
+            with open(self.path, "rb") as file:
+                file.seek(self.start)
+                return file.read(self.size)
+        except OSError as error:
+            raise Unusable(UNREADABLE_FILE, error.strerror or "") from None

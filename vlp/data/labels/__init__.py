@@ -1,0 +1,1 @@
+"""Class names, segmentation maps and their legends."""

@@ -1,0 +1,143 @@
+"""A label for each pixel: from a folder of PNG masks, a shard's members, or COCO's outlines."""
+
+import io
+import os
+from collections import Counter, defaultdict
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from vlp.data.images.file_slice import FileSlice
+from vlp.data.images.picture import Picture
+from vlp.data.limits import Unusable
+from vlp.errors import InputError, first_line
+
+CLASS_MEMBER, INSTANCE_MEMBER = "mask.png", "instances.png"
+CROWD = -1  # in a map that is drawn from COCO's outlines
+_BOX_SLACK = 1.5  # pixels, for tools that round or count from 1
+
+
+class MaskFolder:
+    """An image's mask has its path but for `.png`, or is the one file with its stem."""
+
+    def __init__(self, folder: str, flag: str) -> None:
+        root = Path(folder).expanduser()
+        if not root.is_dir():
+            raise InputError(f"{flag} {folder} is not a folder. Check the path.")
+        self._by_path: dict[str, str] = {}
+        self._by_stem: dict[str, list[str]] = defaultdict(list)
+        for below, _, names in os.walk(root, followlinks=True):
+            for path in (Path(below, n) for n in names if n.lower().endswith(".png")):
+                self._by_path[path.relative_to(root).with_suffix("").as_posix()] = str(path)
+                self._by_stem[path.stem].append(str(path))
+        if not self._by_path:
+            raise InputError(f"{flag} {folder} holds no PNG files. Check the path.")
+
+    def paths(self) -> list[Path]:
+        return [Path(path) for path in sorted(self._by_path.values()) if os.path.isfile(path)]
+
+    def find(self, image_names: list[str]) -> list[FileSlice | None]:
+        """A stem that two images share tells neither of them its mask."""
+        names = [PurePosixPath(name) for name in image_names]
+        stems = Counter(name.stem for name in set(names))
+        return [self._find(name, stems[name.stem] == 1) for name in names]
+
+    def _find(self, name: PurePosixPath, by_stem: bool) -> FileSlice | None:
+        exact = self._by_path.get(name.with_suffix("").as_posix())
+        paths = [exact] if exact else self._by_stem.get(name.stem, []) if by_stem else []
+        if len(paths) != 1 or not os.path.isfile(paths[0]):
+            return None
+        return FileSlice(os.path.abspath(paths[0]), 0, os.path.getsize(paths[0]))
+
+
+def decode(data: bytes) -> np.ndarray:
+    """(height, width) values: a palette's indices, or grey levels."""
+    try:
+        image = Image.open(io.BytesIO(data), formats=["PNG"])
+        stored_as = image.tile[0].args
+        values = np.asarray(image)
+    except Exception as error:  # decoders raise nearly every kind on damaged bytes
+        raise Unusable("unreadable mask", first_line(error).partition(" <")[0]) from None
+    if stored_as in ("L;2", "L;4"):  # Pillow stretches these to 255
+        values = values // (255 // (2 ** int(str(stored_as)[-1]) - 1))
+    if values.ndim == 3:
+        if image.mode.startswith("RGB") and (values[..., 1:3] != values[..., :1]).any():
+            raise Unusable("coloured mask", "store class numbers, as a palette or a grey PNG")
+        values = values[..., 0]
+    return values.astype(np.int32)
+
+
+def decode_for(picture: Picture, data: bytes) -> np.ndarray:
+    check_shape((values := decode(data)).shape, picture)
+    return values
+
+
+def check_shape(shape: tuple[int, ...], picture: Picture) -> None:
+    """The image may have been shrunk, but not cropped or turned."""
+    height, width = shape
+    if abs(width * picture.height - height * picture.width) > max(*shape, *picture.image.size):
+        sizes = f"{width}x{height} for an image of {picture.width}x{picture.height}"
+        raise Unusable("mask of another shape", sizes)
+
+
+def resized(values: np.ndarray, height: int, width: int | None = None) -> np.ndarray:
+    """By the nearest pixel; by default to a square."""
+    rows, columns = (
+        ((np.arange(new) + 0.5) * old / new).astype(int)
+        for old, new in zip(values.shape, (height, width or height), strict=True)
+    )
+    return values[rows[:, None], columns]
+
+
+def frame(told: dict[str, Any], picture: Picture) -> tuple[int, int]:
+    """The height and width that an image's boxes and outlines refer to."""
+    shape = told.get("height", picture.height), told.get("width", picture.width)
+    if not all(isinstance(n, int | float) and n > 0 and n % 1 == 0 for n in shape):
+        raise Unusable("bad outline", "the image's width and height must be whole numbers")
+    check_shape(shape, picture)
+    return int(shape[0]), int(shape[1])
+
+
+def box(instance: dict[str, Any], height: int, width: int) -> list[float]:
+    """Left, top, width and height: as given, or else around the outline."""
+    if (given := instance.get("bbox")) is None:
+        rows, columns = outline(instance, height, width).nonzero()
+        if not len(rows):
+            return [0.0] * 4
+        low, high = np.array([[columns.min(), rows.min()], [columns.max() + 1, rows.max() + 1]])
+        return [float(each) for each in (*low, *(high - low))]
+    if not (isinstance(given, list) and [isinstance(n, int | float) for n in given] == [True] * 4):
+        raise Unusable("bad box", f"{str(given)[:80]} is not four numbers")
+    left, top, across, down = given
+    room = (left, top, width - left - across, height - top - down)
+    if not (all(each >= -_BOX_SLACK for each in room) and across >= 0 and down >= 0):
+        raise Unusable("box outside its image", f"{given} in {width}x{height}")
+    return given
+
+
+def coco_masks() -> Any:
+    try:
+        from pycocotools import mask
+    except ImportError:
+        raise InputError("COCO's outlines need pycocotools. Run: pip install 'vlp[coco]'") from None
+    return mask
+
+
+def outline(instance: dict[str, Any], height: int, width: int) -> np.ndarray:
+    """(height, width) booleans, from polygons or run lengths."""
+    coco, shape = coco_masks(), instance.get("segmentation")
+    try:
+        if isinstance(shape, list):
+            polygons = [polygon for polygon in shape if len(polygon) >= 6]
+            if not polygons:
+                raise ValueError("it has no polygon")
+            shape = coco.merge(coco.frPyObjects(polygons, height, width))
+        elif not isinstance(shape, dict) or list(shape["size"]) != [height, width]:
+            raise ValueError("it has no outline of the image's size")
+        elif isinstance(shape["counts"], list):
+            shape = coco.frPyObjects(shape, height, width)
+        return coco.decode(shape).astype(bool)
+    except (ValueError, TypeError, KeyError) as error:
+        raise Unusable("bad outline", first_line(error)) from None

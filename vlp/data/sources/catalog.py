@@ -1,0 +1,204 @@
+"""A source's rows, joined into one entry for each image and kept on disk to spare memory."""
+
+import hashlib
+import json
+import os
+import sqlite3
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain, groupby
+from pathlib import Path
+from typing import Any
+
+from vlp.data.images.file_slice import FileSlice
+from vlp.data.sources import Record, Rejected, Source
+from vlp.data.sources.columns import simplified
+from vlp.errors import InputError, nearest
+from vlp.utils import console, rng
+
+_SCHEMA = """
+PRAGMA journal_mode = OFF;
+PRAGMA synchronous = OFF;
+PRAGMA cache_size = -48000;
+CREATE TABLE rows (identity BLOB, place INTEGER, grouping INTEGER, record TEXT);
+CREATE TABLE rejected (row TEXT);
+"""
+
+
+@dataclass(slots=True)
+class Entry:
+    """One image, with all that the source says of it."""
+
+    name: str
+    image: FileSlice
+    captions: list[str]
+    label: str | None
+    extras: dict[str, Any]
+    lines: list[int | None]  # one for each row
+    members: dict[str, FileSlice]
+
+
+class Catalog:
+    def __init__(
+        self, source: Source, folder: Path, seed: int = 0, group: str | None = None
+    ) -> None:
+        """Read the whole source. `folder` is empty, and is the catalog's to fill."""
+        self.rows = 0
+        self.rejected: Counter[str] = Counter()
+        self._seed, self._group = seed, group
+        self._spool_path = folder / "embedded"
+        self._database = sqlite3.connect(folder / "catalog.sqlite")
+        self._database.executescript(_SCHEMA)
+        labels: set[str] = set()
+        content = hashlib.sha256()
+        with self._spool_path.open("wb") as self._spool, console.progress("reading", None) as bar:
+            for row in source.rows:
+                self.rows += 1
+                if isinstance(row, Rejected):
+                    self.rejected[row.reason] += 1
+                    self._database.execute("INSERT INTO rejected VALUES (?)", [json.dumps(row)])
+                    content.update(json.dumps(row).encode())
+                else:
+                    content.update(self._add(row))
+                    labels.update([] if row.label is None else [row.label])
+                bar.advance()
+        self._database.commit()
+        self.fingerprint = content.hexdigest()[:24]
+        fixed = source.classes or []
+        unlisted = sorted(labels - set(fixed))
+        self.classes = (fixed + unlisted if fixed else _class_order(labels)) if labels else []
+        self._sql("CREATE INDEX by_identity ON rows (identity)")
+        if group:
+            self._join_groups_that_share_an_image()
+        self._sql(
+            "CREATE TABLE images AS SELECT identity, min(rowid) AS first, min(place) AS place, "
+            "min(grouping) AS grouping, 0 AS held_out FROM rows GROUP BY identity"
+        )
+
+    def __len__(self) -> int:
+        return self._sql("SELECT count(*) FROM images").fetchone()[0]
+
+    def close(self) -> None:
+        self._database.close()
+
+    def rejections(self) -> Iterator[Rejected]:
+        return (Rejected(*json.loads(row)) for (row,) in self._sql("SELECT row FROM rejected"))
+
+    def keep(self, count: int) -> None:
+        """Drop all but a seeded subset."""
+        self._sql(
+            "DELETE FROM images WHERE rowid NOT IN "
+            "(SELECT rowid FROM images ORDER BY place, first LIMIT ?)",
+            count,
+        )
+
+    def hold_out(self, count: int) -> int:
+        """Set aside whole groups, in a seeded order, until `count` images are. Returns how many."""
+        order = "SELECT grouping FROM images ORDER BY grouping LIMIT 1 OFFSET ?"
+        last = self._sql(order, count - 1).fetchone()[0]
+        if not self._sql("SELECT count(*) FROM images WHERE grouping > ?", last).fetchone()[0]:
+            last -= 1  # the last group stays for training
+        return self._sql("UPDATE images SET held_out = 1 WHERE grouping <= ?", last).rowcount
+
+    def entries(self, shuffled: bool = False, held_out: bool = False) -> Iterator[Entry]:
+        order = "place, first" if shuffled else "first"
+        self._sql(f"CREATE INDEX IF NOT EXISTS by_{order[:5]} ON images (held_out, {order})")
+        rows = self._sql(
+            "SELECT first, record FROM images CROSS JOIN rows USING (identity) WHERE held_out = ? "
+            f"ORDER BY images.{order}, rows.rowid",
+            held_out,
+        )
+        for _, group in groupby(rows, key=lambda row: row[0]):
+            yield _merge([json.loads(record) for _, record in group])
+
+    def changed_since(self, time_ns: int) -> bool:
+        """Whether an image file is newer; an edit can keep its size, and so the fingerprint."""
+        entries = chain(self.entries(), self.entries(held_out=True))
+        paths = (each.path for entry in entries for each in (entry.image, *entry.members.values()))
+        return any(os.stat(p).st_mtime_ns > time_ns for p in paths if p != str(self._spool_path))
+
+    def _join_groups_that_share_an_image(self) -> None:
+        self._sql("CREATE INDEX by_grouping ON rows (grouping)")
+        bridges = (
+            "SELECT DISTINCT min(grouping), max(grouping) FROM rows GROUP BY identity "
+            "HAVING min(grouping) < max(grouping)"
+        )
+        while pairs := self._sql(bridges).fetchall():
+            # Lowest first, so that no group moves to a name that an earlier update has retired.
+            moved: dict[int, int] = {}
+            for low, high in sorted(pairs):
+                moved.setdefault(high, moved.get(low, low))
+            update = "UPDATE rows SET grouping = ? WHERE grouping = ?"
+            self._database.executemany(update, [(low, high) for high, low in moved.items()])
+
+    def _sql(self, statement: str, *values: object) -> sqlite3.Cursor:
+        return self._database.execute(statement, values)
+
+    def _add(self, record: Record) -> bytes:
+        """Store a row, and return what identifies its content wherever the files are."""
+        embedded = (
+            hashlib.sha256(record.image).hexdigest() if isinstance(record.image, bytes) else ""
+        )
+        identity = (record.identity or embedded or record.name).encode(errors="surrogatepass")
+        image = self._on_disk(record.image)
+        members = {name: self._on_disk(content) for name, content in record.members.items()}
+        told = [record.name, record.captions, record.rewrites, record.label, record.extras]
+        self._sql(
+            "INSERT INTO rows VALUES (?, ?, ?, ?)",
+            hashlib.blake2b(identity, digest_size=16).digest(),
+            # By name, so that the order of the source's rows does not matter.
+            rng.key(self._seed, "place", record.name, embedded),
+            rng.key(self._seed, "split", self._group_of(record) or embedded or record.name),
+            json.dumps([*told, record.line, image, members]),
+        )
+        return json.dumps(
+            [*told, embedded, [each.size for each in (image, *members.values())]]
+        ).encode()
+
+    def _group_of(self, record: Record) -> str:
+        if self._group is None:
+            return ""
+        fields = record.extras | ({"label": record.label} if record.label else {})
+        for name, value in fields.items():
+            if simplified(name) in (simplified(self._group), f"column{self._group}"):
+                return "" if value in (None, "") else f"group {value}"
+        if self.rows == 1 + self.rejected.total():
+            hint = nearest(self._group, fields) if fields else "It has no other columns."
+            raise InputError(f"The source has no '{self._group}' for --group-column. {hint}")
+        return ""
+
+    def _on_disk(self, content: FileSlice | bytes) -> FileSlice:
+        if isinstance(content, FileSlice):
+            return content
+        start = self._spool.tell()
+        return FileSlice(str(self._spool_path), start, self._spool.write(content))
+
+
+def _class_order(labels: set[str]) -> list[str]:
+    """Numbers keep their value as their index; names are sorted, as torchvision sorts them."""
+    if all(label.isdecimal() and label == str(int(label)) and len(label) < 6 for label in labels):
+        return [str(number) for number in range(max(map(int, labels)) + 1)]
+    return sorted(labels)
+
+
+def _merge(rows: list[list[Any]]) -> Entry:
+    names, captions, rewrites, labels, extras, lines, images, members = zip(*rows, strict=True)
+    merged = dict(extras[0])
+    if len(rows) > 1:
+        for name in dict.fromkeys(name for row in extras for name in row):
+            values = [row.get(name) for row in extras]
+            merged[name] = values[0] if values.count(values[0]) == len(values) else values
+    if count := sum(map(len, rewrites)):
+        merged["rewrites"] = count
+    if len(set(labels)) > 1:
+        merged["labels"] = list(dict.fromkeys(labels))
+    return Entry(
+        name=names[0],
+        image=FileSlice(*images[0]),
+        captions=[text for texts in (*captions, *rewrites) for text in texts],
+        label=labels[0] if len(set(labels)) == 1 else None,
+        extras=merged,
+        lines=list(lines),
+        members={name: FileSlice(*where) for name, where in members[0].items()},
+    )

@@ -1,0 +1,157 @@
+"""A data set read in place, for evaluation: any source, with no shards built first."""
+
+import hashlib
+import json
+import os
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import replace
+from functools import cache, cached_property
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from vlp.data.shards.locate import looks_like_shards
+from vlp.data.sources import Rejected, SourceOptions, open_source
+from vlp.data.sources.catalog import Catalog, Entry
+from vlp.errors import InputError, some
+
+MAX_REJECTED = 0.5
+_BLOCK_ENTRIES = 32_768
+
+
+class Block:
+    """Entries of one source, and its rows that gave none."""
+
+    def __init__(
+        self, source: str, entries: list[Entry], rejections: list[Rejected], scratch: str
+    ) -> None:
+        """`scratch` is the folder of any images that the source embeds."""
+        self.source, self.entries, self.rejections, self._scratch = (
+            source,
+            entries,
+            rejections,
+            scratch,
+        )
+
+    def check(self, rejections: list[Rejected], total: int) -> None:
+        """A score on a minority of the data would mislead, however well it is annotated."""
+        if len(rejections) > MAX_REJECTED * total or not total:
+            reasons = Counter(row.reason for row in rejections)
+            mend = "Check --images." if "missing image" in reasons else "Check the files."
+            raise InputError(
+                f"{len(rejections):,} of {total:,} rows of {self.source} cannot be used: "
+                f"{some(f'{row.source} ({row.reason})' for row in rejections)}. {mend}"
+            )
+
+    @cached_property
+    def keys(self) -> np.ndarray:
+        """For each image, a number that changes when its file does. No file is read for it."""
+        status = cache(os.stat)
+        keys = np.zeros(len(self.entries), np.int64)
+        for index, image in enumerate(entry.image for entry in self.entries):
+            if image.path.startswith(self._scratch):
+                identity = image.read()
+            else:
+                found = status(image.path)
+                identity = json.dumps([*image, found.st_mtime_ns, found.st_ctime_ns]).encode()
+            digest = hashlib.blake2b(identity, digest_size=8).digest()
+            keys[index] = int.from_bytes(digest, "little", signed=True)
+        return keys
+
+
+class Blocks:
+    """A source of any size, a block at a time, as often as it is iterated."""
+
+    def __init__(self, source: str, options: SourceOptions | None = None) -> None:
+        self.source, self.opened = source, open_source(source, options)
+        self.scratch = tempfile.TemporaryDirectory(prefix="vlp-")
+        self.catalog = Catalog(self.opened, Path(self.scratch.name))
+        self.rejections = list(self.catalog.rejections())
+        self._block([]).check(self.rejections, self.catalog.rows)
+
+    def _block(self, entries: list[Entry]) -> Block:
+        return Block(self.source, entries, [], self.scratch.name)
+
+    def __len__(self) -> int:
+        return len(self.catalog)
+
+    def __iter__(self) -> Iterator[Block]:
+        # Equal blocks, so that no short last one can be mostly damaged by chance.
+        entries, count = self.catalog.entries(), -(-len(self) // _BLOCK_ENTRIES)
+        while block := list(islice(entries, -(-len(self) // count))):
+            yield self._block(block)
+
+
+class Examples(Block):
+    """A whole data set in memory."""
+
+    def __init__(
+        self, source: str, options: SourceOptions | None = None, limit: int | None = None
+    ) -> None:
+        """`limit` keeps a seeded subset."""
+        self._options = options
+        self._blocks = blocks = Blocks(source, options)  # its folder holds any embedded images
+        with closing(blocks.catalog) as catalog:
+            self.available, entries = len(catalog), list(catalog.entries())
+            self.used_classes = {entry.label for entry in entries if entry.label}
+            if limit:
+                catalog.keep(limit)
+                entries = list(catalog.entries())
+        super().__init__(source, entries, blocks.rejections, blocks.scratch.name)
+        self.classes, self.listed_classes = catalog.classes, blocks.opened.classes
+        self.fingerprint = catalog.fingerprint
+        if (self.folder / "nshards.txt").is_file():
+            self._complete_benchmark_layout(len(blocks.opened.files))
+
+    def unlimited(self) -> "Examples":
+        is_whole = len(self.entries) == self.available
+        return self if is_whole else Examples(self.source, self._options)
+
+    @property
+    def folder(self) -> Path:
+        """Where files that describe the data would stand."""
+        path = Path(self.source).expanduser().absolute()
+        return path if path.is_dir() else path.parent
+
+    def beside(self, name: str) -> Path | None:
+        """A file in that folder, or one up as CLIP_benchmark has it."""
+        return next(
+            (p for f in (self.folder, self.folder.parent) if (p := f / name).is_file()), None
+        )
+
+    def _complete_benchmark_layout(self, shards: int) -> None:
+        """CLIP_benchmark counts its shards in a file, and puts each caption on a line."""
+        expected = (self.folder / "nshards.txt").read_text("utf-8-sig", "replace").strip()
+        is_folder = Path(self.source).expanduser().is_dir()
+        if is_folder and expected.isdecimal() and int(expected) != shards:
+            raise InputError(
+                f"{self.source} has {shards:,} shards, and its nshards.txt says {expected}. "
+                "Fetch the rest."
+            )
+        self.entries = [
+            replace(e, captions=[c for text in e.captions for c in text.splitlines() if c.strip()])
+            for e in self.entries
+        ]
+
+
+def is_table(source: str) -> bool:
+    """Or an annotation file: anything that the flags for columns and splits may be meant for."""
+    if not (path := Path(source).expanduser()).is_dir():
+        return not looks_like_shards(source)
+    names = [name.lower() for name in os.listdir(path)]
+    has_parquet = any(name.endswith(".parquet") for name in names)
+    return any(name.startswith("metadata.") for name in names) or (
+        has_parquet and not looks_like_shards(source)
+    )
+
+
+def benchmark_split(source: str, *splits: str) -> str | None:
+    """The first of these splits, where `source` is the root of CLIP_benchmark's layout."""
+    root = Path(source).expanduser()
+    if not root.is_dir() or looks_like_shards(source):
+        return None
+    return next((str(root / s) for s in splits if (root / s / "nshards.txt").is_file()), None)

@@ -1,0 +1,1 @@
+"""Encode a data set once, on all ranks, and cache its features."""

@@ -1,0 +1,1 @@
+"""Metrics and their confidence intervals, as plain functions."""

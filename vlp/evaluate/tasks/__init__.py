@@ -1,0 +1,1 @@
+"""The evaluation protocols, one in each file."""

@@ -1,0 +1,140 @@
+"""CAPI's attentive probe on cached patches. A grid trains at once, and the best is scored."""
+
+import math
+from itertools import chain, count, islice, product
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from vlp.evaluate.features.extractor import Extractor
+from vlp.evaluate.features.store import Rows
+from vlp.evaluate.metrics.ranking import Scores
+from vlp.evaluate.tasks.shared.base import PatchTask, validation_split
+from vlp.evaluate.tasks.shared.probe import Probe, numbers
+from vlp.utils import console
+from vlp.utils.schedules import cosine
+
+_EPOCHS, _LEAST_STEPS, _MOST_STEPS = 10, 100, 12_500
+_BASE_RATES = (1e-5, 2e-5, 5e-5, 1e-4, 2e-4, 5e-4, 1e-3, 2e-3, 5e-3, 1e-2)
+_DECAYS = (5e-4, 1e-3, 5e-2)
+_SHORT_RUN_RATES = (3e-4, 1e-3, 3e-3, 1e-2, 3e-2)
+
+
+class Plan(NamedTuple):
+    steps: int
+    batch_size: int
+    grid: list[tuple[float, float]]  # learning rates and weight decays
+
+    @classmethod
+    def for_data(cls, samples: int) -> "Plan":
+        """The published steps and grid on ImageNet, and ten epochs of smaller batches on less."""
+        batch_size = min(samples, 1024, max(32, 2 ** round(math.log2(samples / 128))))
+        steps = min(_MOST_STEPS, max(_LEAST_STEPS, math.ceil(_EPOCHS * samples / batch_size)))
+        if samples > 1_000_000:
+            steps = _MOST_STEPS
+        if steps < _MOST_STEPS / 4:  # too few for the low rates to learn, or for a decay to matter
+            return cls(steps, batch_size, [(rate, _DECAYS[-1]) for rate in _SHORT_RUN_RATES])
+        rates = [rate * batch_size / 256 for rate in _BASE_RATES]
+        return cls(steps, batch_size, list(product(rates, _DECAYS)))
+
+
+class AttentiveProbe(nn.Module):
+    def __init__(self, width: int, classes: int, generator: torch.Generator) -> None:
+        super().__init__()
+        heads = next(n for n in range(max(1, width // 64), 0, -1) if width % n == 0)
+
+        def drawn(*shape: int) -> nn.Parameter:
+            return nn.Parameter(0.02 * torch.randn(shape, generator=generator))
+
+        self.query = drawn(heads, width // heads)
+        # A bias on the keys would add the same to all of a head's logits.
+        self.keys, self.values = (drawn(heads, width // heads, width) for _ in range(2))
+        self.value_bias = nn.Parameter(torch.zeros(width))
+        self.weight, self.bias = drawn(classes, width), nn.Parameter(torch.zeros(classes))
+
+    def directions(self) -> Tensor:
+        """(heads, width): a patch's logit for a head is its product with that head's row."""
+        return torch.einsum("hk,hkd->hd", self.query, self.keys) / self.query.shape[1] ** 0.5
+
+    def forward(self, attended: Tensor) -> Tensor:
+        """From (batch, heads, width) weighted means of the patches."""
+        pooled = torch.einsum("bhd,hkd->bhk", attended, self.values).flatten(1) + self.value_bias
+        return F.linear(pooled, self.weight, self.bias)
+
+
+def logits(probes: list[AttentiveProbe], patches: Tensor) -> Tensor:
+    """(probes, batch, classes).
+
+    With one query, the maps to keys and values can be applied once for each head, not each patch.
+    """
+    attention = (patches @ torch.cat([probe.directions() for probe in probes]).T).softmax(1)
+    means = (attention.mT @ patches).chunk(len(probes), 1)
+    return torch.stack([probe(own) for probe, own in zip(probes, means, strict=True)])
+
+
+def fit(
+    rows: Rows, labels: Tensor, classes: int, plan: Plan, device: torch.device
+) -> list[AttentiveProbe]:
+    generator, shuffler = torch.Generator().manual_seed(0), np.random.default_rng(0)
+    probes = [AttentiveProbe(rows.shape[-1], classes, generator).to(device) for _ in plan.grid]
+    groups = [
+        {"params": [p], "peak": rate, "weight_decay": 0 if "bias" in name else decay}
+        for probe, (rate, decay) in zip(probes, plan.grid, strict=True)
+        for name, p in probe.named_parameters()
+    ]
+    optimizer, warmup = torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True), plan.steps // 10
+    order = chain.from_iterable(shuffler.permutation(len(rows)) for _ in count())
+    with torch.enable_grad(), console.progress("training probes", plan.steps) as bar:
+        for step in range(plan.steps):
+            after = (step - warmup) / (plan.steps - warmup)
+            for group in optimizer.param_groups:
+                group["lr"] = group["peak"] * (
+                    cosine(1, 0, after) if after >= 0 else (step + 1) / warmup
+                )
+            chosen = np.fromiter(islice(order, plan.batch_size), int)
+            found = logits(probes, rows[chosen].to(device))
+            wanted = labels[chosen].to(device).repeat(len(probes))
+            (F.cross_entropy(found.flatten(0, 1), wanted) * len(probes)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            bar.advance()
+    return probes
+
+
+@torch.no_grad()
+def predict(probes: list[AttentiveProbe], rows: Rows, device: torch.device) -> Tensor:
+    parts = (rows[start : start + 128].to(device) for start in range(0, len(rows), 128))
+    return torch.cat([logits(probes, part).cpu() for part in parts], 1)
+
+
+class Attentive(Probe, PatchTask):
+    def run(self, extractor: Extractor) -> dict[str, Any]:
+        readout, device = self.readout(self.settings), extractor.model.device
+        train, test = (extractor.encode(each, readout) for each in (self.taught, self.asked))
+        labels = numbers(train.selection, self.train_index)
+        fitted, held = validation_split(len(labels), self.taught.examples.source)
+        plan = Plan.for_data(len(fitted))
+        probes = fit(train.rows.subset(fitted), labels[fitted], len(self.names), plan, device)
+        found = predict(probes, train.rows.subset(held), device).nan_to_num(0).log_softmax(2)
+        right = (found.argmax(2) == labels[held]).double().mean(1).tolist()
+        likelihood = found[:, torch.arange(len(held)), labels[held]].mean(1).tolist()
+        best = max(range(len(probes)), key=lambda index: (right[index], likelihood[index]))
+        scores = Scores(predict([probes[best]], test.rows, device)[0])
+        grid = [
+            {"lr": rate, "weight_decay": decay, "validation_top1": top1}
+            for (rate, decay), top1 in zip(plan.grid, right, strict=True)
+        ]
+        sizes = {
+            "steps": plan.steps,
+            "batch_size": plan.batch_size,
+            "validation_samples": len(held),
+        }
+        return {
+            "protocol": "capi-cached",
+            **self.report([scores], test.selection, train.selection),
+            "features": str(readout),
+            "probe": sizes | grid[best] | {"grid": grid},
+        }

@@ -1,0 +1,146 @@
+"""Box and mask AP of a model's own detector, by pycocotools. Categories are matched by name."""
+
+import io
+from contextlib import redirect_stdout
+from copy import deepcopy
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from vlp import prediction
+from vlp.data.images.picture import Picture
+from vlp.data.labels import segmentation_maps
+from vlp.data.limits import Unusable
+from vlp.data.sources.annotations import has_instances, refuse_boxes_alone
+from vlp.data.sources.catalog import Entry
+from vlp.errors import InputError, some
+from vlp.evaluate.features.extractor import Extractor, Selection, each_or_problem
+from vlp.evaluate.settings import EvalSettings
+from vlp.evaluate.tasks.shared.base import Opener, Task
+from vlp.inference import Model, needed_part
+from vlp.models.network import Network
+from vlp.utils import console
+
+Objects = list[dict[str, Any]]
+"""In COCO's form, with a `category` by name, and a `score` where they are predicted."""
+
+
+class Detect(Task):
+    def __init__(self, settings: EvalSettings, opener: Opener) -> None:
+        segmentation_maps.coco_masks()
+        super().__init__(settings, opener)
+        lacking = [
+            i for i, entry in enumerate(self.test.entries) if not has_instances(entry.extras)
+        ]
+        if len(lacking) == len(self.test.entries):
+            raise InputError(f"{self.test.source} has no boxes. Give COCO's instances JSON.")
+        refuse_boxes_alone((entry.extras for entry in self.test.entries), self.test.source)
+        self.asked = Selection(self.test).without(dict.fromkeys(lacking, Unusable("no instances")))
+
+    @classmethod
+    def check(cls, settings: EvalSettings, network: Network, name: str) -> None:
+        needed_part(network, name, "detector", "maskrcnn")
+
+    def run(self, extractor: Extractor) -> dict[str, Any]:
+        model, entries = extractor.model, self.asked.entries
+        known = needed_part(model.network, model.name, "detector", "maskrcnn").spec.classes
+        present = {each["category"] for entry in entries for each in entry.extras["instances"]}
+        if present and present.isdisjoint(known):
+            raise InputError(
+                f"{model.name} knows {some(known)}, and none of {some(sorted(present))}."
+            )
+        if unknown := sorted(present.difference(known)):
+            console.warn(f"{model.name} does not know, and scores 0 on: {some(unknown)}.")
+        scored, found = extractor.measure(partial(each_or_problem, _compared), self.asked, entries)
+        truths, predictions = zip(*found, strict=True)
+        return {"protocol": "coco", **report(list(truths), list(predictions)), **scored.counts()}
+
+
+def _run_lengths(mask: np.ndarray) -> dict[str, Any]:
+    return segmentation_maps.coco_masks().encode(np.asfortranarray(mask, np.uint8))
+
+
+def true_objects(entry: Entry, frame: tuple[int, int]) -> Objects:
+    found = []
+    for each in entry.extras["instances"]:
+        inside = segmentation_maps.outline(each, *frame)
+        area = each.get("area")
+        found.append(
+            {
+                "category": each["category"],
+                "bbox": segmentation_maps.box(each, *frame),
+                "segmentation": _run_lengths(inside),
+                "area": area if isinstance(area, int | float) else int(inside.sum()),
+                "iscrowd": int(bool(each.get("iscrowd"))),
+            }
+        )
+    return found
+
+
+def _compared(model: Model, entry: Entry) -> tuple[Objects, Objects]:
+    frame = segmentation_maps.frame(entry.extras, picture := Picture(entry.image.read()))
+    truth = true_objects(entry, frame)
+    with model.autocast():
+        found = prediction.detect(model.network, picture, frame, model.device)
+    return truth, [
+        {
+            "category": found.names[index],
+            "score": found.scores[index].item(),
+            "bbox": [left, top, right - left, bottom - top],
+            "segmentation": _run_lengths(found.mask(index).numpy()),
+            "area": (right - left) * (bottom - top),
+        }
+        for index, (left, top, right, bottom) in enumerate(found.boxes.tolist())
+    ]
+
+
+def report(truths: list[Objects], predictions: list[Objects]) -> dict[str, Any]:
+    """From each image's objects. AP is over IoU 0.50 to 0.95, with 100 detections at most."""
+    names = sorted({o["category"] for objects in truths for o in objects if not o["iscrowd"]})
+    if not names:
+        raise InputError("The images hold no object to find. Give others, or raise --limit.")
+    metrics: dict[str, float] = {}
+    for kind, measure in (("box", "bbox"), ("mask", "segm")):
+        precision = _precision(_as_coco(truths, names), _as_coco(predictions, names), measure)
+        by_iou = {"": precision, "50": precision[0], "75": precision[5]}
+        metrics |= {f"{kind}_ap{iou}": float(each.mean()) for iou, each in by_iou.items()}
+    return {
+        "metrics": metrics,
+        "intervals": {},
+        "classes": len(names),
+        "per_class": dict(zip(names, precision.mean((0, 1)).tolist(), strict=True)),
+    }
+
+
+def _as_coco(images: list[Objects], names: list[str]) -> Any:
+    from pycocotools.coco import COCO
+
+    numbers, made = {name: number for number, name in enumerate(names)}, COCO()
+    listed = [
+        (i, o) for i, objects in enumerate(images) for o in objects if o["category"] in numbers
+    ]
+    made.dataset = {
+        # It reads an image's size only to draw polygons, and these outlines are run lengths.
+        "images": [{"id": image, "height": 0, "width": 0} for image in range(len(images))],
+        "categories": [{"id": number} for number in numbers.values()],
+        "annotations": [
+            deepcopy(each) | {"id": n, "image_id": image, "category_id": numbers[each["category"]]}
+            for n, (image, each) in enumerate(listed, 1)
+        ],
+    }
+    return made
+
+
+def _precision(truth: Any, predicted: Any, measure: str) -> np.ndarray:
+    """(IoU thresholds, recalls, categories), over objects of every size."""
+    from pycocotools.cocoeval import COCOeval
+
+    with redirect_stdout(io.StringIO()):
+        truth.createIndex()
+        predicted.createIndex()
+        scorer = COCOeval(truth, predicted, measure)
+        scorer.params.areaRng, scorer.params.maxDets = scorer.params.areaRng[:1], [100]
+        scorer.evaluate()
+        scorer.accumulate()
+    return scorer.eval["precision"][..., 0, 0]

@@ -1,0 +1,172 @@
+"""What the tasks share: opening their data, choosing features, and matching texts to images."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vlp.data.sources import SourceOptions
+from vlp.data.sources.eval_dataset import Examples, benchmark_split, is_table
+from vlp.data.views import CentreView
+from vlp.errors import InputError
+from vlp.evaluate.features.extractor import Encoded, Extractor, Selection
+from vlp.evaluate.metrics.ranking import Scores
+from vlp.evaluate.settings import EvalSettings, Features
+from vlp.evaluate.tasks.shared import prompts
+from vlp.inference import Model, no_text_error
+from vlp.models.image.readout import POOLED, Readout
+from vlp.models.network import TEXT_PARTS, Network
+from vlp.utils import console
+
+Opener = Callable[[str, SourceOptions, int | None], Examples]
+
+_VALIDATION_SHARE = 0.1
+_PATCH_PROBE_SIZE = 224
+_ROWS = 64
+
+
+class Task:
+    """A protocol on its data. It is made once, and then scores any number of models."""
+
+    features: ClassVar[Features] = "embedding"  # by default
+    templates: Sequence[str] | None = None  # that the user or the data gave
+
+    def __init__(self, settings: EvalSettings, opener: Opener) -> None:
+        self.settings, self._open = settings, opener
+        source = benchmark_split(settings.data, "test", "val") or settings.data
+        self.test = opener(source, self._reading(source, settings.train), settings.limit)
+        self.train: Examples | None = None
+
+    @classmethod
+    def check(cls, settings: EvalSettings, network: Network, name: str) -> None:
+        """Refuse a model that lacks what the task needs, before any data is read."""
+        cls.readout(settings).check(network.image, name)
+        if settings.features == "projector" and not (network.joint or network.projector):
+            raise InputError(f"{name} has no projector. Use --features pooled.")
+
+    def run(self, extractor: Extractor) -> dict[str, Any]:
+        """A result's `protocol`, `metrics`, `intervals` and counts."""
+        raise NotImplementedError
+
+    def classes_as_read(self) -> object:
+        """What files of class names gave, for telling whether a kept result still holds."""
+        return None
+
+    def _reading(self, source: str, other: str | None) -> SourceOptions:
+        """Where only one of two sources is a table, the flags are for that one."""
+        reading = self.settings.reading()
+        if other and is_table(other) and not is_table(source):
+            return SourceOptions(encoding=reading.encoding)
+        return reading
+
+    def open_train(self) -> Examples:
+        settings = self.settings
+        source = benchmark_split(settings.train or settings.data, "train") or settings.train
+        if source is None:
+            raise InputError(f"{settings.task} learns from labelled images. Add --train DATA.")
+        reading = replace(self._reading(source, settings.data), split=settings.train_split)
+        try:
+            images = settings.train_images or reading.images
+            self.train = self._open(source, replace(reading, images=images), settings.train_limit)
+        except InputError:
+            if settings.train_images or not reading.images:
+                raise
+            self.train = self._open(source, replace(reading, images=None), settings.train_limit)
+        if shared := int(np.isin(self.test.keys, self.train.keys).sum()):
+            console.warn(
+                f"{shared:,} of the {len(self.test.keys):,} test images are training images too, "
+                "which raises the score. Check --train, --train-split and --train-images."
+            )
+        return self.train
+
+    @classmethod
+    def readout(cls, settings: EvalSettings) -> Readout:
+        kind = settings.features or cls.features
+        if kind in ("class", "mean", "class+mean"):
+            return Readout(kind, settings.last_blocks or 1)
+        return POOLED
+
+    def vectors(self, extractor: Extractor, selection: Selection) -> tuple[Encoded, Tensor]:
+        """A row of the chosen features for each image."""
+        encoded = extractor.encode(selection, self.readout(self.settings))
+        model, features, kind = extractor.model, encoded.rows[:], self.settings.features
+        if (kind or self.features) in ("embedding", "projector") and model.network.joint:
+            return encoded, model.image_vectors(features)
+        if kind == "projector" and (projector := model.network.projector):
+            parts = [projector(part.to(model.device)).cpu() for part in features.split(1024)]
+            return encoded, torch.cat(parts)
+        return encoded, features
+
+    def described_features(self, model: Model) -> dict[str, str]:
+        kind, readout = self.settings.features or self.features, self.readout(self.settings)
+        is_projected = kind == "projector" or (kind == "embedding" and model.network.joint)
+        return {"features": kind if is_projected else str(readout)}
+
+
+class PatchTask(Task):
+    @classmethod
+    def readout(cls, settings: EvalSettings) -> Readout:
+        return Readout("patches", settings.last_blocks or 1)
+
+    def square_view(self, model: Model) -> tuple[CentreView, int]:
+        """The whole image, at the protocols' 224 px if the tower takes that; and the map's side."""
+        own = model.view.size
+        for size in (own,) if self.settings.image_size else (_PATCH_PROBE_SIZE, own):
+            if (grid := model.network.image.grid(size, size)) and grid[0] == grid[1] > 1:
+                return CentreView(size, resize="squash"), grid[0]
+        raise InputError(f"{model.name} gives no map of patches at {own} px. Try --image-size.")
+
+
+def need_text(network: Network, name: str) -> None:
+    if not any(getattr(network, part) for part in TEXT_PARTS):
+        raise no_text_error(name)
+
+
+def way_of_matching(model: Model) -> str:
+    if model.scores_by_likelihood:
+        return "likelihood"
+    return "text-encoder" if model.network.joint else "superclass-head"
+
+
+def encode_for_texts(extractor: Extractor, selection: Selection) -> Encoded:
+    reads_patches = extractor.model.scores_by_likelihood
+    return extractor.encode(selection, Readout("patches") if reads_patches else POOLED)
+
+
+def text_scores(model: Model, images: Encoded, texts: Sequence[str]) -> Scores:
+    """Each image's score for each text."""
+    if not model.scores_by_likelihood:
+        return Scores(model.image_vectors(images.rows[:]), model.text_vectors(texts))
+    rows, score = images.rows, model.likelihoods(texts)
+    return Scores(torch.cat([score(rows[i : i + _ROWS]) for i in range(0, len(rows), _ROWS)]))
+
+
+def class_scores(
+    model: Model, images: Encoded, names: Sequence[str], templates: Sequence[str]
+) -> Scores:
+    """Each image's score for each class, by its ensemble of prompts."""
+    if model.scores_by_likelihood:
+        scores = text_scores(model, images, prompts.prompts(names, templates)).queries
+        return Scores(scores.unflatten(1, (len(names), -1)).mean(2))
+    classes = prompts.class_vectors(model, names, templates)
+    return Scores(model.image_vectors(images.rows[:]), classes)
+
+
+def validation_split(count: int, source: str) -> tuple[np.ndarray, np.ndarray]:
+    """The places of the training images to fit on, and of the seeded tenth to choose by."""
+    if count < 2:
+        raise InputError(f"{source} has one image, too few to choose a probe's settings by.")
+    order, held = (
+        np.random.default_rng(0).permutation(count),
+        max(1, round(count * _VALIDATION_SHARE)),
+    )
+    return np.sort(order[held:]), np.sort(order[:held])
+
+
+def placed(tensor: Tensor, device: torch.device) -> Tensor:
+    """On the device, if that has room to spare. Users of the result move each piece there."""
+    fits = device.type != "cuda" or tensor.nbytes < 0.6 * torch.cuda.mem_get_info(device)[0]
+    return tensor.to(device) if fits else tensor

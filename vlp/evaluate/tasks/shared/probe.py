@@ -1,0 +1,77 @@
+"""The base of the tasks that learn classes from labelled images, which are matched by name."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vlp.data.labels.class_names import distinct_classes
+from vlp.data.sources.eval_dataset import Examples
+from vlp.errors import InputError, some
+from vlp.evaluate.features.extractor import Selection
+from vlp.evaluate.metrics import accuracy
+from vlp.evaluate.metrics.ranking import Scores
+from vlp.evaluate.settings import EvalSettings
+from vlp.evaluate.tasks.shared.base import Opener, Task
+from vlp.evaluate.tasks.shared.class_names import class_names
+
+
+def labelled(examples: Examples) -> Selection:
+    if len(examples.classes) < 2:
+        mend = "Give class folders, labelled shards or a table with --label-column"
+        if any("objects" in entry.extras for entry in examples.entries):
+            mend = "Its images have several labels each: use `vlp eval multilabel`"
+        raise InputError(f"{examples.source} has no classes to tell apart. {mend}.")
+    return Selection(examples).having("label")
+
+
+def numbers(selection: Selection, index: dict[str, int]) -> Tensor:
+    return torch.tensor([index[entry.label or ""] for entry in selection.entries])
+
+
+def shown_names(examples: Examples, file: str | None) -> dict[str, str]:
+    """A distinct name for each label."""
+    names = class_names(examples, file) or {label: label for label in examples.classes}
+    return dict(zip(names, distinct_classes(names.values()), strict=True))
+
+
+def matched(test: Examples, file: str | None, known: dict[str, str], owner: str) -> dict[str, int]:
+    """The number of each test label among the `known` labels and names: by label, else by name."""
+    present = {entry.label for entry in test.entries if entry.label}
+    by_label = {label: number for number, label in enumerate(known)}
+    # Two sets that each name their own numbers need not number alike.
+    both_name_numbers = (
+        file is None
+        and test.beside("classnames.txt")
+        and all(label.isdecimal() and label != name for label, name in known.items())
+    )
+    if present <= by_label.keys() and not both_name_numbers:
+        return by_label
+    by_name = {name.casefold(): number for number, name in enumerate(known.values())}
+    names = shown_names(test, file)
+    if absent := sorted(label for label in present if names[label].casefold() not in by_name):
+        listed = some([label for label in absent if label not in known] or absent)
+        raise InputError(
+            f"{owner} has no images of the classes {listed}. Label both sets alike, and raise any "
+            "--train-limit."
+        )
+    return {label: by_name[names[label].casefold()] for label in present}
+
+
+class Probe(Task):
+    def __init__(self, settings: EvalSettings, opener: Opener) -> None:
+        super().__init__(settings, opener)
+        self.asked = labelled(self.test)
+        self.taught = labelled(train := self.open_train())
+        present, names = {e.label for e in train.entries}, shown_names(train, settings.classnames)
+        known = {label: name for label, name in names.items() if label in present}
+        self.names = list(known.values())
+        self.train_index = {label: number for number, label in enumerate(known)}
+        self.test_index = matched(self.test, settings.classnames, known, train.source)
+
+    def classes_as_read(self) -> object:
+        return self.names, self.test_index
+
+    def report(self, runs: list[Scores], test: Selection, train: Selection) -> dict[str, Any]:
+        found = accuracy.report(runs, numbers(test, self.test_index), self.names)
+        return found | test.counts() | train.counts("train_")

@@ -1,0 +1,52 @@
+"""Prompt ensembles: from class names to a vector, or to a score, for each class."""
+
+import re
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from vlp.data.labels.class_names import read_text_list
+from vlp.data.sources.eval_dataset import Examples
+from vlp.errors import InputError, some
+from vlp.evaluate.settings import EvalSettings
+from vlp.inference import Model
+from vlp.utils import console
+
+_SLOT = re.compile(r"\{(?:c|0|label|name)?\}")
+_BENCHMARK_FILE = "zeroshot_classification_templates.txt"
+
+
+def given_templates(settings: EvalSettings, examples: Examples) -> list[str] | None:
+    """From the flags, or from the file that CLIP_benchmark keeps beside its shards."""
+    templates, file = settings.templates, settings.template_file or examples.beside(_BENCHMARK_FILE)
+    if file and not templates:
+        templates = read_text_list(file, "--template-file")
+    for template in templates or []:
+        if not _SLOT.search(template):
+            raise InputError(f"The template '{template}' has no {{}} for the class name. Add one.")
+    return templates
+
+
+def default_templates(model: Model) -> list[str]:
+    """CLIP's 80 for a text encoder. A head sees a bag of tokens, so it gets the bare name."""
+    if model.network.joint is None:
+        return ["a photo of a {}." if model.scores_by_likelihood else "{}"]
+    from open_clip import OPENAI_IMAGENET_TEMPLATES
+
+    return [each("{}") if callable(each) else each for each in OPENAI_IMAGENET_TEMPLATES]
+
+
+def prompts(names: Sequence[str], templates: Sequence[str]) -> list[str]:
+    return [name.join(_SLOT.split(template)) for name in names for template in templates]
+
+
+def class_vectors(model: Model, names: Sequence[str], templates: Sequence[str]) -> Tensor:
+    vectors = model.text_vectors(prompts(names, templates))
+    means = vectors.view(len(names), len(templates), -1).mean(1)
+    if model.network.joint:
+        return F.normalize(means, dim=1)
+    if unknown := [names[index] for index in torch.where(~means.any(1))[0]]:
+        console.warn(f"The head met no token of these class names in training: {some(unknown)}.")
+    return means

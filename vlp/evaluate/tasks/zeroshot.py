@@ -1,0 +1,54 @@
+"""Zero-shot classification with an ensemble of prompts."""
+
+from typing import Any
+
+from vlp.data.labels.class_names import distinct_classes
+from vlp.errors import InputError, some
+from vlp.evaluate.features.extractor import Extractor
+from vlp.evaluate.metrics import accuracy
+from vlp.evaluate.settings import EvalSettings
+from vlp.evaluate.tasks.shared import prompts
+from vlp.evaluate.tasks.shared.base import (
+    Opener,
+    Task,
+    class_scores,
+    encode_for_texts,
+    need_text,
+    way_of_matching,
+)
+from vlp.evaluate.tasks.shared.class_names import class_names
+from vlp.evaluate.tasks.shared.probe import labelled, numbers
+from vlp.models.network import Network
+
+
+class ZeroShot(Task):
+    def __init__(self, settings: EvalSettings, opener: Opener) -> None:
+        super().__init__(settings, opener)
+        self.asked = labelled(self.test)
+        self.templates = prompts.given_templates(settings, self.test)
+        if (names := class_names(self.test, settings.classnames)) is None:
+            raise InputError(
+                f"The classes of {self.test.source} are numbers ({some(self.test.classes)}), which "
+                "make no prompts. Add --classnames FILE, or --classnames imagenet."
+            )
+        self.names = list(names.values())
+        self.index = {label: number for number, label in enumerate(names)}
+
+    def classes_as_read(self) -> object:
+        return self.names, self.index
+
+    @classmethod
+    def check(cls, settings: EvalSettings, network: Network, name: str) -> None:
+        need_text(network, name)
+
+    def run(self, extractor: Extractor) -> dict[str, Any]:
+        templates = self.templates or prompts.default_templates(extractor.model)
+        test = encode_for_texts(extractor, self.asked)
+        scores = class_scores(extractor.model, test, self.names, templates)
+        labels = numbers(test.selection, self.index)
+        return {
+            "protocol": way_of_matching(extractor.model),
+            **accuracy.report([scores], labels, distinct_classes(self.names)),
+            **test.selection.counts(),
+            "templates": len(templates),
+        }

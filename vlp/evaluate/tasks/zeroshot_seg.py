@@ -1,0 +1,167 @@
+"""MaskCLIP: each patch of the whole image is matched against the classes' prompts."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+
+from vlp.data.images.picture import Picture
+from vlp.data.labels.class_names import plain_class_name
+from vlp.data.labels.legend import Legend
+from vlp.data.limits import Unusable
+from vlp.data.sources.catalog import Entry
+from vlp.data.sources.entry_masks import read_mask
+from vlp.errors import InputError, first_line
+from vlp.evaluate.features.extractor import Extractor, check_finite
+from vlp.evaluate.metrics.iou import overlaps
+from vlp.evaluate.settings import EvalSettings
+from vlp.evaluate.tasks.shared import masks, prompts
+from vlp.evaluate.tasks.shared.base import Opener, Task, need_text, way_of_matching
+from vlp.evaluate.tasks.shared.masks import Masked
+from vlp.inference import Model
+from vlp.models.image import readout
+from vlp.models.network import Network
+
+_SCENE_TEMPLATES = [
+    f"{start} {{}} in the scene."
+    for start in ("there is a", "there is the", "this is a", "this is the", "this is one")
+]
+_LEAST_CONFIDENCE = 0.5
+_LONGEST_RATIO = 4
+_CHUNK_SCORES = 2**24
+
+
+class WholeImage:
+    """An image at the tower's size on its shorter side, as near its own shape as cells allow."""
+
+    def __init__(self, model: Model) -> None:
+        encoder, self.size = model.network.image, model.view.size
+        if (grid := encoder.grid(self.size, self.size)) is None or grid[0] != grid[1]:
+            raise InputError(f"{model.name} gives no map of patches at {self.size} px.")
+        self.side, self.cell = grid[0], self.size // grid[0]
+        wider = encoder.grid(self.side * self.cell, (self.side + 1) * self.cell)
+        self.keeps_shape = wider == (self.side, self.side + 1)  # else it is squashed to a square
+
+    def __call__(self, picture: Picture) -> tuple[Tensor, tuple[int, int]]:
+        """(1, height, width, 3) pixels, and their rows and columns of cells."""
+        image, grid, size = picture.decode(), (self.side, self.side), (self.size, self.size)
+        if self.keeps_shape:
+            ratios = (min(_LONGEST_RATIO, length / min(image.size)) for length in image.size)
+            columns, rows = (round(self.side * ratio) for ratio in ratios)
+            grid, size = (rows, columns), (columns * self.cell, rows * self.cell)
+        return torch.from_numpy(np.array(image.resize(size, Image.Resampling.BICUBIC)))[None], grid
+
+
+def refined(logits: Tensor, keys: Tensor | None, denoising: bool) -> Tensor:
+    """MaskCLIP's two refinements of (cells, classes) logits."""
+    if denoising:
+        unsure = logits.softmax(1).amax(0) < _LEAST_CONFIDENCE
+        # Finite, so that it can be interpolated: the reference's -100 on a cosine.
+        logits = logits if unsure.all() else logits.masked_fill(unsure, -1e4)
+    if keys is not None:
+        keys, shares = F.normalize(keys, dim=0), logits.softmax(1)  # along the tokens, as published
+        logits = torch.where(shares.amax(1, keepdim=True) < 1, keys @ (keys.T @ shares), shares)
+    return logits
+
+
+def upsampled_best(scores: Tensor, shape: tuple[int, ...]) -> np.ndarray:
+    """The best of (channels, rows, columns) scores at each pixel, after bilinear upsampling."""
+    best, where = scores.new_full(shape, -torch.inf), scores.new_zeros(shape, dtype=torch.int64)
+    step = max(1, _CHUNK_SCORES // best.numel())
+    for start in range(0, len(scores), step):
+        top, at = F.interpolate(scores[None, start : start + step], shape, mode="bilinear")[0].max(
+            0
+        )
+        best, where = torch.maximum(best, top), torch.where(top > best, at + start, where)
+    return where.cpu().numpy()
+
+
+@dataclass
+class _Segment:
+    view: WholeImage
+    classes: Tensor
+    legend: Legend
+    settings: EvalSettings
+
+    def __call__(self, model: Model, entries: Sequence[Entry]) -> list[Any]:
+        return [self._overlaps(model, entry) for entry in entries]
+
+    def _overlaps(self, model: Model, entry: Entry) -> np.ndarray | Unusable:
+        try:
+            truth = self.legend.numbers(read_mask(entry))
+            pixels, grid = self.view(Picture(entry.image.read()))
+        except Unusable as problem:
+            return problem
+        encoder, trunk = model.network.image, model.network.image.tower.trunk()
+        with ExitStack() as stack, model.autocast():
+            smooths = self.settings.key_smoothing
+            found = stack.enter_context(readout.last_keys(trunk)) if smooths and trunk else []
+            features = readout.unmixed(encoder, pixels.to(model.device))[0].float()
+        check_finite(model, features)
+        logits = model.matcher.image_vectors(features) @ self.classes.to(model.device).T
+        keys = found[0].float().reshape(len(features), -1) if found else None
+        logits = refined(
+            logits * (100 if model.network.joint else 1), keys, self.settings.prompt_denoising
+        )
+        predicted = upsampled_best(logits.T.unflatten(1, grid), truth.shape)
+        return overlaps(predicted, truth, len(self.legend))
+
+
+class ZeroShotSeg(Task):
+    def __init__(self, settings: EvalSettings, opener: Opener) -> None:
+        super().__init__(settings, opener)
+        self.templates = prompts.given_templates(settings, self.test)
+        self.asked = Masked(self.test, settings.masks, "--masks")
+        self.legend = masks.legend_of(settings, [self.asked])
+        if self.legend.names is None:
+            raise InputError(
+                "Mask values make no prompts. Give their names with --classnames FILE."
+            )
+        self.names = self.legend.names
+
+    def classes_as_read(self) -> object:
+        return self.legend
+
+    @classmethod
+    def check(cls, settings: EvalSettings, network: Network, name: str) -> None:
+        need_text(network, name)
+        if not (network.joint or network.head):
+            raise InputError(f"{name} scores whole images alone. Give it a text encoder with LiT.")
+        if settings.key_smoothing and network.image.tower.trunk() is None:
+            raise InputError(f"{name} is no plain transformer. Leave out --key-smoothing.")
+        size = network.image.spec.size
+        blank = torch.zeros(
+            1, size, size, 3, dtype=torch.uint8, device=next(network.parameters()).device
+        )
+        try:
+            with torch.no_grad():
+                readout.unmixed(network.image, blank)
+        except (RuntimeError, ValueError, IndexError) as error:
+            raise InputError(
+                f"The last block of {name} cannot take each patch alone, as MaskCLIP needs: "
+                f"{first_line(error)}."
+            ) from None
+
+    def run(self, extractor: Extractor) -> dict[str, Any]:
+        model, names = extractor.model, [plain_class_name(n) for n in self.names]
+        usual = prompts.default_templates(model) + (_SCENE_TEMPLATES if model.network.joint else [])
+        templates, view = self.templates or usual, WholeImage(model)
+        job = _Segment(
+            view, prompts.class_vectors(model, names, templates), self.legend, self.settings
+        )
+        selection, found = extractor.measure(
+            job, self.asked.selection, self.asked.of(self.asked.selection)
+        )
+        return {
+            "protocol": f"maskclip-{way_of_matching(model)}",
+            **masks.report(np.stack(found), self.legend),
+            **selection.counts(),
+            "templates": len(templates),
+            "resize": "shortest" if view.keeps_shape else "squash",
+        }

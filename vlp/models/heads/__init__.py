@@ -1,0 +1,1 @@
+"""The heads that a trained model keeps beside its image encoder."""

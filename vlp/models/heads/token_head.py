@@ -1,0 +1,113 @@
+"""SuperClass's head: from pooled image features to a logit for each subword."""
+
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from vlp.config.settings import Settings
+from vlp.losses import multilabel
+from vlp.losses.bag_softmax import SparseTargets, bag_softmax_loss, chunk_softmax
+from vlp.models.text.vocabulary import Vocabulary
+from vlp.text.idf import Idf
+from vlp.text.stop_words import StopWords
+from vlp.text.tokenizer import CONTEXT_LENGTH
+from vlp.text.tokenizers import CLIP, TokenizerSpec
+from vlp.text.tokens import TextForm, Tokens
+
+Loss = Literal["softmax", "bce", "soft_margin", "asl", "two_way"]
+
+
+class HeadSpec(Settings):
+    rows: int | None = None  # where the head covers only the tokens that occur
+    context_length: int | None = CONTEXT_LENGTH
+    stop_words: list[str] | None = None
+    tokenizer: TokenizerSpec = CLIP
+    markers: bool = False
+    depth: int = 0
+    loss: Loss = "softmax"
+    weighted: bool = True  # by the IDF, in training
+    asl: tuple[float, float, float] = (0.0, 4.0, 0.05)
+    two_way: tuple[float, float] = (4.0, 1.0)
+    reads: Literal["pooled", "patch mean"] = "pooled"
+
+    def text_form(self) -> TextForm:
+        removed = None if self.stop_words is None else StopWords(frozenset(self.stop_words))
+        return TextForm("bag", self.context_length, removed, self.tokenizer, self.markers)
+
+
+class _Residual(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.c_norm = nn.LayerNorm(width)
+        self.c_fc, self.c_proj = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+        for layer in (self.c_fc, self.c_proj):
+            nn.init.normal_(layer.weight, std=(2 * width) ** -0.5)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.c_proj(F.gelu(self.c_fc(self.c_norm(x))))
+
+
+class TokenHead(nn.Module):
+    def __init__(self, spec: HeadSpec, width: int) -> None:
+        super().__init__()
+        self.spec, tokens = spec, spec.text_form().size
+        self.vocabulary = Vocabulary(tokens, spec.rows)
+        self.idf = Idf(tokens)
+        self.mlps = nn.Sequential(*(_Residual(width) for _ in range(spec.depth)))
+        self.norm = nn.LayerNorm(width)
+        self.weight = nn.Parameter(width**-0.5 * torch.randn(self.vocabulary.size, width))
+        self.bias = nn.Parameter(torch.zeros(self.vocabulary.size))
+        self.softmax = chunk_softmax  # a run may put a compiled one here
+
+    def forward(self, features: Tensor, bags: Tokens, own: slice = slice(None)) -> Tensor:
+        """The loss, summed over the batch. Two-way gives the part of the `own` rows."""
+        spec, layer = self.spec, (self._hidden(features), self.weight, self.bias)
+        columns, known = self.vocabulary.rows(bags.ids)
+        if spec.loss == "softmax":
+            weights = self.idf.targets(bags, spec.weighted, known_only=False) * known
+            targets = SparseTargets(bags.rows, columns, weights)
+            return bag_softmax_loss(*layer, targets, softmax=self.softmax)
+        present = SparseTargets(bags.rows, columns, known.float())
+        if spec.loss == "two_way":
+            return multilabel.two_way_loss(*layer, present, own, *spec.two_way)
+        if spec.loss == "asl":
+            return multilabel.asymmetric_loss(*layer, present, *spec.asl)
+        scale = 1 / self.vocabulary.size if spec.loss == "soft_margin" else 1.0
+        return multilabel.bce_loss(*layer, present) * scale
+
+    def _hidden(self, features: Tensor) -> Tensor:
+        return self.norm(self.mlps(features))
+
+    def logits(self, features: Tensor) -> Tensor:
+        return F.linear(self._hidden(features), self.weight, self.bias)
+
+    def log_prior(self) -> Tensor:
+        """(rows,) of the targets that training saw."""
+        if self.spec.loss == "asl":  # its logits of rare tokens lie far above their frequency
+            return self.usual_logits().log_softmax(0)
+        return self.vocabulary.select(self.idf.log_prior(self.spec.weighted))
+
+    def usual_logits(self) -> Tensor:
+        """(rows,) what a head with a sigmoid would give without seeing the image."""
+        odds = self.vocabulary.select(self.idf.log_odds())
+        return (
+            multilabel.asymmetric_prior(odds, *self.spec.asl) if self.spec.loss == "asl" else odds
+        )
+
+    # score(text, image) = sum_c y_c (log_softmax(z)_c - log prior_c) is linear in the image's
+    # features and its log-partition, so it is the dot product of these two (width + 2)-vectors.
+
+    def image_vectors(self, features: Tensor) -> Tensor:
+        x = self._hidden(features)
+        partition = F.linear(x, self.weight, self.bias).logsumexp(1, keepdim=True)
+        return torch.cat([x, torch.ones_like(partition), -partition], 1)
+
+    def text_vectors(self, bags: Tokens) -> Tensor:
+        columns, known = self.vocabulary.rows(bags.ids)
+        rows, weights = bags.rows, self.idf.targets(bags) * known
+        offsets = (self.bias - self.log_prior())[columns, None]
+        tokens = torch.cat([self.weight[columns], offsets, torch.ones_like(offsets)], 1)
+        vectors = tokens.new_zeros(len(bags), tokens.shape[1])
+        return vectors.index_add_(0, rows, tokens * weights[:, None])

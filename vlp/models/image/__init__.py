@@ -1,0 +1,1 @@
+"""The image encoder, its towers, and ways to read or change a tower."""

@@ -1,0 +1,148 @@
+"""open_clip's image towers. `args` is its `vision_cfg`, with `embed_dim` and `quick_gelu`."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import open_clip
+import torch
+from open_clip.model import _build_vision_tower
+from open_clip.transformer import ResidualAttentionBlock, VisionTransformer
+from timm.layers import resample_abs_pos_embed
+from torch import Tensor, nn
+
+from vlp.errors import InputError, nearest
+from vlp.models.image.towers.base import Encoding, ImageSpec, Published, Tower, Trunk, Vit, cells
+from vlp.models.image.towers.from_timm import allow_any_size, patch_tokens, pooled_alone, trunk_of
+
+
+def _embed_at_any_size(net: Any, pixels: Tensor) -> Tensor:
+    """In place of the ViT's `_embeds`, which takes one size only."""
+    grid = net.conv1(pixels)
+    positions = resample_abs_pos_embed(
+        net.positional_embedding[None], list(grid.shape[2:]), list(net.grid_size)
+    )
+    first = net.class_embedding.to(grid.dtype).expand(len(grid), 1, -1)
+    x = torch.cat([first, cells(grid)], 1) + positions.to(grid.dtype)
+    return net.ln_pre(net.patch_dropout(x))
+
+
+def _class_token_alone(block: Any, x: Tensor, attn_mask: None = None) -> Tensor:
+    """In place of a block's `forward`. The patches give their keys and values, and no more."""
+    normed = block.ln_1(x)
+    first = x[:, :1] + block.ls_1(block.attn(normed[:, :1], normed, normed))
+    return first + block.ls_2(block.mlp(block.ln_2(first)))
+
+
+class OpenClipTower(Tower):
+    def __init__(self, spec: ImageSpec) -> None:
+        super().__init__(spec)
+        config = spec.args | {"image_size": spec.size}
+        embed_dim, quick_gelu = config.pop("embed_dim"), config.pop("quick_gelu")
+        self.net = _build_vision_tower(embed_dim, config, quick_gelu)
+        self._pools_tokens = False
+        if isinstance(self.net, VisionTransformer):
+            self.net.proj = None  # it belongs to the space that is shared with a text tower
+            self.net.output_tokens = True
+            self.net._embeds = partial(_embed_at_any_size, self.net)
+            if spec.pooling != "own" and self.net.attn_pool is None:
+                self.net.pool_type, self._pools_tokens = "none", True
+        elif hasattr(self.net, "trunk"):
+            allow_any_size(self.net.trunk)
+        if "class" in spec.pooling and not self._pools_tokens:
+            raise ValueError("it pools in its own way; set model.image.pooling=own")
+
+    def forward(self, pixels: Tensor) -> Encoding:
+        net = self.net
+        if isinstance(net, VisionTransformer):
+            pooled, tokens = net(pixels)
+            if self._pools_tokens:
+                return Encoding(self.pool(tokens, prefix=1), tokens[:, 1:])
+            return Encoding(pooled, tokens[:, 1:] if net.pool_type == "avg_all" else tokens)
+        if hasattr(net, "trunk"):
+            features = net.trunk.forward_features(pixels)
+            pooled = net.head(net.trunk.forward_head(features))
+            return Encoding(pooled, patch_tokens(net.trunk, features))
+        maps: list[Tensor] = []
+        with net.layer4.register_forward_hook(lambda _, __, output: maps.append(output)):
+            return Encoding(net(pixels), cells(maps[0]))
+
+    def vit(self) -> Vit | None:
+        net = self.net
+        if not isinstance(net, VisionTransformer) or net.attn_pool is not None:
+            return None
+        return Vit(net.conv1, net.ln_pre, net.positional_embedding, 1)
+
+    def trunk(self) -> Trunk | None:
+        net = self.net
+        if not isinstance(net, VisionTransformer):
+            return trunk_of(getattr(net, "trunk", None))
+        # After a pooler that attends, the last norm is the pooler's.
+        norm = net.ln_post if net.attn_pool is None else nn.Identity()
+        return Trunk(list(net.transformer.resblocks), norm, 1)
+
+    def pool_each(self, patches: Tensor) -> Tensor:
+        net = self.net
+        if hasattr(net, "trunk"):
+            return net.head(pooled_alone(net.trunk, patches))
+        return net.attnpool.c_proj(net.attnpool.v_proj(patches))
+
+    def spare_last_patches(self) -> None:
+        if self.vit() and (self.pooling == "class" or self.net.pool_type == "tok"):
+            last = self.net.transformer.resblocks[-1]
+            if type(last) is ResidualAttentionBlock:
+                last.forward = partial(_class_token_alone, last)
+
+    def checkpoint_activations(self) -> None:
+        self.net.set_grad_checkpointing(True)
+
+    @classmethod
+    def describe(cls, name: str, pretrained: bool) -> Published:
+        has_schema = name.startswith(("hf-hub:", "local-dir:"))
+        architecture, _, tag = (name, "", "") if has_schema else name.partition("/")
+        config = open_clip.get_model_config(architecture)
+        if config is None or "vision_cfg" not in config:
+            known = nearest(architecture, open_clip.list_models())
+            raise InputError(f"open_clip has no image model '{architecture}'. {known}")
+        if not (pretrained and (tag or has_schema)):
+            return published(name, config, {}, None)
+        if open_clip.get_pretrained_cfg(architecture, tag).get("quick_gelu"):
+            config["quick_gelu"] = True
+        pair = open_clip.create_model(
+            architecture,
+            tag or None,
+            force_quick_gelu=config.get("quick_gelu", False),
+            pretrained_text=False,
+            require_pretrained=True,
+        )
+        return published(name, config, pair.visual.preprocess_cfg, pair.state_dict())
+
+
+class Pair(NamedTuple):
+    config: dict[str, Any]
+    weights: dict[str, Tensor]  # by open_clip's names
+
+
+def published(
+    name: str, config: dict[str, Any], preprocess: dict[str, Any], state: dict[str, Tensor] | None
+) -> Published:
+    """From open_clip's model config, its preprocessing config and its weights."""
+    args = config["vision_cfg"] | {"timm_model_pretrained": False}
+    args |= {"embed_dim": config["embed_dim"], "quick_gelu": config.get("quick_gelu", False)}
+    size = args.pop("image_size", 224)
+    if preprocess.get("resize_mode") == "longest":
+        raise InputError(f"{name} pads its images to a square, which vlp cannot repeat.")
+    spec = ImageSpec(
+        library="open_clip",
+        name=name,
+        args=args,
+        size=size if isinstance(size, int) else size[0],
+        mean=preprocess.get("mean") or open_clip.OPENAI_DATASET_MEAN,
+        std=preprocess.get("std") or open_clip.OPENAI_DATASET_STD,
+        resize="squash" if preprocess.get("resize_mode") == "squash" else "shortest",
+        interpolation="bilinear" if preprocess.get("interpolation") == "bilinear" else "bicubic",
+    )
+    if state is None:
+        return Published(spec, None)
+    visual = {k[7:]: v for k, v in state.items() if k.startswith("visual.")}
+    weights = {f"net.{key}": value for key, value in visual.items() if key != "proj"}
+    return Published(spec, weights, Pair(config, state) if "logit_scale" in state else None)

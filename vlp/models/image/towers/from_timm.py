@@ -1,0 +1,110 @@
+"""timm's models, without their classifier. `args` goes to `timm.create_model`."""
+
+from typing import Any
+
+import timm
+from timm.layers import Format, PatchEmbed
+from timm.models import ResNet, VisionTransformer
+from torch import Tensor, nn
+
+from vlp.errors import InputError, nearest
+from vlp.models.image.towers.base import Encoding, ImageSpec, Published, Tower, Trunk, Vit, cells
+
+
+def patch_tokens(net: Any, features: Tensor) -> Tensor:
+    """From what a timm model's `forward_features` gives."""
+    if features.ndim == 3:
+        return features[:, getattr(net, "num_prefix_tokens", 0) :]
+    return cells(features, getattr(net, "output_fmt", None) == "NHWC")
+
+
+def is_plain_vit(net: Any) -> bool:
+    return type(net) is VisionTransformer and type(net.patch_embed) is PatchEmbed
+
+
+def allow_any_size(net: Any) -> None:
+    """As `dynamic_img_size` does, which only some models take."""
+    if is_plain_vit(net):
+        embed, net.dynamic_img_size = net.patch_embed, True
+        embed.strict_img_size, embed.flatten, embed.output_fmt = False, False, Format.NHWC
+
+
+def trunk_of(net: Any) -> Trunk | None:
+    if not all(hasattr(net, part) for part in ("blocks", "norm", "num_prefix_tokens")):
+        return None
+    return Trunk(list(net.blocks), net.norm, net.num_prefix_tokens)
+
+
+def pooled_alone(net: Any, patches: Tensor) -> Tensor:
+    channels_last = getattr(net, "output_fmt", None) == "NHWC"
+    return net.forward_head(patches[:, None, None] if channels_last else patches[..., None, None])
+
+
+def _use_cifar_stem(net: Any) -> None:
+    """One 3 x 3 convolution of stride 1 and no pooling, which keep a small image's detail."""
+    if not isinstance(net, ResNet):
+        raise ValueError("cifar_stem is for a ResNet")
+    net.conv1, net.maxpool = nn.Conv2d(3, net.bn1.num_features, 3, 1, 1, bias=False), nn.Identity()
+
+
+class TimmTower(Tower):
+    def __init__(self, spec: ImageSpec) -> None:
+        super().__init__(spec)
+        args = spec.args | {"num_classes": 0}
+        if timm.get_pretrained_cfg(spec.name).fixed_input_size:
+            args["img_size"] = spec.size
+        cifar_stem = args.pop("cifar_stem", False)
+        self.net = timm.create_model(spec.name, **args)
+        if cifar_stem:
+            _use_cifar_stem(self.net)
+        self._pools_tokens = spec.pooling != "own" and hasattr(self.net, "num_prefix_tokens")
+        if "class" in spec.pooling and not self._pools_tokens:
+            raise ValueError("it has no class token; set model.image.pooling=mean")
+        allow_any_size(self.net)
+
+    def forward(self, pixels: Tensor) -> Encoding:
+        features = self.net.forward_features(pixels)
+        if self._pools_tokens:
+            pooled = self.pool(features, self.net.num_prefix_tokens)
+        else:
+            pooled = self.net.forward_head(features)  # a ConvNet's own pooling is the mean
+        return Encoding(pooled, patch_tokens(self.net, features))
+
+    def vit(self) -> Vit | None:
+        net = self.net
+        if not is_plain_vit(net):
+            return None
+        return Vit(net.patch_embed.proj, net.norm_pre, net.pos_embed, net.num_prefix_tokens)
+
+    def trunk(self) -> Trunk | None:
+        return trunk_of(self.net)
+
+    def pool_each(self, patches: Tensor) -> Tensor:
+        return pooled_alone(self.net, patches)
+
+    def checkpoint_activations(self) -> None:
+        self.net.set_grad_checkpointing(True)
+
+    @classmethod
+    def describe(cls, name: str, pretrained: bool) -> Published:
+        name = name.removeprefix("timm/")
+        if not timm.is_model(name):
+            raise InputError(f"timm has no model '{name}'. {nearest(name, timm.list_models())}")
+        config = timm.get_pretrained_cfg(name)
+        weights = None
+        if pretrained:
+            net = timm.create_model(name, pretrained=True, num_classes=0)
+            weights = {f"net.{key}": value for key, value in net.state_dict().items()}
+        spec = ImageSpec(
+            library="timm",
+            # With its tag, so that a later default in timm cannot change the architecture.
+            name=name if "." in name or not config.tag else f"{name}.{config.tag}",
+            args={},
+            size=config.input_size[-1],
+            mean=config.mean,
+            std=config.std,
+            crop_fraction=min(1.0, config.crop_pct) if pretrained else 1.0,
+            resize="squash" if config.crop_mode == "squash" else "shortest",
+            interpolation="bilinear" if config.interpolation == "bilinear" else "bicubic",
+        )
+        return Published(spec, weights)

@@ -1,0 +1,1 @@
+"""Read and write model folders, checkpoints and other tools' weight files."""

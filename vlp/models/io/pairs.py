@@ -1,0 +1,89 @@
+"""The text half of a published pair of towers, in this project's terms."""
+
+from typing import Any
+
+from torch import Tensor
+
+from vlp.errors import InputError
+from vlp.models.heads.contrastive import JointSpec
+from vlp.models.image.towers.base import Published
+from vlp.models.text.encoder import TextSettings
+from vlp.models.text.pretrained import LibraryTextSpec
+from vlp.text import tokenizers
+
+Weights = dict[str, Tensor]
+
+
+def joint_of(published: Published) -> tuple[JointSpec, Weights]:
+    if published.spec.library == "hf":
+        (spec, weights), state = _from_transformers(published), published.pair.state_dict()
+    else:
+        (spec, weights), state = _from_open_clip(published), published.pair.weights
+    weights["temperature.log_scale"] = state["logit_scale"].flatten()
+    if "logit_bias" in state:
+        spec.sigmoid, weights["temperature.bias"] = True, state["logit_bias"].flatten()
+    return spec, weights
+
+
+def _prefixed(prefix: str, weights: Weights) -> Weights:
+    return {prefix + name: tensor for name, tensor in weights.items()}
+
+
+def _from_transformers(published: Published) -> tuple[JointSpec, Weights]:
+    from vlp.models.image.towers.from_transformers import stored
+
+    pair, name = published.pair, published.spec.name
+    config, projects = pair.config.text_config, hasattr(pair, "text_projection")
+    weights = _prefixed("text.net.", pair.text_model.state_dict())
+    if projects:
+        weights["text.text_projection.weight"] = pair.text_projection.weight.detach()
+        weights["projection.weight"] = pair.visual_projection.weight.detach()
+    tokenizer, is_siglip = tokenizers.describe(f"hf:{name}"), pair.config.model_type == "siglip"
+    library = LibraryTextSpec(
+        library="hf",
+        args=stored(config),
+        half_of_pair=type(pair.text_model).__name__,
+        reads_padding=is_siglip,
+        projection=projects,
+    )
+    spec = JointSpec(
+        text=TextSettings(name=f"hf:{name}", context_length=config.max_position_embeddings),
+        embed_dim=pair.config.projection_dim if projects else config.projection_size,
+        tokenizer=tokenizer,
+        library=library,
+        projection=projects,
+    )
+    return spec, weights
+
+
+def _from_open_clip(published: Published) -> tuple[JointSpec, Weights]:
+    (config, state), name = published.pair, published.spec.name
+    if "text_cfg" not in config:
+        raise InputError("its config describes no text tower")
+    tokenizer = _open_clip_tokenizer(config["text_cfg"], name)
+    # Where it also writes captions, that decoder is no part of the pair.
+    others = ("visual.", "logit_", *(["text_decoder."] if "multimodal_cfg" in config else []))
+    text = {k.removeprefix("text."): v for k, v in state.items() if not k.startswith(others)}
+    weights, projection = _prefixed("text.net.", text), state.get("visual.proj")
+    if projection is not None:
+        weights["projection.weight"] = projection.T.contiguous()
+    args = config["text_cfg"] | {"quick_gelu": published.spec.args["quick_gelu"]}
+    spec = JointSpec(
+        text=TextSettings(context_length=args.get("context_length") or 77),
+        embed_dim=config["embed_dim"],
+        tokenizer=tokenizer,
+        library=LibraryTextSpec(library="open_clip", args=args, reads_padding=True),
+        projection=projection is not None or "visual.class_embedding" in state,
+    )
+    return spec, weights
+
+
+def _open_clip_tokenizer(config: dict[str, Any], name: str) -> tokenizers.TokenizerSpec:
+    options, source = config.get("tokenizer_kwargs") or {}, config.get("hf_tokenizer_name")
+    is_unusual = config.get("tokenizer_type") or config.get("tokenizer_mode")
+    if is_unusual or options.keys() - ({"clean"} if source else set()):
+        raise InputError("its tokenizer has settings that vlp cannot repeat")
+    if not source:
+        return tokenizers.CLIP
+    spec = tokenizers.describe(f"hf:{name[10:] if name.startswith('local-dir:') else source}")
+    return spec.model_copy(update={"clean": options.get("clean", "whitespace")})

@@ -1,0 +1,139 @@
+"""CLIP's text tower, computed on real tokens alone. Its weights have open_clip's names and shapes.
+
+Captions lie end to end, and linear layers see that one long row. Attention alone meets padding: it
+sees the captions in a few buckets of similar length.
+"""
+
+from collections import OrderedDict
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field, model_validator
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from vlp.config.settings import Settings
+from vlp.models.text.length_buckets import LengthBuckets
+from vlp.models.text.vocabulary import Vocabulary
+from vlp.text.tokenizer import CONTEXT_LENGTH, VOCABULARY_SIZE
+from vlp.text.tokens import Tokens
+from vlp.utils import devices
+
+
+class TextSettings(Settings):
+    name: str | None = None
+    """`hf:NAME` starts from that pretrained encoder, with its own sizes and tokenizer."""
+    tokenizer: str = "clip"
+    """Of a tower from scratch: `clip` or `hf:NAME`."""
+    width: int = Field(default=512, gt=0)
+    heads: int = Field(default=8, gt=0)
+    layers: int = Field(default=12, gt=0)
+    context_length: int = Field(default=CONTEXT_LENGTH, ge=3)
+    """Longer captions are cut, and counted. It includes the start and end tokens."""
+    dropout: float = Field(default=0.0, ge=0, lt=1)
+    """Element-wise, on the embeddings and on each block's two branches."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "TextSettings":
+        if self.name and not self.name.startswith("hf:"):
+            raise ValueError(f"write hf:{self.name}, or give no name for a tower from scratch")
+        if self.name and self.tokenizer != "clip":
+            raise ValueError(f"{self.name} has a tokenizer of its own; leave out the other")
+        if self.tokenizer.startswith("wordnet"):
+            raise ValueError("WordNet's nouns are labels for objective.tokenizer, and no sentence")
+        if self.width % self.heads:
+            raise ValueError(f"width {self.width} is not a multiple of heads {self.heads}")
+        return self
+
+
+class TextEncoder(nn.Module):
+    def __init__(
+        self,
+        settings: TextSettings,
+        embed_dim: int,
+        rows: int | None = None,
+        tokens: int = VOCABULARY_SIZE,
+    ) -> None:
+        """With `rows`, only so many tokens get an embedding, and all others share a zero one."""
+        super().__init__()
+        self.settings, width = settings, settings.width
+        self.vocabulary = Vocabulary(tokens, rows)
+        self.token_embedding = nn.Embedding(self.vocabulary.size, width)
+        self.positional_embedding = nn.Parameter(0.01 * torch.randn(settings.context_length, width))
+        self.transformer = nn.Module()
+        self.transformer.resblocks = nn.ModuleList(_Block(settings) for _ in range(settings.layers))
+        self.ln_final = nn.LayerNorm(width)
+        self.text_projection = nn.Parameter(width**-0.5 * torch.randn(width, embed_dim))
+        nn.init.normal_(self.token_embedding.weight, std=0.02)
+        self._recompute = False
+
+    def checkpoint_activations(self) -> None:
+        self._recompute = True
+
+    def forward(self, tokens: Tokens) -> Tensor:
+        """(captions, embed_dim), read at each caption's last token."""
+        buckets = LengthBuckets.of(tokens.sizes, tokens.ids.device)
+        ends = tokens.lengths.cumsum(0)
+        places = torch.arange(len(tokens.ids), device=ends.device)
+        places -= (ends - tokens.lengths).index_select(0, tokens.rows)
+
+        rows, known = self.vocabulary.rows(tokens.ids)
+        x = self.token_embedding(rows) * known[:, None] + F.embedding(
+            places, self.positional_embedding
+        )
+        x = F.dropout(x, self.settings.dropout, self.training)
+        for depth, block in enumerate(self.transformer.get_submodule("resblocks").children(), 1):
+            # Only the end tokens are read after the last block, so it computes no others.
+            wanted = ends - 1 if depth == self.settings.layers else None
+            if self._recompute and torch.is_grad_enabled():
+                x = checkpoint(block, x, buckets, wanted, use_reentrant=False)
+            else:
+                x = block(x, buckets, wanted)
+        return self.ln_final(x) @ self.text_projection
+
+
+class _Block(nn.Module):
+    def __init__(self, settings: TextSettings) -> None:
+        super().__init__()
+        width = settings.width
+        self.ln_1, self.ln_2 = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.attn = _Attention(width, settings.heads)
+        widen, narrow = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+        self.mlp = nn.Sequential(OrderedDict(c_fc=widen, gelu=nn.GELU(), c_proj=narrow))
+        self.dropout = nn.Dropout(settings.dropout)
+        nn.init.normal_(widen.weight, std=(2 * width) ** -0.5)
+        for output in (self.attn.out_proj, narrow):
+            nn.init.normal_(output.weight, std=(2 * settings.layers * width) ** -0.5)
+
+    def forward(self, x: Tensor, buckets: LengthBuckets, ends: Tensor | None) -> Tensor:
+        with devices.attention_of_any_shape():
+            mixed = self.attn(self.ln_1(x), buckets, ends)
+        x = (x if ends is None else x.index_select(0, ends)) + self.dropout(mixed)
+        return x + self.dropout(self.mlp(self.ln_2(x)))
+
+
+class _Attention(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.in_proj_weight = nn.Parameter(width**-0.5 * torch.randn(3 * width, width))
+        self.in_proj_bias = nn.Parameter(torch.zeros(3 * width))
+        self.out_proj = nn.Linear(width, width)
+        nn.init.zeros_(self.out_proj.bias)
+
+    def forward(self, x: Tensor, buckets: LengthBuckets, ends: Tensor | None) -> Tensor:
+        outputs = []
+        for padded in buckets.pad(F.linear(x, self.in_proj_weight, self.in_proj_bias)):
+            q, k, v = (
+                t.transpose(1, 2) for t in padded.unflatten(2, (3, self.heads, -1)).unbind(2)
+            )
+            # Padding comes after a caption's tokens, so the causal mask hides it from them.
+            mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+            outputs.append(mixed.transpose(1, 2))
+        return self.out_proj(buckets.unpad(outputs, ends))

@@ -1,0 +1,107 @@
+"""Text towers that transformers and open_clip build. They compute on padded captions."""
+
+import math
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from vlp.config.settings import Settings
+from vlp.errors import InputError, first_line
+from vlp.text.tokens import Tokens
+
+
+class LibraryTextSpec(Settings):
+    library: Literal["hf", "open_clip"]
+    args: dict[str, Any]  # the library's config
+    half_of_pair: str | None = None  # its class in transformers; it then pools in its own way
+    reads_padding: bool = False  # trained on rows padded to the context, with no mask
+    projection: bool = True
+
+
+def _transformers_class(config: Any) -> Any:
+    import transformers
+
+    # Of an encoder-decoder such as T5, this gives the encoder alone.
+    encodes = type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING
+    return transformers.AutoModelForTextEncoding if encodes else transformers.AutoModel
+
+
+def _without_pooler(net: Any) -> Any:
+    if getattr(net, "pooler", None) is not None:
+        net.pooler = None  # the mean of the tokens is used
+    return net.float()
+
+
+def positions(net: Any) -> float:
+    """The most tokens that a transformers encoder can read."""
+    table = getattr(getattr(net, "embeddings", None), "position_embeddings", None)
+    padding = getattr(table, "padding_idx", None)  # RoBERTa and MPNet count from after it
+    most = getattr(net.config, "max_position_embeddings", math.inf)
+    return most if padding is None else most - padding - 1
+
+
+def published_encoder(name: str, dropout: float) -> tuple[LibraryTextSpec, dict[str, Tensor]]:
+    import transformers
+
+    from vlp.models.image.towers.from_transformers import stored
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        if hasattr(config, "vision_config") or not hasattr(config, "vocab_size"):
+            raise ValueError(f"it is a {config.model_type} model; a pair goes in init_from")
+        net, report = _transformers_class(config).from_pretrained(name, output_loading_info=True)
+    except Exception as error:  # hubs and their HTTP clients raise many kinds
+        raise InputError(f"Cannot load hf:{name} as a text encoder: {first_line(error)}.") from None
+    if missing := [key for key in report["missing_keys"] if not key.startswith("pooler.")]:
+        raise InputError(f"hf:{name} has no weights for {min(missing)}.")
+    args = stored(config)
+    rates = [
+        k for k, v in args.items() if "drop" in k and "layer" not in k and isinstance(v, float)
+    ]
+    spec = LibraryTextSpec(library="hf", args=args | dict.fromkeys(rates, dropout))
+    return spec, _without_pooler(net).state_dict()
+
+
+class LibraryText(nn.Module):
+    def __init__(self, spec: LibraryTextSpec, embed_dim: int, context: int, pad: int) -> None:
+        super().__init__()
+        self.spec, self.context, self.pad = spec, context, pad
+        self.net: Any
+        self.text_projection: nn.Module = nn.Identity()
+        if spec.library == "open_clip":
+            from open_clip.model import _build_text_tower
+
+            config = spec.args | {"hf_model_pretrained": False, "output_tokens": False}
+            quick_gelu = config.pop("quick_gelu")
+            self.net = _build_text_tower(embed_dim, config, quick_gelu)
+            return
+        import transformers
+
+        described = transformers.AutoConfig.for_model(**spec.args)
+        if spec.half_of_pair:
+            self.net = getattr(transformers, spec.half_of_pair)(described).float()
+        else:
+            self.net = _without_pooler(_transformers_class(described).from_config(described))
+        if spec.projection:
+            self.text_projection = nn.Linear(described.hidden_size, embed_dim, bias=False)
+
+    def checkpoint_activations(self) -> None:
+        if self.spec.library == "hf":
+            self.net.gradient_checkpointing_enable({"use_reentrant": False})
+        else:
+            self.net.set_grad_checkpointing(True)
+
+    def forward(self, tokens: Tokens) -> Tensor:
+        """(captions, embed_dim)."""
+        spec = self.spec
+        ids, real = tokens.padded(self.pad, self.context if spec.reads_padding else None)
+        if spec.library == "open_clip":
+            return self.net(ids)
+        output = self.net(input_ids=ids, attention_mask=None if spec.reads_padding else real.long())
+        if spec.half_of_pair:
+            return self.text_projection(output.pooler_output)
+        total = torch.where(real[..., None], output.last_hidden_state, 0).sum(1)
+        return self.text_projection(total / tokens.lengths[:, None])

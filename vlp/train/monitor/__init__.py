@@ -1,0 +1,1 @@
+"""What watches a run: its log, speed, memory, collapse and faults."""

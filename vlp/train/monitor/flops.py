@@ -1,0 +1,117 @@
+"""Count the operations of matrix products, convolutions and attention, and a device's peak."""
+
+import math
+import re
+import time
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.flop_counter import FlopCounterMode
+
+from vlp.data.stream import Stream
+from vlp.errors import first_line
+from vlp.models.image import kernels
+from vlp.objectives.base import Objective
+from vlp.train.recipe import Recipe
+from vlp.train.step.layout_invariance import Layers
+from vlp.train.step.trial import PROBE_SAMPLES, trial_pass
+from vlp.utils import console
+
+_aten = torch.ops.aten
+# Dense 16-bit TFLOP/s, as NVIDIA gives them. The first name that matches counts.
+PEAK_TFLOPS = {
+    "H100 NVL": 835, "H100 PCIe": 756, "H100": 989, "H200 NVL": 835, "H200": 989, "A100": 312,
+}  # fmt: skip
+ASSUMED_UTILISATION = 0.3
+"""For estimates. The best public figure for a ViT on an H100 is 29%, in NVIDIA's NeMo docs."""
+
+
+def _attention(query: Any, key: Any, *_: Any, **__: Any) -> int:
+    return 4 * math.prod(query) * key[-2]
+
+
+def _product_added(_: Any, left: Any, right: Any, *__: Any, **___: Any) -> int:
+    return 2 * math.prod(left) * right[-1]
+
+
+def _linear(x: Any, weight: Any, *_: Any, **__: Any) -> int:
+    return 2 * math.prod(x) * weight[0]
+
+
+def counter(recomputed: bool = True) -> FlopCounterMode:
+    """torch's own, which by itself passes over a CPU's attention and products made in place.
+
+    Fused attention computes its scores again in the backward pass; `recomputed` counts that.
+    """
+
+    def backward(_: Any, query: Any, key: Any, *__: Any, **___: Any) -> int:
+        return _attention(query, key) * (5 if recomputed else 4) // 2
+
+    fused = ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
+    formulas: dict[Any, Any] = {
+        getattr(_aten, f"_scaled_dot_product_{name}_backward"): backward for name in fused
+    }
+    formulas[_aten._scaled_dot_product_flash_attention_for_cpu] = _attention
+    formulas[_aten.addmm_] = _product_added
+    if kernels.has_onednn():
+        formulas[torch.ops.mkldnn._linear_pointwise] = _linear
+    return FlopCounterMode(display=False, custom_mapping=formulas)
+
+
+def matmul_rate(device: torch.device, dtype: torch.dtype, side: int, turns: int = 3) -> float:
+    """FLOP/s of the fastest of a few square products, on the fastest library."""
+    square, times = torch.full((side, side), 0.5).triu_().to(device, dtype), []
+    products: list[Callable[[Tensor, Tensor], Tensor]] = [torch.mm]
+    if device.type == "cpu" and dtype == torch.float32 and kernels.has_onednn():
+        products.append(kernels.product)
+    for product in products * (turns + 1):
+        started = time.perf_counter()
+        product(square, square)[0, 0].item()
+        times.append(time.perf_counter() - started)
+    return 2 * side**3 / min(times)
+
+
+@cache
+def peak(device: torch.device, precision: str) -> float:
+    if device.type != "cuda":
+        return matmul_rate(device, torch.float32, 1024)
+    name = torch.cuda.get_device_name(device)
+    known = next(
+        (tera for part, tera in PEAK_TFLOPS.items() if re.search(rf"{part}\b", name)), None
+    )
+    if known and precision != "fp32":
+        return known * 1e12
+    return matmul_rate(device, torch.float32 if precision == "fp32" else torch.float16, 8192)
+
+
+class Utilisation:
+    """A model's FLOPs are those of one pass forward and back, with nothing computed twice.
+
+    Make it before activations are checkpointed and before the engine has split the weights.
+    """
+
+    def __init__(
+        self, objective: Objective, layers: Layers, stream: Stream, recipe: Recipe
+    ) -> None:
+        self.device, given = objective.context.device, recipe.engine.peak_tflops
+        self.peak = given * 1e12 if given else peak(self.device, recipe.engine.precision)
+        self._stream, self._by_size = stream, {}
+        try:
+            for start in (0, *(end for end, _ in stream.first_sizes)):
+                self._by_size[stream.size_at(start)] = self._count(objective, layers, start)
+        except Exception as error:  # a user's objective need not be able to run out of turn
+            console.note(f"The log has no mfu, since a trial pass failed: {first_line(error)}.")
+
+    def flops_at(self, position: int) -> float:
+        """Of a sample; 0 where that is unknown."""
+        return self._by_size.get(self._stream.size_at(position), 0.0)
+
+    def _count(self, objective: Objective, layers: Layers, start: int) -> float:
+        batch = self._stream.batch(start + np.arange(PROBE_SAMPLES)).to(self.device)
+        with counter(recomputed=False) as counted:
+            trial_pass(objective, layers, batch)
+        return counted.get_total_flops() / PROBE_SAMPLES

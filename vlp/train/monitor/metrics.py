@@ -1,0 +1,104 @@
+"""`metrics.jsonl`, and the dashboards that get the same numbers."""
+
+import importlib.util
+import json
+import math
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from vlp.errors import InputError
+from vlp.train.recipe import LogSettings, Recipe
+from vlp.utils import files
+
+FILE = "metrics.jsonl"
+
+
+def check_dashboards(settings: LogSettings) -> None:
+    for package in ("tensorboard", "wandb"):
+        if getattr(settings, package) and importlib.util.find_spec(package) is None:
+            raise InputError(f"log.{package} needs a package. Run: pip install {package}")
+
+
+class Metrics:
+    def __init__(self, folder: Path, recipe: Recipe, after_step: int) -> None:
+        """Lines later than `after_step` are dropped, because those steps will be run again."""
+        self.path = folder / FILE
+        lines = self.path.read_text("utf-8", "replace").splitlines() if self.path.exists() else []
+        kept = [line for line in lines if after_step and _step_of(line) <= after_step]
+        files.write_text(self.path, "".join(line + "\n" for line in kept))
+        self._file = self.path.open("ab", buffering=0)
+        self._sinks: list[Callable[[dict[str, float], int], object]] = []
+        self._closers: list[Callable[[], object]] = [self._file.close]
+        if recipe.log.tensorboard:
+            self._open_tensorboard(folder, after_step)
+        if recipe.log.wandb:
+            self._open_wandb(folder, recipe)
+
+    def write(self, line: dict[str, Any]) -> None:
+        # JSON has no NaN.
+        line = {
+            k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in line.items()
+        }
+        text = json.dumps(line).encode() + b"\n"
+        try:
+            while text:
+                text = text[self._file.write(text) :]
+        except OSError as error:
+            error.filename = str(self.path)
+            raise
+        numbers = {k: v for k, v in line.items() if isinstance(v, int | float) and k != "step"}
+        for sink in self._sinks:
+            sink(numbers, line["step"])
+
+    def size(self) -> int:
+        """The bytes written so far."""
+        return self._file.tell()
+
+    def sync(self) -> None:
+        """Before a checkpoint, so that no line that it covers can be lost."""
+        os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        for close in self._closers:
+            close()
+
+    def _open_tensorboard(self, folder: Path, after_step: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        writer = SummaryWriter(folder / "tensorboard", purge_step=after_step + 1)
+
+        def write(numbers: dict[str, float], step: int) -> None:
+            for name, value in numbers.items():
+                writer.add_scalar(name, value, step)
+
+        self._sinks.append(write)
+        self._closers.append(writer.close)
+
+    def _open_wandb(self, folder: Path, recipe: Recipe) -> None:
+        import wandb
+
+        # The same id after a resume, so that the curves go on in one run.
+        name = files.digest(folder.resolve(), recipe.objective.name, recipe.train.seed)
+        try:
+            run = wandb.init(
+                project=recipe.log.wandb,
+                name=folder.resolve().name,
+                id=name,
+                resume="allow",
+                dir=str(folder),
+                config=recipe.as_dict(),
+            )
+        except wandb.Error as error:
+            raise InputError(f"Weights & Biases did not start: {error}") from None
+        run.define_metric("*", step_metric="step")
+        self._sinks.append(lambda numbers, step: run.log(numbers | {"step": step}))
+        self._closers.append(run.finish)
+
+
+def _step_of(line: str) -> float:
+    try:
+        return json.loads(line)["step"]
+    except (ValueError, KeyError, TypeError):
+        return math.inf  # a kill tore it, after the last checkpoint

@@ -1,0 +1,1 @@
+"""One training step: the exact gradient on any layout, and the update."""

@@ -1,0 +1,277 @@
+"""The run folder: whether this run may use it, what to resume from, and saving. Rank 0 only."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+from torch import Tensor
+
+from vlp import __version__
+from vlp.config import recipe_files
+from vlp.data.corpus import Corpus
+from vlp.errors import InputError, some
+from vlp.models.io.model_folder import (
+    amend_training_record,
+    network_weights,
+    save_folder,
+    training_record,
+)
+from vlp.models.network import NetworkSpec
+from vlp.train.monitor import metrics
+from vlp.train.monitor.metrics import Metrics
+from vlp.train.recipe import Recipe
+from vlp.train.resolve import from_tree
+from vlp.train.storage import checkpoints
+from vlp.train.storage.checkpoints import Checkpoint, State
+from vlp.train.storage.lease import Lease
+from vlp.train.storage.mirror import Mirror
+from vlp.utils import console, files
+
+CONFIG_FILE = "config.yaml"
+_FETCHED = f".mirror{files.PARTIAL}"
+
+
+class RunFolder:
+    def __init__(self, recipe: Recipe) -> None:
+        assert recipe.run_dir is not None
+        self.recipe, self.path = recipe, Path(recipe.run_dir).expanduser()
+        self.checkpoints = self.path / "checkpoints"
+        self.mirror = Mirror(recipe.train.mirror) if recipe.train.mirror else None
+        self.metrics: Metrics | None = None
+        self._run: dict[str, Any] = {}
+        self._fetched: Checkpoint | None = None
+        self._mirrored_step = 0
+        self._best_is_mirrored = False
+        self._keeps_best = bool(recipe.eval and recipe.eval.keep_best)
+
+    def check(self) -> None:
+        """Refuse a folder that holds something else. Writes nothing."""
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"run_dir={self.path} is a file. Name a folder.")
+        if (self.path / CONFIG_FILE).exists():
+            try:
+                stored = from_tree(recipe_files.read(str(self.path / CONFIG_FILE)))
+            except files.NewerFormat:
+                raise
+            except InputError as error:
+                raise InputError(
+                    f"{self.path / CONFIG_FILE} is not that of a run ({error}) "
+                    "Choose another run_dir."
+                ) from None
+            self._refuse_other_recipe(stored, self.path)
+        elif not checkpoints.listed(self.checkpoints):
+            for name in ("model", metrics.FILE):
+                if (self.path / name).exists():
+                    raise InputError(
+                        f"{self.path} holds {name} and is no run. Choose another run_dir."
+                    )
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        is_new = not self.path.exists()
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            with Lease(self.path) as self._lease:
+                try:
+                    yield
+                finally:
+                    if self.metrics:
+                        self.metrics.close()
+                    # Other partial files may belong to a writer that is still at work.
+                    files.remove(self.path / _FETCHED)
+        finally:
+            if is_new:
+                with suppress(OSError):
+                    self.path.rmdir()  # only if the run was refused, and so left it empty
+
+    def find_checkpoint(self, corpus: Corpus, steps: int, fetch: bool = True) -> Checkpoint | None:
+        """The newest whole checkpoint, here or at the mirror, if this run can go on from it."""
+        self._run = {"recipe": self.recipe.as_dict(), "steps": steps, "shards": _identities(corpus)}
+        found = checkpoints.newest_whole(self.checkpoints)
+        if self.mirror and fetch:
+            if mirrored := self.mirror.newest():
+                self._mirrored_step, run = mirrored
+                self._refuse_other_recipe(from_tree(run["recipe"]), self.mirror.url)
+                self._refuse_other_shards(run["shards"], self.mirror.url)
+            self.mirror.check_writable()
+            scratch = self.path / _FETCHED
+            self._fetched = self.mirror.download(scratch, found.state.step if found else 0)
+            found = self._fetched or found
+        if found is None:
+            if checkpoints.listed(self.checkpoints):
+                raise InputError(
+                    f"Every checkpoint in {self.checkpoints} is damaged. Restore one, or choose "
+                    "another run_dir."
+                )
+            # A best model can be older than the first checkpoint, and this run will find it again.
+            record = training_record(self.path / "model") if self._keeps_best else {}
+            is_early_best = "best" in record and record["step"] < record["steps"]
+            if (self.path / "model").exists() and not is_early_best:
+                raise InputError(
+                    f"{self.path} holds a trained model and no checkpoint to go on from. Choose "
+                    "another run_dir."
+                )
+            return None
+        where = self.mirror.url if self.mirror and self._fetched else self.path
+        self._refuse_other_recipe(from_tree(found.run["recipe"]), where)
+        self._refuse_other_shards(found.run["shards"], where)
+        before = found.run["steps"]
+        if steps < before or (steps > before and not self.recipe.train.lengthen):
+            mend = (
+                "Add train.lengthen=true to go on" if steps > before else "Choose another run_dir"
+            )
+            raise InputError(
+                f"{where} holds a run of {before:,} steps, and train.steps is now {steps:,}. "
+                f"{mend}."
+            )
+        return found
+
+    def begin(self, step: int) -> None:
+        """Everything has been checked: from here on the folder is written."""
+        files.write_text(
+            self.path / CONFIG_FILE, yaml.safe_dump(self._run["recipe"], sort_keys=False)
+        )
+        files.remove_partials(self.checkpoints)
+        checkpoints.set_aside(self.checkpoints, step)
+        if step == 0 and (early_best := self.path / "model").exists():
+            # Its data or its length may have been other ones. Renamed, it goes whole or not at all.
+            early_best.rename(self.path / f".model{files.PARTIAL}")
+        if self._fetched:
+            (self._fetched.folder / metrics.FILE).replace(self.path / metrics.FILE)
+            with files.atomic(self.checkpoints / f"step-{step:08d}") as scratch:
+                self._fetched.folder.rename(scratch)
+        if self.mirror and self._fetched and self._keeps_best:
+            self._best_is_mirrored = self.mirror.download_model(self.path / "model")
+        files.remove_partials(self.path)
+        self.metrics = Metrics(self.path, self.recipe, step)
+        if self.mirror and self._mirrored_step < step:
+            newest = checkpoints.listed(self.checkpoints)[0]
+            self.mirror.upload(newest, self.metrics.path, self.recipe.train.keep_checkpoints)
+        self._mirror_best()
+        if step < self._run["steps"] and (best := self._stored_best()) and not self.best():
+            console.warn(
+                f"The evaluation is not that which chose step {best['step']:,} as the best, so "
+                f"{self.path / 'model'} will be replaced. Copy it now to keep it."
+            )
+
+    def log(self, line: dict[str, Any]) -> None:
+        assert self.metrics is not None
+        self.metrics.write(line)
+
+    def logged_bytes(self) -> int:
+        """The length of `metrics.jsonl` so far."""
+        assert self.metrics is not None
+        return self.metrics.size()
+
+    def save(
+        self,
+        state: State,
+        spec: NetworkSpec,
+        weights: dict[str, Tensor],
+        optimizer: dict[str, Tensor],
+        logged_bytes: int | None = None,
+    ) -> None:
+        """Write the checkpoint, the model and the mirror's copy, and drop older checkpoints.
+
+        `logged_bytes` is the log's length at this step, where later steps are logged meanwhile.
+        """
+        assert self.metrics is not None
+        self._lease.check()
+        self.metrics.sync()
+        run = self._run | {"network": spec.model_dump(mode="json")}
+        folder = checkpoints.save(self.checkpoints, state, run, (weights, optimizer))
+        self._lease.check()  # The write may have taken minutes.
+        # While steps are being skipped, the older checkpoints may be the last healthy ones.
+        keep = state.step if state.skipped_in_a_row else self.recipe.train.keep_checkpoints
+        checkpoints.prune(self.checkpoints, keep)
+        self.save_model(state, spec, weights)
+        if self.mirror:
+            self._lease.check()
+            self._mirror_best()
+            self.mirror.upload(folder, self.metrics.path, keep, logged_bytes)
+
+    def save_model(
+        self, state: State, spec: NetworkSpec, weights: dict[str, Tensor], any_best: bool = False
+    ) -> None:
+        """Keeps this evaluation's best model; with `any_best`, that of any other too."""
+        if self._stored_best() if any_best else self.best():
+            amend_training_record(self.path / "model", self._training(state))
+        else:
+            save_folder(self.path / "model", spec, network_weights(weights), self._training(state))
+
+    def best(self) -> dict[str, Any] | None:
+        """The metric, score and step of `model/`, if it was kept by this run's evaluation."""
+        best = self._stored_best() if self._keeps_best else None
+        return best if best and best["evaluation"] == self._evaluation() else None
+
+    def _stored_best(self) -> dict[str, Any] | None:
+        return training_record(self.path / "model").get("best")
+
+    def _mirror_best(self) -> None:
+        if self.mirror and not self._best_is_mirrored and self.best():
+            self._best_is_mirrored = self.mirror.upload_model(self.path / "model")
+
+    def offer_best(
+        self, state: State, spec: NetworkSpec, weights: dict[str, Tensor], score: float
+    ) -> None:
+        assert self.recipe.eval is not None
+        if (best := self.best()) and best["score"] >= score:
+            return
+        self._lease.check()
+        best = {"metric": self.recipe.eval.keep_best, "score": score, "step": state.step}
+        # Only a checkpoint finishes a run.
+        training = self._training(state) | {"step": min(state.step, self._run["steps"] - 1)}
+        training["best"] = best | {"evaluation": self._evaluation()}
+        save_folder(self.path / "model", spec, network_weights(weights), training)
+        self._best_is_mirrored = False
+        self._mirror_best()
+
+    def _evaluation(self) -> str:
+        """A digest that is the same where scores can be compared, as at either precision."""
+        settings, ignored = self.recipe.eval, {"every", "at_start", "precision"}
+        return files.digest(settings and settings.model_dump(exclude=ignored))
+
+    def _training(self, state: State) -> dict[str, Any]:
+        return {
+            "objective": self.recipe.objective.name,
+            "step": state.step,
+            "steps": self._run["steps"],
+            "batch_size": self.recipe.train.batch_size,
+            "vlp": __version__,
+        }
+
+    def _refuse_other_recipe(self, stored: Recipe, where: object) -> None:
+        if changed := stored.differences(self.recipe):
+            listed = some(
+                f"{k} was {json.dumps(a)}, now {json.dumps(b)}" for k, (a, b) in changed.items()
+            )
+            raise InputError(
+                f"{where} holds a run of another recipe: {listed}. Restore those values to resume, "
+                "or choose another run_dir."
+            )
+
+    def _refuse_other_shards(self, stored: list[list[Any]], where: object) -> None:
+        now = self._run["shards"]
+        changed = [
+            name
+            for (name, size, count, checksum), (_, *before) in zip(now, stored, strict=False)
+            if [size, count] != before[:2] or (checksum and before[2] and checksum != before[2])
+        ]
+        names, earlier = ([shard[0] for shard in shards] for shards in (now, stored))
+        if len(now) != len(stored):
+            changed = sorted(set(names) ^ set(earlier)) or changed
+        if changed or len(now) != len(stored):
+            raise InputError(
+                f"The shards are not those that {where} was trained on ({len(stored):,} then, "
+                f"{len(now):,} now; changed: {some(changed)}). Restore data.train to resume, or "
+                "choose another run_dir."
+            )
+
+
+def _identities(corpus: Corpus) -> list[list[Any]]:
+    return [
+        [s.file.name, s.file.size, s.contents.samples, s.contents.checksum] for s in corpus.shards
+    ]
