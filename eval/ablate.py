@@ -26,7 +26,7 @@ from vlp.cli.parsing import positive
 from vlp.cli.scripts import run_script, script_parser
 from vlp.config import recipe_files
 from vlp.config.settings import Settings
-from vlp.errors import InputError, VlpError, first_line, nearest
+from vlp.errors import InputError, VlpError, did_you_mean, first_line
 from vlp.evaluate.runner import Evaluation
 from vlp.evaluate.settings import METRICS, EvalSettings
 from vlp.inference import load
@@ -81,7 +81,9 @@ def checked_columns(study: Study) -> list[str]:
         columns = columns or [*metrics, "minutes"]
         known = [*metrics, *COSTS, *(f"start/{each}" for each in metrics if settings.at_start)]
         for column in set(columns) - set(known):
-            raise InputError(f"The row '{name}' has no column '{column}'. {nearest(column, known)}")
+            raise InputError(
+                f"The row '{name}' has no column '{column}'. {did_you_mean(column, known)}"
+            )
     return columns or []
 
 

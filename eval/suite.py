@@ -21,8 +21,8 @@ from vlp.cli.parsing import add_device
 from vlp.cli.scripts import run_script, script_parser
 from vlp.config import recipe_files
 from vlp.config.settings import Settings, validated
-from vlp.data.sources.eval_dataset import Examples
-from vlp.errors import InputError, nearest
+from vlp.data.sources.eval_dataset import EvalDataset
+from vlp.errors import InputError, did_you_mean
 from vlp.evaluate import results
 from vlp.evaluate.features.extractor import Extractor
 from vlp.evaluate.runner import Evaluation, check_model, extracting, model_identity
@@ -70,7 +70,7 @@ def read_suite(options: argparse.Namespace) -> Suite:
         section = tree[part] if isinstance(tree.get(part), dict) else {}
         listed = {str(name): each for name, each in section.items()}
         for name in set(chosen or []) - listed.keys():
-            raise InputError(f"The suite's {part} have no '{name}'. {nearest(name, listed)}")
+            raise InputError(f"The suite's {part} have no '{name}'. {did_you_mean(name, listed)}")
         tree |= {part: {name: listed[name] for name in chosen}} if chosen else {}
     return validated(Suite, filled(tree, dict(word.split("=", 1) for word in options.values)), "")
 
@@ -106,7 +106,7 @@ def _metrics(shown: Any, settings: EvalSettings, where: str) -> list[str]:
     shown = shown or known[:1]
     names = [str(name) for name in (shown if isinstance(shown, list) else [shown])]
     for name in set(names) - set(known):
-        raise InputError(f"{where} has no metric '{name}'. {nearest(name, known)}")
+        raise InputError(f"{where} has no metric '{name}'. {did_you_mean(name, known)}")
     return names
 
 
@@ -125,7 +125,7 @@ class Scorer:
     """Fills the table's cells. Rank 0 alone opens data and keeps results."""
 
     def __init__(self, out: Path, device: str) -> None:
-        self.out, self.device, self.opener = out, device, cache(Examples)
+        self.out, self.device, self.opener = out, device, cache(EvalDataset)
         self.rows: list[dict[str, Any]] = []
         self.failures: list[str] = []
         self._opened: dict[str, Evaluation] = {}
@@ -140,7 +140,9 @@ class Scorer:
             try:
                 model = vlp.load(entry.model, self.device, size, entry.arch)
             except InputError as error:
-                if distributed.Place.from_environment().world > 1:  # the others may have loaded it
+                if (
+                    distributed.RankInfo.from_environment().world > 1
+                ):  # the others may have loaded it
                     raise
                 self.failures.append(f"{name}: {error}")
                 continue
@@ -184,7 +186,7 @@ def _kept(path: Path) -> results.Result | None:
 
 def run_suite(options: argparse.Namespace) -> None:
     suite, scorer = read_suite(options), Scorer(options.out, options.device)
-    columns, is_leader = columns_of(suite), distributed.Place.from_environment().rank == 0
+    columns, is_leader = columns_of(suite), distributed.RankInfo.from_environment().rank == 0
     work = []
     for name, given in suite.models.items():
         entry = ModelEntry(model=given) if isinstance(given, str) else given

@@ -18,7 +18,7 @@ from vlp import cli
 from vlp.cli.scripts import run_script, script_parser
 from vlp.data.build.build import build_shards
 from vlp.data.sources import Record, Source, SourceOptions
-from vlp.data.sources.eval_dataset import Examples
+from vlp.data.sources.eval_dataset import EvalDataset
 from vlp.utils import tables
 
 SWAPPED_SHARE = 0.2
@@ -32,7 +32,7 @@ def auroc(rows: list[dict[str, str]], column: str, swapped: set[str]) -> str:
 
 
 def measure(options: argparse.Namespace) -> None:
-    examples = Examples(options.data, SourceOptions(images=options.images))
+    examples = EvalDataset(options.data, SourceOptions(images=options.images))
     entries = [entry for entry in examples.entries if entry.captions]
     chosen = np.random.default_rng(0).permutation(len(entries))[
         : round(SWAPPED_SHARE * len(entries))

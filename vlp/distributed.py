@@ -32,7 +32,7 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_sc
 
 
 @dataclass(frozen=True)
-class Place:
+class RankInfo:
     """Where the launcher put this process."""
 
     rank: int
@@ -41,7 +41,7 @@ class Place:
     local_world: int
 
     @classmethod
-    def from_environment(cls) -> "Place":
+    def from_environment(cls) -> "RankInfo":
         def number(*names: str, default: int) -> int:
             return next((int(os.environ[name]) for name in names if name in os.environ), default)
 
@@ -82,7 +82,7 @@ def pick_device(name: str | torch.device = "auto") -> torch.device:
         raise InputError(f"This machine has no '{name}' device. Use 'auto' or 'cpu'.")
     if kind != "cuda":
         return torch.device(kind)
-    index = int(number) if number else Place.from_environment().local_rank
+    index = int(number) if number else RankInfo.from_environment().local_rank
     if index >= (count := torch.cuda.device_count()):
         raise InputError(
             f"This machine has no '{name}' device: its {count} GPUs are numbered from 0."
@@ -96,7 +96,7 @@ def pick_device(name: str | torch.device = "auto") -> torch.device:
 def join(device: torch.device, timeout: float) -> None:
     """Join the launcher's job, or form a job of one. Joining again does nothing."""
     global _control_group, _step_timeout
-    place = Place.from_environment()
+    place = RankInfo.from_environment()
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if dist.is_initialized():
@@ -140,7 +140,7 @@ def control_timeout(limit: timedelta) -> Iterator[None]:
         _control_group.set_timeout(earlier)
 
 
-def less_patient() -> AbstractContextManager[None]:
+def save_timeout() -> AbstractContextManager[None]:
     """Once training has begun, rank 0's saving and evaluating get a few step timeouts at most."""
     return control_timeout(_SAVING_TIMEOUTS * _step_timeout)
 
@@ -172,14 +172,14 @@ def share(total: int, parts: int, part: int) -> slice:
     return slice(start, start + size + (part < extra))
 
 
-def add_up(tensor: Tensor) -> Tensor:
+def all_reduce_sum(tensor: Tensor) -> Tensor:
     """Sum over ranks, in place."""
     if world() > 1:
         dist.all_reduce(tensor)
     return tensor
 
 
-def largest(number: int, device: torch.device) -> int:
+def all_reduce_max(number: int, device: torch.device) -> int:
     if world() == 1:
         return number
     dist.all_reduce(found := torch.tensor(number, device=device), dist.ReduceOp.MAX)

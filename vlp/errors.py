@@ -22,15 +22,15 @@ class Interrupted(VlpError):
     exit_code = 75  # EX_TEMPFAIL: run the same command again
 
 
-def nearest(word: str, known: Iterable[str]) -> str:
+def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence that suggests the closest known name, or lists them when none is close."""
     names = sorted(known)
     if close := difflib.get_close_matches(word, names, n=1):
         return f"Did you mean '{close[0]}'?"
-    return f"Choose from: {some(names, 20)}."
+    return f"Choose from: {abbreviated(names, 20)}."
 
 
-def some(items: Iterable[object], most: int = 3) -> str:
+def abbreviated(items: Iterable[object], most: int = 3) -> str:
     """The first few items, and how many are left out."""
     texts = [str(item) for item in items]
     rest = f" and {len(texts) - most:,} more" if len(texts) > most else ""

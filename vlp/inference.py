@@ -17,7 +17,7 @@ from vlp import distributed, prediction
 from vlp.data.annotators.conversations import Conversations
 from vlp.data.captions import CaptionChoice
 from vlp.data.images.picture import Picture
-from vlp.data.limits import Unusable
+from vlp.data.limits import BadSample
 from vlp.data.views import CentreView
 from vlp.errors import InputError
 from vlp.models.heads.contrastive import JointSpace
@@ -227,7 +227,7 @@ def _opened(image: ImageLike) -> Iterator[Picture]:
         if not isinstance(image, bytes | Image.Image):
             name, image = os.fspath(image), Path(image).read_bytes()
         yield Picture(image)
-    except Unusable as problem:
+    except BadSample as problem:
         raise InputError(f"{name} cannot be used: {problem}.") from None
 
 

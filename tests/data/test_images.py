@@ -13,7 +13,7 @@ import vlp as library
 from tests.support.data import encoded, jpeg, noise, read_samples, write
 from tests.support.running import vlp
 from vlp.data.images.picture import Picture
-from vlp.data.limits import Unusable
+from vlp.data.limits import BadSample
 from vlp.data.views import CentreView, RandomView, decoded
 from vlp.utils import rng
 
@@ -100,7 +100,7 @@ def test_depth_is_scaled_and_transparency_is_laid_on_white(data, expected):
     ids=["empty", "postscript", "cut", "bomb"],
 )
 def test_bad_bytes_have_a_reason(data, reason):
-    with pytest.raises(Unusable) as problem:
+    with pytest.raises(BadSample) as problem:
         Picture(data).decode(scale=1 / 8)
     assert problem.value.reason == reason
 

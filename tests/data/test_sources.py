@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from tests.support.data import jpeg, write, write_images
 from vlp import InputError
 from vlp.data.sources import Record, SourceOptions, open_source
-from vlp.data.sources.eval_dataset import Examples
+from vlp.data.sources.eval_dataset import EvalDataset
 from vlp.data.sources.records import tidy_captions
 
 ROWS = [
@@ -44,7 +44,7 @@ def delimited(rows=ROWS, header=("image", "caption"), **dialect):
 
 
 def read(path, **options):
-    return Examples(str(path), SourceOptions(**options))
+    return EvalDataset(str(path), SourceOptions(**options))
 
 
 def captions(path, **options):

@@ -19,7 +19,7 @@ from vlp.data import loader
 from vlp.data.batch import Batch, Inputs
 from vlp.data.corpus import Corpus, DataSettings
 from vlp.data.images import jpeg
-from vlp.data.limits import Unusable
+from vlp.data.limits import BadSample
 from vlp.data.loader import Layout, load_steps
 from vlp.data.stream import Stream
 from vlp.data.views import RandomView
@@ -200,7 +200,7 @@ def test_the_callers_stream_is_drained_before_nvjpeg_runs(cuda, monkeypatch):
     with cuda.stream(cuda.Stream()):
         cuda.calls.clear()
         assert jpeg._decode_all([torch.ones(1)], GPU)[0].shape == (2, 4, 3)
-        with pytest.raises(Unusable):
+        with pytest.raises(BadSample):
             jpeg._decode_all([torch.ones(0)], GPU)
     assert [call.name for call in cuda.calls] == 2 * ["drain side", "decode"]
 

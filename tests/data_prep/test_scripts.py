@@ -21,7 +21,7 @@ from tests.support.data import (
     write_images,
     write_tar,
 )
-from vlp.data.sources.eval_dataset import Examples
+from vlp.data.sources.eval_dataset import EvalDataset
 
 SCRIPTS = Path(__file__).parents[2] / "data_prep"
 
@@ -90,7 +90,7 @@ def test_imagenet(root, prepare, layout):
         f"{val[0]}.JPEG": (999, "toilet paper"),
         f"{val[1]}.JPEG": (0, "tench"),
     }
-    assert len({entry.label for entry in Examples(str(out / "train")).entries}) == 3
+    assert len({entry.label for entry in EvalDataset(str(out / "train")).entries}) == 3
 
 
 def test_imagenet_100(root, prepare):
@@ -214,7 +214,7 @@ def test_ade20k(root, prepare):
     assert [sample["mask.png"] for sample in read_samples(out / "val")] == [MASK]
     assert "missing mask" in (out / "val/rejected.jsonl").read_text()
     assert (
-        Examples(str(out / "val")).entries[0].image.read()
+        EvalDataset(str(out / "val")).entries[0].image.read()
         == (root / "images/validation/a.jpg").read_bytes()
     )
 

@@ -19,7 +19,7 @@ from tests.support.running import refused, train, train_words, vlp, weights
 from tests.support.scenes import NAMES, picture
 from vlp import InputError
 from vlp.data.labels.class_names import read_names, read_text_list
-from vlp.data.sources.eval_dataset import Examples
+from vlp.data.sources.eval_dataset import EvalDataset
 from vlp.evaluate.tasks.shared import prompts
 from vlp.evaluate.tasks.shared.class_names import class_names
 
@@ -189,7 +189,7 @@ def test_templates_may_be_json_or_quoted(text, tmp_path):
 
 
 def test_a_list_that_gives_one_class_anothers_name_is_refused(tmp_path):
-    data = Examples(str(colour_folders(tmp_path / "data", car="red", cat="red", dog="red")))
+    data = EvalDataset(str(colour_folders(tmp_path / "data", car="red", cat="red", dog="red")))
     for names in ("cat\ndog\nautomobile", "dog,hound\ncat,kitten\ncar,automobile"):
         with pytest.raises(InputError, match="names the class car"):
             class_names(data, str(write(tmp_path / "names.txt", names)))
@@ -219,7 +219,7 @@ def test_column_flags_reach_each_table_and_no_folder(colours, tmp_path, capsys):
 def test_imagenets_ids_and_numbers_get_open_clips_names(tmp_path, capsys):
     def names(folder, *labels, file=None):
         data = colour_folders(tmp_path / folder, **dict.fromkeys(labels, "red"))
-        return list(class_names(Examples(str(data)), file).values())
+        return list(class_names(EvalDataset(str(data)), file).values())
 
     # As in ImageNet-A, a subset competes among its own classes alone.
     assert names("subset", "n01498041", "n01531178") == ["stingray", "goldfinch"]

@@ -11,7 +11,7 @@ from tests.support.data import encoded, write
 from tests.support.running import refused, train, vlp
 from tests.support.scenes import NAMES, mask, picture, scenes
 from vlp.data.labels import segmentation_maps
-from vlp.data.sources.eval_dataset import Examples
+from vlp.data.sources.eval_dataset import EvalDataset
 
 
 def linear_seg(model, test, train, *flags):
@@ -97,7 +97,7 @@ def test_a_limit_does_not_shift_the_names(colours, tmp_path):
     """Names for the values 1 to 3. The subset lacks 3, and so looks like one of 0 to 2."""
     for name in "abc":
         write(tmp_path / f"images/{name}.png", encoded(picture(np.zeros((4, 4), int)), "PNG"))
-    (kept,) = Examples(str(tmp_path / "images"), limit=1).entries
+    (kept,) = EvalDataset(str(tmp_path / "images"), limit=1).entries
     for name in ("a.png", "b.png", "c.png"):
         values = np.tile([0, 1, 1, 2 if name == kept.name else 3], (4, 1))
         write(tmp_path / "masks" / name, encoded(mask(values), "PNG"))

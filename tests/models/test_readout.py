@@ -9,7 +9,7 @@ import vlp
 from tests.support.data import noise
 from tests.support.running import refused, train
 from vlp.models.image.encoder import ImageSettings, from_library
-from vlp.models.image.readout import Readout, last_keys, unmixed
+from vlp.models.image.readout import Readout, last_keys, maskclip_features
 
 IMAGES = torch.randint(
     256, (2, 32, 32, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0)
@@ -56,7 +56,7 @@ def test_maskclip_skips_the_last_token_mixing_alone():
     ).chunk(3, -1)
     x = x + last.attn.out_proj(values)
     with last_keys(encoder.tower.trunk()) as found:
-        features = unmixed(encoder, IMAGES)
+        features = maskclip_features(encoder, IMAGES)
     torch.testing.assert_close(
         features, net.ln_post(x + last.mlp(last.ln_2(x)))[:, 1:], atol=1e-4, rtol=0
     )
@@ -65,7 +65,7 @@ def test_maskclip_skips_the_last_token_mixing_alone():
 
 def test_a_convnets_cells_average_to_its_pooled_features():
     encoder, images = tower("timm:resnet10t", channels=[8] * 4), IMAGES.repeat(1, 2, 2, 1)
-    torch.testing.assert_close(unmixed(encoder, images).mean(1), encoder(images))
+    torch.testing.assert_close(maskclip_features(encoder, images).mean(1), encoder(images))
 
 
 @pytest.mark.parametrize("kind", ["vit", "mae", "beit", "ijepa", "registers", "clip", "siglip"])
@@ -102,7 +102,11 @@ def test_the_baselines_of_transformers_give_their_tokens_in_order(kind, tmp_path
         Readout("patches", 2)(encoder, images)[0][..., 32:], expected, atol=1e-4, rtol=0
     )
     with last_keys(encoder.tower.trunk()) as keys:
-        assert unmixed(encoder, images).shape == keys[0].reshape(1, 16, -1).shape == (1, 16, 32)
+        assert (
+            maskclip_features(encoder, images).shape
+            == keys[0].reshape(1, 16, -1).shape
+            == (1, 16, 32)
+        )
     assert encoder.grid(32, 48) == (4, 6)
 
 

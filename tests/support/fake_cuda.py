@@ -10,7 +10,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from vlp.data.stream import Stream
 from vlp.objectives.base import Objective
 from vlp.plan.tracing import make_fake
-from vlp.train.step.layout_invariance import Layers
+from vlp.train.step.layout_invariance import LayoutInvariantLayers
 from vlp.train.step.trial import last_step
 
 CUDA = torch.device("cuda", 0)
@@ -33,7 +33,7 @@ def on_fake_cuda(objective, positions):
     ):
         make_fake(objective, CUDA)
         with (
-            Layers(objective, 0).forward_pass(positions, final=True),
+            LayoutInvariantLayers(objective, 0).forward_pass(positions, final=True),
             objective.context.autocast(),
         ):
             assert torch.is_autocast_enabled("cuda")

@@ -7,7 +7,7 @@ from vlp.data.stream import Stream
 from vlp.objectives.base import Statistic, Step
 from vlp.train import setup
 from vlp.train.resolve import resolve
-from vlp.train.step.layout_invariance import Layers
+from vlp.train.step.layout_invariance import LayoutInvariantLayers
 
 
 def build(words):
@@ -39,7 +39,7 @@ class OneStep:
         self.step = Step(number, total, size, logged=True)
         objective.begin(self.step)
         objective.before_step([batch], self.step)
-        layers = Layers(objective, seed)
+        layers = LayoutInvariantLayers(objective, seed)
         with torch.no_grad(), layers.forward_pass(batch.positions, final=False):
             objective.preview_step(lambda work: [work(batch)])
         with layers.forward_pass(batch.positions, final=True):

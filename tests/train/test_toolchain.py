@@ -58,7 +58,7 @@ def test_auto_stays_eager_and_names_the_cause_once(shards, hopper, cause, monkey
     objective.context = replace(objective.context, device=CUDA)
     monkeypatch.setattr(torch, "compile", lambda *_, **__: pytest.fail("It compiles."))
     assert not acceleration.compiles(EngineSettings(), CUDA)
-    acceleration.tune(objective, EngineSettings())
+    acceleration.accelerate(objective, EngineSettings())
     assert capsys.readouterr().err.count(cause) == 1
 
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from pycocoevalcap.cider.cider import Cider
 from sklearn.metrics import f1_score
 
-from vlp.data.limits import Unusable
+from vlp.data.limits import BadSample
 from vlp.data.sources.dialogues import question
 from vlp.evaluate.metrics import cider, vqa_answers
 from vlp.evaluate.tasks import vqa
@@ -59,7 +59,7 @@ def test_the_right_choice_may_be_a_number_a_letter_or_its_text():
     assert [question(told | {"answer": each}).answers for each in (3, "D", "two birds")] == [
         ["D"]
     ] * 3
-    with pytest.raises(Unusable, match="none of them"):
+    with pytest.raises(BadSample, match="none of them"):
         question(told | {"answer": 4})
 
 

@@ -18,7 +18,7 @@ from tests.support.data import encoded, write
 from tests.support.one_step import OneStep
 from tests.support.running import logged, quick, refused, train_words, vlp
 from vlp import prediction
-from vlp.data.sources.eval_dataset import Examples
+from vlp.data.sources.eval_dataset import EvalDataset
 from vlp.evaluate.runner import Evaluation
 from vlp.evaluate.settings import EvalSettings
 from vlp.evaluate.tasks import detect
@@ -173,7 +173,7 @@ def test_upernet_learns_and_segment_scores_it(transferred, mask_shards, tmp_path
 def truths(source):
     return [
         detect.true_objects(e, (annotated.HEIGHT, annotated.WIDTH))
-        for e in Examples(str(source)).entries
+        for e in EvalDataset(str(source)).entries
     ]
 
 

@@ -12,7 +12,7 @@ from timm.loss import SoftTargetCrossEntropy
 from tests.support.one_step import OneStep, build
 from tests.support.running import train_words, vlp
 from vlp.data.stream import Stream
-from vlp.train.step.layout_invariance import Layers
+from vlp.train.step.layout_invariance import LayoutInvariantLayers
 
 TIMM = [
     "model.image=timm:vit_tiny_patch16_224",
@@ -115,7 +115,7 @@ def test_drop_path_reaches_each_kind_of_tower(labelled_shards, tower):
         objective.network.image,
         torch.randint(255, (1, 32, 32, 3)).byte().expand(16, -1, -1, -1),
     )
-    with Layers(objective, 0).forward_pass(np.arange(16), False):
+    with LayoutInvariantLayers(objective, 0).forward_pass(np.arange(16), False):
         assert encoder(same).std(0).max() > 1e-3
         objective.eval()
         assert encoder(same).std(0).max() < 1e-5

@@ -12,7 +12,7 @@ from contextlib import contextmanager, redirect_stdout
 
 from vlp import __version__
 from vlp.cli import demo, evaluate, plan, shards, train, use
-from vlp.cli.parsing import Parser, Result
+from vlp.cli.parsing import CommandOutput, Parser
 from vlp.errors import InputError, VlpError
 
 _BAD_PATH = (errno.ENOENT, errno.EACCES, errno.EISDIR, errno.ENOTDIR, errno.EEXIST, errno.EROFS)
@@ -33,7 +33,7 @@ def build_parser() -> Parser:
     return parser
 
 
-def run(arguments: Sequence[str]) -> Result:
+def run(arguments: Sequence[str]) -> CommandOutput:
     """Run one command in this process, and return its result unprinted."""
     options = build_parser().parse(arguments)
     return options.run(options)

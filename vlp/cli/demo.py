@@ -6,9 +6,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from vlp.cli.parsing import Options, Result, command, table
+from vlp.cli.parsing import CommandOutput, Options, command, table
 
-Run = Callable[[Sequence[str]], Result]
+Run = Callable[[Sequence[str]], CommandOutput]
 
 
 def add_command(commands: Any, run: Run) -> None:
@@ -20,7 +20,7 @@ def add_command(commands: Any, run: Run) -> None:
     )
 
 
-def _demo(run: Run, options: Options) -> Result:
+def _demo(run: Run, options: Options) -> CommandOutput:
     from vlp.data import synthetic
     from vlp.utils import console
 
@@ -68,4 +68,4 @@ def _demo(run: Run, options: Options) -> Result:
         "one_attribute_ceiling": ceiling,
         "scores": [{"name": n, "score": s, "chance": c} for n, s, c in scores],
     }
-    return Result(summary, text)
+    return CommandOutput(summary, text)

@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from vlp.cli.parsing import (
+    CommandOutput,
     Options,
-    Result,
     add_model,
     add_source_flags,
     command,
@@ -107,7 +107,7 @@ def add_command(commands: Any) -> None:
     reading.add_argument("--group-column", metavar="C", help="retrieval: its images are all right")
 
 
-def _evaluate(options: Options) -> Result:
+def _evaluate(options: Options) -> CommandOutput:
     from vlp.config.settings import validated
     from vlp.evaluate import results
     from vlp.evaluate.runner import Evaluation, check_model, extracting
@@ -122,12 +122,14 @@ def _evaluate(options: Options) -> Result:
     check_model(settings, model.network, model.name)
     with extracting(model, not options.no_cache) as extractor:
         if extractor is None:
-            return Result({}, "")
+            return CommandOutput({}, "")
         found = Evaluation(settings).run(extractor)
     results.keep_with_run(Path(options.model).expanduser(), found)
     if options.out:
         results.write(options.out, found)
-    return Result({"format": results.KIND, "version": results.VERSION, **found}, _text(found))
+    return CommandOutput(
+        {"format": results.KIND, "version": results.VERSION, **found}, _text(found)
+    )
 
 
 def _text(found: dict[str, Any]) -> str:

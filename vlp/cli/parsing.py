@@ -18,7 +18,7 @@ _DEVICES = "auto, cpu, cuda, cuda:N, mps"
 
 
 @dataclass
-class Result:
+class CommandOutput:
     data: dict[str, Any]  # for --json
     text: str  # for people
     exit_code: int = 0
@@ -43,7 +43,9 @@ class Parser(argparse.ArgumentParser):
         return options
 
 
-def command(commands: Any, name: str, run: Callable[[Options], Result], about: str) -> Parser:
+def command(
+    commands: Any, name: str, run: Callable[[Options], CommandOutput], about: str
+) -> Parser:
     parser = commands.add_parser(name, help=about, description=f"{about[0].upper()}{about[1:]}.")
     parser.add_argument(
         "--json",
@@ -133,7 +135,7 @@ def table(rows: Sequence[Sequence[str]], left: int = 1) -> str:
     )
 
 
-def with_counts(found: dict[str, Any], text: str, **labels: str) -> Result:
+def with_counts(found: dict[str, Any], text: str, **labels: str) -> CommandOutput:
     """A line of text, and a line for each labelled count that is not 0."""
     notes = [f"{label}: {found[key]:,}" for key, label in labels.items() if found[key]]
-    return Result(found, "\n".join([text, *notes]))
+    return CommandOutput(found, "\n".join([text, *notes]))

@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
-from vlp.cli.parsing import Options, Result, command, positive, share, table
+from vlp.cli.parsing import CommandOutput, Options, command, positive, share, table
 from vlp.cli.train import add_recipe
 
 
@@ -29,7 +29,7 @@ def add_command(commands: Any) -> None:
     add("--samples", type=positive, metavar="N", help="of the data set, where it is not at hand")
 
 
-def _plan(options: Options) -> Result:
+def _plan(options: Options) -> CommandOutput:
     from vlp.plan import plan
 
     assumed = {} if options.utilisation is None else {"utilisation": options.utilisation}
@@ -60,7 +60,7 @@ def _plan(options: Options) -> Result:
         ("sent by a device", f"{found.traffic_gb_per_s:,.2f} GB/s"),
     ]
     lines = [table(rows, left=2), *(f"warning: {warning}" for warning in found.warnings)]
-    return Result(asdict(found), "\n".join(lines))
+    return CommandOutput(asdict(found), "\n".join(lines))
 
 
 def _duration(days: float) -> str:

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from vlp.cli.parsing import (
+    CommandOutput,
     Options,
-    Result,
     add_source_flags,
     command,
     positive,
@@ -152,7 +152,7 @@ def _context(text: str) -> int | None:
     return None if text == "null" else int(text)
 
 
-def _build(options: Options) -> Result:
+def _build(options: Options) -> CommandOutput:
     from vlp.data.build.build import BuildOptions, build_shards
     from vlp.data.build.encode import ImageOptions
     from vlp.data.sources.with_masks import MaskOptions
@@ -183,7 +183,7 @@ def _build(options: Options) -> Result:
         overwrite=options.overwrite,
         masks=MaskOptions(options.masks, options.classnames, ignore) if options.masks else None,
     )
-    return Result(summary, build_text(summary, options.out))
+    return CommandOutput(summary, build_text(summary, options.out))
 
 
 def build_text(summary: dict[str, Any], out: str | Path) -> str:
@@ -202,7 +202,7 @@ def _counts(summary: dict[str, Any]) -> str:
     return f"{samples:,} sample{'s' * (samples != 1)} in {shards:,} shard{'s' * (shards != 1)}"
 
 
-def _inspect(options: Options) -> Result:
+def _inspect(options: Options) -> CommandOutput:
     from vlp.data.build.statistics import inspect
     from vlp.utils.console import size_text
 
@@ -229,10 +229,10 @@ def _inspect(options: Options) -> Result:
             ("cut by the tokenizer", f"{found['share_cut']:.2%}"),
             ("commonest tokens", " ".join(each["token"] for each in found["commonest_tokens"])),
         ]
-    return Result(found, table(rows, left=2))
+    return CommandOutput(found, table(rows, left=2))
 
 
-def _verify(options: Options) -> Result:
+def _verify(options: Options) -> CommandOutput:
     from vlp.data.build.verify import verify
 
     found = verify(options.shards)
@@ -243,17 +243,19 @@ def _verify(options: Options) -> Result:
         for each in found["damage"]
     ]
     verdict = f"problems: {len(lines):,}" if lines else "no damage"
-    return Result(found, "\n".join([*lines, f"{_counts(found)}, {verdict}"]), 1 if lines else 0)
+    return CommandOutput(
+        found, "\n".join([*lines, f"{_counts(found)}, {verdict}"]), 1 if lines else 0
+    )
 
 
-def _index(options: Options) -> Result:
+def _index(options: Options) -> CommandOutput:
     from vlp.data.shards.index import write_index
 
     found = write_index(options.shards, options.scan)
-    return Result(found, f"{_counts(found)}, indexed in {', '.join(found['index'])}")
+    return CommandOutput(found, f"{_counts(found)}, indexed in {', '.join(found['index'])}")
 
 
-def _idf(options: Options) -> Result:
+def _idf(options: Options) -> CommandOutput:
     from vlp.data.build.label_tables import write_idf
     from vlp.text import tokenizers
     from vlp.text.stop_words import StopWords
@@ -267,7 +269,7 @@ def _idf(options: Options) -> Result:
     return with_counts(found, text, cut="Cut captions", damaged="Damaged samples")
 
 
-def _words(options: Options) -> Result:
+def _words(options: Options) -> CommandOutput:
     from vlp.data.build.label_tables import write_words_of
 
     found = write_words_of(

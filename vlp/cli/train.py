@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from vlp.cli.parsing import Options, Parser, Result, command, table, with_counts
+from vlp.cli.parsing import CommandOutput, Options, Parser, command, table, with_counts
 
 _RECIPE = "a YAML file, or a built-in name such as tiny/superclass"
 _OVERRIDES: dict[str, Any] = {
@@ -32,12 +32,12 @@ def add_commands(commands: Any) -> None:
     )
 
 
-def _recipes(options: Options) -> Result:
+def _recipes(options: Options) -> CommandOutput:
     from vlp.config import recipe_files
 
     if options.recipe is None:
         known = {name: recipe_files.summary(path) for name, path in recipe_files.built_in().items()}
-        return Result({"recipes": known}, table(list(known.items()), left=2))
+        return CommandOutput({"recipes": known}, table(list(known.items()), left=2))
     import yaml
 
     from vlp.train.resolve import from_tree
@@ -46,10 +46,10 @@ def _recipes(options: Options) -> Result:
     if isinstance(tree.get("eval"), dict):
         tree["eval"].setdefault("data", "DATA")  # left to the user, and not needed to print it
     recipe = from_tree(recipe_files.override(tree, options.overrides)).as_dict()
-    return Result(recipe, yaml.safe_dump(recipe, sort_keys=False).rstrip())
+    return CommandOutput(recipe, yaml.safe_dump(recipe, sort_keys=False).rstrip())
 
 
-def _train(options: Options) -> Result:
+def _train(options: Options) -> CommandOutput:
     from vlp.train.resolve import resolve
     from vlp.train.run import dry_run, train
     from vlp.utils.console import size_text, time_text
@@ -72,7 +72,7 @@ def _train(options: Options) -> Result:
                 f"about {time_text(found['estimated_seconds'])} for {found['steps_left']:,} steps",
             ),
         ]
-        return Result(found, table(rows, left=2))
+        return CommandOutput(found, table(rows, left=2))
     found = train(recipe)
     loss = "" if found["loss"] is None else f", last loss {found['loss']:.3f}"
     text = f"{found['steps']:,} steps in {time_text(found['seconds'])}{loss}: {found['model']}"

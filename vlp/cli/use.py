@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from vlp.cli.parsing import (
+    CommandOutput,
     Options,
-    Result,
     add_model,
     add_source_flags,
     command,
@@ -122,7 +122,7 @@ def add_filter(actions: Any) -> None:
     add_source_flags(parser)
 
 
-def _export(options: Options) -> Result:
+def _export(options: Options) -> CommandOutput:
     from vlp.export import check_folder, export
 
     check_folder(options.out, options.model)
@@ -131,10 +131,10 @@ def _export(options: Options) -> Result:
     )
     cosine = min(found["least_cosine"].values())
     text = f"{found['out']} loads in {options.format} as {found['loads_as']}, and matches the model"
-    return Result(found, f"{text} (cosine {cosine:.5f}). Its README.md has the code.")
+    return CommandOutput(found, f"{text} (cosine {cosine:.5f}). Its README.md has the code.")
 
 
-def _embed(options: Options) -> Result:
+def _embed(options: Options) -> CommandOutput:
     from vlp.data.sources.eval_dataset import Blocks
     from vlp.evaluate.runner import extracting
     from vlp.tools import embedding
@@ -143,7 +143,7 @@ def _embed(options: Options) -> Result:
     embedding.check_out(options.out)
     with extracting(load_model(options)) as extractor:
         if extractor is None:
-            return Result({}, "")
+            return CommandOutput({}, "")
         scan = Scan(extractor, Blocks(options.data, source_options(options)))
         found = embedding.embed(scan, options.out, options.pooled)
     written = " and ".join(found[key] for key in ("out", "keys") if key in found)
@@ -152,7 +152,7 @@ def _embed(options: Options) -> Result:
     )
 
 
-def _search(options: Options) -> Result:
+def _search(options: Options) -> CommandOutput:
     from vlp.data.images.picture import is_image_name
     from vlp.data.sources.eval_dataset import Blocks
     from vlp.evaluate.runner import extracting
@@ -171,7 +171,7 @@ def _search(options: Options) -> Result:
     scorer = searching.by_image(model, image) if image else searching.by_text(model, text)
     with extracting(model) as extractor:
         if extractor is None:
-            return Result({}, "")
+            return CommandOutput({}, "")
         scan = Scan(extractor, Blocks(options.data, source_options(options)))
         hits = searching.search(scan, scorer, options.top)
     if options.out:
@@ -188,7 +188,7 @@ def _search(options: Options) -> Result:
     return with_counts(found, table(rows, left=3), rejected="Rejected")
 
 
-def _tag(options: Options) -> Result:
+def _tag(options: Options) -> CommandOutput:
     from vlp.data.labels.class_names import read_text_list
     from vlp.tools.tagging import Tagger
     from vlp.utils import console
@@ -210,10 +210,10 @@ def _tag(options: Options) -> Result:
         f"{name}: {', '.join(f'{word} {score:.3f}' for word, score in own) or '(none)'}"
         for name, own in pairs
     ]
-    return Result({"images": images, "words_from": tagger.source}, "\n".join(lines))
+    return CommandOutput({"images": images, "words_from": tagger.source}, "\n".join(lines))
 
 
-def _filter(options: Options) -> Result:
+def _filter(options: Options) -> CommandOutput:
     from vlp.data.sources.eval_dataset import Blocks
     from vlp.evaluate.runner import extracting
     from vlp.tools import filtering
@@ -232,7 +232,7 @@ def _filter(options: Options) -> Result:
     model.text_vectors([])  # one that cannot score texts says so now
     with extracting(model) as extractor:
         if extractor is None:
-            return Result({}, "")
+            return CommandOutput({}, "")
         blocks = Blocks(options.shards, source_options(options))
         filtering.check_out(options.out, blocks, chosen)
         found = filtering.filter_shards(extractor, blocks, options.out, chosen)
@@ -242,11 +242,11 @@ def _filter(options: Options) -> Result:
     return with_counts(found, "\n".join(lines), rejected="Rejected", unknown_captions=unknown)
 
 
-def _report(options: Options) -> Result:
+def _report(options: Options) -> CommandOutput:
     from vlp.report.report import write_report
     from vlp.utils.console import size_text
 
     found = write_report(
         options.runs, options.out, options.word or [], options.data, not options.no_pictures
     )
-    return Result(found, f"{found['out']} ({size_text(found['bytes'])})")
+    return CommandOutput(found, f"{found['out']} ({size_text(found['bytes'])})")

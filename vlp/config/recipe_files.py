@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from vlp.errors import InputError, nearest
+from vlp.errors import InputError, did_you_mean
 
 LENGTH_KEYS = ("steps", "samples", "epochs")
 _TOWERS = ("model.image", "model.text")  # sections that may be given as a name alone
@@ -79,7 +79,7 @@ def _find(name: str, beside: Path) -> Path:
     if (path := beside / Path(name).expanduser()).is_file():
         return path
     if name.removesuffix(".yaml") not in known:
-        raise InputError(f"'{name}' is no file and no built-in recipe. {nearest(name, known)}")
+        raise InputError(f"'{name}' is no file and no built-in recipe. {did_you_mean(name, known)}")
     return known[name.removesuffix(".yaml")]
 
 

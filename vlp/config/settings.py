@@ -5,7 +5,7 @@ from typing import Any, ClassVar, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_serializer
 
-from vlp.errors import InputError, nearest
+from vlp.errors import InputError, did_you_mean
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -50,7 +50,9 @@ def validated(model: type[Model], tree: dict[str, Any], prefix: str) -> Model:
         while isinstance(value, dict) and len(value) == 1:
             key, value = f"{key}.{next(iter(value))}", next(iter(value.values()))
         elsewhere = [k for k in known if k.rpartition(".")[2] == key.rpartition(".")[2]]
-        hint = f"Did you mean '{elsewhere[0]}'?" if len(elsewhere) == 1 else nearest(key, known)
+        hint = (
+            f"Did you mean '{elsewhere[0]}'?" if len(elsewhere) == 1 else did_you_mean(key, known)
+        )
         raise InputError(f"Unknown recipe key '{key}'. {hint}")
     # pydantic adds the branch of a union, or a list's index, to the key.
     key = max((k for k in known if f"{key}.".startswith(f"{k}.")), key=len, default=key)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from vlp.data.limits import Unusable
+from vlp.data.limits import BadSample
 from vlp.data.shards.sample import Sample
 
 ORIGINAL, REWRITES = "original", "rewrites"
@@ -35,7 +35,7 @@ class CaptionChoice:
 
     def pick(self, sample: Sample, draw: float) -> str:
         if not (kinds := self.kinds(sample)):
-            raise Unusable("no caption")
+            raise BadSample("no caption")
         by_weight = self.weights and len(kinds) > 1
         shares = {
             k: self.weights[k] if self.weights and by_weight else len(kinds[k]) for k in kinds

@@ -17,7 +17,7 @@ from vlp.data.build.statistics import count_tokens, representatives
 from vlp.data.captions import ORIGINAL, REWRITES, CaptionChoice
 from vlp.data.images.colour import Colour
 from vlp.data.labels.legend import Legend
-from vlp.data.limits import Unusable
+from vlp.data.limits import BadSample
 from vlp.data.order import Mixture
 from vlp.data.shards import storage
 from vlp.data.shards.index import Shard, open_shards, require_captions
@@ -25,7 +25,7 @@ from vlp.data.shards.reader import ShardReader
 from vlp.data.shards.sample import Sample
 from vlp.data.sources.from_shards import LEGEND_FILE, class_names, legend_text
 from vlp.data.views import RandomView
-from vlp.errors import InputError, some
+from vlp.errors import InputError, abbreviated
 from vlp.text.tokenizers.wordnet import CATLIP_SIZE
 from vlp.text.tokens import TextForm
 from vlp.utils import console, files
@@ -139,7 +139,7 @@ class Corpus:
         for shards in self.sources:
             reader = ShardReader(shards)
             for place in islice(reader.places(), _SAMPLES_TO_FIND_A_KIND):
-                with suppress(Unusable):
+                with suppress(BadSample):
                     wanted -= self.settings.caption_choice.kinds(reader.read(*place)).keys()
                 if not wanted:
                     return
@@ -170,7 +170,7 @@ class Corpus:
                 )
         if not ((names := self.class_names()) or count):
             raise InputError(
-                f"{some(self._folders())} has no classnames.txt. Add objective.classes=N."
+                f"{abbreviated(self._folders())} has no classnames.txt. Add objective.classes=N."
             )
         if names and count and count != len(names):
             raise InputError(
@@ -184,7 +184,9 @@ class Corpus:
     def class_names(self) -> list[str] | None:
         names, *others = map(class_names, self._folders().values())
         if any(each != names for each in others):
-            raise InputError(f"{some(self._folders())} name different classes. Build them as one.")
+            raise InputError(
+                f"{abbreviated(self._folders())} name different classes. Build them as one."
+            )
         return names
 
     def legend(self) -> Legend | None:
@@ -197,7 +199,7 @@ class Corpus:
         for pattern, shards in zip(self.settings.sources, self.sources, strict=True):
             reader = ShardReader(shards)
             for place in islice(reader.places(), _SAMPLES_TO_FIND_A_KIND):
-                with suppress(Unusable):
+                with suppress(BadSample):
                     if holds(reader.read(*place)):
                         break
             else:

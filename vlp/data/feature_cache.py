@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from vlp import distributed
 from vlp.data.images.picture import Picture
-from vlp.data.limits import Unusable
+from vlp.data.limits import BadSample
 from vlp.data.shards.index import Shard
 from vlp.data.shards.reader import CHANGED, ShardReader
 from vlp.data.views import FixedViews
@@ -52,7 +52,7 @@ class FeatureCache:
             self._open[key] = np.asarray(np.load(self._path(shard, first, view), mmap_mode="r"))
         features = self._open[key][row - first]
         if features[0] == _UNUSABLE:
-            raise Unusable("unreadable image")
+            raise BadSample("unreadable image")
         return features
 
     def missing(self, shards: Sequence[Shard]) -> list[Piece]:
@@ -75,7 +75,7 @@ class FeatureCache:
         self, shards: Sequence[Shard], encode: Callable[[Tensor], Tensor], workers: int
     ) -> None:
         """All ranks share the work; machines with caches of their own then finish theirs."""
-        place = distributed.Place.from_environment()
+        place = distributed.RankInfo.from_environment()
         for member, members in ((place.rank, place.world), (place.local_rank, place.local_world)):
             with distributed.together():
                 missing = self.missing(shards)
@@ -159,7 +159,7 @@ class _Decoder(Dataset):
         for slot, row in enumerate(rows):
             try:
                 pixels[slot] = self.views.view(Picture(self.reader.read(shard, row).image), view)
-            except Unusable as problem:
+            except BadSample as problem:
                 usable[slot] = False  # the stream counts and replaces it when its turn comes
                 as_indexed &= problem.reason != CHANGED.reason
             except (VlpError, OSError) as error:

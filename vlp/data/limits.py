@@ -8,7 +8,7 @@ MAX_JSON_DEPTH = 64
 UNREADABLE_FILE = "unreadable file"
 
 
-class Unusable(Exception):
+class BadSample(Exception):
     """One sample cannot be used. `reason` is a short phrase that such samples are counted under."""
 
     def __init__(self, reason: str, detail: str = "") -> None:
@@ -22,6 +22,6 @@ class Unusable(Exception):
 def check_depth(value: object, room: int = MAX_JSON_DEPTH) -> None:
     if isinstance(value, dict | list):
         if room == 0:
-            raise Unusable("JSON too deep", f"the limit is {MAX_JSON_DEPTH} levels")
+            raise BadSample("JSON too deep", f"the limit is {MAX_JSON_DEPTH} levels")
         for item in value.values() if isinstance(value, dict) else value:
             check_depth(item, room - 1)

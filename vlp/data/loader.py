@@ -14,13 +14,14 @@ from torch.utils.data import DataLoader, Dataset
 from vlp import distributed
 from vlp.data.batch import Batch
 from vlp.data.fetcher import Fetcher
-from vlp.data.limits import Unusable
+from vlp.data.limits import BadSample
 from vlp.data.order import Integers
 from vlp.data.stream import Stream
 from vlp.data.transfer import PINNED_BATCHES, PinnedCopier, a_step_ahead
 from vlp.data.workers import reading
 from vlp.errors import VlpError
 from vlp.utils import parallel
+from vlp.utils.arithmetic import ceil_div
 
 STOP_SIGNALS = [getattr(signal, n) for n in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, n)]
 _PREFETCHED_SAMPLES = 16_384  # At 224 px these take 2.5 GB of a rank's shared memory.
@@ -42,8 +43,8 @@ class Layout:
     @property
     def passes(self) -> int:
         """The same on every rank, because each pass may hold collectives."""
-        largest = -(-self.batch_size // self.world)
-        return -(-largest // (self.micro_batch_size or largest))
+        largest = ceil_div(self.batch_size, self.world)
+        return ceil_div(largest, self.micro_batch_size or largest)
 
     @property
     def largest_micro_batch(self) -> int:
@@ -157,7 +158,7 @@ def load_steps(
 def _moved(batch: Batch, stream: Stream, move: Callable[[Batch], Batch]) -> Batch:
     try:
         return move(batch)
-    except Unusable:
+    except BadSample:
         # A JPEG that was left for the device is damaged. The CPU finds, counts and replaces it.
         pass
     return move(stream.batch(batch.positions))

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from vlp.utils import rng
+from vlp.utils.arithmetic import ceil_div
 
 Integers = NDArray[np.int64]
 
@@ -28,10 +29,10 @@ class Order:
         self.seed = seed
         shards = int(np.count_nonzero(self.sizes))
         self.lanes = max(1, min(lanes, shards // _MIN_SHARDS_PER_LANE))
-        widest = max(2, open_shards // self.lanes) * -(-self.samples // shards)
-        lane_length = -(-self.samples // self.lanes)
+        widest = max(2, open_shards // self.lanes) * ceil_div(self.samples, shards)
+        lane_length = ceil_div(self.samples, self.lanes)
         # Windows of one size, so that a lane does not end on a sliver of a single shard.
-        self.window = -(-lane_length // -(-lane_length // widest))
+        self.window = ceil_div(lane_length, ceil_div(lane_length, widest))
         size, extra = divmod(self.samples, self.lanes)
         self._lane_lengths = size + (np.arange(self.lanes) < extra)
         self._lines: dict[int, tuple[Integers, Integers]] = {}

@@ -17,7 +17,7 @@ from vlp.data.corpus import Corpus
 from vlp.data.images.colour import Colour
 from vlp.data.images.jpeg import Jpegs
 from vlp.data.images.picture import Picture
-from vlp.data.limits import Unusable
+from vlp.data.limits import BadSample
 from vlp.data.order import Integers
 from vlp.data.shards.reader import ShardReader
 from vlp.data.shards.sample import Sample
@@ -37,13 +37,13 @@ class _Stored(NamedTuple):
 
     shard: int
     row: int
-    result: Sample | Unusable
+    result: Sample | BadSample
 
     @property
     def sample(self) -> Sample:
-        if isinstance(self.result, Unusable):
+        if isinstance(self.result, BadSample):
             # Raising the stored one would form a cycle that keeps the whole batch in memory.
-            raise Unusable(*self.result.args)
+            raise BadSample(*self.result.args)
         return self.result
 
 
@@ -209,7 +209,7 @@ class Stream:
         """
         try:
             return decode(stored)
-        except Unusable as problem:
+        except BadSample as problem:
             noted.append(damage := Damage(stored.shard, stored.row, str(problem)))
         stream = rng.key(self.seed, "replacement")
         picks = rng.uniform(stream, [position], _REPLACEMENT_TRIES)[0]
@@ -219,7 +219,7 @@ class Stream:
             try:
                 row = int(pick * self.shards[shard].contents.samples)
                 return decode(_Stored(shard, row, self._reader.read(shard, row)))
-            except Unusable:
+            except BadSample:
                 continue
         raise InputError(
             f"Found no usable sample in {self.shards[damage.shard]} or the shards after it: "

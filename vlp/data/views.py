@@ -15,7 +15,7 @@ from torch import Tensor
 from vlp.data.images import jpeg
 from vlp.data.images.colour import Colour
 from vlp.data.images.picture import Picture
-from vlp.data.limits import Unusable
+from vlp.data.limits import BadSample
 from vlp.utils import rng as random
 
 _CROP_TRIES = _OVERLAP_TRIES = 10
@@ -212,6 +212,6 @@ def render(
 def decoded(picture: Picture, scale: float = 1.0) -> Tensor:
     """(height, width, 3): the pixels of `Picture.decode`, with fewer copies where that can be."""
     if scale > 0.5 and (data := picture.plain_jpeg()):
-        with suppress(Unusable):  # Pillow decides what is damaged
+        with suppress(BadSample):  # Pillow decides what is damaged
             return jpeg.decode(data)
     return torch.from_numpy(np.array(picture.decode(scale)))

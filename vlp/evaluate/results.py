@@ -4,7 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from vlp.errors import InputError, some
+from vlp.errors import InputError, abbreviated
 from vlp.models.network import Network
 from vlp.utils import console, files
 
@@ -76,10 +76,12 @@ def compare(first: Result, second: Result) -> dict[str, Any]:
         task = (second if ours else first)["task"]
         raise InputError(f"A result of {task} has no per-class scores to compare.")
     if not (shared := [name for name in ours if name in theirs]):
-        raise InputError(f"The results share no class: {some(ours)} against {some(theirs)}.")
+        raise InputError(
+            f"The results share no class: {abbreviated(ours)} against {abbreviated(theirs)}."
+        )
     if unshared := sorted(ours.keys() ^ theirs.keys()):
         console.warn(
-            f"Only one of the results has, and the comparison leaves out: {some(unshared)}."
+            f"Only one of the results has, and the comparison leaves out: {abbreviated(unshared)}."
         )
     if first["provenance"]["data"]["digest"] != second["provenance"]["data"]["digest"]:
         console.warn(f"The results are on different data: {first['data']} and {second['data']}.")

@@ -10,8 +10,8 @@ import torch
 
 from vlp import __version__, distributed
 from vlp.data.labels.segmentation_maps import MaskFolder
-from vlp.data.sources.eval_dataset import Examples
-from vlp.evaluate.features.distributed import Team, leading, serve
+from vlp.data.sources.eval_dataset import EvalDataset
+from vlp.evaluate.features.distributed import DistributedExtractor, leading, serve
 from vlp.evaluate.features.extractor import Extractor
 from vlp.evaluate.settings import TASKS, EvalSettings
 from vlp.evaluate.tasks.shared.base import Opener, Task
@@ -49,7 +49,7 @@ def model_identity(model: Model) -> dict[str, Any]:
 
 
 class Evaluation:
-    def __init__(self, settings: EvalSettings, opener: Opener = Examples) -> None:
+    def __init__(self, settings: EvalSettings, opener: Opener = EvalDataset) -> None:
         self.settings, self.task = settings, _task_class(settings)(settings, opener)
 
     def data_identity(self) -> dict[str, Any]:
@@ -80,7 +80,11 @@ class Evaluation:
 
     def run(self, model: Model | Extractor) -> dict[str, Any]:
         """A bare model is scored in this process alone, and its features are not kept."""
-        extractor = model if isinstance(model, Extractor) else Extractor(Team(model), cached=False)
+        extractor = (
+            model
+            if isinstance(model, Extractor)
+            else Extractor(DistributedExtractor(model), cached=False)
+        )
         model, encoded_before, task = extractor.model, extractor.encoded, self.settings.task
         precision = devices.pick_precision(self.settings.precision, model.device)
         # A caller's own autocast would reach the scores, and the cached features of fp32.
@@ -113,7 +117,7 @@ class Evaluation:
 @contextmanager
 def extracting(model: Model, cached: bool = True) -> Iterator[Extractor | None]:
     """Rank 0 gets the extractor. The other ranks work for it, and get None once it has done."""
-    place = distributed.Place.from_environment()
+    place = distributed.RankInfo.from_environment()
     if place.local_world > 1:
         torch.set_num_threads(place.cores)
     if place.world > 1:

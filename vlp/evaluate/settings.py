@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_
 
 from vlp.config.settings import Stored
 from vlp.data.sources import SourceOptions
-from vlp.errors import InputError, nearest, some
+from vlp.errors import InputError, abbreviated, did_you_mean
 
 _ACCURACIES = ("top1", "top5", "mean_per_class_recall")
 _RECALLS = tuple(f"{way}_r{k}" for way in ("text_to_image", "image_to_text") for k in (1, 5, 10))
@@ -115,11 +115,12 @@ class EvalSettings(Stored):
     @model_validator(mode="after")
     def _fit_the_task(self) -> Self:
         if self.task not in TASKS:
-            raise InputError(f"There is no task '{self.task}'. {nearest(self.task, TASKS)}")
+            raise InputError(f"There is no task '{self.task}'. {did_you_mean(self.task, TASKS)}")
         for name in self.given():
             if owners := belongs_elsewhere(name, self.task):
                 raise InputError(
-                    f"'{name}' is a setting of {some(owners, 7)}, not of {self.task}. Leave it out."
+                    f"'{name}' is a setting of {abbreviated(owners, 7)}, not of {self.task}. "
+                    "Leave it out."
                 )
         if self.templates and self.template_file:
             raise InputError("Give --template or --template-file, not both.")

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from vlp.errors import InputError, some
+from vlp.errors import InputError, abbreviated
 from vlp.export import card, check
 from vlp.export.base import Export, Inexpressible
 from vlp.inference import Model
@@ -64,7 +64,7 @@ def export(
     left_out = sorted(parts) + (["text tower"] if model.network.joint and not plan.has_text else [])
     left_out += plan.lacks
     if left_out:
-        console.note(f"Not in the export: the model's {some(left_out, 9)}.")
+        console.note(f"Not in the export: the model's {abbreviated(left_out, 9)}.")
     if shifts := plan.shifts_crop(model.view):
         console.note(f"{kind} may place an image's centre crop one pixel from where vlp does.")
     with files.atomic(out.resolve()) as scratch:

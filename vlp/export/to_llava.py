@@ -15,7 +15,7 @@ from vlp.export.as_timm import timm_form
 from vlp.export.base import Export, Inexpressible, prefixed
 from vlp.export.clip_classes import Built, clip_vision, image_processor
 from vlp.inference import Model
-from vlp.models.heads.llava import Assistant, patch_features
+from vlp.models.heads.llava import LlavaModel, patch_features
 from vlp.models.network import Network
 from vlp.text.chat import IMAGE, Chat
 
@@ -105,7 +105,7 @@ def _vision(network: Network) -> Built:
     raise Inexpressible("its LLaVA takes CLIP's ViT or SigLIP's, at their own size, or DINOv2")
 
 
-def _language(assistant: Assistant) -> tuple[Any, dict[str, dict[str, Tensor]]]:
+def _language(assistant: LlavaModel) -> tuple[Any, dict[str, dict[str, Tensor]]]:
     """With a row for the image's mark, whose logit is the mean of the others and so never wins."""
     net, config = assistant.language, deepcopy(assistant.language.config)
     head = net.get_output_embeddings()

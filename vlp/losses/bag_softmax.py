@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from vlp.losses.recycled import large_empty
+from vlp.utils.arithmetic import ceil_div
 
 _CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**27}
 _FP16_BOOST = 1024.0  # lifts probabilities of 1 / vocabulary out of fp16's subnormal range
@@ -51,8 +52,8 @@ def bag_softmax_loss(
     device = features.device.type
     matmul = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
     if chunk_rows is None:
-        chunks = -(-len(features) * len(weight) // _CHUNK_LOGITS.get(device, 2**25))
-        chunk_rows = -(-len(features) // chunks)
+        chunks = ceil_div(len(features) * len(weight), _CHUNK_LOGITS.get(device, 2**25))
+        chunk_rows = ceil_div(len(features), chunks)
     wanted = torch.is_grad_enabled()
     with torch.autocast(device, enabled=False):
         features = features.to(weight.dtype)

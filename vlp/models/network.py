@@ -8,7 +8,7 @@ from vlp.models.heads.classifier import Classifier, ClassifierSpec
 from vlp.models.heads.concepts import Concepts, ConceptsSpec
 from vlp.models.heads.contrastive import JointSpace, JointSpec
 from vlp.models.heads.detector import Detector, DetectorSpec
-from vlp.models.heads.llava import Assistant, AssistantSpec
+from vlp.models.heads.llava import LlavaModel, LlavaSpec
 from vlp.models.heads.segmenter import Segmenter, SegmenterSpec
 from vlp.models.heads.slots import Slots, SlotsSpec
 from vlp.models.heads.token_head import HeadSpec, TokenHead
@@ -33,7 +33,7 @@ class NetworkSpec(Stored):
     classifier: ClassifierSpec | None = None
     segmenter: SegmenterSpec | None = None
     detector: DetectorSpec | None = None
-    assistant: AssistantSpec | None = None
+    assistant: LlavaSpec | None = None
 
     later_keys = ("segmenter", "detector", "assistant")
 
@@ -51,7 +51,7 @@ class Network(nn.Module):
         classifier: ClassifierSpec | None = None,
         segmenter: SegmenterSpec | None = None,
         detector: DetectorSpec | None = None,
-        assistant: AssistantSpec | None = None,
+        assistant: LlavaSpec | None = None,
     ) -> None:
         super().__init__()
         self.image = encoder
@@ -66,7 +66,7 @@ class Network(nn.Module):
         self.classifier = Classifier(classifier, encoder.width) if classifier else None
         self.segmenter = Segmenter(segmenter, encoder) if segmenter else None
         self.detector = Detector(detector, encoder) if detector else None
-        self.assistant = Assistant(assistant, encoder) if assistant else None
+        self.assistant = LlavaModel(assistant, encoder) if assistant else None
 
     @property
     def spec(self) -> NetworkSpec:

@@ -108,3 +108,5 @@ class _Finder:
 def install() -> None:
     """Add the import hook. `import vlp` does this."""
     sys.meta_path.insert(0, _Finder())
+    for name in _SERVED & sys.modules.keys():
+        _serve_old_names(sys.modules[name])

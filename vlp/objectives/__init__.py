@@ -4,7 +4,7 @@ import importlib
 from typing import Any
 
 from vlp.config.settings import validated
-from vlp.errors import InputError, nearest
+from vlp.errors import InputError, did_you_mean
 from vlp.objectives.base import Objective, ObjectiveSettings
 
 OBJECTIVES = {
@@ -43,7 +43,7 @@ def objective_class(name: str) -> type[Objective]:
     """A registered name, or the import path `module:Class`."""
     module, _, attribute = OBJECTIVES.get(name, name).partition(":")
     if not (module and attribute):
-        raise InputError(f"There is no objective '{name}'. {nearest(name, OBJECTIVES)}")
+        raise InputError(f"There is no objective '{name}'. {did_you_mean(name, OBJECTIVES)}")
     try:
         found = getattr(importlib.import_module(module), attribute)
     except (ModuleNotFoundError, AttributeError) as error:

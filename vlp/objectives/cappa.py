@@ -60,13 +60,13 @@ class CapPa(Objective):
     def before_step(self, batches: list[Batch], step: Step) -> dict[str, float]:
         assert self.network.captioner is not None
         counts = [self.network.captioner.predicted_tokens(batch.captions) for batch in batches]
-        return {"caption": max(1, int(distributed.add_up(torch.stack(counts).sum())))}
+        return {"caption": max(1, int(distributed.all_reduce_sum(torch.stack(counts).sum())))}
 
     def forward(self, batch: Batch) -> Output:
         assert self.network.captioner is not None
         pooled, patches = self.network.image.encode(batch.views[0])
         parallel = self.context.uniform("parallel", batch)[:, 0] < self.parallel_share
         loss, tokens = self.network.captioner(
-            patches, batch.captions, devices.sent(parallel, patches.device)
+            patches, batch.captions, devices.to_device_async(parallel, patches.device)
         )
         return Output({"caption": Term(loss, tokens)}, {}, {}, pooled)

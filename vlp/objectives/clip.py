@@ -100,7 +100,7 @@ class Clip(Objective):
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
-        locking.hold_still(self.network)
+        locking.freeze_statistics(self.network)
         return self
 
     def forward(self, batch: Batch) -> Output:

@@ -71,10 +71,10 @@ class LinearProbe(Objective):
     def preview_step(self, preview: Preview) -> None:
         parts = preview(self._encode)
         self._features, rows = dict(zip(self._firsts, parts, strict=True)), torch.cat(parts)
-        mean = distributed.add_up(rows.sum(0)) / self.step.batch_size
+        mean = distributed.all_reduce_sum(rows.sum(0)) / self.step.batch_size
         self._moments = (
             mean,
-            distributed.add_up((rows - mean).square().sum(0)) / self.step.batch_size,
+            distributed.all_reduce_sum((rows - mean).square().sum(0)) / self.step.batch_size,
         )
 
     def _encode(self, batch: Batch) -> Tensor:

@@ -10,7 +10,7 @@ from vlp.data.annotators.conversations import Conversations
 from vlp.data.batch import Batch, Inputs
 from vlp.data.sources.dialogues import is_dialogue
 from vlp.errors import InputError
-from vlp.models.heads.llava import Assistant, AssistantSpec, patch_features
+from vlp.models.heads.llava import LlavaModel, LlavaSpec, patch_features
 from vlp.models.network import Network
 from vlp.models.text import language_models
 from vlp.objectives.base import Context, Objective, ObjectiveSettings, Output, Step, Term
@@ -76,7 +76,11 @@ class Llava(Objective):
 
     def before_step(self, batches: list[Batch], step: Step) -> dict[str, float]:
         own = torch.tensor(sum(len(batch.targets["places"]) for batch in batches))
-        return {"answer": int(distributed.add_up(devices.sent(own, self.context.device)))}
+        return {
+            "answer": int(
+                distributed.all_reduce_sum(devices.to_device_async(own, self.context.device))
+            )
+        }
 
     def forward(self, batch: Batch) -> Output:
         assert self.network.assistant is not None
@@ -85,9 +89,9 @@ class Llava(Objective):
         return Output({"answer": Term(losses.sum(), len(losses))}, {}, {})
 
 
-def _assistant(settings: LlavaSettings, context: Context, start: Network) -> Assistant:
+def _assistant(settings: LlavaSettings, context: Context, start: Network) -> LlavaModel:
     if context.resumed and context.resumed.assistant:
-        return Assistant(context.resumed.assistant, start.image)
+        return LlavaModel(context.resumed.assistant, start.image)
     use = settings.model_dump(include={"context_length", "pad"})
     use["caption_prompt"] = settings.caption_prompt if settings.template == "chat" else None
     if earlier := start.assistant:
@@ -104,8 +108,8 @@ def _assistant(settings: LlavaSettings, context: Context, start: Network) -> Ass
             "from a run of the first stage."
         )
     found = language_models.describe(settings.language_model)
-    assistant = Assistant(
-        AssistantSpec(args=found.args, tokenizer=found.tokenizer, **use), start.image
+    assistant = LlavaModel(
+        LlavaSpec(args=found.args, tokenizer=found.tokenizer, **use), start.image
     )
     assistant.language.load_state_dict(found.weights)
     return assistant

@@ -12,7 +12,7 @@ from vlp.data.annotators.instances import Instances
 from vlp.data.batch import Batch, Inputs
 from vlp.data.corpus import Corpus
 from vlp.data.labels import segmentation_maps
-from vlp.data.limits import Unusable
+from vlp.data.limits import BadSample
 from vlp.data.shards.reader import ShardReader
 from vlp.data.sources.annotations import has_instances, refuse_boxes_alone
 from vlp.data.views import RandomView
@@ -50,7 +50,7 @@ def _categories(corpus: Corpus) -> list[str]:
     mend = "Build the shards from COCO's instances JSON"
     corpus.require(lambda sample: has_instances(sample.metadata()), "boxes", mend)
     first = ShardReader(corpus.shards)
-    with suppress(Unusable):
+    with suppress(BadSample):
         met = [first.read(*place).metadata() for place in islice(first.places(), _FIRST_SAMPLES)]
         refuse_boxes_alone(met, corpus.settings.train)
     if names := corpus.class_names():
@@ -58,7 +58,7 @@ def _categories(corpus: Corpus) -> list[str]:
     console.note("The shards have no classnames.txt, so their categories are being read")
     reader, found = ShardReader(corpus.shards), set[str]()
     for place in reader.places():
-        with suppress(Unusable):
+        with suppress(BadSample):
             if has_instances(told := reader.read(*place).metadata()):
                 found.update(str(each["category"]) for each in told["instances"])
     if not found:

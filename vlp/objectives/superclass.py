@@ -68,7 +68,7 @@ class SuperClassSettings(ObjectiveSettings):
         return self
 
 
-class Classifier:
+class BagClassification:
     """The head's part of a step, for any objective that has one."""
 
     def __init__(
@@ -136,7 +136,7 @@ class Classifier:
             self.head.idf.count(bags)
         if self.couples_samples:
             widest = max(size for each in bags for size in each.sizes)
-            self._widest_bag = max(1, distributed.largest(widest, bags[0].ids.device))
+            self._widest_bag = max(1, distributed.all_reduce_max(widest, bags[0].ids.device))
 
     def output(self, features: Tensor, bags: Tokens) -> Output:
         if not self.couples_samples:
@@ -178,7 +178,7 @@ class SuperClass(Objective):
         super().__init__(settings, context)
         start = context.start(text=False)
         self.network = Network(encoder := start.image)
-        self.classifier = Classifier(settings, context, encoder.width)
+        self.classifier = BagClassification(settings, context, encoder.width)
         if start.head:
             self.classifier.continue_from(start.head, context.init_from)
         self.network.head = self.classifier.head

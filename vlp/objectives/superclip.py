@@ -7,7 +7,7 @@ from torch import Tensor
 from vlp.data.batch import Batch
 from vlp.objectives.base import Context, Output, Step, Term
 from vlp.objectives.clip import Clip, ClipSettings
-from vlp.objectives.superclass import Classifier, SuperClassSettings
+from vlp.objectives.superclass import BagClassification, SuperClassSettings
 
 
 class SuperClipSettings(SuperClassSettings, ClipSettings):
@@ -20,7 +20,7 @@ class SuperClip(Clip):
     def __init__(self, settings: SuperClipSettings, context: Context) -> None:
         super().__init__(settings, context)
         width = self.network.image.patch_width
-        self.classifier = Classifier(settings, context, width, reads_patches=True)
+        self.classifier = BagClassification(settings, context, width, reads_patches=True)
         self.network.head = self.classifier.head
         bags = self.classifier.head.spec.text_form()
         self.inputs = replace(self.inputs, texts=(*self.inputs.texts, bags))

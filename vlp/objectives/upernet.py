@@ -82,7 +82,7 @@ class UperNet(Transfer):
 
     def before_step(self, batches: list[Batch], step: Step) -> dict[str, float]:
         labels = torch.cat([batch.targets["labels"].flatten() for batch in batches])
-        counts = distributed.add_up(
+        counts = distributed.all_reduce_sum(
             torch.bincount(labels.int(), minlength=self.void + 1)[: self.void]
         )
         pixels = max(1, int(counts.sum()))

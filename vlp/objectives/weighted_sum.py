@@ -7,7 +7,7 @@ from pydantic import Field, PositiveFloat, SerializeAsAny, model_validator
 from torch import Tensor, nn
 
 from vlp.data.batch import Batch, Inputs
-from vlp.errors import InputError, nearest
+from vlp.errors import InputError, did_you_mean
 from vlp.models.network import Network
 from vlp.objectives import objective_class, objective_settings
 from vlp.objectives.base import (
@@ -50,7 +50,7 @@ class SumSettings(ObjectiveSettings):
     def _consistent(self) -> "SumSettings":
         for name in self.weights.keys() - self.parts.keys():
             raise ValueError(
-                f"weights names '{name}', which is no part. {nearest(name, self.parts)}"
+                f"weights names '{name}', which is no part. {did_you_mean(name, self.parts)}"
             )
         for name, part in self.parts.items():
             if part.name in ("sum", "lit", "linear_probe"):

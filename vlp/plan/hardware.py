@@ -5,7 +5,7 @@ from typing import NamedTuple
 import psutil
 import torch
 
-from vlp.errors import InputError, nearest
+from vlp.errors import InputError, did_you_mean
 from vlp.train.monitor import flops
 
 GPUS_IN_A_MACHINE = 8
@@ -37,6 +37,8 @@ def device_of(name: str, ranks: int) -> Device:
         peak = flops.peak(torch.device("cpu"), "fp32")
         return Device(False, psutil.virtual_memory().total / ranks, libraries, peak / ranks)
     if name not in _MEMORY_GB:
-        raise InputError(f"No plan can be made for '{name}'. {nearest(name, [*_MEMORY_GB, 'cpu'])}")
+        raise InputError(
+            f"No plan can be made for '{name}'. {did_you_mean(name, [*_MEMORY_GB, 'cpu'])}"
+        )
     reserved = _CUDA_BYTES + (_NCCL_BYTES if ranks > 1 else 0)
     return Device(True, _MEMORY_GB[name] * 1e9, reserved, flops.PEAK_TFLOPS[name.upper()] * 1e12)

@@ -30,7 +30,7 @@ from vlp.train.monitor import flops
 from vlp.train.monitor.memory import data_bytes
 from vlp.train.monitor.peak_tracker import PeakTracker
 from vlp.train.recipe import Recipe
-from vlp.train.step.layout_invariance import Layers
+from vlp.train.step.layout_invariance import LayoutInvariantLayers
 from vlp.train.step.trial import PROBE_SAMPLES, trial_pass
 
 _aten = torch.ops.aten
@@ -58,10 +58,10 @@ class Tracer:
         with self._mode:
             make_fake(objective, context.device)
         if objective.reads_pooled_only:
-            objective.network.image.tower.spare_last_patches()
+            objective.network.image.tower.skip_last_block_patches()
         if recipe.train.activation_checkpointing:
             setup.checkpoint_activations(objective)
-        self.layers = Layers(objective, context.seed)
+        self.layers = LayoutInvariantLayers(objective, context.seed)
         self.stream = Stream(context.corpus, objective.inputs, context.seed)
 
     def measure(self, size: int, limit: float = 0) -> tuple[int, int]:

@@ -10,7 +10,7 @@ from PIL import Image
 
 from vlp import __version__
 from vlp.data.images.picture import Picture
-from vlp.data.limits import Unusable
+from vlp.data.limits import BadSample
 from vlp.data.sources.catalog import Entry
 from vlp.tools.searching import Hit
 from vlp.utils import files
@@ -48,7 +48,7 @@ def thumbnail(source: Entry | bytes) -> str | None:
     try:
         picture = Picture(source if isinstance(source, bytes) else source.image.read())
         image = picture.decode(SIDE / max(picture.width, picture.height))
-    except Unusable:
+    except BadSample:
         return None
     image.thumbnail((SIDE, SIDE))
     return picture_url(image)

@@ -16,7 +16,7 @@ from torch import Tensor
 from vlp.data.batch import Inputs
 from vlp.data.stream import Stream
 from vlp.data.views import RandomView
-from vlp.errors import some
+from vlp.errors import abbreviated
 from vlp.inference import Model, load
 from vlp.models.heads.token_head import TokenHead
 from vlp.models.image import readout
@@ -76,7 +76,9 @@ def of_run(run: Run, words: list[str], data: str | None) -> dict[str, Any]:
     patches = model.network.image.encode(whole).patches
     if model.network.joint or head:
         if unknown := [word for word in words if not model.text_vectors(word).any()]:
-            run.notes.append(f"Its head does not know, and gives no heat map of: {some(unknown)}.")
+            run.notes.append(
+                f"Its head does not know, and gives no heat map of: {abbreviated(unknown)}."
+            )
         known = [word for word in words if word not in unknown]
         given = [[known[i % len(known)]] for i in range(max(_MAPS, len(known)))] if known else []
         own = [_WORDS.findall(caption.lower())[:60] for caption in captions[:_MAPS]]
@@ -131,7 +133,7 @@ def _shaded(head: TokenHead, caption: str) -> list[tuple[str, float]]:
 def _heat_maps(model: Model, images: Tensor, candidates: list[list[str]]) -> list[tuple[str, str]]:
     """A map for each list of words, of the one that best fits its image. The images take turns."""
     try:
-        cells = readout.unmixed(model.network.image, images)
+        cells = readout.maskclip_features(model.network.image, images)
     except (RuntimeError, ValueError, IndexError):
         return []  # as for blocks with rotary or relative positions
     pooled, found = model.image_vectors(model.network.image(images)), []

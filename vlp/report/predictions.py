@@ -12,7 +12,7 @@ from vlp import prediction
 from vlp.data.corpus import Corpus
 from vlp.data.images.picture import Picture
 from vlp.data.labels import segmentation_maps
-from vlp.data.limits import Unusable
+from vlp.data.limits import BadSample
 from vlp.data.shards.reader import ShardReader
 from vlp.data.shards.sample import Sample
 from vlp.data.sources import dialogues
@@ -36,7 +36,7 @@ def of_model(model: Model, corpus: Corpus) -> dict[str, list[dict[str, Any]]]:
     found: dict[str, list[dict[str, Any]]] = {kind: [] for kind in kinds}
     for kind, show in kinds.items():
         for sample in _samples(corpus):
-            with suppress(Unusable):  # the run has counted it
+            with suppress(BadSample):  # the run has counted it
                 found[kind].append(show(model, sample))
     return found
 
@@ -45,7 +45,7 @@ def _samples(corpus: Corpus) -> Iterator[Sample]:
     reader = ShardReader(corpus.shards)
     shards, rows = corpus.order(0).locate(np.arange(min(_IMAGES, corpus.samples)))
     for place in zip(shards.tolist(), rows.tolist(), strict=True):
-        with suppress(Unusable):
+        with suppress(BadSample):
             yield reader.read(*place)
 
 

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
-from vlp.data.sources.eval_dataset import Examples, benchmark_split
+from vlp.data.sources.eval_dataset import EvalDataset, benchmark_split
 from vlp.errors import VlpError
 from vlp.evaluate import results
 from vlp.evaluate.results import Result
@@ -90,7 +90,9 @@ def _examples(result: Result, run: Run) -> list[dict[str, Any]]:
     try:
         settings = EvalSettings(**result["provenance"]["settings"])
         source = benchmark_split(settings.data, "test", "val") or settings.data
-        examples = Examples(source, settings.reading())  # embedded images last as long as it does
+        examples = EvalDataset(
+            source, settings.reading()
+        )  # embedded images last as long as it does
         entries = {entry.name: entry for entry in examples.entries}
     except (VlpError, OSError, ValueError) as error:
         run.notes.append(f"The retrieval examples have no pictures: {error}")

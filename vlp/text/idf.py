@@ -25,7 +25,7 @@ class Idf(nn.Module):
         for bag in bags:
             counts.index_add_(0, bag.ids, torch.ones_like(bag.ids))
             counts[-1] += len(bag)
-        distributed.add_up(counts)
+        distributed.all_reduce_sum(counts)
         self.frequency += counts[:-1]
         self.captions += counts[-1]
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import regex
 
-from vlp.errors import InputError, nearest
+from vlp.errors import InputError, did_you_mean
 from vlp.text import nltk_data
 from vlp.text.tokenizer import clean
 
@@ -24,7 +24,7 @@ class StopWords:
         languages = stopwords.fileids()
         if language not in languages:
             raise InputError(
-                f"nltk has no stop words for '{language}'. {nearest(language, languages)}"
+                f"nltk has no stop words for '{language}'. {did_you_mean(language, languages)}"
             )
         return cls(frozenset(stopwords.words(language)))
 

@@ -24,7 +24,7 @@ from vlp.data.shards.locate import is_shard_name
 from vlp.data.sources import Record, Rejected, Source
 from vlp.data.sources.catalog import Entry
 from vlp.data.sources.eval_dataset import Blocks
-from vlp.errors import InputError, some
+from vlp.errors import InputError, abbreviated
 from vlp.evaluate.features.extractor import Extractor
 from vlp.evaluate.tasks import knn
 from vlp.inference import Model
@@ -93,7 +93,9 @@ class _TextMatch:
         vectors = model.text_vectors(texts)
         is_known = vectors.any(1)  # a head has no vector for words that it never met
         if unknown := [text for text, known in zip(texts, is_known, strict=True) if not known]:
-            console.warn(f"The model cannot see, so only captions can match: {some(unknown)}.")
+            console.warn(
+                f"The model cannot see, so only captions can match: {abbreviated(unknown)}."
+            )
         self.vectors = vectors[is_known]
         self.pattern = regex.compile("|".join(map(_whole_words, texts)), regex.IGNORECASE)
 

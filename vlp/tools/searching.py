@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vlp.data.sources.catalog import Entry
-from vlp.errors import InputError, some
+from vlp.errors import InputError, abbreviated
 from vlp.inference import Model
 from vlp.tools.scan import Scan
 from vlp.utils import console
@@ -34,7 +34,9 @@ def by_text(model: Model, text: str) -> Scorer:
         if unknown := [
             w for w, v in zip(words, model.text_vectors(words), strict=True) if not v.any()
         ]:
-            console.warn(f"The head has learned nothing of, and leaves out: {some(unknown)}.")
+            console.warn(
+                f"The head has learned nothing of, and leaves out: {abbreviated(unknown)}."
+            )
     return lambda features: model.image_vectors(features) @ query
 
 

@@ -12,10 +12,10 @@ from torch import Tensor
 from vlp.config import recipe_files
 from vlp.config.settings import validated
 from vlp.data.corpus import Corpus, DataSettings
-from vlp.data.limits import Unusable
+from vlp.data.limits import BadSample
 from vlp.data.shards import storage
 from vlp.data.shards.reader import ShardReader
-from vlp.errors import InputError, VlpError, some
+from vlp.errors import InputError, VlpError, abbreviated
 from vlp.inference import Model
 from vlp.models.heads.token_head import TokenHead
 from vlp.models.io.model_folder import run_of
@@ -49,7 +49,7 @@ def caption_words(run: Path) -> Counter[str]:
         if not any(map(storage.is_remote, settings.sources)):
             reader = ShardReader(Corpus.open(settings, needs_captions=True).shards)
             for place in islice(reader.places(), _SAMPLES):
-                with suppress(Unusable):
+                with suppress(BadSample):
                     for caption in reader.read(*place).captions(settings.caption_field):
                         counts.update(set(_WORDS.findall(clean(caption))))
     return Counter(dict(counts.most_common(_MOST_WORDS)))
@@ -87,7 +87,7 @@ class Tagger:
         rows = self.head.spec.text_form().content(names)
         known = {n: r for n, r in zip(names, rows, strict=True) if r and frequency[r].all()}
         if self.given and (unknown := [name for name in names if name not in known]):
-            console.warn(f"The head was not trained on, and leaves out: {some(unknown)}.")
+            console.warn(f"The head was not trained on, and leaves out: {abbreviated(unknown)}.")
         everywhere = _MOST_SHARE * self.head.idf.captions.item()
         known = {
             name: sorted(telling or ids, key=frequency.__getitem__)

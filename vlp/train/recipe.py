@@ -10,6 +10,7 @@ from vlp.data.corpus import DataSettings
 from vlp.evaluate.settings import METRICS, EvalSettings
 from vlp.objectives.base import ModelSettings, ObjectiveSettings
 from vlp.train.optim.optimizers import OptimizerSettings
+from vlp.utils.arithmetic import ceil_div
 
 VERSION = 1
 
@@ -85,7 +86,7 @@ class TrainSettings(Settings):
 
     def total_steps(self, data_samples: int) -> int:
         samples = self.samples or max(1, round((self.epochs or 0) * data_samples))
-        return self.steps or -(-samples // self.batch_size)
+        return self.steps or ceil_div(samples, self.batch_size)
 
 
 class EngineSettings(Settings):

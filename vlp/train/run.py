@@ -91,7 +91,7 @@ def _train(
         distributed.on_leader(lambda: folder.begin(job.state.step))
         _announce(job)
         loop = Loop(job, folder, evaluation)
-        with distributed.less_patient(), job.updater.gradient.guard.watching():
+        with distributed.save_timeout(), job.updater.gradient.guard.watching():
             loop.run(stop_requests)
         scores = {"metrics": loop.scores} if loop.scores else {}
         return _summary(folder, recipe, job.state, started) | scores
@@ -99,7 +99,10 @@ def _train(
 
 def _dry_run(recipe: Recipe, device: torch.device, ceiling: int | None) -> dict[str, Any]:
     with ExitStack() as stack:
-        corpus, machines = setup.open_corpus(recipe), distributed.Place.from_environment().machines
+        corpus, machines = (
+            setup.open_corpus(recipe),
+            distributed.RankInfo.from_environment().machines,
+        )
         warnings = distributed.on_leader(
             lambda: advice.warnings_for(recipe, corpus, corpus.samples, machines)
         )

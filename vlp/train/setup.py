@@ -10,7 +10,7 @@ from vlp import distributed
 from vlp.data.corpus import Corpus
 from vlp.data.loader import Layout
 from vlp.data.stream import Stream
-from vlp.errors import InputError, first_line, some
+from vlp.errors import InputError, abbreviated, first_line
 from vlp.models.io.weights import load_exactly, named_tensors
 from vlp.models.network import NetworkSpec
 from vlp.objectives import objective_class
@@ -24,7 +24,7 @@ from vlp.train.monitor.metrics import check_dashboards
 from vlp.train.optim.optimizers import LossScale
 from vlp.train.recipe import Recipe, TrainSettings
 from vlp.train.step import acceleration, trial
-from vlp.train.step.layout_invariance import Layers
+from vlp.train.step.layout_invariance import LayoutInvariantLayers
 from vlp.train.step.update import Updater
 from vlp.train.storage import checkpoints
 from vlp.train.storage.checkpoints import Checkpoint, State
@@ -49,7 +49,7 @@ class Job:
 
 def check_and_join(recipe: Recipe) -> tuple[Recipe, torch.device]:
     """Refuse what cannot run here, and join the other ranks. Returns the recipe as it will run."""
-    place, recipe = distributed.Place.from_environment(), recipe.model_copy(deep=True)
+    place, recipe = distributed.RankInfo.from_environment(), recipe.model_copy(deep=True)
     check_batch_size(recipe, place.world)
     device = distributed.pick_device(recipe.engine.device)
     if recipe.engine.precision == "auto":
@@ -81,7 +81,7 @@ def open_corpus(recipe: Recipe) -> Corpus:
     needs_captions = objective_class(recipe.objective.name).reads_captions(recipe.objective)
     corpus = distributed.on_leader(lambda: Corpus.open(recipe.data, needs_captions))
     if warning := advice.too_few_lanes(
-        recipe, corpus, distributed.Place.from_environment().machines
+        recipe, corpus, distributed.RankInfo.from_environment().machines
     ):
         console.warn(warning)
     return corpus
@@ -91,7 +91,7 @@ def build_objective(
     recipe: Recipe, corpus: Corpus, device: torch.device, checkpoint: Checkpoint | None = None
 ) -> Objective:
     """With the same weights on every rank, still on the CPU."""
-    cores = distributed.Place.from_environment().cores
+    cores = distributed.RankInfo.from_environment().cores
     context = context_of(recipe, corpus, device, 0 if device.type == "cpu" else cores - 1)
     if checkpoint:
         context = replace(context, resumed=NetworkSpec(**checkpoint.run["network"]))
@@ -125,7 +125,9 @@ def _continue_run(objective: Objective, run: Path) -> None:
         return found.tensors()[0] if found and is_kin else None
 
     if (weights := distributed.on_leader(stored)) is None:
-        console.note(f"{run} is no run of {some(objective.continues)}, so the heads start anew.")
+        console.note(
+            f"{run} is no run of {abbreviated(objective.continues)}, so the heads start anew."
+        )
         return
     own = {name: tensor.detach() for name, tensor in named_tensors(objective).items()}
     load_exactly(objective, own | weights, f"this recipe's tower and heads, from {run}")
@@ -157,10 +159,10 @@ def start(
     first_sizes = _first_sizes(objective, train, steps)
     objective.to(context.device)
     if objective.reads_pooled_only:
-        objective.network.image.tower.spare_last_patches()
+        objective.network.image.tower.skip_last_block_patches()
     if not dry_run:
         objective.prepare()
-    layers = Layers(objective, train.seed)
+    layers = LayoutInvariantLayers(objective, train.seed)
     stream = Stream(context.corpus, objective.inputs, train.seed)
     sized = Stream(context.corpus, objective.inputs, train.seed, first_sizes)
     utilisation = Utilisation(objective, layers, sized, recipe)
@@ -181,7 +183,7 @@ def start(
     layout = Layout(train.batch_size, distributed.world(), distributed.rank(), size)
 
     order = trial.gradient_order(objective, layers, stream) if layout.world > 1 else []
-    acceleration.tune(objective, recipe.engine)
+    acceleration.accelerate(objective, recipe.engine)
     engine = choose_engine(recipe.engine, context.device, layout.world)(
         objective, recipe, context.device, order
     )

@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 Precision = Literal["fp32", "bf16"]
 
 
-def sent(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
+def to_device_async(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
     """A copy from ordinary memory would wait until a GPU has finished all that is queued."""
     tensor = torch.as_tensor(values)
     if device.type == "cuda" and tensor.is_cpu:

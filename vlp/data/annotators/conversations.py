@@ -12,7 +12,7 @@ from vlp.data.annotators.base import Annotator, Collated, source_of
 from vlp.data.captions import CaptionChoice
 from vlp.data.images.colour import Colour
 from vlp.data.images.picture import Picture
-from vlp.data.limits import Unusable
+from vlp.data.limits import BadSample
 from vlp.data.order import Integers
 from vlp.data.shards.sample import Sample
 from vlp.data.sources import dialogues
@@ -61,7 +61,7 @@ class Conversations(Annotator[Exchange]):
             tokens = self.of_caption(self.captions.pick(stored, draws[0]))
         kept, is_cut = self.fitted(tokens)
         if not any(kept.is_answer):
-            raise Unusable(
+            raise BadSample(
                 "no answer within the length limit",
                 f"{source_of(stored)}; raise objective.context_length from {self.context_length}",
             )

@@ -11,7 +11,7 @@ from vlp.data.annotators.placement import Placement
 from vlp.data.images.colour import Colour
 from vlp.data.images.picture import Picture
 from vlp.data.labels import segmentation_maps
-from vlp.data.limits import Unusable
+from vlp.data.limits import BadSample
 from vlp.data.order import Integers
 from vlp.data.shards.sample import Sample
 from vlp.data.sources.annotations import has_instances
@@ -37,17 +37,17 @@ class Instances(Annotator[Objects]):
     def sample(self, stored: Sample, draws: np.ndarray) -> Objects:
         try:
             return self._sample(Picture(stored.image), stored.metadata(), draws)
-        except Unusable as problem:
+        except BadSample as problem:
             detail = f"{source_of(stored)}: {problem.detail}".removesuffix(": ")
-            raise Unusable(problem.reason, detail) from None
+            raise BadSample(problem.reason, detail) from None
 
     def _sample(self, picture: Picture, told: dict, draws: np.ndarray) -> Objects:
         if not has_instances(told):
-            raise Unusable("no instances")
+            raise BadSample("no instances")
         objects = [each for each in told["instances"] if not each.get("iscrowd")]
         for each in objects:
             if each["category"] not in self.classes:
-                raise Unusable("unknown category", str(each["category"]))
+                raise BadSample("unknown category", str(each["category"]))
         frame = segmentation_maps.frame(told, picture)
         scale = (
             self.size

@@ -12,7 +12,7 @@ from vlp.data.images.colour import Colour
 from vlp.data.images.picture import Picture
 from vlp.data.labels import segmentation_maps
 from vlp.data.labels.legend import Legend, values_in
-from vlp.data.limits import Unusable
+from vlp.data.limits import BadSample
 from vlp.data.order import Integers
 from vlp.data.shards.sample import Sample
 
@@ -35,10 +35,10 @@ class Segments(Annotator[Segmented]):
     def sample(self, stored: Sample, draws: np.ndarray) -> Segmented:
         picture, void = Picture(stored.image), len(self.legend)
         if (data := stored.member(segmentation_maps.CLASS_MEMBER)) is None:
-            raise Unusable("missing mask", source_of(stored))
+            raise BadSample("missing mask", source_of(stored))
         mask = segmentation_maps.decode_for(picture, data)
         for value in self.legend.strays(values_in(mask)):
-            raise Unusable("mask value of no class", f"that of {source_of(stored)} holds {value}")
+            raise BadSample("mask value of no class", f"that of {source_of(stored)} holds {value}")
         scale = fitted(picture, self.size) * np.interp(draws[0], (0, 1), self.scales)
         scaled = Placement.scaled(picture, scale, self.size)
         mask = self.legend.numbers(segmentation_maps.resized(mask, scaled.height, scaled.width))

@@ -13,13 +13,13 @@ from typing import Any
 
 from vlp.data.build.encode import ImageOptions
 from vlp.data.build.journal import Journal
-from vlp.data.build.output import REJECTED_FILE, Output
+from vlp.data.build.output import REJECTED_FILE, BuildFolder
 from vlp.data.build.writer import Prepared, prepare_all, write_shard
 from vlp.data.shards import index_files
 from vlp.data.sources import Rejected, Source, SourceOptions, open_source
 from vlp.data.sources.catalog import Catalog
 from vlp.data.sources.with_masks import MaskOptions, with_masks
-from vlp.errors import InputError, some
+from vlp.errors import InputError, abbreviated
 from vlp.utils import console, files
 
 DUPLICATE = "duplicate"
@@ -64,7 +64,7 @@ def build_shards(
         source = with_masks(source, masks, workers)
     try:
         with ExitStack() as stack:
-            output = stack.enter_context(Output.open(Path(out), overwrite))
+            output = stack.enter_context(BuildFolder.open(Path(out), overwrite))
             catalog = Catalog(source, output.scratch(), options.seed, options.group_column)
             stack.enter_context(closing(catalog))
             classes = catalog.classes or source.classes or []  # an instances file has no labels
@@ -87,7 +87,7 @@ class _Build:
     def __init__(
         self,
         catalog: Catalog,
-        output: Output,
+        output: BuildFolder,
         options: BuildOptions,
         workers: int | None,
         max_rejected: float,
@@ -205,7 +205,7 @@ class _Build:
         reason = self.reasons.most_common(1)[0][0]
         example = next(row for row in self._rejections(begun) if row.reason == reason)
         line = f" on line {example.line}" if example.line else ""
-        counts = some(f"{name} ({count:,})" for name, count in self.reasons.most_common())
+        counts = abbreviated(f"{name} ({count:,})" for name, count in self.reasons.most_common())
         mend = "; check --images" if reason == "missing image" else ""
         detail = f" ({example.detail})" if example.detail else ""
         return f"Reasons: {counts}. The first is '{example.source[:200]}'{line}{detail}{mend}."

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from PIL import Image
 
 from vlp.data.images.picture import Picture
-from vlp.data.limits import Unusable
+from vlp.data.limits import BadSample
 
 _STORED_AS = {"JPEG": "jpg", "PNG": "png", "WEBP": "webp"}
 _LOSSLESS = ("PNG", "BMP", "GIF", "TIFF", "PPM")
@@ -26,7 +26,7 @@ def encode_image(data: bytes, options: ImageOptions) -> tuple[str, bytes]:
     picture = Picture(data)
     size = picture.width, picture.height
     if options.min_side and min(size) < options.min_side:
-        raise Unusable("image too small", f"{size[0]}x{size[1]}")
+        raise BadSample("image too small", f"{size[0]}x{size[1]}")
     scale = min(
         1.0,
         (options.longest_side or max(size)) / max(size),

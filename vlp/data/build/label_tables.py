@@ -10,7 +10,7 @@ import numpy as np
 
 from vlp.data.build.statistics import count_tokens, each_shard
 from vlp.data.captions import CaptionChoice
-from vlp.data.limits import Unusable
+from vlp.data.limits import BadSample
 from vlp.data.shards.index import Shard, open_shards, require_captions
 from vlp.data.shards.reader import ShardReader
 from vlp.errors import InputError
@@ -96,7 +96,7 @@ def _count_synsets(
     for row in range(shard.contents.samples):
         try:
             found = [set(wordnet.synsets(text)) for text in choice.every(reader.read(0, row))]
-        except Unusable:
+        except BadSample:
             tallies["damaged"] += 1
             continue
         tallies.update(captions=len(found), without_a_noun=found.count(set()))

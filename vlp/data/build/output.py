@@ -12,7 +12,7 @@ from vlp.data.labels.class_names import plain_class_name
 from vlp.data.shards import index_files, storage
 from vlp.data.shards.locate import is_shard_name
 from vlp.data.sources.from_shards import CLASS_NAMES_FILE, LEGEND_FILE
-from vlp.errors import InputError, VlpError, some
+from vlp.errors import InputError, VlpError, abbreviated
 from vlp.utils import files
 
 VERSION = 1
@@ -28,7 +28,7 @@ def built_with(folder: Path) -> dict[str, Any]:
     return files.read_json(record, "vlp-build", VERSION)["plan"] if record.exists() else {}
 
 
-class Output:
+class BuildFolder:
     def __init__(self, path: Path, overwrite: bool) -> None:
         self.path, self.overwrite = path, overwrite
         self._work = path / index_files.UNFINISHED_BUILD
@@ -40,7 +40,7 @@ class Output:
 
     @classmethod
     @contextmanager
-    def open(cls, path: Path, overwrite: bool) -> Iterator["Output"]:
+    def open(cls, path: Path, overwrite: bool) -> Iterator["BuildFolder"]:
         if path.exists() and not path.is_dir():
             raise InputError(f"--out {path} is a file. Name a folder.")
         work = path / index_files.UNFINISHED_BUILD
@@ -93,7 +93,9 @@ class Output:
             raise InputError(f"--out {self.path} holds the source's shards. Choose another folder.")
         earlier = self.journal.plan() or (self._record or {}).get("plan") or plan
         if present and earlier != plan and not self.overwrite:
-            changed = some(name for name in plan | earlier if plan.get(name) != earlier.get(name))
+            changed = abbreviated(
+                name for name in plan | earlier if plan.get(name) != earlier.get(name)
+            )
             raise InputError(
                 f"{self.path} holds shards of another build (what differs: {changed}). "
                 "Choose another --out, or replace them with --overwrite."
@@ -171,5 +173,5 @@ class Output:
             mend = ", or if they are damaged, --overwrite" if set(foreign) <= set(recorded) else ""
             raise InputError(
                 f"{self.path} holds shards that `vlp shards build` did not leave there: "
-                f"{some(foreign)}. Choose another --out{mend}."
+                f"{abbreviated(foreign)}. Choose another --out{mend}."
             )

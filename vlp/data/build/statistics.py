@@ -13,13 +13,14 @@ from numpy.typing import NDArray
 from vlp.data.build import output
 from vlp.data.captions import CaptionChoice
 from vlp.data.images.picture import Picture
-from vlp.data.limits import Unusable
+from vlp.data.limits import BadSample
 from vlp.data.shards import storage
 from vlp.data.shards.index import Shard, open_shards
 from vlp.data.shards.reader import ShardReader
 from vlp.text import tokenizer
 from vlp.text.tokens import TextForm
 from vlp.utils import console, files, parallel
+from vlp.utils.arithmetic import ceil_div
 
 T = TypeVar("T")
 
@@ -49,7 +50,7 @@ class TokenCounts:
 def representatives(shards: Sequence[Shard]) -> Sequence[Shard]:
     """Evenly spaced shards that hold about 200,000 samples, or all where there are fewer."""
     filled = [shard for shard in shards if shard.contents.samples]
-    return filled[:: -(-sum(shard.contents.samples for shard in filled) // 200_000)]
+    return filled[:: ceil_div(sum(shard.contents.samples for shard in filled), 200_000)]
 
 
 def count_tokens(
@@ -86,7 +87,7 @@ def _count_shard(shard: Shard, form: TextForm, choice: CaptionChoice, images: bo
                     counts.sides[min(picture.width, picture.height)] += 1
                     digests.append(hashlib.sha256(data).digest()[:8])
                 captions += choice.every(sample)
-            except Unusable:
+            except BadSample:
                 counts.damaged += 1
         rows = form.content(captions)
         counts.captions += len(rows)

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from vlp.data.images.picture import Picture
-from vlp.data.limits import Unusable
+from vlp.data.limits import BadSample
 from vlp.data.shards import index_files, storage, tar
 from vlp.data.shards.local_copies import local_tar
 from vlp.data.shards.locate import find_shards
@@ -52,11 +52,11 @@ def _verify_shard(job: tuple[File, Contents | None]) -> tuple[int, list[Damage]]
                 try:
                     length, checksum = spans.get(start, (0, 0))
                     if zlib.crc32(buffer[start : start + length]) != checksum:
-                        raise Unusable(*CHANGED.args)
+                        raise BadSample(*CHANGED.args)
                     Picture(sample.image).decode(scale=1 / 8)
                     sample.captions()
                     sample.label()
-                except Unusable as problem:
+                except BadSample as problem:
                     damage.append(report(sample.key, str(problem)))
             actual, _ = scan(buffer, file.size)
     except tar.DamagedTar as problem:

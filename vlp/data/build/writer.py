@@ -12,7 +12,7 @@ from typing import Any
 from vlp.data.build.encode import ImageOptions, encode_image
 from vlp.data.images.picture import Picture
 from vlp.data.labels import segmentation_maps
-from vlp.data.limits import Unusable
+from vlp.data.limits import BadSample
 from vlp.data.shards import index_files, storage, tar
 from vlp.data.shards.scan import scan
 from vlp.data.sources.annotations import has_instances
@@ -29,7 +29,7 @@ class Prepared:
     label: str | None
     members: dict[str, bytes]  # by extension
     digest: bytes = b""  # of the source's image file
-    problem: Unusable | None = None
+    problem: BadSample | None = None
 
 
 def prepare_all(
@@ -62,7 +62,7 @@ def _prepare(entry: Entry, options: ImageOptions) -> Prepared:
         extension, image = encode_image(data, options)
         prepared.members = {name: where.read() for name, where in entry.members.items()}
         extras = _with_checked_boxes(entry.extras, data)
-    except Unusable as problem:
+    except BadSample as problem:
         prepared.problem = problem
         return prepared
     metadata = {"captions": entry.captions, "source": entry.name}

@@ -46,7 +46,7 @@ class Colour:
         def change(chosen: np.ndarray, how: Callable[..., Tensor], by: np.ndarray) -> None:
             if chosen.any():
                 rows, values = (
-                    devices.sent(each, x.device)
+                    devices.to_device_async(each, x.device)
                     for each in (np.flatnonzero(chosen), by[chosen].astype(np.float32))
                 )
                 x.index_copy_(0, rows, how(x.index_select(0, rows), values.view(-1, 1, 1, 1)))

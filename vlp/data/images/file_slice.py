@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from vlp.data.limits import MAX_FILE_BYTES, UNREADABLE_FILE, Unusable
+from vlp.data.limits import MAX_FILE_BYTES, UNREADABLE_FILE, BadSample
 
 
 class FileSlice(NamedTuple):
@@ -14,10 +14,10 @@ class FileSlice(NamedTuple):
 
     def read(self) -> bytes:
         if self.size > MAX_FILE_BYTES:
-            raise Unusable("file too large", f"the limit is {MAX_FILE_BYTES:,} bytes")
+            raise BadSample("file too large", f"the limit is {MAX_FILE_BYTES:,} bytes")
         try:
             with open(self.path, "rb") as file:
                 file.seek(self.start)
                 return file.read(self.size)
         except OSError as error:
-            raise Unusable(UNREADABLE_FILE, error.strerror or "") from None
+            raise BadSample(UNREADABLE_FILE, error.strerror or "") from None

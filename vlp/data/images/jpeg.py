@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vlp.data.limits import Unusable
+from vlp.data.limits import BadSample
 from vlp.errors import first_line
 
 
@@ -18,7 +18,7 @@ def decode(data: Any) -> Tensor:
     try:
         return torch.from_numpy(simplejpeg.decode_jpeg(data, "RGB"))
     except ValueError as error:
-        raise Unusable("unreadable image", first_line(error)) from None
+        raise BadSample("unreadable image", first_line(error)) from None
 
 
 def _decode_all(files: list[Tensor], device: torch.device) -> list[Tensor]:
@@ -34,7 +34,7 @@ def _decode_all(files: list[Tensor], device: torch.device) -> list[Tensor]:
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:
-        raise Unusable("unreadable image", first_line(error)) from None
+        raise BadSample("unreadable image", first_line(error)) from None
 
 
 def resized(pixels: Tensor, height: int, width: int | None = None) -> Tensor:

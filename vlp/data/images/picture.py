@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
-from vlp.data.limits import MAX_PIXELS, Unusable
+from vlp.data.limits import MAX_PIXELS, BadSample
 from vlp.errors import first_line
 
 EXTENSIONS = frozenset(
@@ -45,13 +45,13 @@ def _decoder_errors() -> Iterator[None]:
     try:
         yield
     except Image.DecompressionBombError:
-        raise Unusable("too many pixels", f"the limit is {MAX_PIXELS:,}") from None
+        raise BadSample("too many pixels", f"the limit is {MAX_PIXELS:,}") from None
     except UnidentifiedImageError:
-        raise Unusable("unreadable image", "not a known image format") from None
-    except (Unusable, MemoryError):
+        raise BadSample("unreadable image", "not a known image format") from None
+    except (BadSample, MemoryError):
         raise
     except Exception as error:  # decoders raise nearly every kind on damaged bytes
-        raise Unusable("unreadable image", first_line(error)) from None
+        raise BadSample("unreadable image", first_line(error)) from None
 
 
 class Picture:

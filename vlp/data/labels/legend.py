@@ -10,7 +10,7 @@ from typing import Self
 import numpy as np
 
 from vlp.data.labels.class_names import distinct_classes, read_names
-from vlp.errors import InputError, some
+from vlp.errors import InputError, abbreviated
 from vlp.utils import console, files
 
 KIND, VERSION = "vlp-masks", 1
@@ -80,8 +80,8 @@ class Legend:
     def _checked(self) -> Self:
         if len(self.values) < 2:
             raise InputError(
-                f"The masks hold under two classes beside the ignored {some(self.ignored)}. Store "
-                "the classes as 0, 1, 2 and so on."
+                f"The masks hold under two classes beside the ignored {abbreviated(self.ignored)}. "
+                "Store the classes as 0, 1, 2 and so on."
             )
         return self
 

@@ -11,7 +11,7 @@ from PIL import Image
 
 from vlp.data.images.file_slice import FileSlice
 from vlp.data.images.picture import Picture
-from vlp.data.limits import Unusable
+from vlp.data.limits import BadSample
 from vlp.errors import InputError, first_line
 
 CLASS_MEMBER, INSTANCE_MEMBER = "mask.png", "instances.png"
@@ -59,12 +59,12 @@ def decode(data: bytes) -> np.ndarray:
         stored_as = image.tile[0].args
         values = np.asarray(image)
     except Exception as error:  # decoders raise nearly every kind on damaged bytes
-        raise Unusable("unreadable mask", first_line(error).partition(" <")[0]) from None
+        raise BadSample("unreadable mask", first_line(error).partition(" <")[0]) from None
     if stored_as in ("L;2", "L;4"):  # Pillow stretches these to 255
         values = values // (255 // (2 ** int(str(stored_as)[-1]) - 1))
     if values.ndim == 3:
         if image.mode.startswith("RGB") and (values[..., 1:3] != values[..., :1]).any():
-            raise Unusable("coloured mask", "store class numbers, as a palette or a grey PNG")
+            raise BadSample("coloured mask", "store class numbers, as a palette or a grey PNG")
         values = values[..., 0]
     return values.astype(np.int32)
 
@@ -79,7 +79,7 @@ def check_shape(shape: tuple[int, ...], picture: Picture) -> None:
     height, width = shape
     if abs(width * picture.height - height * picture.width) > max(*shape, *picture.image.size):
         sizes = f"{width}x{height} for an image of {picture.width}x{picture.height}"
-        raise Unusable("mask of another shape", sizes)
+        raise BadSample("mask of another shape", sizes)
 
 
 def resized(values: np.ndarray, height: int, width: int | None = None) -> np.ndarray:
@@ -95,7 +95,7 @@ def frame(told: dict[str, Any], picture: Picture) -> tuple[int, int]:
     """The height and width that an image's boxes and outlines refer to."""
     shape = told.get("height", picture.height), told.get("width", picture.width)
     if not all(isinstance(n, int | float) and n > 0 and n % 1 == 0 for n in shape):
-        raise Unusable("bad outline", "the image's width and height must be whole numbers")
+        raise BadSample("bad outline", "the image's width and height must be whole numbers")
     check_shape(shape, picture)
     return int(shape[0]), int(shape[1])
 
@@ -109,11 +109,11 @@ def box(instance: dict[str, Any], height: int, width: int) -> list[float]:
         low, high = np.array([[columns.min(), rows.min()], [columns.max() + 1, rows.max() + 1]])
         return [float(each) for each in (*low, *(high - low))]
     if not (isinstance(given, list) and [isinstance(n, int | float) for n in given] == [True] * 4):
-        raise Unusable("bad box", f"{str(given)[:80]} is not four numbers")
+        raise BadSample("bad box", f"{str(given)[:80]} is not four numbers")
     left, top, across, down = given
     room = (left, top, width - left - across, height - top - down)
     if not (all(each >= -_BOX_SLACK for each in room) and across >= 0 and down >= 0):
-        raise Unusable("box outside its image", f"{given} in {width}x{height}")
+        raise BadSample("box outside its image", f"{given} in {width}x{height}")
     return given
 
 
@@ -140,4 +140,4 @@ def outline(instance: dict[str, Any], height: int, width: int) -> np.ndarray:
             shape = coco.frPyObjects(shape, height, width)
         return coco.decode(shape).astype(bool)
     except (ValueError, TypeError, KeyError) as error:
-        raise Unusable("bad outline", first_line(error)) from None
+        raise BadSample("bad outline", first_line(error)) from None

@@ -16,7 +16,7 @@ from vlp.data.shards.local_copies import local_tar
 from vlp.data.shards.locate import find_shards
 from vlp.data.shards.scan import Contents, NeedsRebuild, Spans, probe, scan
 from vlp.data.shards.storage import File
-from vlp.errors import InputError, first_line, some
+from vlp.errors import InputError, abbreviated, first_line
 from vlp.utils import console, files, parallel
 
 _PROBED_AT_START = 1024  # in a larger set, each shard is probed when it is first opened
@@ -51,7 +51,7 @@ def open_shards(pattern: str) -> list[Shard]:
     known |= _index_all(stale, beside=False) | _index_all(new, beside=True)
     if stale:
         console.warn(
-            f"The index is stale for {some(file.name for file in stale)}, read afresh. "
+            f"The index is stale for {abbreviated(file.name for file in stale)}, read afresh. "
             "`vlp shards verify` shows what changed, and `vlp shards index` accepts it."
         )
     for folder, added in _by_folder(new).items():
@@ -75,7 +75,7 @@ def require_captions(shards: list[Shard], pattern: str, field: str | None) -> No
             wanted = "captions" if field is None else f"text in the JSON field '{field}'"
             fields = [name for name in contents.text_fields if name != "source"]
             mend = (
-                f"Set data.caption_field to one of its text fields: {some(fields, 8)}."
+                f"Set data.caption_field to one of its text fields: {abbreviated(fields, 8)}."
                 if fields
                 else f"Build {pattern} from a source with captions."
             )
@@ -87,7 +87,7 @@ def write_index(pattern: str, full_scan: bool = False) -> dict[str, Any]:
     missing: list[str] = []
     found = find_shards(pattern, missing)
     if missing:
-        console.warn(f"Left out of the index, because they are missing: {some(missing)}.")
+        console.warn(f"Left out of the index, because they are missing: {abbreviated(missing)}.")
     known = _index_all(found, beside=True, side_files=not full_scan, strict=True)
     written = []
     for folder, group in _by_folder(found).items():

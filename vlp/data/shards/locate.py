@@ -10,7 +10,7 @@ from braceexpand import braceexpand
 
 from vlp.data.shards import index_files, storage
 from vlp.data.shards.storage import File
-from vlp.errors import InputError, some
+from vlp.errors import InputError, abbreviated
 
 SUFFIXES = (".tar", ".tar.gz", ".tgz")
 
@@ -45,8 +45,8 @@ def find_shards(pattern: str, missing: list[str] | None = None) -> list[File]:
         missing += absent
     elif absent:
         raise InputError(
-            f"Missing shards: {some(absent)}. Restore them or mend the pattern; if they were "
-            "removed on purpose from an indexed folder, run `vlp shards index` on it."
+            f"Missing shards: {abbreviated(absent)}. Restore them or mend the pattern; if they "
+            "were removed on purpose from an indexed folder, run `vlp shards index` on it."
         )
     return [file for file in found.values() if file is not None]
 
@@ -95,7 +95,7 @@ def _local(part: str) -> dict[str, File | None]:
         if found := _in_folder(path, os.listdir(path)):
             return found
         inner = [str(Path(part, f.name)) for f in Path(path).iterdir() if any(f.glob("*.tar"))]
-        mend = f"Name one of {some(sorted(inner))}." if inner else _BUILD_THEM
+        mend = f"Name one of {abbreviated(sorted(inner))}." if inner else _BUILD_THEM
         raise InputError(f"{part} holds no .tar shards. {mend}")
     if os.path.isfile(path) and not is_shard_name(os.path.basename(path)):
         raise InputError(f"{part} is not a .tar shard. {_BUILD_THEM}")

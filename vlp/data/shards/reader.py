@@ -8,22 +8,22 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, BinaryIO
 
-from vlp.data.limits import MAX_FILE_BYTES, Unusable
+from vlp.data.limits import MAX_FILE_BYTES, BadSample
 from vlp.data.shards import tar
 from vlp.data.shards.index import Shard, load_spans, plain_tar
 from vlp.data.shards.sample import Sample
 from vlp.data.shards.scan import Spans
 from vlp.utils import parallel
 
-CHANGED = Unusable("checksum mismatch", "its bytes changed after it was indexed")
+CHANGED = BadSample("checksum mismatch", "its bytes changed after it was indexed")
 _MAX_OPEN_FILES = 512
 _SLOW_READ_SECONDS = 0.0003  # The page cache is ten times faster, and a network is slower.
 _SLOW_READ_SHARE = 0.05
 _READS_AT_ONCE = 8
 _READS_AHEAD = 32
 
-Place = tuple[int, int]  # a shard, and a row in it
-_Unchecked = tuple[bytes, int] | Unusable  # a sample's bytes, and the CRC-32 that they should have
+SampleAddress = tuple[int, int]  # a shard, and a row in it
+_Unchecked = tuple[bytes, int] | BadSample  # a sample's bytes, and the CRC-32 that they should have
 
 
 class ShardReader:
@@ -46,11 +46,11 @@ class ShardReader:
     def read(self, shard: int, row: int) -> Sample:
         """Raises Unusable for a sample whose bytes are not the ones that were indexed."""
         sample = _checked(self._fetch((shard, row)))
-        if isinstance(sample, Unusable):
-            raise Unusable(*sample.args)  # A local exception would form a cycle with its frame.
+        if isinstance(sample, BadSample):
+            raise BadSample(*sample.args)  # A local exception would form a cycle with its frame.
         return sample
 
-    def read_each(self, places: Iterable[Place]) -> Iterator[Sample | Unusable]:
+    def read_each(self, places: Iterable[SampleAddress]) -> Iterator[Sample | BadSample]:
         """The sample at each place in turn, or the reason why it cannot be used.
 
         Once reads prove slow, threads make the other reads ahead of the caller. Until then there
@@ -67,20 +67,20 @@ class ShardReader:
             if slow_reads > 1 + _SLOW_READ_SHARE * reads:
                 yield from map(_checked, self._fetch_ahead(remaining))
 
-    def places(self) -> Iterator[Place]:
+    def places(self) -> Iterator[SampleAddress]:
         """Every shard and row, in stored order."""
         for index, shard in enumerate(self.shards):
             for row in range(shard.contents.samples):
                 yield index, row
 
-    def _fetch_ahead(self, places: Iterable[Place]) -> Iterator[_Unchecked]:
+    def _fetch_ahead(self, places: Iterable[SampleAddress]) -> Iterator[_Unchecked]:
         pool = ThreadPoolExecutor(_READS_AT_ONCE, "vlp-read")
         try:
             yield from parallel.map_ahead(pool, self._fetch, places, _READS_AHEAD)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def _fetch(self, place: Place) -> _Unchecked:
+    def _fetch(self, place: SampleAddress) -> _Unchecked:
         index, row = place
         if self._process != os.getpid():  # A thread of the parent may have held a lock at the fork.
             self._start_afresh()
@@ -115,7 +115,7 @@ class _ShardFile:
         file, spans = self._opened
         start, length, checksum = spans[row].tolist()
         if length > 2 * MAX_FILE_BYTES:
-            return Unusable("file too large", f"the limit is {MAX_FILE_BYTES:,} bytes")
+            return BadSample("file too large", f"the limit is {MAX_FILE_BYTES:,} bytes")
         if hasattr(os, "pread"):
             return os.pread(file.fileno(), length, start), checksum
         with self._lock:  # Windows has no pread, so its threads share the file's offset.
@@ -134,10 +134,10 @@ def _open(shard: Shard, tries: int = 3) -> tuple[BinaryIO, Spans]:
         return _open(shard, tries - 1)  # Another process evicted the local copy.
 
 
-def _checked(fetched: _Unchecked) -> Sample | Unusable:
-    if isinstance(fetched, Unusable):
+def _checked(fetched: _Unchecked) -> Sample | BadSample:
+    if isinstance(fetched, BadSample):
         return fetched
     data, checksum = fetched
     if zlib.crc32(data) != checksum:
-        return Unusable(*CHANGED.args)
+        return BadSample(*CHANGED.args)
     return Sample(data, list(tar.members(data, whole=False)))

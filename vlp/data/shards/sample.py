@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from vlp.data.images.picture import EXTENSIONS
-from vlp.data.limits import Unusable, check_depth
+from vlp.data.limits import BadSample, check_depth
 from vlp.data.shards.tar import Buffer, Member
 
 
@@ -22,7 +22,7 @@ class Sample:
     @property
     def image(self) -> bytes:
         if "image" not in self.roles:
-            raise Unusable("no image")
+            raise BadSample("no image")
         return self.roles["image"].read(self.buffer)
 
     def member(self, suffix: str) -> bytes | None:
@@ -34,7 +34,7 @@ class Sample:
         try:
             return self.roles[role].read(self.buffer).decode("utf-8-sig")
         except UnicodeDecodeError:
-            raise Unusable("bad text encoding", f"its .{role} is not UTF-8") from None
+            raise BadSample("bad text encoding", f"its .{role} is not UTF-8") from None
 
     def metadata(self) -> dict[str, Any]:
         if self._metadata is None:
@@ -48,7 +48,7 @@ class Sample:
         try:
             value = json.loads(text)
         except (ValueError, RecursionError):
-            raise Unusable("bad JSON") from None
+            raise BadSample("bad JSON") from None
         if text.count("[") + text.count("{") > 32:
             check_depth(value)
         return value if isinstance(value, dict) else {}
@@ -70,11 +70,11 @@ class Sample:
         try:
             return int(self._text("cls")) if "cls" in self.roles else None
         except ValueError:
-            raise Unusable("bad label", "its .cls is not a number") from None
+            raise BadSample("bad label", "its .cls is not a number") from None
 
     def class_number(self, classes: int) -> int:
         if (label := self.label()) is None or not 0 <= label < classes:
-            raise Unusable("no label" if label is None else "bad label")
+            raise BadSample("no label" if label is None else "bad label")
         return label
 
 

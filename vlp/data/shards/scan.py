@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlp.data.images import picture
-from vlp.data.limits import Unusable
+from vlp.data.limits import BadSample
 from vlp.data.shards import tar
 from vlp.data.shards.sample import Sample, texts
 
@@ -61,7 +61,7 @@ def scan(buffer: tar.Buffer, size: int) -> tuple[Contents, Spans]:
         try:
             captioned += bool(sample.captions())
             fields.update(_text_fields(sample.metadata()))
-        except Unusable:
+        except BadSample:
             captioned += 1  # damaged, not absent: the stream counts and replaces it
     if apart := with_image.intersection(without_image):
         raise NeedsRebuild(f"keeps images apart from their captions (such as '{min(apart)}')")

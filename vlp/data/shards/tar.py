@@ -11,7 +11,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from vlp.data.limits import MAX_FILE_BYTES, Unusable
+from vlp.data.limits import MAX_FILE_BYTES, BadSample
+from vlp.utils.arithmetic import ceil_div
 
 BLOCK = 512
 _END = bytes(BLOCK)
@@ -43,7 +44,7 @@ class Member(NamedTuple):
 
     def read(self, buffer: Buffer) -> bytes:
         if self.size > MAX_FILE_BYTES:
-            raise Unusable("file too large", f"the limit is {MAX_FILE_BYTES:,} bytes")
+            raise BadSample("file too large", f"the limit is {MAX_FILE_BYTES:,} bytes")
         return buffer[self.start : self.start + self.size]
 
 
@@ -74,7 +75,7 @@ def members(buffer: Buffer, whole: bool = True) -> Iterator[Member]:
         kind, start = block[156], offset + BLOCK
         if start + size > len(buffer):
             raise DamagedTar("is cut off")
-        offset = start + -(-size // BLOCK) * BLOCK
+        offset = start + ceil_div(size, BLOCK) * BLOCK
         if kind in b"xL":
             extra = buffer[start : start + min(size, _MAX_HEADER_BYTES)]
             long_name = (_pax_path(extra) if kind == ord("x") else extra.rstrip(b"\0")) or long_name

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from vlp.data.images.picture import is_image_name
-from vlp.data.limits import MAX_JSON_DEPTH, Unusable
+from vlp.data.limits import MAX_JSON_DEPTH, BadSample
 from vlp.data.shards.locate import looks_like_shards
 from vlp.data.sources import annotations, dialogues, grids, tables
 from vlp.data.sources.columns import is_url
@@ -18,7 +18,7 @@ from vlp.data.sources.folders import read_folder
 from vlp.data.sources.from_shards import read_shards
 from vlp.data.sources.records import Record, Rejected, Rows, Source, SourceOptions, tidy_captions
 from vlp.data.sources.tables import Table
-from vlp.errors import InputError, first_line, nearest, some
+from vlp.errors import InputError, abbreviated, did_you_mean, first_line
 from vlp.utils.text_io import read_lines
 
 __all__ = ["Record", "Rejected", "Source", "SourceOptions", "open_source"]
@@ -67,11 +67,12 @@ def _of_split(paths: list[Path], wanted: str | None) -> list[Path]:
     known = set(splits.values())
     if wanted is None and len(known) > 1 and known & {"train", "test", "val", "validation"}:
         raise InputError(
-            f"{paths[0].parent} holds the splits {some(sorted(known), 10)}. Choose with --split."
+            f"{paths[0].parent} holds the splits {abbreviated(sorted(known), 10)}. "
+            "Choose with --split."
         )
     chosen = set(wanted.split(",")) if wanted else known
     for split in chosen - known:
-        raise InputError(f"{paths[0].parent} has no split '{split}'. {nearest(split, known)}")
+        raise InputError(f"{paths[0].parent} has no split '{split}'. {did_you_mean(split, known)}")
     return [path for path in paths if splits[path] in chosen]
 
 
@@ -209,6 +210,6 @@ def _with_rewrites(rows: Rows, path: Path, encoding: str | None) -> Rows:
         if isinstance(row, Record):
             try:
                 row.rewrites += tidy_captions([line])
-            except Unusable as problem:
+            except BadSample as problem:
                 row = Rejected(row.line, row.name, problem.reason, f"in its rewrite in {path.name}")
         yield row

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from vlp.data.labels.class_names import distinct_classes
-from vlp.data.limits import Unusable
+from vlp.data.limits import BadSample
 from vlp.data.sources.image_finder import ImageFinder
 from vlp.data.sources.records import Record, Rejected, Rows, Source, SourceOptions, tidy_captions
 from vlp.data.sources.tables import cell_texts
-from vlp.errors import InputError, nearest, some
+from vlp.errors import InputError, abbreviated, did_you_mean
 from vlp.utils import console
 
 TOKEN_LINE = re.compile(r"\s*([^\t]+?\.\w+)#\d+(?:[\t ](.*))?\s*", re.DOTALL)
@@ -24,9 +24,9 @@ def _record(
     try:
         captions = tidy_captions(cell_texts(texts) if isinstance(texts, list) else [texts or ""])
         if not captions:
-            raise Unusable("no caption")
+            raise BadSample("no caption")
         return Record(*finder.find(name), captions, extras=extras, line=line)
-    except Unusable as problem:
+    except BadSample as problem:
         return Rejected(line, name, problem.reason, problem.detail)
 
 
@@ -114,7 +114,7 @@ def _coco_instances(document: dict[str, Any], finder: ImageFinder) -> Source:
             }
             try:
                 yield Record(*finder.find(name), extras=extras, line=number)
-            except Unusable as problem:
+            except BadSample as problem:
                 yield Rejected(number, name, problem.reason, problem.detail)
 
     return Source("COCO instances", rows(), classes)
@@ -146,9 +146,9 @@ def karpathy(path: Path, document: dict[str, Any], options: SourceOptions) -> So
     wanted = options.split.split(",") if options.split else list(sizes)
     for split in wanted:
         if split not in sizes:
-            raise InputError(f"{path} has no split '{split}'. {nearest(split, sizes)}")
+            raise InputError(f"{path} has no split '{split}'. {did_you_mean(split, sizes)}")
     if len(sizes) > 1 and not options.split:
-        listed = some((f"{split} ({size:,})" for split, size in sizes.items()), 10)
+        listed = abbreviated((f"{split} ({size:,})" for split, size in sizes.items()), 10)
         console.warn(f"All splits of {path} are read: {listed}. Choose with --split.")
 
     def rows() -> Rows:

@@ -10,7 +10,7 @@ from typing import Any
 
 from vlp.data.images.picture import UNSUPPORTED, is_image_name
 from vlp.data.sources.records import SourceOptions
-from vlp.errors import InputError, nearest, some
+from vlp.errors import InputError, abbreviated, did_you_mean
 
 Row = dict[str, Any]
 
@@ -61,7 +61,7 @@ class Columns:
         used = self.captions or [column for _, column in self.template if column]
         roles = {"images": [self.image], "captions": used, "labels": [self.label or ""]}
         return ", ".join(
-            f"{role} in {some(names, 5)}" for role, names in roles.items() if any(names)
+            f"{role} in {abbreviated(names, 5)}" for role, names in roles.items() if any(names)
         )
 
 
@@ -74,7 +74,9 @@ def choose(path: Path, names: Sequence[str], head: list[Row], options: SourceOpt
             return matches[0]
         if wanted.isdecimal() and 1 <= int(wanted) <= len(names):
             return names[int(wanted) - 1]
-        raise InputError(f"{path} has no column '{wanted}' for {flag}. {nearest(wanted, names)}")
+        raise InputError(
+            f"{path} has no column '{wanted}' for {flag}. {did_you_mean(wanted, names)}"
+        )
 
     def share(name: str, test: Any) -> float:
         values = [row[name] for row in head if row.get(name) not in (None, "")]
@@ -83,8 +85,8 @@ def choose(path: Path, names: Sequence[str], head: list[Row], options: SourceOpt
     def only(candidates: list[str], role: str) -> list[str]:
         if len(candidates) > 1:
             raise InputError(
-                f"In {path}, the {role}s could be in any of these columns: {some(candidates, 10)}. "
-                f"Choose one with --{role}-column."
+                f"In {path}, the {role}s could be in any of these columns: "
+                f"{abbreviated(candidates, 10)}. Choose one with --{role}-column."
             )
         return candidates
 
@@ -102,7 +104,7 @@ def choose(path: Path, names: Sequence[str], head: list[Row], options: SourceOpt
         )
     if not images:
         raise InputError(
-            f"Found no column of image files in {path}; its columns are {some(names, 10)}. "
+            f"Found no column of image files in {path}; its columns are {abbreviated(names, 10)}. "
             "Name it with --image-column."
         )
     others = [name for name in names if name != images[0]]

@@ -9,7 +9,7 @@ from pathlib import Path
 from string import ascii_uppercase
 from typing import Any, NamedTuple
 
-from vlp.data.limits import Unusable
+from vlp.data.limits import BadSample
 from vlp.data.sources.columns import is_caption_column
 from vlp.data.sources.image_finder import ImageFinder
 from vlp.data.sources.records import Record, Rejected, Rows, Source, SourceOptions, tidy_captions
@@ -50,13 +50,15 @@ def dialogues(path: Path, items: Iterable[tuple[int, Any]], options: SourceOptio
             named = named[0] if isinstance(named, list) and len(named) == 1 else named
             try:
                 if not told:
-                    raise item if isinstance(item, Unusable) else Unusable("bad JSON", "no object")
+                    raise (
+                        item if isinstance(item, BadSample) else BadSample("bad JSON", "no object")
+                    )
                 if not isinstance(named, str):
-                    raise Unusable("several images", "a conversation may have one")
+                    raise BadSample("several images", "a conversation may have one")
                 extras = {name: json_safe(value) for name, value in told.items() if name != key}
                 turns(extras)
                 yield Record(*finder.find(named), extras=extras, line=line, identity=f"#{line}")
-            except Unusable as problem:
+            except BadSample as problem:
                 name = str(named or told.get("id", ""))[:200]
                 yield Rejected(line, name, problem.reason, problem.detail)
 
@@ -75,17 +77,17 @@ def question(told: dict[str, Any]) -> Question:
         asked, answer = [turn.text for turn in turns(told) if turn.role != "system"][:2]
         return Question(asked, [answer], [])
     if not is_dialogue(told):
-        raise Unusable("no question")
+        raise BadSample("no question")
     asked = "".join(_texts([told.get("question", told.get("text"))]))
     given = told.get("answers", told.get("answer", told.get("label")))
     listed = given if isinstance(given, list) else [given]
     answers = _texts(each.get("answer") if isinstance(each, dict) else each for each in listed)
     if not (asked and answers):
-        raise Unusable("no answer" if asked else "no question")
+        raise BadSample("no answer" if asked else "no question")
     if not (choices := told.get("choices", told.get("options"))):
         return Question(f"{asked}\n{_BRIEFLY}", answers, [])
     if not (isinstance(choices, list) and len(_texts(choices)) == len(choices) <= 26):
-        raise Unusable("bad choices", "give a list of up to 26 texts")
+        raise BadSample("bad choices", "give a list of up to 26 texts")
     by_letter = dict(zip(ascii_uppercase, _texts(choices), strict=False))
     lines = [asked, *(f"{letter}. {text}" for letter, text in by_letter.items()), _BY_LETTER]
     return Question("\n".join(lines), [_letter(listed[0], by_letter)], list(by_letter.values()))
@@ -99,7 +101,7 @@ def _letter(answer: Any, choices: dict[str, str]) -> str:
     for letter, choice in choices.items():
         if text == letter or (text not in choices and text == choice):
             return letter
-    raise Unusable("bad choices", f"the answer '{text[:80]}' is none of them")
+    raise BadSample("bad choices", f"the answer '{text[:80]}' is none of them")
 
 
 def _texts(values: Iterable[Any]) -> list[str]:
@@ -117,16 +119,16 @@ def turns(told: dict[str, Any]) -> list[Turn]:
         ]
     listed = told["conversations"]
     if not (isinstance(listed, list) and all(isinstance(each, dict) for each in listed)):
-        raise Unusable("bad conversation", "it is no list of turns")
+        raise BadSample("bad conversation", "it is no list of turns")
     found = []
     for each in listed:
         speaker, text = each.get("from", each.get("role")), each.get("value", each.get("content"))
         if not (isinstance(speaker, str) and speaker in _ROLES and isinstance(text, str)):
-            raise Unusable("bad conversation", "a turn needs 'from', human or gpt, and a 'value'")
+            raise BadSample("bad conversation", "a turn needs 'from', human or gpt, and a 'value'")
         found.append(Turn(_ROLES[speaker], "".join(tidy_captions([text.replace(IMAGE, "")]))))
     roles = [turn.role for turn in found[bool(found and found[0].role == "system") :]]
     if not roles or roles != ["user", "assistant"] * (len(roles) // 2):
-        raise Unusable("bad conversation", "human and gpt must take turns, and gpt must end")
+        raise BadSample("bad conversation", "human and gpt must take turns, and gpt must end")
     if any(turn.role == "assistant" and not turn.text for turn in found):
-        raise Unusable("bad conversation", "an answer is empty")
+        raise BadSample("bad conversation", "an answer is empty")
     return found

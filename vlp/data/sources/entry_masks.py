@@ -4,13 +4,13 @@ import numpy as np
 
 from vlp.data.images.picture import Picture
 from vlp.data.labels.segmentation_maps import CLASS_MEMBER, CROWD, decode_for, frame, outline
-from vlp.data.limits import Unusable
+from vlp.data.limits import BadSample
 from vlp.data.sources.catalog import Entry
 
 
 def read_mask(entry: Entry, member: str = CLASS_MEMBER) -> np.ndarray:
     if member not in entry.members:
-        raise Unusable("missing mask")
+        raise BadSample("missing mask")
     return decode_for(Picture(entry.image.read()), entry.members[member].read())
 
 

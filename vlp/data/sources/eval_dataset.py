@@ -17,7 +17,8 @@ import numpy as np
 from vlp.data.shards.locate import looks_like_shards
 from vlp.data.sources import Rejected, SourceOptions, open_source
 from vlp.data.sources.catalog import Catalog, Entry
-from vlp.errors import InputError, some
+from vlp.errors import InputError, abbreviated
+from vlp.utils.arithmetic import ceil_div
 
 MAX_REJECTED = 0.5
 _BLOCK_ENTRIES = 32_768
@@ -44,7 +45,7 @@ class Block:
             mend = "Check --images." if "missing image" in reasons else "Check the files."
             raise InputError(
                 f"{len(rejections):,} of {total:,} rows of {self.source} cannot be used: "
-                f"{some(f'{row.source} ({row.reason})' for row in rejections)}. {mend}"
+                f"{abbreviated(f'{row.source} ({row.reason})' for row in rejections)}. {mend}"
             )
 
     @cached_property
@@ -81,12 +82,12 @@ class Blocks:
 
     def __iter__(self) -> Iterator[Block]:
         # Equal blocks, so that no short last one can be mostly damaged by chance.
-        entries, count = self.catalog.entries(), -(-len(self) // _BLOCK_ENTRIES)
-        while block := list(islice(entries, -(-len(self) // count))):
+        entries, count = self.catalog.entries(), ceil_div(len(self), _BLOCK_ENTRIES)
+        while block := list(islice(entries, ceil_div(len(self), count))):
             yield self._block(block)
 
 
-class Examples(Block):
+class EvalDataset(Block):
     """A whole data set in memory."""
 
     def __init__(
@@ -107,9 +108,9 @@ class Examples(Block):
         if (self.folder / "nshards.txt").is_file():
             self._complete_benchmark_layout(len(blocks.opened.files))
 
-    def unlimited(self) -> "Examples":
+    def unlimited(self) -> "EvalDataset":
         is_whole = len(self.entries) == self.available
-        return self if is_whole else Examples(self.source, self._options)
+        return self if is_whole else EvalDataset(self.source, self._options)
 
     @property
     def folder(self) -> Path:

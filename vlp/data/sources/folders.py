@@ -6,9 +6,9 @@ from pathlib import Path
 
 from vlp.data.images.file_slice import FileSlice
 from vlp.data.images.picture import UNSUPPORTED, is_image_name
-from vlp.data.limits import MAX_CAPTION_CHARACTERS, Unusable
+from vlp.data.limits import MAX_CAPTION_CHARACTERS, BadSample
 from vlp.data.sources.records import Record, Rejected, Rows, Source, tidy_captions
-from vlp.errors import InputError, some
+from vlp.errors import InputError, abbreviated
 from vlp.utils import console
 from vlp.utils.text_io import read_lines
 
@@ -66,11 +66,11 @@ def read_folder(root: Path, encoding: str | None) -> Source:
         raise InputError(f"{root} holds no images, shards or metadata file. Check the path.")
     if ignored:
         console.note(
-            f"Not images, and left out of {root}: {some(ignored)} ({len(ignored):,} in all)."
+            f"Not images, and left out of {root}: {abbreviated(ignored)} ({len(ignored):,} in all)."
         )
     labelled = not captioned and len(tops) > 1 and loose < count / 2
     if len(splits := sorted(root / top for top in tops if top.lower() in _SPLITS)) > 1:
-        raise InputError(f"{root} holds splits, not classes. Name one of {some(splits)}.")
+        raise InputError(f"{root} holds splits, not classes. Name one of {abbreviated(splits)}.")
     table = next((name for name in ignored if name.lower().endswith(_TABLES)), None)
     if table and not captioned:
         console.warn(
@@ -99,19 +99,19 @@ def _rows(root: Path, captioned: bool, labelled: bool, encoding: str | None) -> 
                         else []
                     )
                     if not record.captions:
-                        raise Unusable("no caption")
+                        raise BadSample("no caption")
                 if labelled and not prefix:
-                    raise Unusable("no label", "it is outside the class folders")
+                    raise BadSample("no label", "it is outside the class folders")
                 record.label = prefix.partition("/")[0] if labelled else None
                 yield record
             except OSError as error:
                 yield Rejected(None, prefix + name, "unreadable file", error.strerror or "")
-            except Unusable as problem:
+            except BadSample as problem:
                 yield Rejected(None, prefix + name, problem.reason, problem.detail)
 
 
 def _captions(path: Path, encoding: str | None) -> list[str]:
     """One caption for each line."""
     if path.stat().st_size > 16 * MAX_CAPTION_CHARACTERS:
-        raise Unusable("caption too long", f"the limit is {MAX_CAPTION_CHARACTERS:,} characters")
+        raise BadSample("caption too long", f"the limit is {MAX_CAPTION_CHARACTERS:,} characters")
     return tidy_captions(read_lines(path, encoding, quiet=True))

@@ -7,7 +7,7 @@ from pathlib import Path
 from vlp.data.images.file_slice import FileSlice
 from vlp.data.images.picture import is_image_name
 from vlp.data.labels.class_names import distinct_classes
-from vlp.data.limits import Unusable
+from vlp.data.limits import BadSample
 from vlp.data.shards import storage, tar
 from vlp.data.shards.index import naming, plain_tar
 from vlp.data.shards.locate import find_shards
@@ -15,7 +15,7 @@ from vlp.data.shards.sample import Sample
 from vlp.data.shards.storage import File
 from vlp.data.sources.records import Record, Rejected, Rows, Source, SourceOptions, tidy_captions
 from vlp.data.sources.tables import json_safe
-from vlp.errors import InputError, some
+from vlp.errors import InputError, abbreviated
 
 CLASS_NAMES_FILE, LEGEND_FILE = "classnames.txt", "vlp-masks.json"
 
@@ -41,7 +41,9 @@ def legend_text(folders: Iterable[str]) -> str | None:
     """Of the masks in these folders of shards, which must agree."""
     text, *others = (storage.read_small(f"{folder}/{LEGEND_FILE}") for folder in folders)
     if any(each != text for each in others):
-        raise InputError(f"The masks of {some(folders)} have other classes. Build them as one.")
+        raise InputError(
+            f"The masks of {abbreviated(folders)} have other classes. Build them as one."
+        )
     return text.decode("utf-8", "replace") if text else None
 
 
@@ -108,12 +110,12 @@ def _record(
     name = f"{file.name}/{sample.roles.get('image', group[0]).name}"
     try:
         if "image" not in sample.roles:
-            raise Unusable("no image")
+            raise BadSample("no image")
         image, metadata, number = sample.roles["image"], sample.metadata(), sample.label()
         record = Record(name, content(image), tidy_captions(sample.captions(caption_field)))
         record.identity = f"{file.url}/{image.start}"
         if caption_field and not record.captions:
-            raise Unusable("no caption", f"its JSON has no text in '{caption_field}'")
+            raise BadSample("no caption", f"its JSON has no text in '{caption_field}'")
         ours = isinstance(metadata.get("source"), str) and "captions" in metadata
         if ours:
             record.name = metadata["source"]
@@ -123,7 +125,7 @@ def _record(
             record.extras["earlier_captions"] = displaced
         if number is not None:
             if classes and not 0 <= number < len(classes):
-                raise Unusable("bad label", f"{number} is not a line of {CLASS_NAMES_FILE}")
+                raise BadSample("bad label", f"{number} is not a line of {CLASS_NAMES_FILE}")
             named = metadata.get("label") if ours else None
             record.label = classes[number] if classes else named or str(number)
         read = [sample.roles.get(role) for role in ("image", "json", "txt", "cls")]
@@ -133,5 +135,5 @@ def _record(
             if member not in read
         }
         return record
-    except Unusable as problem:
+    except BadSample as problem:
         return Rejected(None, name, problem.reason, problem.detail)

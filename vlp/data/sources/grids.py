@@ -10,7 +10,7 @@ from itertools import chain, islice
 from pathlib import Path
 
 from vlp.data.images.picture import is_image_name
-from vlp.errors import InputError, first_line, nearest, some
+from vlp.errors import InputError, abbreviated, did_you_mean, first_line
 from vlp.utils.text_io import MAX_LINE_CHARACTERS
 
 Grid = Iterator[tuple[int, list[str]]]
@@ -105,7 +105,7 @@ def sheet(path: Path, name: str | None) -> Grid:
         if name is None:
             name = _sheet_with_images(path, sheets)
         if name not in sheets:
-            raise InputError(f"{path} has no sheet '{name}'. {nearest(name, sheets)}")
+            raise InputError(f"{path} has no sheet '{name}'. {did_you_mean(name, sheets)}")
         for number, row in enumerate(sheets[name].iter_rows(), 1):
             yield number, [_cell_text(cell.value, cell.number_format) for cell in row]
 
@@ -122,7 +122,9 @@ def _sheet_with_images(path: Path, sheets: dict) -> str:
     filled = [title for title, rows in heads.items() if any(rows)]
     candidates = [title for title in filled if any(map(_names_image, heads[title]))] or filled
     if len(candidates) > 1:
-        raise InputError(f"{path} has the sheets {some(candidates, 10)}. Choose one with --sheet.")
+        raise InputError(
+            f"{path} has the sheets {abbreviated(candidates, 10)}. Choose one with --sheet."
+        )
     return (candidates or list(sheets))[0]
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from vlp.data.images.file_slice import FileSlice
 from vlp.data.images.picture import is_image_name
-from vlp.data.limits import Unusable
+from vlp.data.limits import BadSample
 from vlp.errors import InputError
 
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
@@ -36,7 +36,7 @@ class ImageFinder:
         """The image's name below its root, and its file."""
         path = typed.strip().removeprefix("file://").replace("\\", "/")
         if not path:
-            raise Unusable("no image named")
+            raise BadSample("no image named")
         if _ABSOLUTE.match(path):
             if found := _file(os.path.normpath(path)):
                 root = next((r for r in self._roots if found.path.startswith(r + os.sep)), None)
@@ -59,14 +59,14 @@ class ImageFinder:
                     elif _ABSOLUTE.match(path):
                         self._keep_folders_apart(path, found)
                     return _name(found, root), found
-        raise Unusable("missing image")
+        raise BadSample("missing image")
 
     def _keep_folders_apart(self, path: str, found: FileSlice) -> None:
         """`/old/train/1.jpg` and `/old/val/1.jpg` must not both become this machine's `1.jpg`."""
         theirs = _folded(path.rpartition("/")[0])
         taken = self._stands_for.setdefault(os.path.dirname(found.path), theirs)
         if taken != theirs:
-            raise Unusable("missing image", f"its namesake belongs to {taken}")
+            raise BadSample("missing image", f"its namesake belongs to {taken}")
 
     def _alike(self, folder: str, path: str) -> FileSlice | None:
         """The one file that differs only in case, in how accents are stored, or by an extension."""
@@ -75,7 +75,7 @@ class ImageFinder:
                 [part] if part in ("", ".", "..") else self._listing(folder).get(_folded(part), [])
             )
             if len(names) > 1 and part not in names:
-                raise Unusable("ambiguous image name", f"it could be {' or '.join(sorted(names))}")
+                raise BadSample("ambiguous image name", f"it could be {' or '.join(sorted(names))}")
             if not names:
                 return None
             folder = os.path.join(folder, part if part in names else names[0])

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from vlp.data.images.file_slice import FileSlice
-from vlp.data.limits import MAX_CAPTION_CHARACTERS, Unusable
+from vlp.data.limits import MAX_CAPTION_CHARACTERS, BadSample
 
 
 @dataclass(slots=True)
@@ -62,14 +62,14 @@ def tidy_captions(texts: Iterable[str]) -> list[str]:
     captions = []
     for text in texts:
         if len(text) > MAX_CAPTION_CHARACTERS:
-            raise Unusable(
+            raise BadSample(
                 "caption too long", f"the limit is {MAX_CAPTION_CHARACTERS:,} characters"
             )
         if not text.isascii():
             try:
                 text.encode()
             except UnicodeEncodeError:
-                raise Unusable("bad text encoding", "name the file's with --encoding") from None
+                raise BadSample("bad text encoding", "name the file's with --encoding") from None
             text = unicodedata.normalize("NFC", text).replace("\xa0", " ")
         if text := text.replace("\r\n", "\n").replace("\r", "\n").replace("\0", "").strip():
             captions.append(text)

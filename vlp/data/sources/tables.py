@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from vlp.data.labels.class_names import distinct_classes
-from vlp.data.limits import MAX_JSON_DEPTH, Unusable, check_depth
+from vlp.data.limits import MAX_JSON_DEPTH, BadSample, check_depth
 from vlp.data.sources import columns
 from vlp.data.sources.columns import Columns, Row
 from vlp.data.sources.grids import Grid
@@ -19,7 +19,7 @@ from vlp.data.sources.image_finder import ImageFinder
 from vlp.data.sources.records import Record, Rejected, Rows, Source, SourceOptions, tidy_captions
 from vlp.errors import InputError, first_line
 
-NumberedRows = Iterator[tuple[int, Row | Unusable]]
+NumberedRows = Iterator[tuple[int, Row | BadSample]]
 
 _HEAD_ROWS = 200
 _TRAILING_COMMA = re.compile(r",\s*\}\s*,?\s*$|\}\s*,\s*$")
@@ -55,7 +55,7 @@ def from_grid(kind: str, grid: Grid, options: SourceOptions) -> Table:
             if len(cells) > len(names) and len(_trimmed(cells)) > len(names):
                 yield (
                     line,
-                    Unusable("too many cells", "put text that holds the separator in quotes"),
+                    BadSample("too many cells", "put text that holds the separator in quotes"),
                 )
             elif cells[: len(titles)] != titles:  # joined files repeat their header
                 yield line, dict(zip(names, map(str.strip, cells), strict=False))
@@ -100,9 +100,9 @@ def json_rows(items: Iterator[tuple[int, Any]]) -> NumberedRows:
     for line, item in items:
         try:
             check_depth(item)
-        except Unusable as problem:
+        except BadSample as problem:
             item = problem
-        yield line, item if isinstance(item, dict | Unusable) else Unusable("not a JSON object")
+        yield line, item if isinstance(item, dict | BadSample) else BadSample("not a JSON object")
 
 
 def json_lines(lines: Iterator[str]) -> Iterator[tuple[int, Any]]:
@@ -111,9 +111,9 @@ def json_lines(lines: Iterator[str]) -> Iterator[tuple[int, Any]]:
             try:
                 yield number, json.loads(_TRAILING_COMMA.sub("}", line), strict=False)
             except ValueError as error:
-                yield number, Unusable("bad JSON", getattr(error, "msg", ""))
+                yield number, BadSample("bad JSON", getattr(error, "msg", ""))
             except RecursionError:
-                yield number, Unusable("JSON too deep", f"the limit is {MAX_JSON_DEPTH} levels")
+                yield number, BadSample("JSON too deep", f"the limit is {MAX_JSON_DEPTH} levels")
 
 
 def from_parquet(paths: list[Path]) -> Table:
@@ -156,10 +156,10 @@ def read_table(path: Path, table: Table, options: SourceOptions) -> Source:
     def records() -> Rows:
         for line, row in chain(head, table.rows):
             try:
-                if isinstance(row, Unusable):
+                if isinstance(row, BadSample):
                     raise row
                 yield _record(row, line, chosen, finder, classes)
-            except Unusable as problem:
+            except BadSample as problem:
                 typed = row.get(chosen.image) if isinstance(row, dict) else ""
                 name = typed if isinstance(typed, str) else ""
                 yield Rejected(line, name, problem.reason, problem.detail)
@@ -187,14 +187,14 @@ def _record(
     else:
         record.captions = tidy_captions(t for c in chosen.captions for t in cell_texts(row.get(c)))
     if (chosen.captions or chosen.template) and not record.captions:
-        raise Unusable("no caption")
+        raise BadSample("no caption")
     if chosen.label:
         label = row.get(chosen.label)
         if classes and isinstance(label, int):
             label = classes[label] if 0 <= label < len(classes) else None
         record.label = next(iter(tidy_captions([_text(label)])), None)
         if record.label is None:
-            raise Unusable("no label")
+            raise BadSample("no label")
     used = {chosen.image, chosen.label, *chosen.captions} - {chosen.group}
     record.extras = {name: json_safe(value) for name, value in row.items() if name not in used}
     return record
@@ -225,7 +225,7 @@ def cell_texts(value: object) -> list[str]:
         ]
         return cell_texts(inner[:1])
     if isinstance(value, str) and value in _SPREADSHEET_ERRORS:
-        raise Unusable("spreadsheet error", value)
+        raise BadSample("spreadsheet error", value)
     return [_text(value)]
 
 

@@ -6,12 +6,12 @@ from vlp.data.images.file_slice import FileSlice
 from vlp.data.images.picture import Picture
 from vlp.data.labels import segmentation_maps
 from vlp.data.labels.legend import Legend, names_of_masks, values_in
-from vlp.data.limits import Unusable
+from vlp.data.limits import BadSample
 from vlp.data.sources.records import Record, Rejected, Source
-from vlp.errors import InputError, some
+from vlp.errors import InputError, abbreviated
 from vlp.utils import console, parallel
 
-Job = tuple[FileSlice | bytes, FileSlice | None]
+MaskJob = tuple[FileSlice | bytes, FileSlice | None]
 
 
 @dataclass(frozen=True)
@@ -42,24 +42,26 @@ def with_masks(source: Source, options: MaskOptions, workers: int | None = None)
     legend = Legend.of(met, options.classnames or names_of_masks(options.folder), options.ignore)
     strays = []
     for place, record, mask, values in zip(places, records, masks, found, strict=True):
-        if isinstance(values, Unusable):
+        if isinstance(values, BadSample):
             rows[place] = Rejected(record.line, record.name, values.reason, values.detail)
         elif mask and (outside := legend.strays(values)):
-            strays.append(f"{mask.path} holds {some(outside)}")
+            strays.append(f"{mask.path} holds {abbreviated(outside)}")
             rows[place] = Rejected(record.line, record.name, "mask value of no class", strays[-1])
         elif mask:
             record.members[segmentation_maps.CLASS_MEMBER] = mask
     if strays:
-        console.warn(f"Masks with a value of no class: {some(strays)}. See --classnames, --ignore.")
+        console.warn(
+            f"Masks with a value of no class: {abbreviated(strays)}. See --classnames, --ignore."
+        )
     return replace(source, rows=iter(rows), legend=legend.text())
 
 
-def _values(job: Job) -> list[int] | Unusable:
+def _values(job: MaskJob) -> list[int] | BadSample:
     image, mask = job
     try:
         if mask is None:
-            raise Unusable("missing mask")
+            raise BadSample("missing mask")
         picture = Picture(image if isinstance(image, bytes) else image.read())
         return values_in(segmentation_maps.decode_for(picture, mask.read()))
-    except Unusable as problem:
+    except BadSample as problem:
         return problem

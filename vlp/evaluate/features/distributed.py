@@ -9,14 +9,14 @@ from typing import Any, TypeVar
 import torch
 
 from vlp import distributed
-from vlp.data.limits import UNREADABLE_FILE, Unusable
+from vlp.data.limits import UNREADABLE_FILE, BadSample
 from vlp.errors import VlpError, first_line
 from vlp.inference import Model
 from vlp.utils.devices import Precision
 
 T = TypeVar("T")
-Job = Callable[[Model, Sequence[T]], list[Any]]
-"""Gives a result, or an `Unusable`, for each item. It is pickled on its way to other ranks."""
+EncodeJob = Callable[[Model, Sequence[T]], list[Any]]
+"""Gives a result, or an `BadSample`, for each item. It is pickled on its way to other ranks."""
 
 _ITEMS_IN_A_ROUND = 256  # for each rank
 # Rank 0 holds all of a round's results at once, and an image's patches can take half a megabyte.
@@ -27,7 +27,7 @@ _MOST_IN_A_ROUND = 8192
 class _Share:
     """One rank's work in a round."""
 
-    job: Job[Any]
+    job: EncodeJob[Any]
     items: Sequence[Any]
     precision: Precision  # rank 0's, so that ranks on other kinds of device do not mix features
 
@@ -40,13 +40,13 @@ class _Share:
             return error
 
 
-class Team:
+class DistributedExtractor:
     def __init__(self, model: Model, helped: bool = False) -> None:
         self.model, self.size = model, distributed.world() if helped else 1
         self.is_mid_round = False
         """It stays true after a failed collective, when no other rank can be reached any more."""
 
-    def map(self, job: Job[T], items: Sequence[T]) -> Iterator[tuple[int, list[Any]]]:
+    def map(self, job: EncodeJob[T], items: Sequence[T]) -> Iterator[tuple[int, list[Any]]]:
         """Runs of results in the items' order, each with the index of its first."""
         step = min(_ITEMS_IN_A_ROUND * self.size, _MOST_IN_A_ROUND)
         for start in range(0, len(items), step):
@@ -68,7 +68,7 @@ class Team:
         if self.size > 1 and not self.is_mid_round:
             distributed.scatter_objects([None] * self.size)
 
-    def _round(self, job: Job[T], items: Sequence[T]) -> list[Any]:
+    def _round(self, job: EncodeJob[T], items: Sequence[T]) -> list[Any]:
         """Any rank's error is raised on rank 0 alone, so the others are ready for what follows."""
         shares = [
             _Share(job, items[distributed.share(len(items), self.size, rank)], self.model.precision)
@@ -85,7 +85,7 @@ class Team:
 
 
 def _is_out_of_reach(result: object) -> bool:
-    return isinstance(result, Unusable) and result.reason == UNREADABLE_FILE
+    return isinstance(result, BadSample) and result.reason == UNREADABLE_FILE
 
 
 def portable(error: Exception) -> VlpError | OSError:
@@ -105,9 +105,9 @@ def serve(model: Model) -> None:
 
 
 @contextmanager
-def leading(model: Model) -> Iterator[Team]:
+def leading(model: Model) -> Iterator[DistributedExtractor]:
     """Rank 0's team, whose other ranks are dismissed when the block ends, by an error too."""
-    team = Team(model, helped=True)
+    team = DistributedExtractor(model, helped=True)
     try:
         yield team
     except Exception:

@@ -14,14 +14,14 @@ from torch import Tensor
 
 from vlp.data.images.file_slice import FileSlice
 from vlp.data.images.picture import Picture
-from vlp.data.limits import Unusable
+from vlp.data.limits import BadSample
 from vlp.data.sources import Rejected
 from vlp.data.sources.catalog import Entry
 from vlp.data.sources.eval_dataset import Block
 from vlp.data.views import CentreView
-from vlp.errors import InputError, some
+from vlp.errors import InputError, abbreviated
 from vlp.evaluate.features import store
-from vlp.evaluate.features.distributed import Job, Team
+from vlp.evaluate.features.distributed import DistributedExtractor, EncodeJob
 from vlp.evaluate.features.store import FeatureStore, Rows
 from vlp.inference import Model
 from vlp.models.image.readout import POOLED, Readout
@@ -51,7 +51,7 @@ class Selection:
         chosen.indices, chosen.rejections = self.indices[places], self.rejections
         return chosen
 
-    def without(self, problems: dict[int, Unusable]) -> "Selection":
+    def without(self, problems: dict[int, BadSample]) -> "Selection":
         """`problems` are by place in this selection."""
         entries, places = self.entries, np.arange(len(self))
         lost = [
@@ -65,7 +65,7 @@ class Selection:
 
     def having(self, field: str) -> "Selection":
         """Those with a `label`, or with `captions`."""
-        lacking = Unusable(f"no {field.removesuffix('s')}")
+        lacking = BadSample(f"no {field.removesuffix('s')}")
         return self.without(
             {i: lacking for i, e in enumerate(self.entries) if not getattr(e, field)}
         )
@@ -80,7 +80,7 @@ class Selection:
 
 def account(source: str, samples: int, rejections: list[Rejected]) -> dict[str, Any]:
     if rejections:
-        listed = some(f"{row.source} ({row.reason})" for row in rejections)
+        listed = abbreviated(f"{row.source} ({row.reason})" for row in rejections)
         console.warn(f"Left out of {source}, and counted as rejected: {listed}.")
     reasons = Counter(row.reason for row in rejections)
     return {"samples": samples, "rejected": reasons.total(), "rejected_by_reason": dict(reasons)}
@@ -94,7 +94,7 @@ class Encoded:
 
 
 class Extractor:
-    def __init__(self, team: Team, cached: bool = True) -> None:
+    def __init__(self, team: DistributedExtractor, cached: bool = True) -> None:
         self.team, self.model = team, team.model
         self.encoded = 0  # images that were not in the cache
         self._stores: dict[str, FeatureStore] = {}
@@ -118,7 +118,7 @@ class Extractor:
         return Encoded(selection.without(problems), wanted.rows(keys[kept]), kept)
 
     def measure(
-        self, job: Job[T], selection: Selection, entries: list[T]
+        self, job: EncodeJob[T], selection: Selection, entries: list[T]
     ) -> tuple[Selection, list[Any]]:
         """For work that no other task can use: the usable entries, and each one's result."""
         results: list[Any] = []
@@ -127,23 +127,23 @@ class Extractor:
                 results += found
                 bar.advance(len(found))
         self.encoded += len(results)
-        problems = {i: each for i, each in enumerate(results) if isinstance(each, Unusable)}
-        return selection.without(problems), [r for r in results if not isinstance(r, Unusable)]
+        problems = {i: each for i, each in enumerate(results) if isinstance(each, BadSample)}
+        return selection.without(problems), [r for r in results if not isinstance(r, BadSample)]
 
     def _fill(
         self, keys: np.ndarray, images: list[FileSlice], readout: Readout, view: CentreView
-    ) -> dict[int, Unusable]:
+    ) -> dict[int, BadSample]:
         """Returns the problems by key."""
         # Whatever is asked for, the pooled features are kept too: the next task may want them.
         stores = {each: self._store(each, view) for each in (readout, POOLED)}
         is_new = {each: ~kept.holds(keys) for each, kept in stores.items()}
-        failed: dict[int, Unusable] = {}
+        failed: dict[int, BadSample] = {}
         try:
             with console.progress("encoding images", len(images)) as bar:
                 for start, results in self.team.map(partial(_encode, readout, view), images):
                     numbered = dict(enumerate(results, start))
                     failed |= {
-                        int(keys[i]): r for i, r in numbered.items() if isinstance(r, Unusable)
+                        int(keys[i]): r for i, r in numbered.items() if isinstance(r, BadSample)
                     }
                     for each, kept in stores.items():
                         new = [i for i in numbered if is_new[each][i] and keys[i] not in failed]
@@ -176,7 +176,7 @@ def each_or_problem(work: Callable[[Model, T], Any], model: Model, items: Sequen
     for item in items:
         try:
             results.append(work(model, item))
-        except Unusable as problem:
+        except BadSample as problem:
             results.append(problem)
     return results
 
@@ -197,7 +197,7 @@ def _encode(
     def pixels(index: int) -> Tensor | None:
         try:
             return view(Picture(images[index].read()))
-        except Unusable as problem:
+        except BadSample as problem:
             results[index] = problem
             return None
 

@@ -11,10 +11,10 @@ import numpy as np
 from vlp import prediction
 from vlp.data.images.picture import Picture
 from vlp.data.labels import segmentation_maps
-from vlp.data.limits import Unusable
+from vlp.data.limits import BadSample
 from vlp.data.sources.annotations import has_instances, refuse_boxes_alone
 from vlp.data.sources.catalog import Entry
-from vlp.errors import InputError, some
+from vlp.errors import InputError, abbreviated
 from vlp.evaluate.features.extractor import Extractor, Selection, each_or_problem
 from vlp.evaluate.settings import EvalSettings
 from vlp.evaluate.tasks.shared.base import Opener, Task
@@ -36,7 +36,7 @@ class Detect(Task):
         if len(lacking) == len(self.test.entries):
             raise InputError(f"{self.test.source} has no boxes. Give COCO's instances JSON.")
         refuse_boxes_alone((entry.extras for entry in self.test.entries), self.test.source)
-        self.asked = Selection(self.test).without(dict.fromkeys(lacking, Unusable("no instances")))
+        self.asked = Selection(self.test).without(dict.fromkeys(lacking, BadSample("no instances")))
 
     @classmethod
     def check(cls, settings: EvalSettings, network: Network, name: str) -> None:
@@ -48,10 +48,11 @@ class Detect(Task):
         present = {each["category"] for entry in entries for each in entry.extras["instances"]}
         if present and present.isdisjoint(known):
             raise InputError(
-                f"{model.name} knows {some(known)}, and none of {some(sorted(present))}."
+                f"{model.name} knows {abbreviated(known)}, "
+                f"and none of {abbreviated(sorted(present))}."
             )
         if unknown := sorted(present.difference(known)):
-            console.warn(f"{model.name} does not know, and scores 0 on: {some(unknown)}.")
+            console.warn(f"{model.name} does not know, and scores 0 on: {abbreviated(unknown)}.")
         scored, found = extractor.measure(partial(each_or_problem, _compared), self.asked, entries)
         truths, predictions = zip(*found, strict=True)
         return {"protocol": "coco", **report(list(truths), list(predictions)), **scored.counts()}

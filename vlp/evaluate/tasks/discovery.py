@@ -11,7 +11,7 @@ from torch import Tensor
 from vlp.data.labels import segmentation_maps
 from vlp.data.labels.legend import VOID
 from vlp.data.labels.segmentation_maps import CLASS_MEMBER, CROWD, INSTANCE_MEMBER
-from vlp.data.limits import Unusable
+from vlp.data.limits import BadSample
 from vlp.data.sources.catalog import Entry
 from vlp.data.sources.entry_masks import from_outlines, read_mask
 from vlp.errors import InputError
@@ -26,7 +26,7 @@ from vlp.utils import console
 
 CLUSTERS = 6
 _ROUNDS, _MASS = 50, 0.99
-_NO_OBJECT = Unusable("no object", "its mask holds nothing but background and void")
+_NO_OBJECT = BadSample("no object", "its mask holds nothing but background and void")
 
 
 def k_means(patches: Tensor, clusters: int) -> Tensor:
@@ -172,7 +172,7 @@ class Discovery(PatchTask):
                 try:
                     classes, instances = self._truth(self.entries[index], view.size)
                     found.append(score_image(shares, classes, instances, void, self.background))
-                except Unusable as problem:
+                except BadSample as problem:
                     problems[place] = problem
                 bar.advance()
         selection = test.selection.without(problems)

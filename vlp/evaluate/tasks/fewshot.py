@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vlp.errors import InputError, some
+from vlp.errors import InputError, abbreviated
 from vlp.evaluate.features.extractor import Extractor
 from vlp.evaluate.metrics import accuracy
 from vlp.evaluate.metrics.ranking import Scores
@@ -51,8 +51,8 @@ class FewShot(Probe):
         sizes = zip(self.names, np.bincount(self.labels), strict=True)
         if short := [f"{name} ({size})" for name, size in sizes if size < self.shots[-1]]:
             raise InputError(
-                f"{self.taught.examples.source} has fewer than {self.shots[-1]} of {some(short)}. "
-                "Lower --shots."
+                f"{self.taught.examples.source} has fewer than {self.shots[-1]} of "
+                f"{abbreviated(short)}. Lower --shots."
             )
 
     def run(self, extractor: Extractor) -> dict[str, Any]:

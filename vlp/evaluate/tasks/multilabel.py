@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from vlp.data.labels.class_names import distinct_classes
-from vlp.data.limits import Unusable
+from vlp.data.limits import BadSample
 from vlp.data.sources.catalog import Entry
-from vlp.data.sources.eval_dataset import Examples
+from vlp.data.sources.eval_dataset import EvalDataset
 from vlp.data.sources.tables import cell_texts
-from vlp.errors import InputError, some
+from vlp.errors import InputError, abbreviated
 from vlp.evaluate.features.extractor import Extractor, Selection
 from vlp.evaluate.metrics import intervals
 from vlp.evaluate.metrics.ranking import Scores
@@ -74,7 +74,8 @@ def report(scores: Scores, truth: Tensor, names: Sequence[str]) -> dict[str, Any
     present = np.flatnonzero(np.isfinite(precisions)).tolist()
     if absent := [name for index, name in enumerate(names) if np.isnan(precisions[index])]:
         console.note(
-            f"No image has {some(absent)}; map leaves those out, map_all_classes has them as 0."
+            f"No image has {abbreviated(absent)}; map leaves those out, "
+            "map_all_classes has them as 0."
         )
     drawn = intervals.resamples(len(truth), _RESAMPLES)
     draws = [_mean([each.average_precision(weights) for each in ranked]) for weights in drawn]
@@ -99,9 +100,9 @@ def _labels(entry: Entry, listed: list[str]) -> list[str]:
             row = np.load(io.BytesIO(entry.members["npy"].read()), allow_pickle=False)
             return [name for name, value in zip(listed, row, strict=True) if value > 0]
         except (ValueError, TypeError, EOFError):
-            raise Unusable("bad label", "its .npy is not a number for each class name") from None
+            raise BadSample("bad label", "its .npy is not a number for each class name") from None
     if entry.label is None:
-        raise Unusable("no label")
+        raise BadSample("no label")
     cells = cell_texts(entry.label)
     return [
         label.strip()
@@ -111,13 +112,13 @@ def _labels(entry: Entry, listed: list[str]) -> list[str]:
     ]
 
 
-def _labelled(examples: Examples) -> tuple[Selection, dict[int, list[str]]]:
+def _labelled(examples: EvalDataset) -> tuple[Selection, dict[int, list[str]]]:
     """The usable entries, and their labels by index."""
     labels, problems = {}, {}
     for index, entry in enumerate(examples.entries):
         try:
             labels[index] = _labels(entry, examples.listed_classes or [])
-        except Unusable as problem:
+        except BadSample as problem:
             problems[index] = problem
     if not any(labels.values()):
         raise InputError(
@@ -138,9 +139,13 @@ class MultiLabel(Task):
             self.taught, self.train_labels = _labelled(train := self.open_train())
             known = {label for labels in self.train_labels.values() for label in labels}
             if unseen := sorted(used - known - set(train.listed_classes or [])):
-                raise InputError(f"{train.source} has no images of the classes {some(unseen)}.")
+                raise InputError(
+                    f"{train.source} has no images of the classes {abbreviated(unseen)}."
+                )
             if unseen := sorted(used - known):
-                console.warn(f"{train.source} has no image with {some(unseen)}, which still count.")
+                console.warn(
+                    f"{train.source} has no image with {abbreviated(unseen)}, which still count."
+                )
             self.untaught, used = len(unseen), used | known
         listed = self.test.listed_classes or []
         self.classes = [*listed, *sorted(used - set(listed))]

@@ -9,8 +9,8 @@ from torch import Tensor
 from vlp.data.build.output import built_with
 from vlp.data.sources.catalog import Entry
 from vlp.data.sources.columns import simplified
-from vlp.data.sources.eval_dataset import Examples
-from vlp.errors import InputError, nearest
+from vlp.data.sources.eval_dataset import EvalDataset
+from vlp.errors import InputError, did_you_mean
 from vlp.evaluate.features.extractor import Extractor, Selection
 from vlp.evaluate.metrics import intervals
 from vlp.evaluate.metrics.ranking import Scores, ranks_of_truth
@@ -131,8 +131,8 @@ def _group(entry: Entry, column: str | None) -> str | None:
     return None if value in (None, "") else f"group {value}"
 
 
-def _check_column(examples: Examples, column: str) -> None:
+def _check_column(examples: EvalDataset, column: str) -> None:
     if not any(_group(entry, column) for entry in examples.entries):
         known = examples.entries[0].extras
-        hint = nearest(column, known) if known else "It has no other columns."
+        hint = did_you_mean(column, known) if known else "It has no other columns."
         raise InputError(f"{examples.source} has no '{column}' for --group-column. {hint}")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from vlp.data.limits import Unusable
+from vlp.data.limits import BadSample
 from vlp.data.sources.dialogues import Question, is_dialogue, question
 from vlp.errors import InputError
 from vlp.evaluate.features.extractor import Extractor, Selection
@@ -33,7 +33,7 @@ class Vqa(writing.WritingTask):
         for place, entry in enumerate(self.test.entries):
             try:
                 question(entry.extras)
-            except Unusable as problem:
+            except BadSample as problem:
                 problems[place] = problem
         self.asked = Selection(self.test).without(problems)
 

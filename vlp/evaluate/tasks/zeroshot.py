@@ -3,7 +3,7 @@
 from typing import Any
 
 from vlp.data.labels.class_names import distinct_classes
-from vlp.errors import InputError, some
+from vlp.errors import InputError, abbreviated
 from vlp.evaluate.features.extractor import Extractor
 from vlp.evaluate.metrics import accuracy
 from vlp.evaluate.settings import EvalSettings
@@ -28,8 +28,9 @@ class ZeroShot(Task):
         self.templates = prompts.given_templates(settings, self.test)
         if (names := class_names(self.test, settings.classnames)) is None:
             raise InputError(
-                f"The classes of {self.test.source} are numbers ({some(self.test.classes)}), which "
-                "make no prompts. Add --classnames FILE, or --classnames imagenet."
+                f"The classes of {self.test.source} are numbers "
+                f"({abbreviated(self.test.classes)}), which make no prompts. "
+                "Add --classnames FILE, or --classnames imagenet."
             )
         self.names = list(names.values())
         self.index = {label: number for number, label in enumerate(names)}

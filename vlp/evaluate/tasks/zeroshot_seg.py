@@ -14,7 +14,7 @@ from torch import Tensor
 from vlp.data.images.picture import Picture
 from vlp.data.labels.class_names import plain_class_name
 from vlp.data.labels.legend import Legend
-from vlp.data.limits import Unusable
+from vlp.data.limits import BadSample
 from vlp.data.sources.catalog import Entry
 from vlp.data.sources.entry_masks import read_mask
 from vlp.errors import InputError, first_line
@@ -92,17 +92,17 @@ class _Segment:
     def __call__(self, model: Model, entries: Sequence[Entry]) -> list[Any]:
         return [self._overlaps(model, entry) for entry in entries]
 
-    def _overlaps(self, model: Model, entry: Entry) -> np.ndarray | Unusable:
+    def _overlaps(self, model: Model, entry: Entry) -> np.ndarray | BadSample:
         try:
             truth = self.legend.numbers(read_mask(entry))
             pixels, grid = self.view(Picture(entry.image.read()))
-        except Unusable as problem:
+        except BadSample as problem:
             return problem
         encoder, trunk = model.network.image, model.network.image.tower.trunk()
         with ExitStack() as stack, model.autocast():
             smooths = self.settings.key_smoothing
             found = stack.enter_context(readout.last_keys(trunk)) if smooths and trunk else []
-            features = readout.unmixed(encoder, pixels.to(model.device))[0].float()
+            features = readout.maskclip_features(encoder, pixels.to(model.device))[0].float()
         check_finite(model, features)
         logits = model.matcher.image_vectors(features) @ self.classes.to(model.device).T
         keys = found[0].float().reshape(len(features), -1) if found else None
@@ -141,7 +141,7 @@ class ZeroShotSeg(Task):
         )
         try:
             with torch.no_grad():
-                readout.unmixed(network.image, blank)
+                readout.maskclip_features(network.image, blank)
         except (RuntimeError, ValueError, IndexError) as error:
             raise InputError(
                 f"The last block of {name} cannot take each patch alone, as MaskCLIP needs: "

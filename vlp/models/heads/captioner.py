@@ -49,7 +49,9 @@ class Captioner(nn.Module):
         known = real & (targets < self.vocabulary.size)
         # The host knows which places are real. A mask on the device would make it wait.
         counts = np.array(captions.sizes)[:, None] - self._given
-        places = devices.sent(np.flatnonzero(np.arange(real.shape[1]) < counts), real.device)
+        places = devices.to_device_async(
+            np.flatnonzero(np.arange(real.shape[1]) < counts), real.device
+        )
         hidden, wanted, weights = (
             each.flatten(0, 1).index_select(0, places)
             for each in (self._hidden(patches, targets, parallel), targets, known)

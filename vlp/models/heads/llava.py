@@ -16,7 +16,7 @@ from vlp.text.chat import Chat
 from vlp.text.tokenizers import TokenizerSpec
 
 
-class AssistantSpec(Settings):
+class LlavaSpec(Settings):
     args: dict[str, Any]  # the language model's config
     tokenizer: TokenizerSpec
     context_length: int
@@ -35,8 +35,8 @@ def patch_features(encoder: ImageEncoder, images: Tensor) -> Tensor:
     return tokens if tokens.shape == last.shape else last  # Swin's "blocks" are its stages
 
 
-class Assistant(nn.Module):
-    def __init__(self, spec: AssistantSpec, encoder: ImageEncoder) -> None:
+class LlavaModel(nn.Module):
+    def __init__(self, spec: LlavaSpec, encoder: ImageEncoder) -> None:
         super().__init__()
         self.spec, self.language = spec, language_models.empty(spec.args)
         width = self.language.get_input_embeddings().embedding_dim

@@ -138,15 +138,15 @@ def is_library_name(name: str) -> bool:
 
 
 def from_library(name: str, settings: ImageSettings, pretrained: bool) -> ImageEncoder:
-    return built(describe(name, pretrained), settings)
+    return build_encoder(load_published(name, pretrained), settings)
 
 
-def describe(name: str, pretrained: bool) -> Published:
+def load_published(name: str, pretrained: bool) -> Published:
     if not is_library_name(name):
         raise InputError(f"'{name}' names no library. Write timm:NAME, open_clip:NAME or hf:NAME.")
     library, _, model = name.partition(":")
     try:
-        return tower_class(library).describe(model, pretrained)
+        return tower_class(library).load_published(model, pretrained)
     except InputError:
         raise
     except Exception as error:  # hubs and their HTTP clients raise many kinds
@@ -155,7 +155,7 @@ def describe(name: str, pretrained: bool) -> Published:
         ) from None
 
 
-def built(published: Published, settings: ImageSettings) -> ImageEncoder:
+def build_encoder(published: Published, settings: ImageSettings) -> ImageEncoder:
     spec = settings.applied_to(published.spec)
     spec.args = spec.args | settings.args
     encoder = ImageEncoder(spec)

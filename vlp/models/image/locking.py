@@ -50,10 +50,10 @@ def is_locked(module: nn.Module) -> bool:
     return bool(trains) and not any(trains)
 
 
-def hold_still(tower: nn.Module) -> None:
+def freeze_statistics(tower: nn.Module) -> None:
     """Locked parts have no dropout, and their BatchNorm keeps its statistics."""
     if is_locked(tower):
         tower.eval()
     else:
         for part in tower.children():
-            hold_still(part)
+            freeze_statistics(part)

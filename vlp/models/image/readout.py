@@ -73,7 +73,7 @@ def outputs_of(modules: list[nn.Module]) -> Iterator[list[Tensor]]:
         yield found
 
 
-def unmixed(encoder: ImageEncoder, images: Tensor) -> Tensor:
+def maskclip_features(encoder: ImageEncoder, images: Tensor) -> Tensor:
     """(batch, cells, width): MaskCLIP's features, which lie in the space of the pooled ones.
 
     From the last block on, each patch is an image that holds nothing else. Attention among equal

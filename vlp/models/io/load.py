@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 from vlp.errors import InputError, first_line
-from vlp.models.image.encoder import ImageSettings, built, describe, is_library_name
+from vlp.models.image.encoder import ImageSettings, build_encoder, is_library_name, load_published
 from vlp.models.image.towers.base import Published
 from vlp.models.io import pairs
 from vlp.models.io.model_folder import read_folder
@@ -30,7 +30,7 @@ def open_network(
         if is_library_name(str(name)) and not path.exists():
             # A tower without published weights is at least the same each time.
             torch.default_generator.manual_seed(0)
-            return _built(str(name), describe(str(name), pretrained=True), settings, text)
+            return _built(str(name), load_published(str(name), pretrained=True), settings, text)
         return Network.from_weights(*read_folder(path), settings)
 
 
@@ -47,7 +47,7 @@ def _from_file(path: Path, settings: ImageSettings, text: bool) -> Network:
 def _built(name: str, published: Published, settings: ImageSettings, text: bool) -> Network:
     if published.weights is None:
         console.warn(f"{name} names no weights, so they are random. Add /TAG for published ones.")
-    encoder = built(published, settings)
+    encoder = build_encoder(published, settings)
     if not (text and published.pair and encoder.spec.pooling == "own"):
         return Network(encoder)
     try:

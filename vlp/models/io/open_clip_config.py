@@ -11,7 +11,7 @@ import open_clip
 from open_clip.model import CLIPTextCfg, CLIPVisionCfg
 from pydantic import BeforeValidator, Field, FiniteFloat, PositiveInt, TypeAdapter, ValidationError
 
-from vlp.errors import InputError, first_line, nearest, some
+from vlp.errors import InputError, abbreviated, did_you_mean, first_line
 from vlp.utils import console
 
 _SUPERCLASS_PREFIX = "CLS-"
@@ -76,13 +76,13 @@ def _from_name(name: str, says_preprocessing: bool = False) -> Described:
     base = architecture.removeprefix(_SUPERCLASS_PREFIX)
     if base not in open_clip.list_models():
         raise InputError(
-            f"open_clip has no model '{base}'. {nearest(base, open_clip.list_models())}"
+            f"open_clip has no model '{base}'. {did_you_mean(base, open_clip.list_models())}"
         )
     config, tags = open_clip.get_model_config(base), open_clip.list_pretrained_tags_by_model(base)
     if base != architecture:
         config["vision_cfg"]["pool_type"] = "avg"
     if tag and tag not in tags:
-        raise InputError(f"{base} has no release '{tag}'. {nearest(tag, tags)}")
+        raise InputError(f"{base} has no release '{tag}'. {did_you_mean(tag, tags)}")
     if tag:
         release = open_clip.get_pretrained_cfg(base, tag)
         config["quick_gelu"] = bool(config.get("quick_gelu") or release.get("quick_gelu"))
@@ -93,7 +93,7 @@ def _from_name(name: str, says_preprocessing: bool = False) -> Described:
     if unusual and base == architecture and not says_preprocessing:
         console.warn(
             f"--arch {base} takes the defaults of open_clip's trainer. Weights from the releases "
-            f"{some(unusual)} need their own: write {base}/{unusual[0]}."
+            f"{abbreviated(unusual)} need their own: write {base}/{unusual[0]}."
         )
     return Described(name, config, {})
 

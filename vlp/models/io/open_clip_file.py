@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from vlp.errors import InputError, first_line, some
+from vlp.errors import InputError, abbreviated, first_line
 from vlp.models.heads.token_head import HeadSpec, TokenHead
 from vlp.models.image.towers import from_open_clip
 from vlp.models.image.towers.base import Published
@@ -84,7 +84,7 @@ def read(path: Path, arch: str | None) -> tuple[Published, "StoredHead | None"]:
         if others := [name for name in weights if not name.startswith("visual.")]:
             problem = "left over" if head else "missing: logit_scale; left over"
             raise InputError(
-                f"The weights of {path} do not fit. Tensors {problem}: {some(others)}."
+                f"The weights of {path} do not fit. Tensors {problem}: {abbreviated(others)}."
             )
         if "visual.proj" in weights:
             console.note(f"{path} has no text tower, so its projection visual.proj is not used.")

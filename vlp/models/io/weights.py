@@ -9,7 +9,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from vlp.errors import InputError, first_line, some
+from vlp.errors import InputError, abbreviated, first_line
 
 
 def named_tensors(module: nn.Module) -> dict[str, Tensor]:
@@ -33,7 +33,9 @@ def check_names(
         "left over": [name for name in weights if name not in shapes and name not in aliases],
         "of another shape": [n for n in shapes if n in weights and weights[n].shape != shapes[n]],
     }
-    if found := [f"{kind}: {some(map(shown, names))}" for kind, names in problems.items() if names]:
+    if found := [
+        f"{kind}: {abbreviated(map(shown, names))}" for kind, names in problems.items() if names
+    ]:
         raise InputError(f"The weights do not fit {what}. Tensors {'; '.join(found)}.")
 
 

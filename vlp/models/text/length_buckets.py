@@ -35,7 +35,11 @@ class LengthBuckets:
         token_of_slot, real_slots = np.concatenate(tokens), np.flatnonzero(np.concatenate(is_real))
         slot_of_token = np.empty_like(real_slots)
         slot_of_token[token_of_slot[real_slots]] = real_slots
-        return cls(shapes, devices.sent(token_of_slot, device), devices.sent(slot_of_token, device))
+        return cls(
+            shapes,
+            devices.to_device_async(token_of_slot, device),
+            devices.to_device_async(slot_of_token, device),
+        )
 
     def pad(self, tokens: Tensor) -> list[Tensor]:
         """From (tokens, width) to each bucket's (captions, length, width)."""

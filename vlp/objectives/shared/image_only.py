@@ -82,7 +82,7 @@ class ImageOnly(Objective):
         return patch_masks.block_masks(side, ratios, drawn[:, 2:])
 
     def on_device(self, array: np.ndarray) -> Tensor:
-        return devices.sent(array, self.context.device)
+        return devices.to_device_async(array, self.context.device)
 
     def frozen(self, *modules: nn.Module) -> dict[str, float]:
         """For `before_update`: the factors that hold these modules still."""

@@ -69,7 +69,7 @@ class Centre(nn.Module):
         kernel = ((torch.cat(parts) - 1) / temperature).exp_()
         by_row = kernel.new_ones(len(kernel))
         for _ in range(_SINKHORN_ROUNDS):
-            totals = distributed.add_up(by_row @ kernel).clamp_min(1e-30)
+            totals = distributed.all_reduce_sum(by_row @ kernel).clamp_min(1e-30)
             by_row = 1 / (kernel @ (1 / totals)).clamp_min(1e-30)
         self.value.copy_(temperature * (totals.log() - totals.log().mean()))
 

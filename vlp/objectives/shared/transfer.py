@@ -68,7 +68,7 @@ class Transfer(Objective):
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
-        locking.hold_still(self.network.image)
+        locking.freeze_statistics(self.network.image)
         return self
 
     def unscaled_view(self, view: RandomView) -> RandomView:

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from vlp.objectives.base import Step, Term
 from vlp.utils import console
+from vlp.utils.arithmetic import ceil_div
 
 _MOST_DIMENSIONS = 256  # of a wider tower, evenly spaced ones stand for all
 _GRACE = 0.2  # the share of a run in which a start close to collapse is usual
@@ -28,7 +29,7 @@ _SIGNS = {
 
 @torch.no_grad()
 def moments(features: Tensor) -> dict[str, Term]:
-    x = F.normalize(features.float()[:, :: -(-features.shape[1] // _MOST_DIMENSIONS)], dim=1)
+    x = F.normalize(features.float()[:, :: ceil_div(features.shape[1], _MOST_DIMENSIONS)], dim=1)
     return {_FIRST: Term(x.sum(0), len(x)), _SECOND: Term(x.T @ x, len(x))}
 
 

@@ -17,7 +17,7 @@ from vlp.errors import first_line
 from vlp.models.image import kernels
 from vlp.objectives.base import Objective
 from vlp.train.recipe import Recipe
-from vlp.train.step.layout_invariance import Layers
+from vlp.train.step.layout_invariance import LayoutInvariantLayers
 from vlp.train.step.trial import PROBE_SAMPLES, trial_pass
 from vlp.utils import console
 
@@ -95,7 +95,7 @@ class Utilisation:
     """
 
     def __init__(
-        self, objective: Objective, layers: Layers, stream: Stream, recipe: Recipe
+        self, objective: Objective, layers: LayoutInvariantLayers, stream: Stream, recipe: Recipe
     ) -> None:
         self.device, given = objective.context.device, recipe.engine.peak_tflops
         self.peak = given * 1e12 if given else peak(self.device, recipe.engine.precision)
@@ -110,7 +110,7 @@ class Utilisation:
         """Of a sample; 0 where that is unknown."""
         return self._by_size.get(self._stream.size_at(position), 0.0)
 
-    def _count(self, objective: Objective, layers: Layers, start: int) -> float:
+    def _count(self, objective: Objective, layers: LayoutInvariantLayers, start: int) -> float:
         batch = self._stream.batch(start + np.arange(PROBE_SAMPLES)).to(self.device)
         with counter(recomputed=False) as counted:
             trial_pass(objective, layers, batch)

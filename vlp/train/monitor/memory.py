@@ -23,7 +23,7 @@ from vlp.train.monitor import faults
 from vlp.train.monitor.peak_tracker import PeakTracker
 from vlp.train.optim.optimizers import STATE_NAMES
 from vlp.train.recipe import Recipe
-from vlp.train.step.layout_invariance import Layers
+from vlp.train.step.layout_invariance import LayoutInvariantLayers
 from vlp.train.step.trial import PROBE_SAMPLES, trial_pass
 
 _USABLE = 0.85  # The rest is for the allocator's waste, NCCL and the loss over the global batch.
@@ -75,7 +75,7 @@ class Sizer:
     """Sizes micro-batches for one rank. A run measures real passes, and `vlp plan` fake ones."""
 
     objective: Objective
-    layers: Layers
+    layers: LayoutInvariantLayers
     recipe: Recipe
     world: int
     on_gpu: bool
@@ -153,7 +153,11 @@ def saturating_size(flops_per_sample: float, on_gpu: bool) -> int:
 
 
 def real_sizer(
-    objective: Objective, layers: Layers, stream: Stream, recipe: Recipe, step: int = 0
+    objective: Objective,
+    layers: LayoutInvariantLayers,
+    stream: Stream,
+    recipe: Recipe,
+    step: int = 0,
 ) -> Sizer:
     """Measures on this rank's samples of a 0-based step. Make it before the engine."""
     device = objective.context.device
@@ -175,7 +179,9 @@ def real_sizer(
     return Sizer(objective, layers, recipe, distributed.world(), on_gpu, available, measure)
 
 
-def estimate(objective: Objective, layers: Layers, stream: Stream, recipe: Recipe) -> Estimate:
+def estimate(
+    objective: Objective, layers: LayoutInvariantLayers, stream: Stream, recipe: Recipe
+) -> Estimate:
     """For the recipe's own micro-batch. It changes no state. Call it before the engine."""
     sizer, size = real_sizer(objective, layers, stream, recipe), recipe.train.micro_batch_size
     return sizer.choose(0) if size == "auto" else sizer.estimate(size)
@@ -203,7 +209,9 @@ def release_cached(device: torch.device) -> None:
         torch.cuda.empty_cache()
 
 
-def _peak_of_pass(objective: Objective, layers: Layers, batch: Batch, limit: float) -> int:
+def _peak_of_pass(
+    objective: Objective, layers: LayoutInvariantLayers, batch: Batch, limit: float
+) -> int:
     device = objective.context.device
     on_gpu = device.type == "cuda"
     if on_gpu:
@@ -225,4 +233,4 @@ def _free_bytes(device: torch.device) -> int:
             free = min(free, int(limit.read()) - psutil.Process().memory_info().rss)
     except (OSError, ValueError):
         pass
-    return free // distributed.Place.from_environment().local_world
+    return free // distributed.RankInfo.from_environment().local_world

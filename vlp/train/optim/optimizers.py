@@ -126,7 +126,7 @@ def lars_updates(
     squares = (
         torch.stack([n.to(sum_on or n.device) for n in torch._foreach_norm(weights + updates)]) ** 2
     )
-    sizes, lengths = (distributed.add_up(squares) if sum_on else squares).sqrt().chunk(2)
+    sizes, lengths = (distributed.all_reduce_sum(squares) if sum_on else squares).sqrt().chunk(2)
     factors = torch.where((sizes > 0) & (lengths > 0), _TRUST * sizes / lengths, 1.0)
     return [
         update * factor.to(update.device) for update, factor in zip(updates, factors, strict=True)

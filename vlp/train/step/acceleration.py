@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from vlp.errors import InputError
-from vlp.models.heads.llava import Assistant
+from vlp.models.heads.llava import LlavaModel
 from vlp.models.heads.token_head import TokenHead
 from vlp.models.image import kernels
 from vlp.models.image.encoder import ImageEncoder
@@ -66,7 +66,7 @@ def _has_matrix(module: torch.nn.Module) -> bool:
     return any(each.ndim == 2 for each in module.parameters())
 
 
-def tune(objective: Objective, settings: EngineSettings) -> None:
+def accelerate(objective: Objective, settings: EngineSettings) -> None:
     device = objective.context.device
     compiled = compiles(settings, device)
     if not compiled and _wants_compiling(settings, device):
@@ -82,7 +82,7 @@ def tune(objective: Objective, settings: EngineSettings) -> None:
                 # transformers recomputes from inside a block's `forward`, and would miss a wrapper.
                 parts = [part for block in trunk.blocks for part in block.children()]
                 kernels.tune_each(filter(_has_matrix, parts), kernels.on_onednn)
-        elif isinstance(module, Assistant) and device.type == "cpu" and kernels.blas_lags():
+        elif isinstance(module, LlavaModel) and device.type == "cpu" and kernels.blas_lags():
             layers = [each for each in module.language.modules() if type(each) is torch.nn.Linear]
             kernels.tune_each(layers, kernels.on_onednn)
         elif isinstance(module, TokenHead) and compiled:

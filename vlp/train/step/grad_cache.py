@@ -20,7 +20,7 @@ from vlp.objectives.base import Objective, Output, Statistic, Step, Term
 from vlp.train.engine import Engine
 from vlp.train.monitor import collapse
 from vlp.train.monitor.memory_guard import MemoryGuard
-from vlp.train.step.layout_invariance import Layers
+from vlp.train.step.layout_invariance import LayoutInvariantLayers
 from vlp.utils import console, devices
 
 
@@ -32,9 +32,9 @@ class StepSums:
     statistics: dict[str, Term] = field(default_factory=dict)
 
 
-class Gradient:
+class GradientCache:
     def __init__(
-        self, objective: Objective, engine: Engine, layers: Layers, layout: Layout
+        self, objective: Objective, engine: Engine, layers: LayoutInvariantLayers, layout: Layout
     ) -> None:
         self.objective, self.engine, self.layers, self.layout = objective, engine, layers, layout
         self.guard = MemoryGuard(engine.device, layout.largest_micro_batch)
@@ -135,10 +135,12 @@ class Gradient:
                 local[name] = local.get(name, 0) + term.over
         device = self.engine.device
         counts = torch.stack(
-            [devices.sent(torch.as_tensor(n).float(), device) for n in local.values()]
+            [devices.to_device_async(torch.as_tensor(n).float(), device) for n in local.values()]
         )
         # A term with nothing to average over is 0.
-        totals = distributed.add_up(counts.detach()).clamp_min(torch.finfo(counts.dtype).eps)
+        totals = distributed.all_reduce_sum(counts.detach()).clamp_min(
+            torch.finfo(counts.dtype).eps
+        )
         self._counts = dict(zip(local, totals, strict=True)) | self._counts
 
     def _mean(self, terms: dict[str, Term], statistics: dict[str, Term]) -> Tensor:

@@ -15,6 +15,7 @@ from vlp import distributed
 from vlp.data.order import Integers
 from vlp.errors import InputError
 from vlp.utils import devices, rng
+from vlp.utils.arithmetic import ceil_div
 
 
 def _take_over(layer: nn.Module, forward: Callable[[Tensor], Any]) -> None:
@@ -22,7 +23,7 @@ def _take_over(layer: nn.Module, forward: Callable[[Tensor], Any]) -> None:
     layer.forward = torch.compiler.disable(forward)
 
 
-class Layers:
+class LayoutInvariantLayers:
     """Takes over those layers of a module, and tells them about the pass under way."""
 
     def __init__(self, module: nn.Module, seed: int) -> None:
@@ -79,11 +80,11 @@ class Layers:
             return x
         keep = 1 - layer.drop_prob
         # Several views of the batch, one after the other, each get draws of their own.
-        views = -(-len(x) // len(self.positions))
+        views = ceil_div(len(x), len(self.positions))
         stream = rng.key(stream, x.shape[1])  # and so do crops of another size
         kept = rng.uniform(stream, self.positions, views).T.reshape(-1)[: len(x)] < keep
         scale = 1 / keep if keep and getattr(layer, "scale_by_keep", True) else 1.0
-        factors = devices.sent(torch.from_numpy(kept * scale).to(x.dtype), x.device)
+        factors = devices.to_device_async(torch.from_numpy(kept * scale).to(x.dtype), x.device)
         return x * factors.view(-1, *[1] * (x.ndim - 1))
 
     def _drop_patches(self, layer: Any, stream: int, x: Tensor) -> Any:
@@ -92,11 +93,11 @@ class Layers:
             prefix = int(
                 getattr(layer, "num_prefix_tokens", getattr(layer, "exclude_first_token", 0))
             )
-            patches, views = x.shape[1] - prefix, -(-len(x) // len(self.positions))
+            patches, views = x.shape[1] - prefix, ceil_div(len(x), len(self.positions))
             noise = rng.uniform(stream, self.positions, views * patches)
             noise = noise.reshape(-1, views, patches).swapaxes(0, 1).reshape(-1, patches)[: len(x)]
             chosen = np.sort(noise.argsort(1)[:, : max(1, int(patches * (1 - layer.prob)))])
-            kept = devices.sent(chosen, x.device)
+            kept = devices.to_device_async(chosen, x.device)
             x = torch.cat([x[:, :prefix], x[:, prefix:].take_along_dim(kept[..., None], 1)], 1)
         return (x, kept) if type(layer).__name__.endswith("WithIndices") else x
 
@@ -143,7 +144,7 @@ class _SyncBatchNorm(torch.autograd.Function):
             t.double() for t in torch.batch_norm_update_stats(x.float(), None, None, 0.0)
         )
         sums = torch.cat([mean, variance + mean**2, mean.new_ones(1)]) * (x.numel() // channels)
-        first, second, count = distributed.add_up(sums).split(channels)
+        first, second, count = distributed.all_reduce_sum(sums).split(channels)
         mean = (first / count).float()
         variance = (second / count - (first / count) ** 2).clamp_min(0).float()
         count = count.float()
@@ -164,7 +165,9 @@ class _SyncBatchNorm(torch.autograd.Function):
             dy, x, gain, mean, variance, mean, inverse_std, False, ctx.eps, [True] * 3
         )
         along, offset = (
-            (distributed.add_up(torch.stack([d_weight, d_bias])) / count) * gain * inverse_std
+            (distributed.all_reduce_sum(torch.stack([d_weight, d_bias])) / count)
+            * gain
+            * inverse_std
         )
         slope, shape = along * inverse_std, (1, -1, *[1] * (x.ndim - 2))
         dx.addcmul_(x, slope.view(shape), value=-1).add_((slope * mean - offset).view(shape))

@@ -11,7 +11,7 @@ from torch import Tensor
 from vlp.data.batch import Batch
 from vlp.data.stream import Stream
 from vlp.objectives.base import Objective, Output, Step
-from vlp.train.step.layout_invariance import Layers
+from vlp.train.step.layout_invariance import LayoutInvariantLayers
 
 PROBE_SAMPLES = 2
 
@@ -24,7 +24,10 @@ def last_step(objective: Objective) -> Step:
 
 
 def trial_pass(
-    objective: Objective, layers: Layers, batch: Batch, more_terms: MoreTerms | None = None
+    objective: Objective,
+    layers: LayoutInvariantLayers,
+    batch: Batch,
+    more_terms: MoreTerms | None = None,
 ) -> list[str]:
     """Run one pass forward and back that keeps no gradient, writes no state and asks no rank.
 
@@ -52,7 +55,9 @@ def trial_pass(
     return arrived
 
 
-def gradient_order(objective: Objective, layers: Layers, stream: Stream) -> list[str]:
+def gradient_order(
+    objective: Objective, layers: LayoutInvariantLayers, stream: Stream
+) -> list[str]:
     """The order in which to reduce gradients, so that few of them wait for a later one."""
     try:
         batch = stream.batch(np.arange(PROBE_SAMPLES)).to(objective.context.device)

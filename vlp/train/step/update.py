@@ -14,8 +14,8 @@ from vlp.data.loader import Layout
 from vlp.objectives.base import Objective, Step
 from vlp.train.engine import Engine
 from vlp.train.optim.optimizers import LossScale, OptimizerSettings
-from vlp.train.step.grad_cache import Gradient
-from vlp.train.step.layout_invariance import Layers
+from vlp.train.step.grad_cache import GradientCache
+from vlp.train.step.layout_invariance import LayoutInvariantLayers
 from vlp.utils import devices
 
 
@@ -40,12 +40,12 @@ class Updater:
         self,
         objective: Objective,
         engine: Engine,
-        layers: Layers,
+        layers: LayoutInvariantLayers,
         layout: Layout,
         settings: OptimizerSettings,
     ) -> None:
         self.objective, self.engine, self.settings = objective, engine, settings
-        self.gradient = Gradient(objective, engine, layers, layout)
+        self.gradient = GradientCache(objective, engine, layers, layout)
         self._running = layers.running_statistics()
 
     def step(
@@ -77,7 +77,7 @@ class Updater:
         outcome = Outcome(
             losses=dict(zip(sums.losses, losses.tolist(), strict=True)),
             statistics={
-                name: devices.sent(mean, engine.device)
+                name: devices.to_device_async(mean, engine.device)
                 for name, mean in zip(sums.statistics, means, strict=True)
             },
             gradient_norm=math.hypot(*norms.values()),
@@ -121,6 +121,8 @@ class Updater:
 
 def _add_up(tensors: list[Tensor], device: torch.device) -> list[Tensor]:
     """Sum over ranks in one collective, and bring the result to the host in one wait."""
-    flat = torch.cat([devices.sent(tensor.float(), device).flatten() for tensor in tensors])
-    parts = distributed.add_up(flat).cpu().split([tensor.numel() for tensor in tensors])
+    flat = torch.cat(
+        [devices.to_device_async(tensor.float(), device).flatten() for tensor in tensors]
+    )
+    parts = distributed.all_reduce_sum(flat).cpu().split([tensor.numel() for tensor in tensors])
     return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]

@@ -12,7 +12,7 @@ from torch import Tensor
 from vlp import __version__
 from vlp.config import recipe_files
 from vlp.data.corpus import Corpus
-from vlp.errors import InputError, some
+from vlp.errors import InputError, abbreviated
 from vlp.models.io.model_folder import (
     amend_training_record,
     network_weights,
@@ -245,7 +245,7 @@ class RunFolder:
 
     def _refuse_other_recipe(self, stored: Recipe, where: object) -> None:
         if changed := stored.differences(self.recipe):
-            listed = some(
+            listed = abbreviated(
                 f"{k} was {json.dumps(a)}, now {json.dumps(b)}" for k, (a, b) in changed.items()
             )
             raise InputError(
@@ -266,8 +266,8 @@ class RunFolder:
         if changed or len(now) != len(stored):
             raise InputError(
                 f"The shards are not those that {where} was trained on ({len(stored):,} then, "
-                f"{len(now):,} now; changed: {some(changed)}). Restore data.train to resume, or "
-                "choose another run_dir."
+                f"{len(now):,} now; changed: {abbreviated(changed)}). Restore data.train to "
+                "resume, or choose another run_dir."
             )
 
 

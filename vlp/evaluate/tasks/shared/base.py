@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from vlp.data.sources import SourceOptions
-from vlp.data.sources.eval_dataset import Examples, benchmark_split, is_table
+from vlp.data.sources.eval_dataset import EvalDataset, benchmark_split, is_table
 from vlp.data.views import CentreView
 from vlp.errors import InputError
 from vlp.evaluate.features.extractor import Encoded, Extractor, Selection
@@ -21,7 +21,7 @@ from vlp.models.image.readout import POOLED, Readout
 from vlp.models.network import TEXT_PARTS, Network
 from vlp.utils import console
 
-Opener = Callable[[str, SourceOptions, int | None], Examples]
+Opener = Callable[[str, SourceOptions, int | None], EvalDataset]
 
 _VALIDATION_SHARE = 0.1
 _PATCH_PROBE_SIZE = 224
@@ -38,7 +38,7 @@ class Task:
         self.settings, self._open = settings, opener
         source = benchmark_split(settings.data, "test", "val") or settings.data
         self.test = opener(source, self._reading(source, settings.train), settings.limit)
-        self.train: Examples | None = None
+        self.train: EvalDataset | None = None
 
     @classmethod
     def check(cls, settings: EvalSettings, network: Network, name: str) -> None:
@@ -62,7 +62,7 @@ class Task:
             return SourceOptions(encoding=reading.encoding)
         return reading
 
-    def open_train(self) -> Examples:
+    def open_train(self) -> EvalDataset:
         settings = self.settings
         source = benchmark_split(settings.train or settings.data, "train") or settings.train
         if source is None:

@@ -4,8 +4,8 @@ import re
 import unicodedata
 
 from vlp.data.labels.class_names import IMAGENET, imagenet_names, plain_class_name, read_names
-from vlp.data.sources.eval_dataset import Examples
-from vlp.errors import InputError, some
+from vlp.data.sources.eval_dataset import EvalDataset
+from vlp.errors import InputError, abbreviated
 from vlp.utils import console
 
 _WORDNET_ID = re.compile(r"n\d{8}")
@@ -19,13 +19,13 @@ def _key(label: str) -> int | str:
     return int(label) if label.isdecimal() else unicodedata.normalize("NFC", label)
 
 
-def class_names(examples: Examples, file: str | None) -> dict[str, str] | None:
+def class_names(examples: EvalDataset, file: str | None) -> dict[str, str] | None:
     """Each class's label and name, in order; None for numbers that nothing names."""
     return names_of(examples.classes, examples.used_classes, examples, file)
 
 
 def names_of(
-    labels: list[str], present: set[str], examples: Examples, file: str | None
+    labels: list[str], present: set[str], examples: EvalDataset, file: str | None
 ) -> dict[str, str] | None:
     """`present` are the labels that some image has."""
     numbered = all(label.isdecimal() for label in labels)
@@ -47,14 +47,16 @@ def names_of(
     if isinstance(names, dict):
         by_key = {_key(label): name for label, name in names.items()}
         if unnamed := [label for label in used if _key(label) not in by_key]:
-            raise InputError(f"{file} has no name for the classes {some(unnamed)}. Add them.")
+            raise InputError(
+                f"{file} has no name for the classes {abbreviated(unnamed)}. Add them."
+            )
         return {label: _spoken(by_key[_key(label)]) for label in used}
     if found_names := _in_order(labels, used, [_spoken(name) for name in names], file == IMAGENET):
         _check_order(found_names, file)
         return found_names
     raise InputError(
         f"{file} has {len(names):,} names, and {examples.source} has {len(used):,} classes. Give "
-        f"one for each: {some(used)}."
+        f"one for each: {abbreviated(used)}."
     )
 
 
@@ -95,7 +97,7 @@ def _check_order(names: dict[str, str], file: str) -> None:
                 "Sort it as the labels are, or begin each line with its label and a tab."
             )
     if pairs := [f"{k} is '{name}'" for k, name in names.items() if name.casefold() != spoken[k]]:
-        console.note(f"By the order of {file}, {some(pairs)}.")
+        console.note(f"By the order of {file}, {abbreviated(pairs)}.")
 
 
 def _of_wordnet_ids(labels: list[str], source: str) -> dict[str, str]:

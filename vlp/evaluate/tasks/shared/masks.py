@@ -9,12 +9,12 @@ import numpy as np
 
 from vlp.data.labels.legend import VOID, Legend, names_near, names_of_masks, values_in
 from vlp.data.labels.segmentation_maps import CLASS_MEMBER, MaskFolder
-from vlp.data.limits import Unusable
+from vlp.data.limits import BadSample
 from vlp.data.sources.catalog import Entry
 from vlp.data.sources.entry_masks import read_mask
-from vlp.data.sources.eval_dataset import Examples
+from vlp.data.sources.eval_dataset import EvalDataset
 from vlp.data.sources.from_shards import LEGEND_FILE
-from vlp.errors import InputError, some
+from vlp.errors import InputError, abbreviated
 from vlp.evaluate.features.extractor import Selection
 from vlp.evaluate.metrics import intervals
 from vlp.evaluate.metrics.iou import ious, miou
@@ -36,7 +36,7 @@ def with_masks(entries: list[Entry], folder: str | None, flag: str, member: str)
 class Masked:
     """The images of a data set that have a readable mask, and the values that those hold."""
 
-    def __init__(self, examples: Examples, folder: str | None, flag: str) -> None:
+    def __init__(self, examples: EvalDataset, folder: str | None, flag: str) -> None:
         self.folder = examples.folder
         self._examples, self._masks = examples, (folder, flag)
         self.entries = with_masks(examples.entries, folder, flag, CLASS_MEMBER)
@@ -48,7 +48,7 @@ class Masked:
                 try:
                     for value in values_in(read_mask(entry)):
                         self.first_with.setdefault(value, entry.name)
-                except Unusable as problem:
+                except BadSample as problem:
                     problems[index] = problem
                 bar.advance()
         self.selection = Selection(examples).without(problems)
@@ -112,7 +112,9 @@ def report(by_image: np.ndarray, legend: Legend) -> dict[str, Any]:
     """From each image's `overlaps`."""
     total, names = by_image.sum(0), legend.labels
     if not total[2].any():
-        raise InputError(f"The test masks hold nothing but the ignored {some(legend.ignored)}.")
+        raise InputError(
+            f"The test masks hold nothing but the ignored {abbreviated(legend.ignored)}."
+        )
     scores = {"miou": miou, "pixel_accuracy": _pixel_accuracy}
     defined = np.flatnonzero(np.isfinite(each_class := ious(total)))
     return {

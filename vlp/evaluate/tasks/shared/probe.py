@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from vlp.data.labels.class_names import distinct_classes
-from vlp.data.sources.eval_dataset import Examples
-from vlp.errors import InputError, some
+from vlp.data.sources.eval_dataset import EvalDataset
+from vlp.errors import InputError, abbreviated
 from vlp.evaluate.features.extractor import Selection
 from vlp.evaluate.metrics import accuracy
 from vlp.evaluate.metrics.ranking import Scores
@@ -16,7 +16,7 @@ from vlp.evaluate.tasks.shared.base import Opener, Task
 from vlp.evaluate.tasks.shared.class_names import class_names
 
 
-def labelled(examples: Examples) -> Selection:
+def labelled(examples: EvalDataset) -> Selection:
     if len(examples.classes) < 2:
         mend = "Give class folders, labelled shards or a table with --label-column"
         if any("objects" in entry.extras for entry in examples.entries):
@@ -29,13 +29,15 @@ def numbers(selection: Selection, index: dict[str, int]) -> Tensor:
     return torch.tensor([index[entry.label or ""] for entry in selection.entries])
 
 
-def shown_names(examples: Examples, file: str | None) -> dict[str, str]:
+def shown_names(examples: EvalDataset, file: str | None) -> dict[str, str]:
     """A distinct name for each label."""
     names = class_names(examples, file) or {label: label for label in examples.classes}
     return dict(zip(names, distinct_classes(names.values()), strict=True))
 
 
-def matched(test: Examples, file: str | None, known: dict[str, str], owner: str) -> dict[str, int]:
+def matched(
+    test: EvalDataset, file: str | None, known: dict[str, str], owner: str
+) -> dict[str, int]:
     """The number of each test label among the `known` labels and names: by label, else by name."""
     present = {entry.label for entry in test.entries if entry.label}
     by_label = {label: number for number, label in enumerate(known)}
@@ -50,7 +52,7 @@ def matched(test: Examples, file: str | None, known: dict[str, str], owner: str)
     by_name = {name.casefold(): number for number, name in enumerate(known.values())}
     names = shown_names(test, file)
     if absent := sorted(label for label in present if names[label].casefold() not in by_name):
-        listed = some([label for label in absent if label not in known] or absent)
+        listed = abbreviated([label for label in absent if label not in known] or absent)
         raise InputError(
             f"{owner} has no images of the classes {listed}. Label both sets alike, and raise any "
             "--train-limit."

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vlp.data.labels.class_names import read_text_list
-from vlp.data.sources.eval_dataset import Examples
-from vlp.errors import InputError, some
+from vlp.data.sources.eval_dataset import EvalDataset
+from vlp.errors import InputError, abbreviated
 from vlp.evaluate.settings import EvalSettings
 from vlp.inference import Model
 from vlp.utils import console
@@ -18,7 +18,7 @@ _SLOT = re.compile(r"\{(?:c|0|label|name)?\}")
 _BENCHMARK_FILE = "zeroshot_classification_templates.txt"
 
 
-def given_templates(settings: EvalSettings, examples: Examples) -> list[str] | None:
+def given_templates(settings: EvalSettings, examples: EvalDataset) -> list[str] | None:
     """From the flags, or from the file that CLIP_benchmark keeps beside its shards."""
     templates, file = settings.templates, settings.template_file or examples.beside(_BENCHMARK_FILE)
     if file and not templates:
@@ -48,5 +48,7 @@ def class_vectors(model: Model, names: Sequence[str], templates: Sequence[str]) 
     if model.network.joint:
         return F.normalize(means, dim=1)
     if unknown := [names[index] for index in torch.where(~means.any(1))[0]]:
-        console.warn(f"The head met no token of these class names in training: {some(unknown)}.")
+        console.warn(
+            f"The head met no token of these class names in training: {abbreviated(unknown)}."
+        )
     return means

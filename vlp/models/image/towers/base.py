@@ -66,7 +66,7 @@ class Tower(nn.Module):
         self.pooling = spec.pooling
 
     @classmethod
-    def describe(cls, name: str, pretrained: bool) -> Published:
+    def load_published(cls, name: str, pretrained: bool) -> Published:
         """The library's own settings for `name`, and its published weights if they are wanted."""
         raise NotImplementedError
 
@@ -80,7 +80,7 @@ class Tower(nn.Module):
         """For a tower with no trunk: (rows, width) cells, each pooled as a map of its own."""
         return patches
 
-    def spare_last_patches(self) -> None:
+    def skip_last_block_patches(self) -> None:
         """From now on only the pooled features are read, so the last block may skip the rest."""
 
     def checkpoint_activations(self) -> None:

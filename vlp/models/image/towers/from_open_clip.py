@@ -10,7 +10,7 @@ from open_clip.transformer import ResidualAttentionBlock, VisionTransformer
 from timm.layers import resample_abs_pos_embed
 from torch import Tensor, nn
 
-from vlp.errors import InputError, nearest
+from vlp.errors import InputError, did_you_mean
 from vlp.models.image.towers.base import Encoding, ImageSpec, Published, Tower, Trunk, Vit, cells
 from vlp.models.image.towers.from_timm import allow_any_size, patch_tokens, pooled_alone, trunk_of
 
@@ -86,7 +86,7 @@ class OpenClipTower(Tower):
             return net.head(pooled_alone(net.trunk, patches))
         return net.attnpool.c_proj(net.attnpool.v_proj(patches))
 
-    def spare_last_patches(self) -> None:
+    def skip_last_block_patches(self) -> None:
         if self.vit() and (self.pooling == "class" or self.net.pool_type == "tok"):
             last = self.net.transformer.resblocks[-1]
             if type(last) is ResidualAttentionBlock:
@@ -96,12 +96,12 @@ class OpenClipTower(Tower):
         self.net.set_grad_checkpointing(True)
 
     @classmethod
-    def describe(cls, name: str, pretrained: bool) -> Published:
+    def load_published(cls, name: str, pretrained: bool) -> Published:
         has_schema = name.startswith(("hf-hub:", "local-dir:"))
         architecture, _, tag = (name, "", "") if has_schema else name.partition("/")
         config = open_clip.get_model_config(architecture)
         if config is None or "vision_cfg" not in config:
-            known = nearest(architecture, open_clip.list_models())
+            known = did_you_mean(architecture, open_clip.list_models())
             raise InputError(f"open_clip has no image model '{architecture}'. {known}")
         if not (pretrained and (tag or has_schema)):
             return published(name, config, {}, None)

@@ -7,7 +7,7 @@ from timm.layers import Format, PatchEmbed
 from timm.models import ResNet, VisionTransformer
 from torch import Tensor, nn
 
-from vlp.errors import InputError, nearest
+from vlp.errors import InputError, did_you_mean
 from vlp.models.image.towers.base import Encoding, ImageSpec, Published, Tower, Trunk, Vit, cells
 
 
@@ -86,10 +86,12 @@ class TimmTower(Tower):
         self.net.set_grad_checkpointing(True)
 
     @classmethod
-    def describe(cls, name: str, pretrained: bool) -> Published:
+    def load_published(cls, name: str, pretrained: bool) -> Published:
         name = name.removeprefix("timm/")
         if not timm.is_model(name):
-            raise InputError(f"timm has no model '{name}'. {nearest(name, timm.list_models())}")
+            raise InputError(
+                f"timm has no model '{name}'. {did_you_mean(name, timm.list_models())}"
+            )
         config = timm.get_pretrained_cfg(name)
         weights = None
         if pretrained:

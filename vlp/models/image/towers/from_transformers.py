@@ -85,7 +85,7 @@ class TransformersTower(Tower):
         self.net.gradient_checkpointing_enable({"use_reentrant": False})
 
     @classmethod
-    def describe(cls, name: str, pretrained: bool) -> Published:
+    def load_published(cls, name: str, pretrained: bool) -> Published:
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
