@@ -1,5 +1,6 @@
 import os
 import tarfile
+from contextlib import nullcontext
 from pathlib import Path
 
 # Set before torch loads: parallel tests must not fight over cores, and a result repeats bit for
@@ -13,6 +14,7 @@ from hypothesis import HealthCheck, settings
 from tests.support import annotated, scenes, wordnet
 from tests.support.data import captioned_shards, class_folders, write
 from tests.support.running import train, vlp
+from vlp.utils import console
 
 settings.register_profile(
     "seeded",
@@ -63,6 +65,14 @@ def own_environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("VLP_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def messages_on_stderr(request):
+    """pytest sets up `logging`, so a test that reads stderr would not see vlp's messages there."""
+    reads_stderr = {"capsys", "capfd"} & set(request.fixturenames)
+    with console.printing() if reads_stderr else nullcontext():
         yield
 
 

@@ -1,17 +1,21 @@
-"""Errors that the command line reports in a line or two, each with its own exit code."""
+"""vlp's errors, each with its exit code, and the helpers that word their messages."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+FLAGS = "--"
+_option_prefix = ""
 
 
 class VlpError(Exception):
-    """Work that had begun cannot go on."""
+    """The base of vlp's errors. By itself, it means that work which had begun cannot go on."""
 
     exit_code = 1
 
 
 class InputError(VlpError, ValueError):
-    """Something the user gave is wrong. The message names the cause and the mend."""
+    """Something the user gave is wrong. The message names the cause and what to do."""
 
     exit_code = 2
 
@@ -20,6 +24,30 @@ class Interrupted(VlpError):
     """A run saved and stopped because it was asked to."""
 
     exit_code = 75  # EX_TEMPFAIL: run the same command again
+
+
+@contextmanager
+def options_spelled(prefix: str) -> Iterator[None]:
+    """Choose how `option` spells names in the block: as `FLAGS`, or as keys of a section."""
+    global _option_prefix
+    earlier, _option_prefix = _option_prefix, prefix
+    try:
+        yield
+    finally:
+        _option_prefix = earlier
+
+
+def option(name: str, value: object = None, flag: str | None = None) -> str:
+    """Spell an option for a message, in the way in which the caller would give it.
+
+    `option("image_column", "NAME")` is `--image-column NAME` in a command, `image_column=NAME` in
+    Python, and `eval.image_column=NAME` in a recipe. `flag` is the command's spelling where that
+    is not the name with dashes.
+    """
+    if _option_prefix == FLAGS:
+        flag = flag or f"--{name.replace('_', '-')}"
+        return flag if value is None or isinstance(value, bool) else f"{flag} {value}"
+    return _option_prefix + (name if value is None else f"{name}={value}")
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

@@ -13,7 +13,7 @@ from contextlib import contextmanager, redirect_stdout
 from vlp import __version__
 from vlp.cli import demo, evaluate, plan, shards, train, use
 from vlp.cli.parsing import CommandOutput, Parser
-from vlp.errors import InputError, VlpError
+from vlp.errors import FLAGS, InputError, VlpError, options_spelled
 
 _BAD_PATH = (errno.ENOENT, errno.EACCES, errno.EISDIR, errno.ENOTDIR, errno.EEXIST, errno.EROFS)
 _SECONDS_FOR_FIRST_RANK = 3
@@ -36,7 +36,25 @@ def build_parser() -> Parser:
 def run(arguments: Sequence[str]) -> CommandOutput:
     """Run one command in this process, and return its result unprinted."""
     options = build_parser().parse(arguments)
-    return options.run(options)
+    with as_command():
+        return options.run(options)
+
+
+@contextmanager
+def as_command() -> Iterator[None]:
+    """Inside this context, messages are printed and name flags, as a command's do."""
+    from vlp.utils import console, host
+
+    with console.printing(), options_spelled(FLAGS), host.library_call():
+        yield
+
+
+def take_process() -> None:
+    """Set the process up for one command, with no host program to consider."""
+    from vlp.utils import host
+
+    host.own_process()
+    collect_garbage_seldom()
 
 
 def collect_garbage_seldom() -> None:
@@ -48,10 +66,10 @@ def collect_garbage_seldom() -> None:
 def main(arguments: Sequence[str] | None = None) -> int:
     if arguments is None:  # the process is ours
         arguments = sys.argv[1:]
-        collect_garbage_seldom()
+        take_process()
     try:
         options = build_parser().parse(arguments or ["--help"])
-        with _stdout_to_stderr():
+        with _stdout_to_stderr(), as_command():
             result = options.run(options)
     except KeyboardInterrupt:
         return fail("Interrupted.", 130)

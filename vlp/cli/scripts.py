@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Callable
 
-from vlp.cli import explain, fail
+from vlp.cli import as_command, explain, fail
 from vlp.errors import VlpError
 
 
@@ -17,9 +17,10 @@ def run_script(
     work: Callable[[argparse.Namespace], None],
     arguments: list[str] | None = None,
 ) -> int:
-    """The exit code."""
+    """Parse the arguments and run `work` on them. Returns the exit code."""
     try:
-        work(parser.parse_intermixed_args(arguments))
+        with as_command():
+            work(parser.parse_intermixed_args(arguments))
     except (VlpError, OSError) as error:
         error = error if isinstance(error, VlpError) else explain(error)
         return fail(str(error), error.exit_code)

@@ -1,8 +1,11 @@
 """`vlp train` and `vlp recipes`."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vlp.cli.parsing import CommandOutput, Options, Parser, command, table, with_counts
+
+if TYPE_CHECKING:
+    from vlp.train import DryRunResult, TrainResult
 
 _RECIPE = "a YAML file, or a built-in name such as tiny/superclass"
 _OVERRIDES: dict[str, Any] = {
@@ -46,40 +49,47 @@ def _recipes(options: Options) -> CommandOutput:
     if isinstance(tree.get("eval"), dict):
         tree["eval"].setdefault("data", "DATA")  # left to the user, and not needed to print it
     recipe = from_tree(recipe_files.override(tree, options.overrides)).as_dict()
-    return CommandOutput(recipe, yaml.safe_dump(recipe, sort_keys=False).rstrip())
+    text = f"{recipe_files.header(options.recipe)}\n{yaml.safe_dump(recipe, sort_keys=False)}"
+    return CommandOutput(recipe, text.strip())
 
 
 def _train(options: Options) -> CommandOutput:
-    from vlp.train.resolve import resolve
-    from vlp.train.run import dry_run, train
+    from vlp.train import dry_run, train
+
+    if options.dry_run:
+        return _describe_dry_run(dry_run(options.recipe, options.overrides))
+    return _describe_run(train(options.recipe, options.overrides))
+
+
+def _describe_dry_run(estimate: "DryRunResult") -> CommandOutput:
     from vlp.utils.console import size_text, time_text
 
-    recipe = resolve(options.recipe, options.overrides)
-    if options.dry_run:
-        found = dry_run(recipe)
-        needed, free = (size_text(found[f"{k}_memory_bytes"]) for k in ("estimated", "available"))
-        rows = [
-            ("data", f"{found['samples']:,} samples in {found['shards']:,} shards"),
-            ("parameters", f"{found['parameters']:,}"),
-            ("GFLOP for a sample", f"{found['flops_per_sample'] / 1e9:,.3g}"),
-            ("first loss", f"{found['loss']:.3f}"),
-            (
-                "memory on a rank",
-                f"about {needed} of {free}, at micro-batch {found['micro_batch_size']}",
-            ),
-            (
-                "time",
-                f"about {time_text(found['estimated_seconds'])} for {found['steps_left']:,} steps",
-            ),
-        ]
-        return CommandOutput(found, table(rows, left=2))
-    found = train(recipe)
-    loss = "" if found["loss"] is None else f", last loss {found['loss']:.3f}"
-    text = f"{found['steps']:,} steps in {time_text(found['seconds'])}{loss}: {found['model']}"
-    if best := found.get("best"):
+    needed = size_text(estimate.estimated_memory_bytes)
+    free = size_text(estimate.available_memory_bytes)
+    duration = time_text(estimate.estimated_seconds)
+    rows = [
+        ("data", f"{estimate.samples:,} samples in {estimate.shards:,} shards"),
+        ("parameters", f"{estimate.parameters:,}"),
+        ("GFLOP for a sample", f"{estimate.flops_per_sample / 1e9:,.3g}"),
+        ("first loss", f"{estimate.loss:.3f}"),
+        (
+            "memory on a rank",
+            f"about {needed} of {free}, at micro-batch {estimate.micro_batch_size}",
+        ),
+        ("time", f"about {duration} for {estimate.steps_left:,} steps"),
+    ]
+    return CommandOutput(estimate, table(rows, left=2))
+
+
+def _describe_run(run: "TrainResult") -> CommandOutput:
+    from vlp.utils.console import time_text
+
+    loss = "" if run.loss is None else f", last loss {run.loss:.3f}"
+    text = f"{run.steps:,} steps in {time_text(run.seconds)}{loss}: {run.model}"
+    if best := run.best:
         text += (
             f"\nIt is the best by {best['metric']}: {best['score']:.1%} at step {best['step']:,}"
         )
     return with_counts(
-        found, text, skipped="Skipped steps", damaged="Damaged samples", captions_cut="Cut captions"
+        run, text, skipped="Skipped steps", damaged="Damaged samples", captions_cut="Cut captions"
     )

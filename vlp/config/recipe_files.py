@@ -1,6 +1,8 @@
 """Find recipes, and apply `key=value` overrides to their YAML. Imports no torch."""
 
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +11,10 @@ import yaml
 from vlp.errors import InputError, did_you_mean
 
 LENGTH_KEYS = ("steps", "samples", "epochs")
-_TOWERS = ("model.image", "model.text")  # sections that may be given as a name alone
+_NAMED = ("model.image", "model.text", "objective")  # Each may be given as its name alone.
+
+Overrides = Mapping[str, Any] | Sequence[str]
+"""Changes to a recipe: a dict from dotted keys to values, or `key=value` texts."""
 
 
 def _built_in_folder() -> Path:
@@ -18,18 +23,25 @@ def _built_in_folder() -> Path:
 
 
 def built_in() -> dict[str, Path]:
+    """Return the file of each built-in recipe, by its name."""
     folder = _built_in_folder()
     paths = sorted(folder.glob("*/*.yaml"))
     return {path.relative_to(folder).with_suffix("").as_posix(): path for path in paths}
 
 
 def summary(path: Path) -> str:
-    """A recipe's first comment line."""
+    """Return a recipe's first comment line."""
     return path.read_text("utf-8").partition("\n")[0].removeprefix("# ")
 
 
+def header(name: str) -> str:
+    """Return the comment at the top of a recipe, which gives its purpose, command and score."""
+    lines = _find(name, Path()).read_text("utf-8-sig", "replace").splitlines()
+    return "\n".join(takewhile(lambda line: line.startswith("#"), lines))
+
+
 class _StrictLoader(yaml.SafeLoader):
-    """YAML would let the second of two equal keys win without a word."""
+    """A loader that refuses a repeated key, where YAML would silently keep the second."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         names = [key.value for key, _ in node.value]
@@ -42,32 +54,41 @@ class _StrictLoader(yaml.SafeLoader):
 
 
 def read_yaml(path: Path, expected: str = "keys") -> dict[str, Any]:
+    """Read a YAML file that holds a mapping. `expected` says in an error what it should hold."""
     try:
         tree = yaml.load(path.read_bytes(), _StrictLoader)
     except (yaml.YAMLError, RecursionError) as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
         where = f" at line {mark.line + 1}" if mark else ""
         reason = problem or "save it as UTF-8 text"
-        raise InputError(f"{path} is not valid YAML{where}: {reason}.") from None
+        raise InputError(f"{path} is not valid YAML{where}: {reason}.") from error
     if not isinstance(tree, dict):
         raise InputError(f"{path} holds no {expected}.")
     return tree
 
 
 def read(name: str, beside: Path = Path(), above: tuple[Path, ...] = ()) -> dict[str, Any]:
-    """A built-in recipe or a YAML file, laid over the recipe that its `base` key names."""
+    """Read a built-in recipe or a YAML file, with the keys of its bases."""
     path = _find(name, beside)
     if path.resolve() in above:
         raise InputError(f"{path} is its own base. Remove the loop of `base` keys.")
     tree = read_yaml(path, "recipe keys. `vlp recipes tiny/superclass` shows some")
-    base = tree.pop("base", None)
-    result = read(str(base), path.parent, (*above, path.resolve())) if base else {}
-    _lay_over(result, tree)
+    return on_base(tree, path.parent, (*above, path.resolve()))
+
+
+def on_base(
+    tree: Mapping[str, Any], beside: Path = Path(), above: tuple[Path, ...] = ()
+) -> dict[str, Any]:
+    """Lay a recipe's keys over those of the recipe that its `base` key names, if it has one."""
+    changes = _plain(tree)
+    base = changes.pop("base", None)
+    result = read(str(base), beside, above) if base else {}
+    _lay_over(result, changes)
     return result
 
 
 def bases(name: str) -> Iterator[dict[str, Any]]:
-    """The recipes that this one is laid over, the nearest first. `read` has refused any loop."""
+    """Yield the recipes that this one is laid over, the nearest first. `read` refuses loops."""
     path = _find(name, Path())
     while base := read_yaml(path).get("base"):
         path = _find(str(base), path.parent)
@@ -83,15 +104,38 @@ def _find(name: str, beside: Path) -> Path:
     return known[name.removesuffix(".yaml")]
 
 
-def override(tree: dict[str, Any], assignments: Sequence[str]) -> dict[str, Any]:
+def override(tree: dict[str, Any], assignments: Overrides) -> dict[str, Any]:
+    """Apply overrides to a recipe's keys in place, and return them."""
+    if isinstance(assignments, str):
+        assignments = [assignments]
+    pairs = (
+        _plain(assignments).items()
+        if isinstance(assignments, Mapping)
+        else map(_parse_assignment, assignments)
+    )
     changes: dict[str, Any] = {}
-    for assignment in assignments:
-        key, equals, text = assignment.partition("=")
-        if not (key and equals):
-            raise InputError(f"'{assignment}' is not an override. Write key=value.")
-        _put(changes, key, _value(key, text))
+    for key, value in pairs:
+        _put(changes, key, value)
     _lay_over(tree, changes)
     return tree
+
+
+def _parse_assignment(assignment: str) -> tuple[str, Any]:
+    key, equals, text = assignment.partition("=")
+    if not (key and equals):
+        raise InputError(f"'{assignment}' is not an override. Write key=value.")
+    return key, _value(key, text)
+
+
+def _plain(value: Any) -> Any:
+    """Copy a Python value as YAML would hold it: a path as text, and a class as `module:Class`."""
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, type):
+        return f"{value.__module__}:{value.__qualname__}"
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _value(key: str, text: str) -> Any:
@@ -105,18 +149,18 @@ def _value(key: str, text: str) -> Any:
         return text
     try:
         value = yaml.safe_load(text)
-    except yaml.YAMLError:
+    except yaml.YAMLError as error:
         raise InputError(
             f"Cannot read the value of {key}. Write a list as [a,b], with quotes round an item "
             "that holds braces or commas."
-        ) from None
+        ) from error
     # `{a,b}` is a brace pattern and not a mapping.
     return text if isinstance(value, dict) and value and ":" not in text else value
 
 
 def _put(tree: dict[str, Any], key: str, value: Any) -> None:
     *sections, name = key.split(".")
-    if key in _TOWERS and isinstance(value, str):
+    if key in _NAMED and isinstance(value, str):
         sections, name = key.split("."), "name"
     for section in sections:
         if not isinstance(tree.get(section), dict):
@@ -141,7 +185,7 @@ def _lay_over(tree: dict[str, Any], changes: dict[str, Any], path: str = "") -> 
             tree.clear()
     for key, value in changes.items():
         here = f"{path}.{key}".lstrip(".")
-        if here in _TOWERS and isinstance(value, str):
+        if here in _NAMED and isinstance(value, str):
             value = {"name": value}
         if isinstance(value, dict):
             if not isinstance(tree.get(key), dict):

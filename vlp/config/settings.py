@@ -5,17 +5,23 @@ from typing import Any, ClassVar, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_serializer
 
-from vlp.errors import InputError, did_you_mean
+from vlp.errors import FLAGS, InputError, did_you_mean, option
 
 Model = TypeVar("Model", bound=BaseModel)
 
 
 class Settings(BaseModel):
+    """The base of all settings. It refuses unknown keys, and documents a key by its docstring."""
+
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
 
 
 class Stored(Settings):
-    """Digests of its dump are stored, so keys that came later stay out while at their default."""
+    """Settings whose digest is stored in files.
+
+    A key in `later_keys` is left out of the dump while it has its default, so that the digests
+    of older files stay valid.
+    """
 
     later_keys: ClassVar[tuple[str, ...]] = ()
 
@@ -27,7 +33,7 @@ class Stored(Settings):
 
 
 def documented_keys(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Every key below `model`, with its pydantic field; a section comes before its keys."""
+    """Yield every key below `model` with its pydantic field. A section comes before its keys."""
     for name, field in model.model_fields.items():
         yield prefix + name, field
         for kind in (field.annotation, *get_args(field.annotation)):
@@ -36,6 +42,11 @@ def documented_keys(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[
 
 
 def validated(model: type[Model], tree: dict[str, Any], prefix: str) -> Model:
+    """Build settings from their keys, or raise an `InputError` that names the wrong one.
+
+    `prefix` is the keys' section in a recipe, or `FLAGS` where they are the options of a command
+    or of its function.
+    """
     try:
         return model.model_validate(tree)
     except ValidationError as invalid:
@@ -57,7 +68,7 @@ def validated(model: type[Model], tree: dict[str, Any], prefix: str) -> Model:
     # pydantic adds the branch of a union, or a list's index, to the key.
     key = max((k for k in known if f"{key}.".startswith(f"{k}.")), key=len, default=key)
     key = key.rstrip(".")
-    key = key.replace("_", "-") if prefix == "--" else key
+    key = option(key.removeprefix(FLAGS)) if prefix == FLAGS else key
     if error["type"] == "missing":
         raise InputError(f"The recipe needs a whole value for '{key}'. Add {key}=VALUE.")
     message = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")

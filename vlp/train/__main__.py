@@ -2,8 +2,8 @@
 
 import sys
 
-from vlp.cli import collect_garbage_seldom, main
+from vlp.cli import main, take_process
 
 if __name__ == "__main__":
-    collect_garbage_seldom()
+    take_process()
     sys.exit(main(["train", *sys.argv[1:]]))

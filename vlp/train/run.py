@@ -1,4 +1,4 @@
-"""`vlp train`: a whole run, or a dry run of it."""
+"""The functions `train` and `dry_run`, which take a recipe from its checks to its summary."""
 
 import time
 from collections.abc import Callable
@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from vlp import distributed
+from vlp.config.recipe_files import Overrides
 from vlp.data.loader import load_steps
-from vlp.errors import InputError
+from vlp.errors import InputError, options_spelled
 from vlp.evaluate.runner import Evaluation, check_model
 from vlp.losses import recycled
 from vlp.models.io.weights import named_tensors
@@ -20,22 +21,32 @@ from vlp.train.loop import Loop
 from vlp.train.monitor import advice, faults, flops, memory
 from vlp.train.monitor.memory_guard import MicroBatchTooLarge
 from vlp.train.recipe import Recipe
+from vlp.train.resolve import RecipeLike, resolve
+from vlp.train.results import DryRunResult, TrainResult
 from vlp.train.setup import Job
 from vlp.train.storage.checkpoints import State
 from vlp.train.storage.run_folder import RunFolder
-from vlp.utils import console
+from vlp.utils import console, host
 
 
-def train(recipe: Recipe) -> dict[str, Any]:
-    """Train, or resume. Every rank of a job calls this, and gets the summary."""
+@host.library_call()
+def train(recipe: RecipeLike, overrides: Overrides = ()) -> TrainResult:
+    """Train a model by a recipe, or resume the run in its `run_dir`.
+
+    `recipe` is a built-in name such as "cpu/superclass", a YAML file, or a dict with the same
+    keys. `overrides` changes it, as in `{"data.train": "shards", "run_dir": "runs/a"}`. Under a
+    launcher every rank calls this function, and every rank gets the result.
+    """
+    recipe = resolve(recipe, overrides)
     if not recipe.run_dir:
         raise InputError("The recipe names no folder for the run. Add run_dir=FOLDER.")
-    return _until_it_fits(partial(_train, time.monotonic()), recipe)
+    return TrainResult(_until_it_fits(partial(_train, time.monotonic()), recipe))
 
 
-def dry_run(recipe: Recipe) -> dict[str, Any]:
-    """Check the recipe and the data, estimate, and take real steps. No run folder is made."""
-    return _until_it_fits(_dry_run, recipe)
+@host.library_call()
+def dry_run(recipe: RecipeLike, overrides: Overrides = ()) -> DryRunResult:
+    """Check a recipe and its data, estimate the cost, and take three steps. Nothing is saved."""
+    return DryRunResult(_until_it_fits(_dry_run, resolve(recipe, overrides)))
 
 
 def _until_it_fits(
@@ -45,7 +56,8 @@ def _until_it_fits(
 
     A failed step has counted captions and left gradients behind, so everything is built anew.
     """
-    with faults.explained(recipe.engine.timeout):
+    # The only options that a run has in common with a command are those of its evaluation.
+    with faults.explained(recipe.engine.timeout), options_spelled("eval."):
         recipe, device = setup.check_and_join(recipe)
         ceiling = None
         while True:

@@ -1,5 +1,9 @@
-"""Notes, warnings and progress. All go to stderr, so that stdout holds results alone."""
+"""Notes, warnings and progress, through the logger "vlp".
 
+In a program that has not set up `logging` they go to stderr, so that stdout holds results alone.
+"""
+
+import logging
 import os
 import sys
 import time
@@ -12,6 +16,29 @@ from rich.console import Console
 
 SECONDS_BETWEEN_LOG_LINES = 15.0
 
+logger = logging.getLogger("vlp")
+
+
+class _Printer(logging.Handler):
+    """A handler that writes to whatever `sys.stderr` is at that moment."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+
+
+@contextmanager
+def printing() -> Iterator[None]:
+    """Print every message of the block on stderr, however `logging` is set up."""
+    handlers, level, propagate = logger.handlers, logger.level, logger.propagate
+    logger.handlers, logger.propagate = [_Printer()], False
+    logger.setLevel(level or logging.INFO)
+    try:
+        yield
+    finally:
+        logger.handlers, logger.propagate = handlers, propagate
+        logger.setLevel(level)
+
 
 def _is_leader() -> bool:
     return os.environ.get("RANK", "0") == "0"
@@ -23,13 +50,22 @@ def printable(text: str) -> str:
 
 
 def note(message: str, any_rank: bool = False) -> None:
-    """Rank 0 speaks for all, unless `any_rank` says that no other rank knows this."""
-    if any_rank or _is_leader():
-        print(printable(message), file=sys.stderr, flush=True)
+    """Log a message at INFO. Only rank 0 does, unless `any_rank` says that it does not know."""
+    _log(logging.INFO, message, any_rank)
 
 
 def warn(message: str, any_rank: bool = False) -> None:
-    note(f"warning: {message}", any_rank)
+    """Log a message at WARNING, on the same ranks as `note`."""
+    _log(logging.WARNING, message, any_rank)
+
+
+def _log(level: int, message: str, any_rank: bool) -> None:
+    if not (any_rank or _is_leader()):
+        return
+    if logger.hasHandlers():
+        logger.log(level, printable(message))
+    elif level >= logger.level:
+        _Printer().emit(logging.makeLogRecord({"levelno": level, "msg": printable(message)}))
 
 
 def size_text(count: float) -> str:

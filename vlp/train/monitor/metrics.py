@@ -97,6 +97,12 @@ class Metrics:
         self._closers.append(run.finish)
 
 
+def read_history(folder: Path) -> list[dict[str, Any]]:
+    """Read the lines of a run's log, but for one that is still being written."""
+    lines = (folder / FILE).read_text("utf-8", "replace").split("\n")[:-1]
+    return [json.loads(line) for line in lines if math.isfinite(_step_of(line))]
+
+
 def _step_of(line: str) -> float:
     try:
         return json.loads(line)["step"]
