@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypedDict, TypeVar, Unpack
 
 import torch
 from PIL import Image
@@ -19,7 +19,7 @@ from vlp.data.captions import CaptionChoice
 from vlp.data.images.picture import Picture
 from vlp.data.limits import BadSample
 from vlp.data.views import CentreView
-from vlp.errors import InputError
+from vlp.errors import InputError, did_you_mean, option
 from vlp.models.heads.contrastive import JointSpace
 from vlp.models.heads.llava import patch_features
 from vlp.models.heads.token_head import TokenHead
@@ -27,7 +27,7 @@ from vlp.models.image.encoder import ImageSettings
 from vlp.models.io.load import open_network
 from vlp.models.network import Network
 from vlp.text.tokens import TextForm, Tokens
-from vlp.utils import console, devices
+from vlp.utils import console, devices, host
 
 T = TypeVar("T")
 ImageLike = str | os.PathLike[str] | bytes | Image.Image
@@ -36,22 +36,36 @@ Images = ImageLike | Iterable[ImageLike]
 _IMAGE_BATCH, _TEXT_BATCH = 64, 512
 
 
+class LoadOptions(TypedDict, total=False):
+    """The keyword arguments of `load`, which every function that takes a model takes too."""
+
+    device: str | torch.device
+    image_size: int | None
+    arch: str | None
+    allow_import: str | Iterable[str]
+
+
+@host.library_call()
 def load(
-    model: str | Path,
+    model: str | os.PathLike[str],
     device: str | torch.device = "auto",
     image_size: int | None = None,
     arch: str | None = None,
+    allow_import: str | Iterable[str] = (),
 ) -> "Model":
     """Open a run, a model folder, a checkpoint file, or a `timm:`, `open_clip:` or `hf:` name.
 
     `device` is `auto`, a name such as `cuda:1`, or a `torch.device`. `arch` describes a checkpoint
-    file that has no config beside it. The caller's random generators stay as they were.
+    file that has no config beside it. `allow_import` names the Python modules that may be imported
+    to rebuild a tower or a head of one's own.
     """
+    if not isinstance(model, str | os.PathLike):
+        raise InputError(f"A model is a path or a published name, not a {type(model).__name__}.")
     if image_size is not None and image_size < 8:
         raise InputError(f"An image size of {image_size} is too small. Give 8 or more.")
     chosen = distributed.pick_device(device)  # A wrong device is refused before any download.
-    network = open_network(model, ImageSettings(size=image_size, arch=arch))
-    return Model(network, chosen, str(model))
+    network = open_network(os.fspath(model), ImageSettings(size=image_size, arch=arch))
+    return Model(network, chosen, os.fspath(model))
 
 
 class Model:
@@ -218,6 +232,31 @@ class Model:
     def _pixels(self, image: ImageLike) -> Tensor:
         with _opened(image) as picture:
             return self.view(picture)
+
+
+ModelLike = Model | str | os.PathLike[str]
+
+
+def as_model(model: ModelLike, **options: Unpack[LoadOptions]) -> Model:
+    """Return a loaded model as it is, or `load` it. Options that would be ignored are refused."""
+    known = LoadOptions.__annotations__
+    if unknown := sorted(options.keys() - known):
+        raise InputError(f"There is no option '{unknown[0]}'. {did_you_mean(unknown[0], known)}")
+    if not isinstance(model, Model):
+        return load(model, **options)
+    device = options.get("device", "auto")
+    is_ignored = {
+        "device": device != "auto" and distributed.pick_device(device) != model.device,
+        "image_size": options.get("image_size") not in (None, model.network.image.spec.size),
+        "arch": options.get("arch") is not None,
+        "allow_import": bool(options.get("allow_import")),
+    }
+    if name := next(filter(is_ignored.get, is_ignored), None):
+        raise InputError(
+            f"The model is loaded already, so {option(name)} would have no effect. Give it to "
+            "vlp.load instead."
+        )
+    return model
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from vlp.errors import InputError
 
 if TYPE_CHECKING:
     from vlp.data.sources import SourceOptions
-    from vlp.inference import Model
+    from vlp.inference import LoadOptions, Model
 
 Options = argparse.Namespace
 
@@ -86,16 +86,34 @@ def add_model(parser: Parser, name: str = "model", device: bool = True, **more: 
     add(name, metavar="MODEL", help=forms, **more)
     add("--arch", metavar="NAME", help="of a bare checkpoint file: an open_clip name, or a config")
     add("--image-size", type=positive, metavar="N", help="in place of the model's own")
+    add(
+        "--allow-import",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="a Python module that may be imported for the model's own tower or head (repeatable)",
+    )
     if device:
         add_device(parser)
     else:
         parser.set_defaults(device="cpu")
 
 
+def load_options(options: Options) -> "LoadOptions":
+    """The keyword arguments for `vlp.load`, from the flags that `add_model` added."""
+    return {
+        "device": options.device,
+        "image_size": options.image_size,
+        "arch": options.arch,
+        "allow_import": options.allow_import,
+    }
+
+
 def load_model(options: Options) -> "Model":
+    """Load the model that the arguments of `add_model` describe."""
     from vlp.inference import load
 
-    return load(options.model, options.device, options.image_size, options.arch)
+    return load(options.model, **load_options(options))
 
 
 def add_source_flags(parser: Parser) -> Any:

@@ -8,6 +8,7 @@ from vlp.errors import InputError, first_line
 from vlp.text.chat import IMAGE
 from vlp.text.tokenizers import TokenizerSpec, from_transformers
 from vlp.utils import console
+from vlp.utils.quiet import quiet_transformers
 
 TINY = "tiny"
 
@@ -18,14 +19,13 @@ class LanguageModel(NamedTuple):
     weights: dict[str, Tensor]
 
 
+@quiet_transformers()
 def describe(name: str) -> LanguageModel:
     """`hf:NAME`, or `tiny`: two random blocks that read bytes."""
     import transformers
 
     from vlp.models.image.towers.from_transformers import stored
 
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
     net, tokenizer = _tiny(transformers) if name == TINY else _published(transformers, name)
     if not getattr(tokenizer, "is_fast", False):
         raise InputError(f"The tokenizer of {name} cannot say where its tokens lie. Use another.")
@@ -73,6 +73,7 @@ def _tiny(transformers: Any) -> tuple[Any, Any]:
     return transformers.LlamaForCausalLM(config), tokenizer
 
 
+@quiet_transformers()
 def empty(args: dict[str, Any]) -> Any:
     """For weights that are about to be loaded: drawing billions of others would take minutes."""
     import transformers

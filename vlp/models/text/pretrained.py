@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from vlp.config.settings import Settings
 from vlp.errors import InputError, first_line
 from vlp.text.tokens import Tokens
+from vlp.utils.quiet import quiet_transformers
 
 
 class LibraryTextSpec(Settings):
@@ -41,13 +42,12 @@ def positions(net: Any) -> float:
     return most if padding is None else most - padding - 1
 
 
+@quiet_transformers()
 def published_encoder(name: str, dropout: float) -> tuple[LibraryTextSpec, dict[str, Tensor]]:
     import transformers
 
     from vlp.models.image.towers.from_transformers import stored
 
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         if hasattr(config, "vision_config") or not hasattr(config, "vocab_size"):

@@ -5,12 +5,12 @@ import re
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoImageProcessor, AutoModel
 
 from vlp.errors import InputError
 from vlp.models.image.towers.base import Encoding, ImageSpec, Published, Tower, Trunk, Vit, cells
+from vlp.utils.quiet import quiet_transformers
 
 _BILINEAR = 2
 _UNTRAINED_POOLER = ("vit", "deit")  # a dense layer that their checkpoints do not hold
@@ -85,9 +85,8 @@ class TransformersTower(Tower):
         self.net.gradient_checkpointing_enable({"use_reentrant": False})
 
     @classmethod
+    @quiet_transformers()
     def load_published(cls, name: str, pretrained: bool) -> Published:
-        transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
         is_pair = config.model_type in _PAIRS
         config = getattr(config, "vision_config", None) or config
