@@ -1,5 +1,6 @@
-"""Results as files, and two of them compared class by class."""
+"""An evaluation's result, its file, and the comparison of two results class by class."""
 
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -7,70 +8,108 @@ from typing import Any
 from vlp.errors import InputError, abbreviated
 from vlp.models.network import Network
 from vlp.utils import console, files
+from vlp.utils.typed_result import TypedResult
 
-KIND, VERSION = "vlp-result", 1
+KIND = "vlp-result"
+VERSION = 1
 RUN_FOLDER = "evals"
-Result = dict[str, Any]
 
-_GAPS, _TIE = 10, 1e-9
-_PLACES = ("data", "train", "images", "train_images", "masks", "train_masks", "instance_masks")
-
-
-def write(path: Path, result: Result) -> None:
-    files.write_json(path, KIND, VERSION, result)
+_GAPS_SHOWN = 10
+_TIE = 1e-9
+_PATHS = ("data", "train", "images", "train_images", "masks", "train_masks", "instance_masks")
 
 
-def read(path: Path) -> Result:
-    found = files.read_json(path, KIND, VERSION)
-    if not all(isinstance(found.get(key), dict) for key in ("metrics", "intervals", "provenance")):
+class EvalResult(TypedResult):
+    """The scores of one model on one data set. A task may add keys of its own, such as `shots`."""
+
+    task: str
+    protocol: str
+    """The task and its variant, as in `zeroshot/text-encoder`."""
+    metrics: dict[str, float]
+    """The scores by name, as fractions of 1."""
+    intervals: dict[str, Sequence[float]]
+    """The low and high ends of the 95% confidence interval, for each score that has one."""
+    samples: int
+    """How many images, or questions, were scored."""
+    rejected: int
+    """How many samples could not be used."""
+    rejected_by_reason: dict[str, int]
+    image_size: int
+    model: str
+    data: str
+    encoded_images: int
+    """How many images were encoded, and not read from the feature cache."""
+    provenance: dict[str, Any]
+    """The settings, versions and digests that are needed to repeat the evaluation."""
+    per_class: dict[str, float] | None = None
+    """Each class's recall, IoU or average precision, if the task has classes."""
+    confusions: list[dict[str, Any]] | None = None
+    """A classifier's commonest mistakes, each with its `true` and `predicted` class and `count`."""
+    probe: dict[str, Any] | None = None
+    """The hyperparameters of a trained probe, including those that were tuned."""
+
+
+Result = EvalResult  # The name that the last release gave it.
+
+
+def write(path: Path, result: Mapping[str, Any]) -> None:
+    """Write a result as JSON, atomically."""
+    files.write_json(path, KIND, VERSION, dict(result))
+
+
+def read(path: Path) -> EvalResult:
+    """Read a result that `write` wrote."""
+    result = files.read_json(path, KIND, VERSION)
+    if not all(isinstance(result.get(key), dict) for key in ("metrics", "intervals", "provenance")):
         raise InputError(f"{path} is damaged: it lacks its scores. Evaluate the model again.")
-    return found
+    return EvalResult(result)
 
 
-def setting_of(result: Result) -> str:
-    """The same for one task with the same flags on the same data."""
-    told = result["provenance"]
-    flags = {k: v for k, v in told["settings"].items() if k not in _PLACES and k != "image_size"}
+def setting_of(result: Mapping[str, Any]) -> str:
+    """Return a key that is equal for results of one task with the same options and data."""
+    provenance = result["provenance"]
+    flags = {k: v for k, v in provenance["settings"].items() if k not in (*_PATHS, "image_size")}
     if flags.get("precision") == "fp32":  # It is the same evaluation, whether asked for or not.
         del flags["precision"]
-    return files.digest(flags, [told.get(role, {}).get("digest") for role in ("data", "train")])[
-        :12
-    ]
+    data_digests = [provenance.get(role, {}).get("digest") for role in ("data", "train")]
+    return files.digest(flags, data_digests)[:12]
 
 
-def data_of(result: Result) -> str:
-    """The same for one task on the same test images, whatever its other flags."""
-    told = result["provenance"]
-    return files.digest(result["task"], told["data"]["digest"], told["settings"].get("limit"))
+def data_of(result: Mapping[str, Any]) -> str:
+    """Return a key that is equal for results of one task on the same test images."""
+    provenance = result["provenance"]
+    limit = provenance["settings"].get("limit")
+    return files.digest(result["task"], provenance["data"]["digest"], limit)
 
 
-def keep_with_run(run: Path, result: Result) -> None:
-    """So that the run's report can show it. A run that cannot be written to is left alone."""
+def keep_with_run(run: Path, result: Mapping[str, Any]) -> None:
+    """Store a result in a run's folder, for its report. A read-only run is left alone."""
     if (run / "config.yaml").is_file() and files.is_writable(run):
         name = f"{result['task']}-{setting_of(result)}-{result['image_size']}.json"
         with suppress(PermissionError):
             write(run / RUN_FOLDER / name, result)
 
 
-def of_run(run: Path) -> list[Result]:
-    found = []
+def of_run(run: Path) -> list[EvalResult]:
+    """Read the results that a run keeps. A damaged one is left out with a warning."""
+    kept = []
     for path in sorted((run / RUN_FOLDER).glob("*.json")):
         try:
-            found.append(read(path))
+            kept.append(read(path))
         except InputError as error:
             console.warn(f"A result is left out: {error}")
-    return found
+    return kept
 
 
-def of_model(run: Path, network: Network) -> list[Result]:
-    """Those of the run's results that these very weights got."""
-    found = of_run(run)
-    digest = found and network.digest()
-    return [result for result in found if result["provenance"]["model"]["digest"] == digest]
+def of_model(run: Path, network: Network) -> list[EvalResult]:
+    """Read those of a run's results that were scored with exactly this network's weights."""
+    kept = of_run(run)
+    digest = kept and network.digest()
+    return [result for result in kept if result["provenance"]["model"]["digest"] == digest]
 
 
-def compare(first: Result, second: Result) -> dict[str, Any]:
-    """The classes that the first wins, loses and ties, and the ten largest gaps either way."""
+def compare(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any]:
+    """Count the classes that the first result wins, loses and ties, and list the largest gaps."""
     ours, theirs = (result.get("per_class") for result in (first, second))
     if not (ours and theirs):
         task = (second if ours else first)["task"]
@@ -96,6 +135,6 @@ def compare(first: Result, second: Result) -> dict[str, Any]:
         "unshared": len(unshared),
         "largest_gaps": [
             {"class": name, "first": ours[name], "second": theirs[name], "gap": gaps[name]}
-            for name in largest[:_GAPS]
+            for name in largest[:_GAPS_SHOWN]
         ],
     }

@@ -1,26 +1,30 @@
-"""`vlp eval`: open and check the data once, then score any number of models on it."""
+"""Run an evaluation: open and check the data once, then score any number of models on it."""
 
 import importlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from vlp import __version__, distributed
 from vlp.data.labels.segmentation_maps import MaskFolder
 from vlp.data.sources.eval_dataset import EvalDataset
-from vlp.evaluate.features.distributed import DistributedExtractor, leading, serve
+from vlp.errors import VlpError, option
+from vlp.evaluate.features.distributed import DistributedExtractor, leading, portable, serve
 from vlp.evaluate.features.extractor import Extractor
+from vlp.evaluate.results import EvalResult
 from vlp.evaluate.settings import TASKS, EvalSettings
 from vlp.evaluate.tasks.shared.base import Opener, Task
 from vlp.inference import Model
 from vlp.models.network import Network
 from vlp.utils import devices, files
 
+T = TypeVar("T")
+
 _JOIN_SECONDS = 1800
-_FIRST = ("task", "protocol", "metrics", "intervals", "samples", "rejected")
+_LEADING_KEYS = ("task", "protocol", "metrics", "intervals", "samples", "rejected")
 
 
 def _task_class(settings: EvalSettings) -> type[Task]:
@@ -28,17 +32,26 @@ def _task_class(settings: EvalSettings) -> type[Task]:
     return getattr(importlib.import_module(f"vlp.evaluate.tasks.{module}"), name)
 
 
-def check_model(settings: EvalSettings, network: Network, name: str) -> None:
-    """Quick, and so done before the data is opened."""
-    was_training = [module.training for module in network.modules()]
+@contextmanager
+def _in_eval_mode(network: Network) -> Iterator[None]:
+    """Switch off dropout and BatchNorm's updates in the block, and restore each module's mode."""
+    modes = [(module, module.training) for module in network.modules()]
+    network.eval()
     try:
-        _task_class(settings).check(settings, network.eval(), name)
+        yield
     finally:
-        for module, mode in zip(network.modules(), was_training, strict=True):
-            module.training = mode
+        for module, was_training in modes:
+            module.training = was_training
+
+
+def check_model(settings: EvalSettings, network: Network, name: str) -> None:
+    """Refuse a model that cannot do the task. This is quick, so call it before opening the data."""
+    with _in_eval_mode(network):
+        _task_class(settings).check(settings, network, name)
 
 
 def model_identity(model: Model) -> dict[str, Any]:
+    """Describe a model's tower, preprocessing and weights, for a result's provenance."""
     spec = model.network.spec
     return {
         "tower": f"{spec.image.library}:{spec.image.name}",
@@ -49,11 +62,17 @@ def model_identity(model: Model) -> dict[str, Any]:
 
 
 class Evaluation:
+    """A task with its data opened and checked, ready to score models."""
+
     def __init__(self, settings: EvalSettings, opener: Opener = EvalDataset) -> None:
-        self.settings, self.task = settings, _task_class(settings)(settings, opener)
+        self.settings = settings
+        self.task = _task_class(settings)(settings, opener)
 
     def data_identity(self) -> dict[str, Any]:
-        """The same for the same names, labels, captions and file sizes, wherever they are."""
+        """Describe the test and training sets, for a result's provenance.
+
+        A set's digest depends on its names, labels, captions and file sizes, and not on its folder.
+        """
         sets = {"data": self.task.test, "train": self.task.train}
         return {
             role: {"source": each.source, "images": each.available, "digest": each.fingerprint}
@@ -62,36 +81,45 @@ class Evaluation:
         }
 
     def inputs_digest(self) -> str:
-        """Changes with all that is read: images, labels, masks, names and templates."""
-        settings, task = self.settings, self.task
-        folders = filter(None, (settings.masks, settings.train_masks, settings.instance_masks))
+        """Return a digest of all that the task reads: images, labels, masks, names and prompts."""
+        task = self.task
         masks = [
             (str(path), path.stat().st_mtime_ns, path.stat().st_ctime_ns)
-            for folder in folders
-            for path in MaskFolder(folder, "--masks").paths()
+            for name in ("masks", "train_masks", "instance_masks")
+            if (folder := getattr(self.settings, name))
+            for path in MaskFolder(folder, option(name)).paths()
         ]
         sets = [(s.fingerprint, int(s.keys.sum())) for s in (task.test, task.train) if s]
         return files.digest(sets, masks, task.classes_as_read(), task.templates)
 
     def settings_on(self, device: torch.device) -> dict[str, object]:
-        """The settings that were given, and the precision too where `auto` is bf16 there."""
+        """Return the settings that were given, with the precision if `auto` is bf16 there."""
         precision = devices.pick_precision(self.settings.precision, device)
         return self.settings.given() | ({} if precision == "fp32" else {"precision": precision})
 
-    def run(self, model: Model | Extractor) -> dict[str, Any]:
-        """A bare model is scored in this process alone, and its features are not kept."""
-        extractor = (
-            model
-            if isinstance(model, Extractor)
-            else Extractor(DistributedExtractor(model), cached=False)
-        )
-        model, encoded_before, task = extractor.model, extractor.encoded, self.settings.task
+    def run(self, model: Model | Extractor) -> EvalResult:
+        """Score a model, or the model of an extractor.
+
+        A bare model is scored in this process alone, and its features are not cached.
+        """
+        if isinstance(model, Extractor):
+            extractor = model
+        else:
+            extractor = Extractor(DistributedExtractor(model), cached=False)
+        model = extractor.model
+        encoded_before = extractor.encoded
         precision = devices.pick_precision(self.settings.precision, model.device)
-        # A caller's own autocast would reach the scores, and the cached features of fp32.
-        uncast = torch.autocast(model.device.type, enabled=False)
-        with torch.no_grad(), uncast, model.in_precision(precision):
-            found = {"image_size": model.view.size} | self.task.run(extractor)
-        found |= {"task": task, "protocol": f"{task}/{found['protocol']}"}
+        with (
+            torch.inference_mode(False),  # The attentive probe needs gradients.
+            torch.no_grad(),
+            # A caller's autocast would reach the scores, and the features that are cached as fp32.
+            torch.autocast(model.device.type, enabled=False),
+            model.in_precision(precision),
+            _in_eval_mode(model.network),
+        ):
+            scores = {"image_size": model.view.size} | self.task.run(extractor)
+        task = self.settings.task
+        scores |= {"task": task, "protocol": f"{task}/{scores['protocol']}"}
         provenance = {
             "settings": self.settings_on(model.device),
             "model": model_identity(model),
@@ -102,29 +130,51 @@ class Evaluation:
             "precision": precision,
             "ranks": extractor.team.size,
         }
-        return (
-            {name: found[name] for name in _FIRST}
-            | found
-            | {
-                "model": model.name,
-                "data": self.settings.data,
-                "encoded_images": extractor.encoded - encoded_before,
-                "provenance": provenance,
-            }
+        return EvalResult(
+            {key: scores[key] for key in _LEADING_KEYS} | scores,
+            model=model.name,
+            data=self.settings.data,
+            encoded_images=extractor.encoded - encoded_before,
+            provenance=provenance,
         )
 
 
-@contextmanager
-def extracting(model: Model, cached: bool = True) -> Iterator[Extractor | None]:
-    """Rank 0 gets the extractor. The other ranks work for it, and get None once it has done."""
+def join_launcher(device: torch.device) -> None:
+    """Join the launcher's job, if there is one, and use this rank's share of the cores."""
     place = distributed.RankInfo.from_environment()
     if place.local_world > 1:
         torch.set_num_threads(place.cores)
     if place.world > 1:
-        distributed.join(model.device, _JOIN_SECONDS)
-    if place.rank:
+        distributed.join(device, _JOIN_SECONDS)
+
+
+@contextmanager
+def extracting(model: Model, cached: bool = True) -> Iterator[Extractor | None]:
+    """Yield an extractor on rank 0. The other ranks encode for it, and get None when it is done."""
+    join_launcher(model.device)
+    if distributed.RankInfo.from_environment().rank:
         serve(model)
         yield None
     else:
         with leading(model) as team:
             yield Extractor(team, cached)
+
+
+def on_all_ranks(model: Model, work: Callable[[Extractor], T], cached: bool = True) -> T:
+    """Run `work` on rank 0 while the others encode for it. All get its result or its error."""
+
+    def lead() -> T:
+        with leading(model) as team:
+            try:
+                return work(Extractor(team, cached))
+            except (VlpError, OSError):
+                raise
+            except Exception as error:
+                if team.size == 1 or team.is_mid_round:
+                    raise
+                raise portable(error) from error  # Otherwise the other ranks would wait for ever.
+
+    join_launcher(model.device)
+    if distributed.rank():
+        serve(model)
+    return distributed.on_leader(lead)

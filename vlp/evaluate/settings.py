@@ -1,4 +1,4 @@
-"""What can be asked of an evaluation, and which task each setting belongs to."""
+"""The settings of an evaluation, and the task that each of them belongs to."""
 
 from dataclasses import fields
 from typing import Literal, NamedTuple, Self
@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_
 
 from vlp.config.settings import Stored
 from vlp.data.sources import SourceOptions
-from vlp.errors import InputError, abbreviated, did_you_mean
+from vlp.errors import InputError, abbreviated, did_you_mean, option
 
 _ACCURACIES = ("top1", "top5", "mean_per_class_recall")
 _RECALLS = tuple(f"{way}_r{k}" for way in ("text_to_image", "image_to_text") for k in (1, 5, 10))
@@ -21,9 +21,14 @@ _MASKS = ("masks", "ignore")
 
 
 class TaskEntry(NamedTuple):
-    path: str  # module:Class, below vlp.evaluate.tasks
-    metrics: tuple[str, ...]  # the first is its headline
-    settings: tuple[str, ...]  # that it takes, beside those that all take
+    """What is known of a task without importing it."""
+
+    path: str
+    """Its class, as `module:Class` below `vlp.evaluate.tasks`."""
+    metrics: tuple[str, ...]
+    """The metrics that it reports. The first is the one that a table shows by default."""
+    settings: tuple[str, ...]
+    """The settings that it takes beside those that every task takes."""
 
 
 TASKS = {
@@ -64,51 +69,93 @@ Features = Literal["embedding", "pooled", "class", "mean", "class+mean", "projec
 
 
 def belongs_elsewhere(setting: str, task: object) -> list[str]:
-    """The tasks that take a setting, if this task does not."""
+    """Return the tasks that take a setting, or an empty list if `task` takes it too."""
     owners = [name for name, entry in TASKS.items() if setting in entry.settings]
     return [] if task in owners else owners
 
 
 class EvalSettings(Stored):
+    """What to evaluate, and how.
+
+    The fields are the keywords of `evaluate`, the flags of `vlp eval`, and the keys of a recipe's
+    `eval` section. A field's docstring is also its flag's help.
+    """
+
     task: str = "retrieval"
-    """Any task of `vlp eval`. The keys below are its flags."""
+    """The protocol, which is any task of `vlp eval`. The keys below are its flags."""
     data: str
-    """Shards, or anything that `vlp shards build` reads."""
+    """The images to score: shards, or anything that `vlp shards build` reads."""
     train: str | None = None
+    """The labelled images that a probe learns from."""
     train_images: str | None = None
+    """The folder of the training images, if it differs from that of the test images."""
     train_split: str | None = None
+    """The splits to read from the training source, as in `train,restval`."""
     limit: PositiveInt | None = None
+    """Score a seeded random subset of this many images."""
     train_limit: PositiveInt | None = None
+    """Learn from a seeded random subset of this many images."""
     image_size: int | None = Field(default=None, ge=8)
+    """The side of the input images in pixels, in place of the model's own."""
     features: Features | None = None
+    """What a probe reads: `embedding`, `pooled`, `class`, `mean`, `class+mean` or `projector`
+    (default: `embedding`, and `pooled` for fewshot)."""
     last_blocks: PositiveInt | None = None
+    """Concatenate the features of this many last blocks (default: 1)."""
     k: PositiveInt | None = None
+    """For knn, the number of neighbours that vote (default: 20)."""
     temperature: PositiveFloat | None = None
+    """For knn, the softmax temperature of the votes (default: 0.07)."""
     shots: PositiveInt | list[PositiveInt] | None = None
+    """For fewshot, the training images of each class: one number or several (default: 10)."""
     weight_decay: NonNegativeFloat | Literal["search"] | None = None
+    """For linear and multilabel, the probe's weight decay (default: 0), or `search` to tune it."""
     classnames: str | None = None
+    """A file of class names, with one on each line or as JSON, or the word `imagenet`."""
     templates: list[str] | None = None
+    """Prompt templates, each with `{}` for the class name (default: CLIP's 80)."""
     template_file: str | None = None
+    """A file with a prompt template on each line."""
     masks: str | None = None
+    """A folder that holds a PNG of class numbers for each image, under the image's name."""
     train_masks: str | None = None
+    """The folder of the training images' masks."""
     instance_masks: str | None = None
+    """For discovery, a folder that holds a PNG of object numbers for each image."""
     ignore: int | list[int] | None = None
+    """Mask values to leave out of the score, beside 255."""
     background: int | Literal["none"] | None = None
+    """For discovery, the mask value of the background (default: 0), or `none`."""
     clusters: int | None = Field(default=None, ge=2)
+    """For discovery, use k-means with this many clusters (default: the model's slots or
+    concepts, or else 6 clusters)."""
     prompt_denoising: bool = False
+    """For zeroshot-seg, drop each class that reaches a probability of 0.5 in no patch."""
     key_smoothing: bool = False
+    """For zeroshot-seg, smooth the patches' scores by the similarity of their attention keys."""
     images: str | None = None
+    """The folder that the source's image names refer to."""
     image_column: str | None = None
+    """The column of the images, by name or by number from 1."""
     caption_column: str | None = None
+    """The column of the captions, or `none`. For shards, it is a field of the JSON."""
     caption_template: str | None = None
+    """A template that joins columns into a caption, as in `{brand} {title}`."""
     label_column: str | None = None
+    """The column of the class labels."""
     group_column: str | None = None
+    """For retrieval, images with the same value in this column count as right for each other."""
     encoding: str | None = None
+    """The encoding of a text file, for when it is guessed wrongly."""
     sheet: str | None = None
+    """The sheet to read from an xlsx workbook."""
     split: str | None = None
+    """The splits to read from Karpathy's JSON or a Parquet folder, as in `val,test`."""
     max_tokens: PositiveInt | None = None
+    """For vqa and caption, the most tokens to generate (default: 16 and 40)."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """Of the towers and decoders; scores are fp32. `auto` is bf16 on a GPU that has it."""
+    """The precision of the towers and decoders: `fp32`, `bf16`, or the default `auto`, which is
+    bf16 on a GPU that has it. Scores are computed in fp32."""
 
     later_keys = ("max_tokens", "precision")
 
@@ -123,17 +170,21 @@ class EvalSettings(Stored):
                     "Leave it out."
                 )
         if self.templates and self.template_file:
-            raise InputError("Give --template or --template-file, not both.")
+            templates = option("templates", flag="--template")
+            raise InputError(f"Give {templates} or {option('template_file')}, not both.")
         pools = "features" in TASKS[self.task].settings
         if self.last_blocks and pools and self.features not in ("class", "mean", "class+mean"):
-            raise InputError("--last-blocks needs --features class, mean or class+mean.")
+            raise InputError(
+                f"{option('last_blocks')} needs {option('features', 'class')}, mean or class+mean."
+            )
         return self
 
     def given(self) -> dict[str, object]:
-        """All but the defaults: enough to repeat the evaluation."""
-        own = set(EvalSettings.model_fields)
-        return {"task": self.task} | self.model_dump(include=own, exclude_defaults=True)
+        """Return the task and the settings that differ from their defaults."""
+        names = set(EvalSettings.model_fields)
+        return {"task": self.task} | self.model_dump(include=names, exclude_defaults=True)
 
     def reading(self) -> SourceOptions:
+        """Return the settings that say how to read the source."""
         names = {field.name for field in fields(SourceOptions)}
         return SourceOptions(**self.model_dump(include=names))
