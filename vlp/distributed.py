@@ -1,11 +1,14 @@
 """The processes of one job, and the few collectives that vlp needs. One process needs none."""
 
 import atexit
+import itertools
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -13,16 +16,17 @@ import torch.distributed as dist
 from torch import Tensor
 
 from vlp.errors import InputError, VlpError
-from vlp.utils import connections
+from vlp.utils import connections, host
 
 T = TypeVar("T")
 
 _control_group: Any = None
-"""Carries objects over gloo. It waits on work of unknown length, such as indexing or a download,
-which the step's timeout must not end."""
+"""The gloo group that carries Python objects. It waits for work of unknown length, such as
+indexing or a download, which the step's timeout must not end."""
 
 _control_timeout = timedelta(days=2)
 _step_timeout = _control_timeout
+_joins = itertools.count()
 _SAVING_TIMEOUTS = 6
 _SPARE_FILES = 2048  # Shards, workers' pipes and shared memory need these beside the sockets.
 
@@ -33,7 +37,7 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_sc
 
 @dataclass(frozen=True)
 class RankInfo:
-    """Where the launcher put this process."""
+    """This process's rank and the number of ranks, in the job and on its machine."""
 
     rank: int
     world: int
@@ -42,18 +46,21 @@ class RankInfo:
 
     @classmethod
     def from_environment(cls) -> "RankInfo":
+        """Read the variables that every launcher sets. Without them, the job has one rank."""
+
         def number(*names: str, default: int) -> int:
             return next((int(os.environ[name]) for name in names if name in os.environ), default)
 
         return cls(
-            rank=number("RANK", default=0),
-            world=number("WORLD_SIZE", default=1),
+            rank=number("RANK", default=rank()),
+            world=number("WORLD_SIZE", default=world()),
             local_rank=number("LOCAL_RANK", default=0),
             local_world=number("LOCAL_WORLD_SIZE", "LOCAL_SIZE", default=1),
         )
 
     @property
     def machines(self) -> int:
+        """The number of machines in the job."""
         return self.world // self.local_world
 
     @property
@@ -69,7 +76,7 @@ class RankInfo:
 
 
 def pick_device(name: str | torch.device = "auto") -> torch.device:
-    """The device that `name` stands for. A bare `cuda` is this rank's own GPU."""
+    """Return the device that `name` stands for. A bare `cuda` is this rank's own GPU."""
     available = {
         "cuda": torch.cuda.is_available(),
         "mps": torch.backends.mps.is_available(),
@@ -77,7 +84,7 @@ def pick_device(name: str | torch.device = "auto") -> torch.device:
     }
     kind, _, number = str(name).partition(":")
     if name == "auto":
-        kind = next(each for each, found in available.items() if found)
+        kind = next(each for each in available if available[each])
     if not available.get(kind) or (number and not number.isdecimal()):
         raise InputError(f"This machine has no '{name}' device. Use 'auto' or 'cpu'.")
     if kind != "cuda":
@@ -94,33 +101,68 @@ def pick_device(name: str | torch.device = "auto") -> torch.device:
 
 
 def join(device: torch.device, timeout: float) -> None:
-    """Join the launcher's job, or form a job of one. Joining again does nothing."""
+    """Join the launcher's job, or form a job of one, until the library call ends.
+
+    A process group that the calling program has made is used and left in place.
+    """
     global _control_group, _step_timeout
-    place = RankInfo.from_environment()
     if device.type == "cuda":
+        if torch.cuda.is_initialized():
+            host.undo_later(torch.cuda.set_device, torch.cuda.current_device())
         torch.cuda.set_device(device)
-    if dist.is_initialized():
+    if _control_group is not None and dist.is_initialized():
         return
-    backend = "nccl" if device.type == "cuda" else "gloo"
+    _step_timeout = timedelta(seconds=timeout)
+    try:
+        if not dist.is_initialized():
+            _start_process_group("nccl" if device.type == "cuda" else "gloo")
+        if world() > 1 and dist.get_backend() != "fake":
+            # Every rank is here by now, so a wrong interface must not take two days to show.
+            _control_group = dist.new_group(backend="gloo", timeout=_step_timeout)
+            _control_group.set_timeout(_control_timeout)
+            host.undo_later(_close_control_group)
+    except (RuntimeError, ValueError) as error:
+        raise connections.failure_to_join(error, timeout) from error
+
+
+def _start_process_group(backend: str) -> None:
+    place = RankInfo.from_environment()
+    host.undo_later(setattr, sys, "excepthook", sys.excepthook)  # torch puts the rank into it.
     if place.world == 1:
         # A store in memory needs no port, so single runs never collide.
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        atexit.register(_leave_job_of_one)
+        host.undo_later(atexit.unregister, _leave_job_of_one)
+        host.undo_later(_leave_job_of_one)
         return
     # A gloo group keeps a socket for each rank, and so does rank 0's store. On a CPU, the step's
     # group and DeepSpeed's are gloo's too.
     connections.allow_open_files(place.world * (2 if backend == "nccl" else 4), _SPARE_FILES)
-    _step_timeout = timedelta(seconds=timeout)
-    try:
-        dist.init_process_group(backend, timeout=_step_timeout)
-        # Every rank is here by now, so a wrong interface must not take two days to show.
-        _control_group = dist.new_group(backend="gloo", timeout=_step_timeout)
-    except (RuntimeError, ValueError) as error:
-        raise connections.failure_to_join(error, timeout) from error
-    _control_group.set_timeout(_control_timeout)
+    # The store still holds the addresses of earlier groups, so each gets keys of its own.
+    store = dist.PrefixStore(f"vlp/{next(_joins)}", _launcher_store())
+    dist.init_process_group(
+        backend, store=store, rank=place.rank, world_size=place.world, timeout=_step_timeout
+    )
+    host.undo_later(leave)
+
+
+@cache
+def _launcher_store() -> dist.Store:
+    """Meet at the launcher's address, once. A fast rank could reach a store that is closing."""
+    store, _, _ = next(dist.rendezvous("env://", timeout=_step_timeout))
+    store.set_timeout(_step_timeout)
+    return store
+
+
+def _close_control_group() -> None:
+    global _control_group
+    group, _control_group = _control_group, None
+    if group is not None and dist.is_initialized():
+        dist.destroy_process_group(group)
 
 
 def gradient_group() -> Any:
-    """The group for collectives on gradients. DeepSpeed has its own, so this is the default."""
+    """Return the group for collectives on gradients. It is the default one."""
     return dist.group.WORLD
 
 
@@ -141,49 +183,53 @@ def control_timeout(limit: timedelta) -> Iterator[None]:
 
 
 def save_timeout() -> AbstractContextManager[None]:
-    """Once training has begun, rank 0's saving and evaluating get a few step timeouts at most."""
+    """Return a context in which rank 0 may take a few step timeouts to save or to evaluate."""
     return control_timeout(_SAVING_TIMEOUTS * _step_timeout)
 
 
 def leave() -> None:
-    """A job of one stays, since DeepSpeed keeps its groups and this process may train again."""
+    """Leave a job of several ranks. A job of one lasts until the library call or process ends."""
     if world() > 1:
+        _close_control_group()
         dist.destroy_process_group()
 
 
-@atexit.register
 def _leave_job_of_one() -> None:
-    if dist.is_available() and dist.is_initialized() and world() == 1:
+    if dist.is_initialized() and world() == 1:
         dist.destroy_process_group()
 
 
 def world() -> int:
+    """Return the number of ranks that have joined, which is 1 outside of a job."""
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
 
 def rank() -> int:
+    """Return this process's rank, which is 0 outside of a job."""
     return dist.get_rank() if world() > 1 else 0
 
 
 def share(total: int, parts: int, part: int) -> slice:
-    """One of `parts` consecutive pieces of `total` items. Their sizes differ by one at most."""
+    """Cut `total` items into `parts` slices whose sizes differ by one at most, and return one."""
     size, extra = divmod(total, parts)
     start = part * size + min(part, extra)
     return slice(start, start + size + (part < extra))
 
 
 def all_reduce_sum(tensor: Tensor) -> Tensor:
-    """Sum over ranks, in place."""
+    """Sum a tensor over all ranks, in place."""
     if world() > 1:
         dist.all_reduce(tensor)
     return tensor
 
 
 def all_reduce_max(number: int, device: torch.device) -> int:
+    """Return the largest of the ranks' numbers."""
     if world() == 1:
         return number
-    dist.all_reduce(found := torch.tensor(number, device=device), dist.ReduceOp.MAX)
-    return int(found)
+    largest = torch.tensor(number, device=device)
+    dist.all_reduce(largest, dist.ReduceOp.MAX)
+    return int(largest)
 
 
 def on_any_rank(flag: bool) -> bool:
@@ -200,7 +246,7 @@ def is_first_to_claim(name: str) -> bool:
 
 
 def gather_rows(rows: Tensor, total: int) -> Tensor:
-    """Every rank's `share` of `total` rows, in rank order. Gradients flow back to their owners."""
+    """All-gather each rank's `share` of `total` rows. Gradients flow back to the rows' owners."""
     if world() == 1:
         return rows
     size, longer = divmod(total, world())
@@ -212,7 +258,7 @@ def gather_rows(rows: Tensor, total: int) -> Tensor:
 
 
 class _AllGather(torch.autograd.Function):
-    """Equally many rows of every rank, in one tensor, with one collective each way."""
+    """An all-gather of equally many rows, whose backward pass is a reduce-scatter."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor) -> Tensor:
@@ -228,6 +274,7 @@ class _AllGather(torch.autograd.Function):
 
 
 def gather_objects(value: T) -> list[T]:
+    """Give every rank the list of all ranks' values."""
     if world() == 1:
         return [value]
     values: list[Any] = [None] * world()
@@ -236,14 +283,14 @@ def gather_objects(value: T) -> list[T]:
 
 
 def scatter_objects(values: list[Any] | None) -> Any:
-    """Each rank's own of the values, which rank 0 alone gives."""
+    """Give each rank its item of the list that rank 0 passes."""
     box: list[Any] = [None]
     dist.scatter_object_list(box, values, src=0, group=_control_group)
     return box[0]
 
 
 def collect_objects(value: T) -> list[T]:
-    """On rank 0, every rank's value; elsewhere, none."""
+    """Give rank 0 the list of all ranks' values. The others get an empty list."""
     values: list[Any] = [None] * world() if rank() == 0 else []
     dist.gather_object(value, values or None, dst=0, group=_control_group)
     return values

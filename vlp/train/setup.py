@@ -28,7 +28,7 @@ from vlp.train.step.layout_invariance import LayoutInvariantLayers
 from vlp.train.step.update import Updater
 from vlp.train.storage import checkpoints
 from vlp.train.storage.checkpoints import Checkpoint, State
-from vlp.utils import console, devices, rng
+from vlp.utils import console, devices, host, rng
 
 _FIRST_LOSS_SCALE = 2.0**16
 
@@ -66,7 +66,16 @@ def check_and_join(recipe: Recipe) -> tuple[Recipe, torch.device]:
         torch.set_num_threads(place.cores)
     if place.world > 1:
         distributed.join(device, recipe.engine.timeout)
+    _restore_generators_later(device)
     return recipe, device
+
+
+def _restore_generators_later(device: torch.device) -> None:
+    """Record a GPU's generator here, because the library call may have begun before CUDA had."""
+    if device.type == "cuda":
+        host.undo_later(torch.cuda.set_rng_state, torch.cuda.get_rng_state(device), device)
+    elif torch.backends.mps.is_available():
+        host.undo_later(torch.mps.set_rng_state, torch.mps.get_rng_state())
 
 
 def check_batch_size(recipe: Recipe, world: int) -> None:
@@ -95,7 +104,7 @@ def build_objective(
     context = context_of(recipe, corpus, device, 0 if device.type == "cpu" else cores - 1)
     if checkpoint:
         context = replace(context, resumed=NetworkSpec(**checkpoint.run["network"]))
-    torch.manual_seed(rng.key(recipe.train.seed, "weights"))
+    devices.seed_generators(rng.key(recipe.train.seed, "weights"))
     objective = objective_class(recipe.objective.name)(recipe.objective, context).train()
     if recipe.init_from and objective.continues and not checkpoint:
         _continue_run(objective, Path(recipe.init_from).expanduser())

@@ -4,6 +4,7 @@ import os
 import re
 
 from vlp.errors import InputError, VlpError, first_line
+from vlp.utils import host
 
 _INTERFACE = (
     "Set GLOO_SOCKET_IFNAME, and on GPUs NCCL_SOCKET_IFNAME, to the network interface by which "
@@ -14,7 +15,7 @@ _TIMED_OUT = "timed out|timeout"
 
 
 def allow_open_files(sockets: int, spare: int) -> None:
-    """Raise this process's soft limit, which is often 1,024. The `spare` ones are a wish."""
+    """Raise the soft limit on open files, which is often 1,024, by `spare` more if it can."""
     import resource  # Windows has none, and runs no job of several ranks.
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -26,12 +27,14 @@ def allow_open_files(sockets: int, spare: int) -> None:
         )
     wanted = sockets + spare if hard == unlimited else min(sockets + spare, hard)
     if soft != unlimited and soft < wanted:
+        host.undo_later(resource.setrlimit, resource.RLIMIT_NOFILE, (soft, hard))
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def failure_to_join(error: Exception, timeout: float) -> VlpError:
-    """The error to raise when the ranks could not form their job."""
-    host, port = (os.environ.get(name) for name in ("MASTER_ADDR", "MASTER_PORT"))
+    """Return the error to raise when the ranks could not form their job."""
+    address = os.environ.get("MASTER_ADDR")
+    port = os.environ.get("MASTER_PORT")
     if _says(error, "EADDRINUSE|address already in use"):
         return InputError(
             f"Port {port} is in use, perhaps by another job. Choose another with the launcher's "
@@ -43,14 +46,14 @@ def failure_to_join(error: Exception, timeout: float) -> VlpError:
         return VlpError(f"The ranks cannot connect: {first_line(error)}. {_INTERFACE}")
     if _says(error, _TIMED_OUT):
         return VlpError(
-            f"The ranks did not all meet at {host}:{port} within {timeout:g} s (engine.timeout): "
+            f"The ranks did not all meet at {address}:{port} within {timeout:g} s (engine.timeout): "
             f"{first_line(error)}. Check that every rank has started, and can reach that address."
         )
     return VlpError(cause_of(error, timeout))
 
 
 def cause_of(error: Exception, timeout: float) -> str:
-    """What an error of gloo, NCCL or torch's store says happened, as a sentence."""
+    """Explain an error of gloo, NCCL or torch's store in a sentence."""
     if _says(error, "too many open files"):
         return "This rank ran out of open files. Raise `ulimit -n`."
     if _says(error, _PEER_GONE):

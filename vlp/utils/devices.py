@@ -13,7 +13,7 @@ Precision = Literal["fp32", "bf16"]
 
 
 def to_device_async(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
-    """A copy from ordinary memory would wait until a GPU has finished all that is queued."""
+    """Copy values to a device through pinned memory, so that the host does not wait for a GPU."""
     tensor = torch.as_tensor(values)
     if device.type == "cuda" and tensor.is_cpu:
         return tensor.pin_memory().to(device, non_blocking=True)
@@ -21,14 +21,14 @@ def to_device_async(values: np.ndarray | Tensor, device: torch.device) -> Tensor
 
 
 def attention_of_any_shape() -> AbstractContextManager[object]:
-    """For lengths that change with each batch: cuDNN's attention builds a plan for each shape."""
+    """Return a context without cuDNN's attention, which builds a plan for each new length."""
     return sdpa_kernel(
         [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
     )
 
 
 def pick_precision(name: Literal["auto"] | Precision, device: torch.device) -> Precision:
-    """The precision that `name` stands for. `auto` is bf16 on a GPU that has it in hardware."""
+    """Return the precision that `name` stands for. `auto` is bf16 on a GPU that has it."""
     if name != "auto":
         return name
     has_bf16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
@@ -36,8 +36,17 @@ def pick_precision(name: Literal["auto"] | Precision, device: torch.device) -> P
 
 
 def autocast(device: torch.device, precision: Precision) -> AbstractContextManager[object]:
-    """A context in which a network runs at `precision`, while its weights stay fp32."""
+    """Return a context in which a network runs at `precision`, while its weights stay fp32."""
     return torch.autocast(device.type, torch.bfloat16) if precision == "bf16" else nullcontext()
+
+
+def seed_generators(seed: int) -> None:
+    """Seed the CPU's generator and that of the GPU in use, but no other GPU's."""
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(seed)
+    elif torch.backends.mps.is_available():
+        torch.mps.manual_seed(seed)
 
 
 @contextmanager

@@ -7,6 +7,7 @@ whole process says with `undo_later` how to put it back.
 import logging
 import os
 import random
+import signal
 import sys
 import threading
 import warnings
@@ -89,11 +90,21 @@ def _record_state() -> None:
 
         _undo.enter_context(kept_generators())
         _undo.callback(_set_threads, torch, torch.get_num_threads())
+        if hasattr(signal, "SIGCHLD"):
+            _undo.callback(_set_child_handler, torch, signal.getsignal(signal.SIGCHLD))
 
 
 def _set_threads(torch: Any, count: int) -> None:
     if torch.get_num_threads() != count:  # Setting it at all would override MKL's own choice.
         torch.set_num_threads(count)
+
+
+def _set_child_handler(torch: Any, handler: Any) -> None:
+    """Take out the handler with which a DataLoader watches its workers, until the next needs it."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if is_main and handler is not None and signal.getsignal(signal.SIGCHLD) != handler:
+        signal.signal(signal.SIGCHLD, handler)
+        torch.utils.data._utils.signal_handling._SIGCHLD_handler_set = False
 
 
 def _set_environment(variables: dict[str, str]) -> None:

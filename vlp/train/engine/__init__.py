@@ -1,6 +1,7 @@
 """What runs the backward pass and the update: DeepSpeed, or plain PyTorch in one process."""
 
 import importlib.util
+import sys
 
 import torch
 
@@ -12,7 +13,8 @@ __all__ = ["Engine", "choose_engine"]
 
 
 def choose_engine(settings: EngineSettings, device: torch.device, world: int) -> type[Engine]:
-    usable = importlib.util.find_spec("deepspeed") is not None and device.type != "mps"
+    """Return the class of the engine that the settings ask for, or refuse what cannot run."""
+    usable = _deepspeed_runs_on(device)
     if settings.name == "deepspeed" and not usable:
         raise InputError(
             "DeepSpeed is not installed or not for this device. Set engine.name=torch."
@@ -27,3 +29,14 @@ def choose_engine(settings: EngineSettings, device: torch.device, world: int) ->
             "Linux, or leave out the launcher, engine.zero_stage and engine.deepspeed."
         )
     return Engine
+
+
+def _deepspeed_runs_on(device: torch.device) -> bool:
+    if device.type == "mps" or importlib.util.find_spec("deepspeed") is None:
+        return False
+    if "deepspeed" not in sys.modules:
+        return True
+    from vlp.train.engine.deepspeed import is_set_up_for
+
+    # DeepSpeed serves one kind of device in a process, and an earlier call may have chosen it.
+    return is_set_up_for(device)

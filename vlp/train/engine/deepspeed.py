@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
 from typing import Any, TypeVar
-from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -25,6 +24,7 @@ from vlp.train.engine.bucket_order import BucketOrder
 from vlp.train.engine.deepspeed_config import deepspeed_config, zero_stage
 from vlp.train.engine.plain import Engine, Tensors, copied
 from vlp.train.recipe import Recipe
+from vlp.utils import host
 
 T = TypeVar("T")
 
@@ -40,29 +40,58 @@ class _Caller(nn.Module):
         return work()
 
 
+def _is_error(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.ERROR
+
+
 def _import_deepspeed(device: torch.device) -> Any:
-    os.environ.setdefault("LOCAL_RANK", "0")  # it asks for one even with no launcher
+    os.environ.setdefault("LOCAL_RANK", "0")  # DeepSpeed asks for it even without a launcher.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
-    quiet = logging.Filter()
-    quiet.filter = lambda record: record.levelno >= logging.ERROR  # type: ignore[method-assign]
     if not os.environ.get("VLP_DEBUG"):
-        logging.getLogger("DeepSpeed").addFilter(quiet)
+        logger = logging.getLogger("DeepSpeed")
+        logger.addFilter(_is_error)
+        host.undo_later(logger.removeFilter, _is_error)
     chosen = os.environ.get("DS_ACCELERATOR")
     os.environ["DS_ACCELERATOR"] = chosen or device.type
     try:
         import deepspeed
 
-        deepspeed.accelerator.get_accelerator()  # it keeps its first choice
+        deepspeed.accelerator.get_accelerator()  # DeepSpeed keeps its first choice.
     finally:
-        if not chosen:  # a child process may want another device
+        if not chosen:  # A child process may want another device.
             del os.environ["DS_ACCELERATOR"]
     if device.type == "cpu":
-        # Or it would probe the compiler, spend a minute on a C++ op, and die without one.
-        deepspeed.ops.__compatible_ops__ = defaultdict(bool)
+        # DeepSpeed would spend a minute compiling a C++ op, and fail without a compiler.
+        ops = deepspeed.ops
+        host.undo_later(setattr, ops, "__compatible_ops__", ops.__compatible_ops__)
+        ops.__compatible_ops__ = defaultdict(bool)
     return deepspeed
 
 
+def is_set_up_for(device: torch.device) -> bool:
+    """Whether DeepSpeed, which is already imported, has chosen this kind of device."""
+    import deepspeed
+
+    return deepspeed.accelerator.get_accelerator().device_name() == device.type
+
+
+def _forget_groups_later(deepspeed: Any) -> None:
+    """Make DeepSpeed drop its process group after the call, so that it holds no dead one."""
+    groups, comm = deepspeed.utils.groups, deepspeed.comm.comm
+
+    def close_group() -> None:
+        group, groups._WORLD_GROUP = groups._WORLD_GROUP, None
+        if group is not None and dist.is_initialized():
+            dist.destroy_process_group(group)
+
+    host.undo_later(setattr, comm, "cdb", comm.cdb)
+    if groups._WORLD_GROUP is None:
+        host.undo_later(close_group)
+
+
 class DeepSpeedEngine(Engine):
+    """The engine on which DeepSpeed reduces the gradients, and holds ZeRO's partitions."""
+
     name = "deepspeed"
 
     def __init__(
@@ -76,16 +105,17 @@ class DeepSpeedEngine(Engine):
         self.stage = zero_stage(recipe, distributed.world())
         self.splits_gradients = self.stage > 0
         self._deepspeed = _import_deepspeed(device)
-        self._linear = F.linear  # ZeRO-3 replaces it for the whole process
+        self._linear = F.linear  # ZeRO-3 replaces it for the whole process.
         self._utils = self._deepspeed.utils
         distributed.join(device, recipe.engine.timeout)
+        _forget_groups_later(self._deepspeed)
         settings = recipe.engine.model_copy(update={"zero_stage": self.stage})
         trained = sum(parameter.numel() for parameter in self.parameters.values())
         config = deepspeed_config(settings, overlap=distributed.world() > 1, parameters=trained)
         # DeepSpeed makes process groups of its own, which would wait half an hour for a rank.
         new_group = partial(dist.new_group, timeout=timedelta(seconds=recipe.engine.timeout))
         try:
-            with patch.object(dist, "new_group", new_group):
+            with host.replaced(dist, "new_group", new_group):
                 self._engine, self._zero, _, _ = self._deepspeed.initialize(
                     model=_Caller(module), optimizer=self.optimizer, config=config
                 )
@@ -95,7 +125,7 @@ class DeepSpeedEngine(Engine):
             detail = " ".join(str(error).split()[:24]) or first_line(error)
             raise InputError(f"DeepSpeed refuses {recipe.engine.deepspeed}: {detail}") from error
         if self.stage == 0 and distributed.world() == 1:
-            self._engine.enable_backward_allreduce = False  # it would copy every gradient twice
+            self._engine.enable_backward_allreduce = False  # It would copy every gradient twice.
         if self.stage in (1, 2):
             self._fix_bucket_order(gradient_order)
         self._no_piece = torch.zeros(1, device=device)
@@ -172,7 +202,7 @@ class DeepSpeedEngine(Engine):
 
     def skip(self) -> None:
         # DeepSpeed clears its gradient buffers only on its way through a step.
-        with patch.object(self.optimizer, "step"):
+        with host.replaced(self.optimizer, "step", lambda *_, **__: None):
             self._engine.step()
 
     @contextmanager

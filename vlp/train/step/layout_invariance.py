@@ -55,12 +55,7 @@ class LayoutInvariantLayers:
         """
         self.positions, self.tracks_statistics = positions, final
         # Element-wise dropout then repeats on a replay and after a resume.
-        seed = rng.key(self.seed, "dropout", int(positions[0]))
-        torch.default_generator.manual_seed(seed)
-        if torch.cuda.is_initialized():
-            torch.cuda.manual_seed(seed)
-        elif torch.backends.mps.is_available():
-            torch.mps.manual_seed(seed)
+        devices.seed_generators(rng.key(self.seed, "dropout", int(positions[0])))
         try:
             yield
         finally:
