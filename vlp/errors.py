@@ -51,7 +51,7 @@ def option(name: str, value: object = None, flag: str | None = None) -> str:
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A sentence that suggests the closest known name, or lists them when none is close."""
+    """Write a sentence that suggests the closest known name, or lists them if none is close."""
     names = sorted(known)
     if close := difflib.get_close_matches(word, names, n=1):
         return f"Did you mean '{close[0]}'?"
@@ -59,13 +59,13 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
 
 
 def abbreviated(items: Iterable[object], most: int = 3) -> str:
-    """The first few items, and how many are left out."""
+    """List the first few items, and say how many are left out."""
     texts = [str(item) for item in items]
     rest = f" and {len(texts) - most:,} more" if len(texts) > most else ""
     return ", ".join(texts[:most]) + rest
 
 
 def first_line(error: BaseException) -> str:
-    """What another library's error says, short enough to quote in one of ours."""
+    """Return the start of another library's error, short enough to quote in one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0][:300].rstrip(".") if lines else type(error).__name__

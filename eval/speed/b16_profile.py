@@ -6,7 +6,6 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import b16_rows
 import workloads
@@ -15,6 +14,7 @@ from torch import profiler
 
 from vlp import cli
 from vlp.train.step.update import Updater
+from vlp.utils import host
 
 MAX_TRACE_BYTES = 15_000_000
 _COMPILING_STEPS, _RECORDED_STEPS, _MICRO_BATCHES = 5, 2, 2
@@ -52,7 +52,7 @@ def record(settings: Settings, folder: Path) -> None:
             raise _Recorded
         return outcome
 
-    with suppress(_Recorded), profile, patch.object(Updater, "step", step):
+    with suppress(_Recorded), profile, host.replaced(Updater, "step", step):
         cli.run(["train", str(path)])
 
 

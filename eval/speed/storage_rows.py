@@ -5,7 +5,6 @@ are added outside vlp: by the server, and by a library in front of libc's reads.
 """
 
 import ctypes
-import os
 import shutil
 import subprocess
 import tempfile
@@ -16,7 +15,6 @@ from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import workloads
@@ -28,6 +26,7 @@ from vlp.data.corpus import Corpus, DataSettings
 from vlp.data.loader import Layout, load_steps
 from vlp.data.stream import Stream
 from vlp.text.tokens import TextForm
+from vlp.utils import host
 
 REQUEST_SECONDS, READ_SECONDS = 0.020, 0.002
 # Small shards make many requests, and the epoch passes through three shuffle windows.
@@ -55,7 +54,7 @@ def _shards(settings: Settings) -> Path:
 def _epoch_seconds(corpus: Corpus, scratch: Path) -> float:
     inputs = Inputs((corpus.settings.training_view(224),), (TextForm("sequence"),))
     inputs.texts[0](["The tokenizer loads once in a run."])
-    with tempfile.TemporaryDirectory(dir=scratch) as cache, patch.dict(os.environ, VLP_CACHE=cache):
+    with tempfile.TemporaryDirectory(dir=scratch) as cache, host.environment(VLP_CACHE=cache):
         stream, steps = Stream(corpus, inputs, 0), range(SAMPLES // BATCH)
         started = time.perf_counter()
         with load_steps(stream, Layout(BATCH), steps, torch.device("cpu"), 1, 600) as data:
@@ -105,7 +104,7 @@ def slow_reads(settings: Settings) -> list[Row]:
     source = Path(__file__).with_name("slow_reads.c")
     subprocess.run([compiler, "-shared", "-fPIC", "-o", library, source, "-ldl"], check=True)
     delay = {"SLOW_FOLDER": str(slow), "SLOW_MICROSECONDS": f"{READ_SECONDS * 1e6:.0f}"}
-    with patch.dict(os.environ, delay, LD_PRELOAD=str(library)):
+    with host.environment(**delay, LD_PRELOAD=str(library)):
         return [in_new_process(_race_with_slow_reads, slow, shards, settings)]
 
 

@@ -16,13 +16,13 @@ from vlp.utils import connections
 
 JOIN = """
 import sys, torch
-from vlp import ranks
+from vlp import distributed
 from vlp.errors import VlpError
 for line in sys.argv[1:]:
     import os
     os.environ |= dict(word.split("=") for word in line.split())
     try:
-        ranks.join(torch.device("cpu"), 1)
+        distributed.join(torch.device("cpu"), 1)
     except VlpError as error:
         print(error.exit_code, error)
 """
@@ -70,7 +70,7 @@ def test_only_a_lost_connection_reads_as_a_dead_rank(text, cause):
 )
 def test_512_ranks_raise_the_soft_limit_on_open_files(hard, said):
     code = (
-        "from resource import *; from vlp import connections;"
+        "from resource import *; from vlp.utils import connections;"
         f"setrlimit(RLIMIT_NOFILE, (256, {hard})); connections.allow_open_files(1024, 2048);"
         "print(getrlimit(RLIMIT_NOFILE)[0])"
     )

@@ -1,4 +1,4 @@
-"""`vlp plan`."""
+"""The command `vlp plan`."""
 
 from dataclasses import asdict
 from typing import Any
@@ -8,6 +8,7 @@ from vlp.cli.train import add_recipe
 
 
 def add_command(commands: Any) -> None:
+    """Add `vlp plan` to the parser."""
     parser = command(commands, "plan", _plan, "estimate a run's memory, time and data rates")
     add_recipe(parser)
     add = parser.add_argument
@@ -33,7 +34,7 @@ def _plan(options: Options) -> CommandOutput:
     from vlp.plan import plan
 
     assumed = {} if options.utilisation is None else {"utilisation": options.utilisation}
-    found = plan(
+    planned = plan(
         options.recipe,
         options.overrides,
         options.gpus,
@@ -41,26 +42,30 @@ def _plan(options: Options) -> CommandOutput:
         samples=options.samples,
         **assumed,
     )
-    length = "" if found.days is None else f"{_duration(found.days)} for {found.steps:,} steps, at "
-    workers = f", for {found.loader_workers:,} workers" if found.loader_workers else ""
-    gflop = found.flops_per_sample / 1e9
+    length = (
+        ""
+        if planned.days is None
+        else f"{_duration(planned.days)} for {planned.steps:,} steps, at "
+    )
+    workers = f", for {planned.loader_workers:,} workers" if planned.loader_workers else ""
+    gflop = planned.flops_per_sample / 1e9
     rows = [
-        ("devices", f"{found.gpus:,} x {found.gpu}, ZeRO-{found.zero_stage}"),
-        ("model", f"{found.parameters:,} parameters, {gflop:,.3g} GFLOP for a sample"),
-        ("micro-batches", f"{found.micro_batches:,} of {found.micro_batch_size:,} in a step"),
-        ("memory on a device", f"{found.memory_gb:.1f} of {found.device_memory_gb:.0f} GB"),
+        ("devices", f"{planned.gpus:,} x {planned.gpu}, ZeRO-{planned.zero_stage}"),
+        ("model", f"{planned.parameters:,} parameters, {gflop:,.3g} GFLOP for a sample"),
+        ("micro-batches", f"{planned.micro_batches:,} of {planned.micro_batch_size:,} in a step"),
+        ("memory on a device", f"{planned.memory_gb:.1f} of {planned.device_memory_gb:.0f} GB"),
         (
             "memory on a machine",
-            f"{found.host_memory_gb:.1f} GB, of which {found.pinned_memory_gb:.1f} pinned",
+            f"{planned.host_memory_gb:.1f} GB, of which {planned.pinned_memory_gb:.1f} pinned",
         ),
-        ("time", f"{length}{found.samples_per_s:,.0f} samples/s"),
-        ("assumed utilisation", f"{found.utilisation:.0%}"),
-        ("reading", f"{found.read_mb_per_s:,.0f} MB/s"),
-        ("decoding", f"{found.decode_cores:,.1f} cores like this machine's{workers}"),
-        ("sent by a device", f"{found.traffic_gb_per_s:,.2f} GB/s"),
+        ("time", f"{length}{planned.samples_per_s:,.0f} samples/s"),
+        ("assumed utilisation", f"{planned.utilisation:.0%}"),
+        ("reading", f"{planned.read_mb_per_s:,.0f} MB/s"),
+        ("decoding", f"{planned.decode_cores:,.1f} cores like this machine's{workers}"),
+        ("sent by a device", f"{planned.traffic_gb_per_s:,.2f} GB/s"),
     ]
-    lines = [table(rows, left=2), *(f"warning: {warning}" for warning in found.warnings)]
-    return CommandOutput(asdict(found), "\n".join(lines))
+    lines = [table(rows, left=2), *(f"warning: {warning}" for warning in planned.warnings)]
+    return CommandOutput(asdict(planned), "\n".join(lines))
 
 
 def _duration(days: float) -> str:

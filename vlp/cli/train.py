@@ -1,4 +1,4 @@
-"""`vlp train` and `vlp recipes`."""
+"""The commands `vlp train` and `vlp recipes`."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -17,11 +17,13 @@ _OVERRIDES: dict[str, Any] = {
 
 
 def add_recipe(parser: Parser) -> None:
+    """Add the arguments that name a recipe and its overrides."""
     parser.add_argument("recipe", metavar="RECIPE", help=_RECIPE)
     parser.add_argument("overrides", **_OVERRIDES)
 
 
 def add_commands(commands: Any) -> None:
+    """Add `vlp recipes` and `vlp train` to the parser."""
     parser = command(
         commands, "recipes", _recipes, "list the built-in recipes, or print one resolved"
     )

@@ -22,7 +22,7 @@ _DEEPSPEED_HOST_BYTES = 0.15e9  # A plan does not import it, so its process does
 
 
 class Device(NamedTuple):
-    """What one rank trains on."""
+    """The memory and the speed of what one rank trains on."""
 
     is_gpu: bool
     memory: float  # bytes
@@ -31,7 +31,7 @@ class Device(NamedTuple):
 
 
 def device_of(name: str, ranks: int) -> Device:
-    """A GPU by its name, or with `cpu` a share of this machine."""
+    """Describe a GPU by its name, or with `cpu` a share of this machine."""
     if name == "cpu":
         libraries = psutil.Process().memory_info().rss + _DEEPSPEED_HOST_BYTES
         peak = flops.peak(torch.device("cpu"), "fp32")

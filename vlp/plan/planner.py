@@ -3,7 +3,6 @@
 import math
 import tempfile
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,9 +10,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from vlp.config.recipe_files import Overrides
 from vlp.data.corpus import Corpus
 from vlp.data.loader import Layout
-from vlp.errors import InputError
+from vlp.errors import InputError, option
 from vlp.objectives import objective_class
 from vlp.plan import hardware, stand_ins
 from vlp.plan.tracing import Tracer
@@ -23,6 +23,7 @@ from vlp.train.monitor import advice, memory
 from vlp.train.monitor.flops import ASSUMED_UTILISATION
 from vlp.train.optim.optimizers import STATE_NAMES
 from vlp.train.resolve import resolve
+from vlp.utils import host
 
 _TIMED_SAMPLES = 32
 _NEED_ANNOTATIONS = ("finetune", "linear_probe", "upernet", "maskrcnn", "llava")
@@ -30,7 +31,7 @@ _NEED_ANNOTATIONS = ("finetune", "linear_probe", "upernet", "maskrcnn", "llava")
 
 @dataclass(frozen=True)
 class Plan:
-    """What a run would need. A GB is 10^9 bytes."""
+    """The memory, time and data rates that a run would need. A GB is 10^9 bytes."""
 
     gpu: str
     gpus: int
@@ -54,9 +55,10 @@ class Plan:
     warnings: list[str]
 
 
+@host.library_call()
 def plan(
     recipe: str,
-    overrides: Sequence[str] = (),
+    overrides: Overrides = (),
     gpus: int = 1,
     gpu: str = "h100",
     utilisation: float = ASSUMED_UTILISATION,
@@ -67,16 +69,17 @@ def plan(
 
 
 class Planner:
-    """Traces a recipe's model once, and then plans it for any number of devices of one kind."""
+    """A recipe's model, traced once, that can be planned for any number of devices of one kind."""
 
     def __init__(
         self,
         name: str,
-        overrides: Sequence[str] = (),
+        overrides: Overrides = (),
         gpu: str = "h100",
         samples: int | None = None,
     ) -> None:
-        self.gpu, self.recipe = gpu, resolve(name, overrides)
+        self.gpu = gpu
+        self.recipe = resolve(name, overrides)
         self._on_gpu = hardware.device_of(gpu, 1).is_gpu
         recipe = self.recipe.model_copy(deep=True)
         if recipe.engine.precision == "auto":
@@ -87,7 +90,8 @@ class Planner:
             if recipe.objective.name in _NEED_ANNOTATIONS:
                 raise InputError(
                     f"{recipe.objective.name} takes its sizes from its annotations. Add "
-                    "data.train=SHARDS; one shard will do, with --samples for the whole set."
+                    f"data.train=SHARDS; one shard will do, with {option('samples')} for the "
+                    "whole set."
                 )
             self._scratch = tempfile.TemporaryDirectory(prefix="vlp-plan-")
             recipe = stand_ins.without_counted_vocabulary(recipe)
@@ -103,6 +107,7 @@ class Planner:
         self.tracer = Tracer(recipe, context, tower, as_cuda=self._on_gpu)
 
     def plan(self, gpus: int, utilisation: float = ASSUMED_UTILISATION) -> Plan:
+        """Plan the run for so many devices."""
         recipe, train, objective = self.recipe, self.recipe.train, self.tracer.objective
         if not 0 < utilisation <= 1:
             raise InputError(f"The utilisation is {utilisation:g}. Give a share, such as 0.3.")
@@ -122,7 +127,7 @@ class Planner:
         local = min(gpus, hardware.GPUS_IN_A_MACHINE)
         # torch's allocator for pinned memory rounds each block up to a power of two.
         pinned = estimate.held.pinned * 2 ** math.ceil(math.log2(estimate.batch_bytes))
-        host = pinned + self._host_bytes(estimate) if device.is_gpu else needed
+        host_bytes = pinned + self._host_bytes(estimate) if device.is_gpu else needed
         warnings = advice.warnings_for(recipe, self._corpus, self._samples, math.ceil(gpus / local))
         if not estimate.fits:
             warnings.append(
@@ -131,7 +136,9 @@ class Planner:
                 "train.micro_batch_size=auto."
             )
         if steps is None:
-            warnings.append("The length is in epochs. Add data.train=SHARDS or --samples N.")
+            warnings.append(
+                f"The length is in epochs. Add data.train=SHARDS or {option('samples', 'N')}."
+            )
         return Plan(
             gpu=self.gpu,
             gpus=gpus,
@@ -143,7 +150,7 @@ class Planner:
             micro_batches=layout.passes,
             memory_gb=needed / 1e9,
             device_memory_gb=device.memory / 1e9,
-            host_memory_gb=(local * host + self._checkpoint_bytes) / 1e9,
+            host_memory_gb=(local * host_bytes + self._checkpoint_bytes) / 1e9,
             pinned_memory_gb=local * pinned / 1e9,
             samples_per_s=rate,
             steps=steps,
@@ -175,7 +182,7 @@ class Planner:
 
     @cached_property
     def _mean_flops(self) -> tuple[float, float]:
-        """Over the run, whose first parts may have smaller images."""
+        """The FLOPs of a sample, averaged over a run whose first parts may have smaller images."""
         early = self.recipe.train.first_sizes or []
         shares = np.diff([0, *(end for end, _ in early), 1])
         counts = [*(self.tracer.flops_of_sample(side) for _, side in early), self._full_size_flops]
@@ -184,7 +191,7 @@ class Planner:
 
     @cached_property
     def _decode_rate(self) -> float:
-        """Samples in a second on one thread, as a loader worker has."""
+        """The samples that one thread decodes in a second, as a loader worker would."""
         threads = torch.get_num_threads()
         torch.set_num_threads(1)
         try:

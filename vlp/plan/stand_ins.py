@@ -38,7 +38,7 @@ def write_web_shard(folder: Path) -> Path:
 
 
 def without_counted_vocabulary(recipe: Recipe) -> Recipe:
-    """A vocabulary that comes from the captions is unknown without them, so take CLIP's whole."""
+    """Replace a vocabulary that would be counted from the captions by CLIP's whole one."""
     settings = recipe.objective
     counted = {"vocabulary": ("seen", "full"), "tokenizer": ("wordnet", "clip")}
     changes = {key: new for key, (old, new) in counted.items() if getattr(settings, key, 0) == old}
@@ -48,16 +48,17 @@ def without_counted_vocabulary(recipe: Recipe) -> Recipe:
 
 
 def first_stage_tower(name: str, recipe: Recipe) -> ImageSettings | None:
-    """The tower to build in place of `init_from`; None where the recipe needs no stand-in.
+    """Find the tower to build in place of `init_from`, or None where no stand-in is needed.
 
-    `init_from` may name the first stage's recipe. Without it, a recipe that has no tower of its
-    own gets that of its nearest base, as `paper/lit-b16-512m` gets SuperClass's.
+    `init_from` may name the first stage's recipe. Without it, a recipe that has no tower of its own
+    gets that of its nearest base, as `paper/lit-b16-512m` gets SuperClass's.
     """
-    own, start = recipe.model.image, recipe.init_from
+    image = recipe.model.image
+    start = recipe.init_from
     if start and not _is_recipe(start) and _exists(start):
         return None
-    if own.name and not (start and _is_recipe(start)):
-        return own
+    if image.name and not (start and _is_recipe(start)):
+        return image
     sources = (
         [recipe_files.read(start)] if start and _is_recipe(start) else recipe_files.bases(name)
     )
@@ -65,7 +66,7 @@ def first_stage_tower(name: str, recipe: Recipe) -> ImageSettings | None:
         earlier = ImageSettings.model_validate(tree.get("model", {}).get("image", {}))
         if earlier.name:
             console.note(f"The plan takes {earlier.name} for the tower of init_from.")
-            changes = own.model_dump(exclude={"name", "args"}, exclude_none=True)
+            changes = image.model_dump(exclude={"name", "args"}, exclude_none=True)
             return earlier.model_copy(update=changes)
     raise InputError(
         "The plan needs a tower. Add model.image=NAME, or init_from= with a model or with the "

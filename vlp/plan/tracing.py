@@ -45,7 +45,7 @@ _NEEDS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOu
 
 
 class Tracer:
-    """Holds a recipe's objective with fake weights, and measures its passes."""
+    """A recipe's objective with fake weights, whose passes can be measured."""
 
     def __init__(
         self, recipe: Recipe, context: Context, tower: ImageSettings | None, as_cuda: bool
@@ -65,7 +65,7 @@ class Tracer:
         self.stream = Stream(context.corpus, objective.inputs, context.seed)
 
     def measure(self, size: int, limit: float = 0) -> tuple[int, int]:
-        """The peak of a pass over a micro-batch, and the size of its data. No limit is needed."""
+        """Return the peak of a pass over a micro-batch and the size of its data, in bytes."""
         if size not in self._peaks:
             batch = self.stream.batch(np.arange(size))
             with self._tracing(), PeakTracker() as tracker:
@@ -74,8 +74,9 @@ class Tracer:
         return self._peaks[size]
 
     def flops_of_sample(self, side: int | None = None) -> tuple[float, float]:
-        """Of the forward pass, and of both passes. `side` is a smaller image's, in pixels."""
-        context, forward = self.objective.context, []
+        """Count the forward pass, and both passes. `side` is a smaller image's, in pixels."""
+        context = self.objective.context
+        forward = []
         sizes = [(PROBE_SAMPLES, side)] if side else []
         stream = Stream(context.corpus, self.objective.inputs, context.seed, sizes)
         batch: Batch = stream.batch(np.arange(PROBE_SAMPLES))

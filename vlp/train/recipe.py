@@ -1,4 +1,4 @@
-"""The recipe's schema. Each key's documentation is the string below it."""
+"""The recipe's schema. The string below each key is its entry in the reference."""
 
 from typing import Annotated, Any, Literal
 
@@ -18,7 +18,7 @@ VERSION = 1
 FREE_KEYS = (
     "version",
     "run_dir",
-    "data.train",  # the shards are compared by their content, so they may move
+    "data.train",  # The shards are compared by their content, so they may move.
     "data.workers",
     "data.max_damaged",
     "train.micro_batch_size",
@@ -44,6 +44,8 @@ FREE_KEYS = (
 
 
 class TrainSettings(Settings):
+    """The `train` section: the run's length, its batches and its checkpoints."""
+
     steps: PositiveInt | None = None
     """The run's length. Give one of `steps`, `samples` and `epochs`."""
     samples: PositiveInt | None = None
@@ -51,7 +53,7 @@ class TrainSettings(Settings):
     epochs: float | None = Field(default=None, gt=0)
     """The length in passes over the data, rounded up to whole steps."""
     batch_size: PositiveInt = 256
-    """Over all ranks."""
+    """The samples of one step, over all ranks."""
     micro_batch_size: PositiveInt | Literal["auto"] | None = None
     """The most samples in one pass on one rank. `auto` takes what fits in memory, up to the size
     at which speed stops growing."""
@@ -61,6 +63,7 @@ class TrainSettings(Settings):
     """Smaller images first: pairs of a share of the run and the side in pixels up to there, such
     as `[[0.6, 112], [0.9, 160]]`. The rest has the tower's size."""
     seed: int = 0
+    """It decides the first weights, the order of the samples, the crops and the dropout."""
     log_every: PositiveInt = 10
     """Steps between the lines of `metrics.jsonl`. The first and the last step are logged too."""
     checkpoint_every: PositiveInt | None = 1000
@@ -68,6 +71,7 @@ class TrainSettings(Settings):
     checkpoint_minutes: float | None = Field(default=None, gt=0)
     """Also save when the last checkpoint is this old."""
     keep_checkpoints: PositiveInt = 2
+    """How many of the newest checkpoints are kept."""
     mirror: str | None = None
     """An fsspec URL that gets a copy of each checkpoint, and that a fresh machine resumes from."""
     max_skipped: PositiveInt = 5
@@ -85,19 +89,24 @@ class TrainSettings(Settings):
         return self
 
     def total_steps(self, data_samples: int) -> int:
+        """Return the run's length in steps, on a data set of so many samples."""
         samples = self.samples or max(1, round((self.epochs or 0) * data_samples))
         return self.steps or ceil_div(samples, self.batch_size)
 
 
 class EngineSettings(Settings):
+    """The `engine` section: the device, the precision and DeepSpeed."""
+
     name: Literal["auto", "deepspeed", "torch"] = "auto"
-    """DeepSpeed where it is installed. The plain `torch` engine runs one process."""
+    """`auto` is DeepSpeed where it is installed. The plain `torch` engine runs one process."""
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    """The kind of device. `auto` is the first of `cuda`, `mps` and `cpu` that is there."""
     zero_stage: Annotated[int, Field(ge=0, le=3)] | Literal["auto"] = "auto"
-    """`auto` is the stage of `engine.deepspeed`; without one, 1 on several ranks, which reduces
-    gradients during the backward pass, and 0 on one rank or with Muon."""
+    """The ZeRO stage. `auto` takes it from `engine.deepspeed`. Without that file, it is 1 on
+    several ranks, and 0 on one rank or with Muon."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """Of the forward pass; weights stay fp32. `auto` is bf16 on a GPU that has it, else fp32."""
+    """The precision of the forward pass. Weights stay fp32. `auto` is bf16 on a GPU that has it,
+    and fp32 elsewhere."""
     deepspeed: str | None = None
     """A DeepSpeed JSON file to merge in, for offload or bucket sizes."""
     timeout: float = Field(default=600, gt=0)
@@ -106,10 +115,13 @@ class EngineSettings(Settings):
     """`torch.compile` a ViT's blocks and the head's softmax. `auto` does on a GPU of Ampere or
     later, below ZeRO-3, where there are a C compiler and `Python.h`."""
     peak_tflops: float | None = Field(default=None, gt=0)
-    """Of one device, for the log's `mfu`. By default the maker's figure, or else a timed one."""
+    """One device's peak rate, for the log's `mfu`. The default is the maker's figure, or else a
+    timed matrix product."""
 
 
 class PeriodicEval(EvalSettings):
+    """The `eval` section: an evaluation that is repeated during training."""
+
     every: PositiveInt = 1000
     """Steps between evaluations. The last step is evaluated too."""
     at_start: bool = False
@@ -125,6 +137,8 @@ class PeriodicEval(EvalSettings):
 
 
 class LogSettings(Settings):
+    """The `log` section: dashboards that get the same numbers as `metrics.jsonl`."""
+
     tensorboard: bool = False
     """Also write TensorBoard events, to `tensorboard/` in the run folder."""
     wandb: str | None = None
@@ -132,8 +146,10 @@ class LogSettings(Settings):
 
 
 class Recipe(Settings):
+    """Everything that defines a run, checked and with its defaults filled in."""
+
     version: int = Field(default=VERSION, ge=1)
-    """Of the recipe format."""
+    """The version of the recipe format."""
     run_dir: str | None = None
     """Where the run is written. The same command with the same folder resumes."""
     init_from: str | None = None
@@ -148,10 +164,11 @@ class Recipe(Settings):
     log: LogSettings = Field(default_factory=LogSettings)
 
     def as_dict(self) -> dict[str, Any]:
+        """Return the recipe as plain values, as `config.yaml` stores it."""
         return self.model_dump(mode="json")
 
     def differences(self, other: "Recipe") -> dict[str, tuple[Any, Any]]:
-        """The keys that can alter the result and differ, but for the run's length."""
+        """Return the keys that differ and can alter the result, except for the run's length."""
         ours, theirs = flat(self.as_dict()), flat(other.as_dict())
         free = (*FREE_KEYS, *(f"train.{key}" for key in LENGTH_KEYS))
         keys = sorted(ours | theirs, key=lambda key: key != "objective.name")
@@ -163,9 +180,10 @@ class Recipe(Settings):
 
 
 def flat(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    found: dict[str, Any] = {}
+    """Turn nested sections into one dict with dotted keys."""
+    dotted: dict[str, Any] = {}
     for key, value in tree.items():
-        found |= (
+        dotted |= (
             flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
         )
-    return found
+    return dotted

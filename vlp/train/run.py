@@ -89,7 +89,8 @@ def _train(
         resumed = setup.restore(objective, checkpoint) if checkpoint else None
         if checkpoint and checkpoint.state.step == steps:
             console.note(f"{folder.path} has finished its {steps:,} steps.")
-            state, spec = checkpoint.state, objective.network.spec
+            state = checkpoint.state
+            spec = objective.network.spec
             weights = {name: tensor.detach() for name, tensor in named_tensors(objective).items()}
             distributed.on_leader(lambda: folder.begin(steps))
             # A kill may have come between the last checkpoint and the model.
@@ -111,35 +112,36 @@ def _train(
 
 def _dry_run(recipe: Recipe, device: torch.device, ceiling: int | None) -> dict[str, Any]:
     with ExitStack() as stack:
-        corpus, machines = (
-            setup.open_corpus(recipe),
-            distributed.RankInfo.from_environment().machines,
-        )
+        corpus = setup.open_corpus(recipe)
+        machines = distributed.RankInfo.from_environment().machines
         warnings = distributed.on_leader(
             lambda: advice.warnings_for(recipe, corpus, corpus.samples, machines)
         )
         for warning in warnings:
             if warning != advice.too_few_lanes(recipe, corpus, machines):  # Every run says that.
                 console.warn(warning)
-        steps, found = recipe.train.total_steps(corpus.samples), None
+        steps = recipe.train.total_steps(corpus.samples)
+        checkpoint = None
         if recipe.run_dir:
             folder = RunFolder(recipe)
             distributed.on_leader(folder.check)
-            found = distributed.on_leader(
+            checkpoint = distributed.on_leader(
                 lambda: folder.find_checkpoint(corpus, steps, fetch=False)
             )
-        done = found.state.step if found else 0
-        objective = setup.build_objective(recipe, corpus, device, found)
+        done = checkpoint.state.step if checkpoint else 0
+        objective = setup.build_objective(recipe, corpus, device, checkpoint)
         _open_evaluation(recipe, objective)
-        if found:  # a resumed objective is an empty frame, down to its vocabulary
-            setup.restore(objective, found)
+        if checkpoint:  # A resumed objective is built empty, down to its vocabulary.
+            setup.restore(objective, checkpoint)
         parameters = sum(parameter.numel() for parameter in objective.parameters())
         job = setup.start(recipe, objective, dry_run=True, ceiling=ceiling)
         stack.callback(job.engine.close)
         _announce(job)
         _announce_estimate(job, steps - done)
         stack.enter_context(job.updater.gradient.guard.watching())
-        timeout, losses, ends, counter = recipe.engine.timeout, [], [], flops.counter()
+        timeout = recipe.engine.timeout
+        losses, ends = [], []
+        counter = flops.counter()
         # The first step pays for warming up, so the second is timed and the third is counted.
         # Those two are the run's last, at which every phase of a method is under way.
         with load_steps(

@@ -35,6 +35,8 @@ _FIRST_LOSS_SCALE = 2.0**16
 
 @dataclass
 class Job:
+    """Everything that one rank needs to take steps."""
+
     recipe: Recipe
     steps: int
     state: State
@@ -49,7 +51,8 @@ class Job:
 
 def check_and_join(recipe: Recipe) -> tuple[Recipe, torch.device]:
     """Refuse what cannot run here, and join the other ranks. Returns the recipe as it will run."""
-    place, recipe = distributed.RankInfo.from_environment(), recipe.model_copy(deep=True)
+    place = distributed.RankInfo.from_environment()
+    recipe = recipe.model_copy(deep=True)
     check_batch_size(recipe, place.world)
     device = distributed.pick_device(recipe.engine.device)
     if recipe.engine.precision == "auto":
@@ -79,6 +82,7 @@ def _restore_generators_later(device: torch.device) -> None:
 
 
 def check_batch_size(recipe: Recipe, world: int) -> None:
+    """Refuse a batch that would leave a rank without a sample."""
     if recipe.train.batch_size < world:
         raise InputError(
             f"train.batch_size={recipe.train.batch_size} is smaller than the {world} ranks that "
@@ -87,6 +91,7 @@ def check_batch_size(recipe: Recipe, world: int) -> None:
 
 
 def open_corpus(recipe: Recipe) -> Corpus:
+    """Find and index the training shards on rank 0, and give every rank the result."""
     needs_captions = objective_class(recipe.objective.name).reads_captions(recipe.objective)
     corpus = distributed.on_leader(lambda: Corpus.open(recipe.data, needs_captions))
     if warning := advice.too_few_lanes(
@@ -99,7 +104,7 @@ def open_corpus(recipe: Recipe) -> Corpus:
 def build_objective(
     recipe: Recipe, corpus: Corpus, device: torch.device, checkpoint: Checkpoint | None = None
 ) -> Objective:
-    """With the same weights on every rank, still on the CPU."""
+    """Build the objective and its network on the CPU, with the same weights on every rank."""
     cores = distributed.RankInfo.from_environment().cores
     context = context_of(recipe, corpus, device, 0 if device.type == "cpu" else cores - 1)
     if checkpoint:
@@ -112,6 +117,7 @@ def build_objective(
 
 
 def context_of(recipe: Recipe, corpus: Corpus, device: torch.device, usual_workers: int) -> Context:
+    """Collect what an objective may know of its run."""
     return Context(
         model=recipe.model,
         init_from=recipe.init_from,
@@ -129,17 +135,17 @@ def _continue_run(objective: Objective, run: Path) -> None:
     """Take every tensor of an earlier run of a method that this one extends."""
 
     def stored() -> dict[str, Tensor] | None:
-        found = checkpoints.newest_whole(run / "checkpoints")
-        is_kin = found and found.run["recipe"]["objective"]["name"] in objective.continues
-        return found.tensors()[0] if found and is_kin else None
+        newest = checkpoints.newest_whole(run / "checkpoints")
+        is_kin = newest and newest.run["recipe"]["objective"]["name"] in objective.continues
+        return newest.tensors()[0] if newest and is_kin else None
 
     if (weights := distributed.on_leader(stored)) is None:
         console.note(
             f"{run} is no run of {abbreviated(objective.continues)}, so the heads start anew."
         )
         return
-    own = {name: tensor.detach() for name, tensor in named_tensors(objective).items()}
-    load_exactly(objective, own | weights, f"this recipe's tower and heads, from {run}")
+    fresh = {name: tensor.detach() for name, tensor in named_tensors(objective).items()}
+    load_exactly(objective, fresh | weights, f"this recipe's tower and heads, from {run}")
     console.note(f"The student, the teacher and their heads come from {run}.")
 
 
@@ -162,7 +168,10 @@ def start(
     dry_run: bool = False,
     ceiling: int | None = None,
 ) -> Job:
-    """`ceiling` bounds an `auto` micro-batch, after a larger one has run out of memory."""
+    """Move the objective to its device, size the micro-batches and start the engine.
+
+    `ceiling` bounds an `auto` micro-batch, after a larger one has run out of memory.
+    """
     context, train = objective.context, recipe.train
     steps = train.total_steps(context.corpus.samples)
     first_sizes = _first_sizes(objective, train, steps)
@@ -204,14 +213,14 @@ def start(
     if train.micro_batch_size == "auto":
         guard = MemoryGuard(context.device, layout.largest_micro_batch, GUARDED_STEPS)
         updater.gradient.guard = guard
-    stream = stream if dry_run else sized  # a dry run gives the cost of the largest steps
+    stream = stream if dry_run else sized  # A dry run gives the cost of the largest steps.
     return Job(
         recipe, steps, state, objective, engine, updater, stream, layout, estimate, utilisation
     )
 
 
 def _first_sizes(objective: Objective, train: TrainSettings, steps: int) -> list[tuple[int, int]]:
-    """Each size, after the position at which it ends."""
+    """Check `train.first_sizes`, and return each size with the position at which it ends."""
     encoder = objective.network.image
     if train.first_sizes and not objective.takes_any_size:
         raise InputError("This objective works at one image size. Leave out train.first_sizes.")
@@ -226,6 +235,7 @@ def _first_sizes(objective: Objective, train: TrainSettings, steps: int) -> list
 
 
 def checkpoint_activations(objective: Objective) -> None:
+    """Turn on activation checkpointing in every module that trains and offers it."""
     for module in objective.modules():
         enable = getattr(module, "checkpoint_activations", None)
         if enable and any(parameter.requires_grad for parameter in module.parameters()):

@@ -46,8 +46,9 @@ def failure_to_join(error: Exception, timeout: float) -> VlpError:
         return VlpError(f"The ranks cannot connect: {first_line(error)}. {_INTERFACE}")
     if _says(error, _TIMED_OUT):
         return VlpError(
-            f"The ranks did not all meet at {address}:{port} within {timeout:g} s (engine.timeout): "
-            f"{first_line(error)}. Check that every rank has started, and can reach that address."
+            f"The ranks did not all meet at {address}:{port} within {timeout:g} s "
+            f"(engine.timeout): {first_line(error)}. Check that every rank has started, and can "
+            "reach that address."
         )
     return VlpError(cause_of(error, timeout))
 

@@ -45,7 +45,7 @@ def _is_leader() -> bool:
 
 
 def printable(text: str) -> str:
-    """Users' text with control characters spelled out, so that it cannot steer a terminal."""
+    """Spell out the control characters of users' text, so that it cannot steer a terminal."""
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
@@ -69,6 +69,7 @@ def _log(level: int, message: str, any_rank: bool) -> None:
 
 
 def size_text(count: float) -> str:
+    """Write a number of bytes in the unit that suits it."""
     for unit in ("bytes", "kB", "MB", "GB"):
         if count < 1000:
             return f"{count:.0f} {unit}" if unit == "bytes" else f"{count:.1f} {unit}"
@@ -77,11 +78,12 @@ def size_text(count: float) -> str:
 
 
 def time_text(seconds: float) -> str:
+    """Write a duration as hours, minutes and seconds."""
     return str(timedelta(seconds=round(seconds)))
 
 
 class Progress:
-    """A bar on a terminal; in a log file, a line now and then."""
+    """A progress bar on a terminal, and a log line now and then anywhere else."""
 
     def __init__(self, label: str, total: int | None, done: int, bar: bars.Progress) -> None:
         self.label, self.total, self.done = label, total, done
@@ -91,6 +93,7 @@ class Progress:
         self._started = self._logged = self._drawn = time.monotonic()
 
     def advance(self, count: int = 1, detail: str = "") -> None:
+        """Count finished items. `detail` is shown beside the count."""
         self.done += count
         now = time.monotonic()
         if self._bar.disable:
@@ -112,6 +115,7 @@ class Progress:
 
 @contextmanager
 def progress(label: str, total: int | None, done: int = 0) -> Iterator[Progress]:
+    """Show the progress of a block that has `total` items, of which `done` are finished."""
     bar = bars.Progress(
         bars.TextColumn("{task.description}", markup=False),
         bars.BarColumn(bar_width=20),

@@ -75,6 +75,17 @@ def replaced(owner: object, name: str, value: Any) -> Iterator[None]:
             delattr(owner, name)
 
 
+@contextmanager
+def environment(**variables: str) -> Iterator[None]:
+    """Set environment variables inside the block."""
+    earlier = os.environ.copy()
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        _set_environment(earlier)
+
+
 def _record_state() -> None:
     # This is decided now, because a library that logs to the root logger gives it a handler.
     if not console.logger.hasHandlers():

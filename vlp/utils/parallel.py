@@ -22,6 +22,7 @@ START_METHOD = "fork" if sys.platform == "linux" else "spawn"
 
 
 def cores() -> int:
+    """Return the number of cores that this process may use."""
     affinity = getattr(os, "sched_getaffinity", None)
     return len(affinity(0)) if affinity else os.cpu_count() or 1
 
@@ -29,6 +30,7 @@ def cores() -> int:
 def ordered_map(
     work: Callable[[T], R], items: Iterable[T], workers: int | None = None
 ) -> Iterator[R]:
+    """Map `work` over items in worker processes, and yield the results in order."""
     workers = workers or cores()
     if workers == 1:
         yield from map(work, items)
@@ -37,10 +39,10 @@ def ordered_map(
     pool = ProcessPoolExecutor(workers, context, initializer=_start_worker)
     try:
         yield from map_ahead(pool, work, items, 2 * workers)
-    except BrokenProcessPool:
+    except BrokenProcessPool as error:
         raise VlpError(
             "A worker process died, most often for lack of memory. Run again with fewer workers."
-        ) from None
+        ) from error
     finally:
         pool.shutdown(cancel_futures=True)
 
@@ -48,7 +50,7 @@ def ordered_map(
 def map_ahead(
     pool: Executor, work: Callable[[T], R], items: Iterable[T], ahead: int
 ) -> Iterator[R]:
-    """Like `pool.map`, but it submits only `ahead` items beyond the one that is awaited."""
+    """Map as `pool.map` does, but submit only `ahead` items beyond the one that is awaited."""
     pending: deque[Future[R]] = deque()
     for item in items:
         pending.append(pool.submit(work, item))

@@ -13,7 +13,7 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
 def key(*parts: int | str) -> int:
-    """A 63-bit number that stands for a seed and what it is used for."""
+    """Hash a seed and what it is used for into a 63-bit number, which names a random stream."""
     text = "\0".join(map(str, parts)).encode(errors="surrogatepass")
     return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little") >> 1
 
@@ -29,12 +29,13 @@ def _bits(stream: int, indices: ArrayLike) -> NDArray[np.uint64]:
 
 
 def uniform(stream: int, positions: ArrayLike, count: int = 1) -> NDArray[np.float64]:
-    """(positions, count) numbers in [0, 1)."""
+    """Return (positions, count) numbers in [0, 1)."""
     steps = np.arange(1, count + 1, dtype=np.uint64) * _GOLDEN
     bits = _mix(_bits(stream, positions)[:, None] + steps)
     return (bits >> np.uint64(11)).astype(np.float64) * 2.0**-53
 
 
 def permutation(stream: int, length: int) -> NDArray[np.int64]:
+    """Return a random order of the numbers below `length`."""
     # The mix is a bijection, so there are no ties for the sort to break.
     return np.argsort(_bits(stream, np.arange(length))).astype(np.int64)

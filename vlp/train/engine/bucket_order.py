@@ -13,7 +13,7 @@ from torch import nn
 
 
 class BucketOrder:
-    """Stands between autograd's hooks and DeepSpeed, which still fills and reduces the buckets."""
+    """A queue between autograd's hooks and DeepSpeed, which fills and reduces the buckets."""
 
     def __init__(self, engine: Any, order: Sequence[nn.Parameter], overlaps: bool) -> None:
         """`order` has every trained parameter. Without `overlaps`, all wait for the pass's end."""

@@ -51,15 +51,10 @@ def _import_deepspeed(device: torch.device) -> Any:
         logger = logging.getLogger("DeepSpeed")
         logger.addFilter(_is_error)
         host.undo_later(logger.removeFilter, _is_error)
-    chosen = os.environ.get("DS_ACCELERATOR")
-    os.environ["DS_ACCELERATOR"] = chosen or device.type
-    try:
+    with host.environment(DS_ACCELERATOR=os.environ.get("DS_ACCELERATOR") or device.type):
         import deepspeed
 
         deepspeed.accelerator.get_accelerator()  # DeepSpeed keeps its first choice.
-    finally:
-        if not chosen:  # A child process may want another device.
-            del os.environ["DS_ACCELERATOR"]
     if device.type == "cpu":
         # DeepSpeed would spend a minute compiling a C++ op, and fail without a compiler.
         ops = deepspeed.ops

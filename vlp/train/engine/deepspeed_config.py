@@ -26,11 +26,12 @@ _FEWEST_BUCKETS = 8  # The last bucket overlaps with nothing, so it should be a 
 
 
 def bucket_elements(parameters: int) -> int:
+    """Return the size of a gradient bucket for a model that trains so many parameters."""
     return min(_LARGEST_BUCKET, math.ceil(parameters / _FEWEST_BUCKETS))
 
 
 def zero_stage(recipe: Recipe, world: int) -> int:
-    """The stage that the recipe runs at on so many ranks."""
+    """Return the ZeRO stage at which the recipe runs on so many ranks."""
     settings = recipe.engine
     if settings.zero_stage != "auto":
         return settings.zero_stage
@@ -44,12 +45,12 @@ def zero_stage(recipe: Recipe, world: int) -> int:
 def deepspeed_config(
     settings: EngineSettings, overlap: bool = False, parameters: int | None = None
 ) -> dict[str, Any]:
-    """The config for a model that trains so many `parameters`. It is the same on every device.
+    """Build the config for a model that trains so many `parameters`, the same on every device.
 
     With `overlap`, ZeRO reduces gradients during the backward pass.
     """
-    own = _read(settings.deepspeed) if settings.deepspeed else {}
-    zero = own.pop("zero_optimization", {})
+    user_config = _read(settings.deepspeed) if settings.deepspeed else {}
+    zero = user_config.pop("zero_optimization", {})
     stage = 0 if settings.zero_stage == "auto" else settings.zero_stage
     if zero.get("stage", stage) != stage:
         raise InputError(
@@ -59,7 +60,7 @@ def deepspeed_config(
     if stage == 0 and zero.keys() - {"stage"}:
         raise InputError(f"{settings.deepspeed} tunes ZeRO, which is off. Set engine.zero_stage.")
     for key, recipe_key in _OWNED_BY.items():
-        value = own.pop(key, "auto")
+        value = user_config.pop(key, "auto")
         if value != "auto" and not (
             isinstance(value, dict) and value.get("enabled") in (False, "auto")
         ):
@@ -73,12 +74,12 @@ def deepspeed_config(
         # The loop accumulates, clips and casts, the same way on every engine.
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 1,
-        "gradient_clipping": 0.0,  # DeepSpeed's default is 1
+        "gradient_clipping": 0.0,  # DeepSpeed's default is 1.
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
         # The timer would wait for the device around every pass.
         "timers": {"throughput": {"enabled": False}},
-        **own,
+        **user_config,
         "zero_optimization": {
             "stage": stage,
             "reduce_bucket_size": bucket_elements(parameters) if parameters else _LARGEST_BUCKET,

@@ -18,7 +18,10 @@ Tensors = dict[str, Tensor]
 
 
 class Engine:
-    """Weights, gradients and optimiser state are fp32, and go in and out whole and by name."""
+    """The plain PyTorch engine, and the interface of every engine.
+
+    Weights, gradients and optimiser state are fp32. They go in and out whole, and by name.
+    """
 
     name = "torch"
     splits_gradients = False
@@ -38,7 +41,7 @@ class Engine:
         hidden = {p for name, p in self.parameters.items() if p.ndim >= 2 and is_in_block(name)}
         self._by_muon = hidden if recipe.optimizer.name == "muon" else set()
         self.optimizer = recipe.optimizer.build(rated, self._by_muon)
-        # Found now, because ZeRO-3 takes the parameters' shapes away.
+        # The matrices are found now, because ZeRO-3 takes the parameters' shapes away.
         matrices = {parameter: rate.decays for parameter, rate in rated if parameter.ndim >= 2}
         self._by_lars = matrices if recipe.optimizer.name == "lars" else {}
         self.state_names = STATE_NAMES[recipe.optimizer.name]
@@ -59,25 +62,27 @@ class Engine:
         loss.backward()
 
     def gradients(self) -> list[Tensor]:
-        """This rank's piece of each parameter's gradient."""
+        """Return this rank's piece of each parameter's gradient."""
         return [self._gradient(parameter) for parameter in self.parameters.values()]
 
     def _gradient(self, parameter: nn.Parameter) -> Tensor:
-        if parameter.grad is None:  # ZeRO cannot tell unused from zero, so no engine does
+        if parameter.grad is None:  # ZeRO cannot tell unused from zero, so no engine does.
             parameter.grad = torch.zeros_like(parameter)
         return parameter.grad
 
     def _weight(self, parameter: nn.Parameter) -> Tensor:
-        """The piece that goes with `_gradient`."""
+        """Return the piece of a weight that goes with `_gradient`."""
         return parameter.detach()
 
     def _set_gradient(self, parameter: nn.Parameter, piece: Tensor) -> None:
         self._gradient(parameter).copy_(piece)
 
     def scale_gradients(self, factors: list[float]) -> None:
+        """Multiply each parameter's gradient by its factor."""
         torch._foreach_mul_(self.gradients(), factors)
 
     def step(self, rates: Rates) -> None:
+        """Apply the optimiser's update at these rates, and clear the gradient."""
         if chosen := self._by_lars:
             updates = lars_updates(
                 [self._weight(parameter) for parameter in chosen],
@@ -102,15 +107,16 @@ class Engine:
     def edit(
         self, changed: Sequence[nn.Parameter], read: Sequence[nn.Parameter] = ()
     ) -> Iterator[None]:
+        """Inside this context, the given parameters are whole, and `changed` may be written."""
         with torch.no_grad():
             yield
 
     def weights(self, every_rank: bool = False) -> Tensors:
-        """Host copies of parameters and buffers. Every rank calls this; rank 0 or all get them."""
+        """Copy parameters and buffers to the host, for rank 0 or for all. Every rank calls it."""
         return {name: copied(tensor) for name, tensor in named_tensors(self.module).items()}
 
     def optimizer_state(self) -> Tensors:
-        """Every rank calls this, and rank 0 gets it."""
+        """Copy the optimiser's state to the host of rank 0. Every rank calls it."""
         return {
             f"{name}/{key}": copied(self.optimizer.state[parameter][key])
             for name, parameter in self.parameters.items()
@@ -140,4 +146,5 @@ class Engine:
 
 
 def copied(tensor: Tensor) -> Tensor:
+    """Return a contiguous copy of a tensor in host memory."""
     return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)

@@ -18,17 +18,18 @@ _MOST_EPOCHS_BY_SAMPLES = 500
 def warnings_for(
     recipe: Recipe, corpus: Corpus | None, samples: int | None, machines: int
 ) -> list[str]:
-    """For a run on so many machines, and on a data set of so many `samples` where that is known."""
-    found = (
+    """Return all warnings for a run on so many machines and, where known, so many `samples`."""
+    warnings = (
         samples and many_epochs(recipe, samples),
         evaluates_on_training_data(recipe),
         too_few_lanes(recipe, corpus, machines),
         unwritable_mirror(recipe),
     )
-    return [each for each in found if each]
+    return [each for each in warnings if each]
 
 
 def many_epochs(recipe: Recipe, samples: int) -> str | None:
+    """Warn of a run that is far too long for its data."""
     train = recipe.train
     epochs = train.total_steps(samples) * train.batch_size / samples
     # Whoever wrote a number of epochs meant it. A length in samples was chosen for some data set.
@@ -41,6 +42,7 @@ def many_epochs(recipe: Recipe, samples: int) -> str | None:
 
 
 def evaluates_on_training_data(recipe: Recipe) -> str | None:
+    """Warn of an evaluation that reads training shards."""
     if recipe.eval is None:
         return None
     scored = _places(str(recipe.eval.data))
@@ -53,7 +55,7 @@ def evaluates_on_training_data(recipe: Recipe) -> str | None:
 
 
 def _places(pattern: str) -> set[str]:
-    """The pattern and any shards that it names, in one spelling."""
+    """Return the pattern and any shards that it names, in one spelling."""
     urls = [pattern]
     with suppress(InputError, OSError):  # It may be a table, or a folder of images.
         urls += [file.url for file in find_shards(pattern)]
@@ -61,7 +63,7 @@ def _places(pattern: str) -> set[str]:
 
 
 def too_few_lanes(recipe: Recipe, corpus: Corpus | None, machines: int) -> str | None:
-    """Without a corpus, the shards are taken to be remote and many."""
+    """Warn where machines would fetch the same shards. Without a corpus, they count as remote."""
     if corpus and not any(shard.file.is_remote for shard in corpus.shards):
         return None
     lanes = corpus.order(0).orders[0].lanes if corpus else recipe.data.lanes
@@ -74,6 +76,7 @@ def too_few_lanes(recipe: Recipe, corpus: Corpus | None, machines: int) -> str |
 
 
 def unwritable_mirror(recipe: Recipe) -> str | None:
+    """Warn of a mirror that cannot be written."""
     if not (url := recipe.train.mirror):
         return None
     if not storage.is_remote(url):  # Asking must not make the folder.

@@ -22,7 +22,7 @@ _SAMPLES_BEFORE_JUDGING = 1000
 
 @contextmanager
 def stop_requests() -> Iterator[list[int]]:
-    """Collects SIGTERM, SIGUSR1 and Ctrl-C for the loop. A second Ctrl-C stops at once."""
+    """Collect SIGTERM, SIGUSR1 and Ctrl-C for the loop. A second Ctrl-C stops at once."""
     received: list[int] = []
 
     def handle(number: int, _: FrameType | None) -> None:
@@ -41,7 +41,7 @@ def stop_requests() -> Iterator[list[int]]:
 
 @contextmanager
 def explained(timeout: float) -> Iterator[None]:
-    """Turn torch's errors about memory and other processes into a cause and a mend."""
+    """Turn torch's errors about memory and other processes into a cause and a hint."""
     again = "Run the same command to resume from the last checkpoint."
     try:
         yield
@@ -61,13 +61,13 @@ def explained(timeout: float) -> Iterator[None]:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """torch's allocator for the CPU, cuBLAS and cuDNN each say it in words of their own."""
+    """Whether an error means a lack of memory, which the CPU, cuBLAS and cuDNN word differently."""
     signs = ("DefaultCPUAllocator", "ALLOC_FAILED", "CUDA error: out of memory")
     return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
 
 
 class DamageWatch:
-    """Says when a shard first gives a damaged sample, and stops the run when there are too many."""
+    """A count of damaged samples, which warns once for each shard and stops at too many."""
 
     def __init__(self, shards: Sequence[Shard], max_share: float) -> None:
         self.shards, self.max_share = shards, max_share

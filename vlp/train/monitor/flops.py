@@ -43,9 +43,9 @@ def _linear(x: Any, weight: Any, *_: Any, **__: Any) -> int:
 
 
 def counter(recomputed: bool = True) -> FlopCounterMode:
-    """torch's own, which by itself passes over a CPU's attention and products made in place.
+    """Return torch's FLOP counter, extended by a CPU's attention and products made in place.
 
-    Fused attention computes its scores again in the backward pass; `recomputed` counts that.
+    Fused attention computes its scores again in the backward pass, and `recomputed` counts that.
     """
 
     def backward(_: Any, query: Any, key: Any, *__: Any, **___: Any) -> int:
@@ -63,8 +63,9 @@ def counter(recomputed: bool = True) -> FlopCounterMode:
 
 
 def matmul_rate(device: torch.device, dtype: torch.dtype, side: int, turns: int = 3) -> float:
-    """FLOP/s of the fastest of a few square products, on the fastest library."""
-    square, times = torch.full((side, side), 0.5).triu_().to(device, dtype), []
+    """Measure the FLOP/s of the fastest of a few square products, on the fastest library."""
+    square = torch.full((side, side), 0.5).triu_().to(device, dtype)
+    times = []
     products: list[Callable[[Tensor, Tensor], Tensor]] = [torch.mm]
     if device.type == "cpu" and dtype == torch.float32 and kernels.has_onednn():
         products.append(kernels.product)
@@ -77,6 +78,7 @@ def matmul_rate(device: torch.device, dtype: torch.dtype, side: int, turns: int 
 
 @cache
 def peak(device: torch.device, precision: str) -> float:
+    """Return a device's peak FLOP/s: the maker's figure for a known GPU, or else a timed one."""
     if device.type != "cuda":
         return matmul_rate(device, torch.float32, 1024)
     name = torch.cuda.get_device_name(device)
@@ -89,25 +91,28 @@ def peak(device: torch.device, precision: str) -> float:
 
 
 class Utilisation:
-    """A model's FLOPs are those of one pass forward and back, with nothing computed twice.
+    """The FLOPs of a sample and the device's peak, from which the log's `mfu` follows.
 
-    Make it before activations are checkpointed and before the engine has split the weights.
+    It counts one pass forward and back, with nothing computed twice. So make it before activations
+    are checkpointed, and before the engine has split the weights.
     """
 
     def __init__(
         self, objective: Objective, layers: LayoutInvariantLayers, stream: Stream, recipe: Recipe
     ) -> None:
-        self.device, given = objective.context.device, recipe.engine.peak_tflops
+        self.device = objective.context.device
+        given = recipe.engine.peak_tflops
         self.peak = given * 1e12 if given else peak(self.device, recipe.engine.precision)
-        self._stream, self._by_size = stream, {}
+        self._stream = stream
+        self._by_size = {}
         try:
             for start in (0, *(end for end, _ in stream.first_sizes)):
                 self._by_size[stream.size_at(start)] = self._count(objective, layers, start)
-        except Exception as error:  # a user's objective need not be able to run out of turn
+        except Exception as error:  # A user's objective need not be able to run outside a step.
             console.note(f"The log has no mfu, since a trial pass failed: {first_line(error)}.")
 
     def flops_at(self, position: int) -> float:
-        """Of a sample; 0 where that is unknown."""
+        """Return the FLOPs of the sample at a position, or 0 where they are unknown."""
         return self._by_size.get(self._stream.size_at(position), 0.0)
 
     def _count(self, objective: Objective, layers: LayoutInvariantLayers, start: int) -> float:

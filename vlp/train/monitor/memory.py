@@ -47,18 +47,22 @@ class Estimate:
     held: Held = Held(0, 0, 0)  # noqa: RUF009
 
     def needed(self, micro_batch_size: int) -> int:
+        """Return the bytes that a micro-batch of this size needs."""
         return self.fixed + self.per_sample * micro_batch_size
 
     @property
     def fits(self) -> bool:
+        """Whether the estimated micro-batch fits with a margin."""
         return self.needed(self.micro_batch_size) <= _USABLE * self.available
 
     def largest_micro_batch(self) -> int:
+        """Return the largest micro-batch that fits, or raise if none does."""
         if (fits := int((_USABLE * self.available - self.fixed) // self.per_sample)) < 1:
             raise self.refusal()
         return fits
 
     def refusal(self) -> InputError:
+        """Return the error for a model of which not one sample fits."""
         return InputError(
             f"One sample needs {self.needed(1) / 1e9:.1f} GB, and a rank has "
             f"{self.available / 1e9:.1f} GB. {_SHRINK}"
@@ -66,13 +70,13 @@ class Estimate:
 
 
 Measure = Callable[[int, float], tuple[int, int] | None]
-"""From a micro-batch's size and a limit in bytes, to the peak of its pass and the size of its data.
-None if it runs out of memory."""
+"""A function from a micro-batch's size and a limit in bytes, to the peak of its pass and the size
+of its data. It returns None if the pass runs out of memory."""
 
 
 @dataclass
 class Sizer:
-    """Sizes micro-batches for one rank. A run measures real passes, and `vlp plan` fake ones."""
+    """The search for one rank's micro-batch. A run measures real passes, and a plan fake ones."""
 
     objective: Objective
     layers: LayoutInvariantLayers
@@ -83,7 +87,7 @@ class Sizer:
     measure: Measure
 
     def estimate(self, most: int | None) -> Estimate:
-        """For micro-batches of at most so many samples. It need not fit."""
+        """Estimate micro-batches of at most so many samples, whether they fit or not."""
         size = self._layout(most).largest_micro_batch
         room = _USABLE * self.available - self._state_bytes()
         tried = max(PROBE_SAMPLES, size)
@@ -99,20 +103,20 @@ class Sizer:
         return self._estimate(size, math.ceil(activations), math.ceil(data / tried))
 
     def choose(self, flops_per_sample: float, most: int | None = None) -> Estimate:
-        """The estimate for the micro-batch that `auto` stands for."""
+        """Return the estimate for the micro-batch that `auto` stands for."""
         share = self._layout(None).largest_micro_batch
         most = min(share, most or share)
-        found = self.estimate(min(most, saturating_size(flops_per_sample, self.on_gpu)))
-        if found.micro_batch_size < share == most and self._accumulation_costs():
-            per_sample = found.batch_bytes // found.micro_batch_size
-            if self._estimate(share, found.per_sample, per_sample).fits:
+        chosen = self.estimate(min(most, saturating_size(flops_per_sample, self.on_gpu)))
+        if chosen.micro_batch_size < share == most and self._accumulation_costs():
+            per_sample = chosen.batch_bytes // chosen.micro_batch_size
+            if self._estimate(share, chosen.per_sample, per_sample).fits:
                 whole = self.estimate(share)
-                found = whole if whole.fits else found
-        while not found.fits:
-            if found.micro_batch_size == 1:
-                raise found.refusal()
-            found = self.estimate(found.micro_batch_size // 2)
-        return found
+                chosen = whole if whole.fits else chosen
+        while not chosen.fits:
+            if chosen.micro_batch_size == 1:
+                raise chosen.refusal()
+            chosen = self.estimate(chosen.micro_batch_size // 2)
+        return chosen
 
     def _accumulation_costs(self) -> bool:
         """Whether several micro-batches need a second forward pass, or change the statistics."""
@@ -145,7 +149,7 @@ def needs_second_pass(objective: Objective) -> bool:
 
 
 def saturating_size(flops_per_sample: float, on_gpu: bool) -> int:
-    """The micro-batch, a power of two, past which a pass gets no faster for each sample."""
+    """Return the micro-batch, a power of two, past which a sample gets no cheaper."""
     samples, flops = _SATURATING[on_gpu]
     if flops_per_sample:
         samples = max(samples, 2 ** math.ceil(math.log2(flops / flops_per_sample)))
@@ -159,10 +163,10 @@ def real_sizer(
     recipe: Recipe,
     step: int = 0,
 ) -> Sizer:
-    """Measures on this rank's samples of a 0-based step. Make it before the engine."""
+    """Return a sizer that measures this rank's samples of a step. Make it before the engine."""
     device = objective.context.device
-    own = Layout(recipe.train.batch_size, distributed.world(), distributed.rank()).own
-    positions = stream.order.batch(step, recipe.train.batch_size)[own]
+    local_rows = Layout(recipe.train.batch_size, distributed.world(), distributed.rank()).own
+    positions = stream.order.batch(step, recipe.train.batch_size)[local_rows]
 
     def measure(size: int, limit: float) -> tuple[int, int] | None:
         try:
@@ -182,23 +186,24 @@ def real_sizer(
 def estimate(
     objective: Objective, layers: LayoutInvariantLayers, stream: Stream, recipe: Recipe
 ) -> Estimate:
-    """For the recipe's own micro-batch. It changes no state. Call it before the engine."""
+    """Estimate the recipe's own micro-batch, changing no state. Call it before the engine."""
     sizer, size = real_sizer(objective, layers, stream, recipe), recipe.train.micro_batch_size
     return sizer.choose(0) if size == "auto" else sizer.estimate(size)
 
 
 def agreed(local: Estimate) -> Estimate:
-    """This rank's estimate, at the least micro-batch that any rank chose."""
+    """Return this rank's estimate, with the least micro-batch that any rank chose."""
     return replace(local, micro_batch_size=min(distributed.gather_objects(local.micro_batch_size)))
 
 
 def weight_bytes(objective: Objective) -> tuple[int, int]:
-    """Of all parameters, and of those that train."""
+    """Return the bytes of all parameters, and of those that train."""
     sizes = [(p.numel() * p.element_size(), p.requires_grad) for p in objective.parameters()]
     return sum(size for size, _ in sizes), sum(size for size, trains in sizes if trains)
 
 
 def data_bytes(batch: Batch) -> int:
+    """Return the bytes of a decoded batch."""
     return sum(tensor.nbytes for tensor in batch.tensors())
 
 

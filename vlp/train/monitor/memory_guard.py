@@ -22,7 +22,7 @@ class MicroBatchTooLarge(Exception):
 
 
 class MemoryGuard:
-    """For its first steps, ranks ask each other between the passes whether all is well.
+    """A check between the passes of the first steps, on whether any rank ran out of memory.
 
     A rank that fails between two collectives of one pass leaves the others waiting in the second.
     They cannot be reached there, so its error ends the job.
@@ -33,17 +33,18 @@ class MemoryGuard:
         self._steps_left = steps if micro_batch_size > 1 else 0
 
     def check(self) -> None:
-        """Every rank calls this at the same places of a step."""
+        """Raise if a rank ran out of memory. Every rank calls it at the same places of a step."""
         if self._steps_left and self._any_ran_out(False):
             raise MicroBatchTooLarge(self._size)
 
     def end_step(self) -> None:
+        """Check once more, and count the step as survived."""
         self.check()
         self._steps_left = max(0, self._steps_left - 1)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Around the steps: tells the other ranks of this one's failure."""
+        """Tell the other ranks when this one runs out of memory inside the block."""
         try:
             yield
         except RuntimeError as error:

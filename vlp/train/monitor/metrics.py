@@ -16,12 +16,15 @@ FILE = "metrics.jsonl"
 
 
 def check_dashboards(settings: LogSettings) -> None:
+    """Refuse a dashboard whose package is not installed."""
     for package in ("tensorboard", "wandb"):
         if getattr(settings, package) and importlib.util.find_spec(package) is None:
             raise InputError(f"log.{package} needs a package. Run: pip install {package}")
 
 
 class Metrics:
+    """The writer of a run's log and its dashboards."""
+
     def __init__(self, folder: Path, recipe: Recipe, after_step: int) -> None:
         """Lines later than `after_step` are dropped, because those steps will be run again."""
         self.path = folder / FILE
@@ -37,6 +40,7 @@ class Metrics:
             self._open_wandb(folder, recipe)
 
     def write(self, line: dict[str, Any]) -> None:
+        """Append a line, and pass its numbers to the dashboards."""
         # JSON has no NaN.
         line = {
             k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in line.items()
@@ -53,14 +57,15 @@ class Metrics:
             sink(numbers, line["step"])
 
     def size(self) -> int:
-        """The bytes written so far."""
+        """Return the bytes written so far."""
         return self._file.tell()
 
     def sync(self) -> None:
-        """Before a checkpoint, so that no line that it covers can be lost."""
+        """Flush to the disk before a checkpoint, so that no line that it covers can be lost."""
         os.fsync(self._file.fileno())
 
     def close(self) -> None:
+        """Close the file and the dashboards."""
         for close in self._closers:
             close()
 
@@ -91,7 +96,7 @@ class Metrics:
                 config=recipe.as_dict(),
             )
         except wandb.Error as error:
-            raise InputError(f"Weights & Biases did not start: {error}") from None
+            raise InputError(f"Weights & Biases did not start: {error}") from error
         run.define_metric("*", step_metric="step")
         self._sinks.append(lambda numbers, step: run.log(numbers | {"step": step}))
         self._closers.append(run.finish)
@@ -107,4 +112,4 @@ def _step_of(line: str) -> float:
     try:
         return json.loads(line)["step"]
     except (ValueError, KeyError, TypeError):
-        return math.inf  # a kill tore it, after the last checkpoint
+        return math.inf  # A kill tore the line, after the last checkpoint.

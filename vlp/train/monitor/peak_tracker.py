@@ -11,9 +11,10 @@ from torch.utils._pytree import tree_leaves
 
 
 class PeakTracker(TorchDispatchMode):
-    """Finds the most bytes that the tensors made inside it hold at one time.
+    """A context that finds the most bytes that the tensors made inside it hold at one time.
 
-    Past `limit` it raises as a GPU's allocator would. A CPU's kernel would kill the process.
+    Past `limit` it raises as a GPU's allocator would, since on a CPU the kernel would kill the
+    process.
     """
 
     def __init__(self, limit: float = math.inf) -> None:

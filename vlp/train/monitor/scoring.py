@@ -31,7 +31,7 @@ class Verdict:
 
 @dataclass
 class Scorer:
-    """Scores a run's weights. Rank 0 alone has the `evaluation`, and deals out its images."""
+    """The evaluation of a run's weights. Rank 0 has the `evaluation`, and deals out its images."""
 
     settings: PeriodicEval
     evaluation: Evaluation | None
@@ -39,7 +39,7 @@ class Scorer:
     run_dir: Path
 
     def score(self, spec: NetworkSpec, weights: dict[str, Tensor], step: int) -> Verdict:
-        """Every rank calls this with the whole weights."""
+        """Evaluate a copy of the weights. Every rank calls this with the whole weights."""
         with devices.kept_generators():
             verdict = self._score(spec, weights, step)
         if verdict.failure:
@@ -62,7 +62,7 @@ class Scorer:
             sized = ImageSettings(size=self.settings.image_size)
             network = Network.from_weights(spec, network_weights(weights), sized)
             return Model(network, self.device, str(self.run_dir))
-        except Exception as error:  # memory runs out in several ways, and on any rank
+        except Exception as error:  # Memory runs out in several ways, and on any rank.
             raise portable(error) from error
 
     def _lead(self, model: Model, step: int) -> Verdict:

@@ -11,7 +11,7 @@ _STARVED = {True: 0.5, False: 0.1}  # by whether a CPU trains, whose cores must 
 
 
 class Speed:
-    """Saving and evaluating do not count."""
+    """A clock for the steps, which leaves out the time of saving and evaluating."""
 
     def __init__(self, batch_size: int, utilisation: Utilisation, workers: int) -> None:
         self.batch_size, self.utilisation, self.workers = batch_size, utilisation, workers
@@ -21,18 +21,20 @@ class Speed:
         self.restart()
 
     def restart(self) -> None:
+        """Start to time the next step."""
         self._started = time.perf_counter()
 
     def microseconds_waited(self) -> int:
-        """Call it as the step's data arrives."""
+        """Return how long the step has waited for its data. Call it as the data arrives."""
         return round(1e6 * (time.perf_counter() - self._started))
 
     def step_done(self, first_position: int, microseconds_waited_by_all: int) -> None:
+        """Record a step's time, and warn once if the loader is the limit."""
         seconds = time.perf_counter() - self._started
         waited = min(seconds, microseconds_waited_by_all / 1e6 / distributed.world())
         flops = self.utilisation.flops_at(first_position) * self.batch_size
         self._since_report.add(seconds, waited, flops)
-        if self.recent:  # the first step waits for the workers to start
+        if self.recent:  # The first step waits for the workers to start.
             self._since_judged.add(seconds, waited, flops)
         self._step_seconds += (seconds - self._step_seconds) * (0.1 if self.recent else 1.0)
         self.recent = self.batch_size / self._step_seconds
@@ -50,7 +52,7 @@ class Speed:
             )
 
     def report(self) -> dict[str, float]:
-        """Since the last report."""
+        """Return the figures for the log, over the steps since the last report."""
         span, self._since_report = self._since_report, _Span()
         figures = {
             "samples_per_s": round(span.steps * self.batch_size / span.seconds, 1),

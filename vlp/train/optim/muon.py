@@ -9,14 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_QUINTIC, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5
+_QUINTIC = (3.4445, -4.7750, 2.0315)
+_ITERATIONS = 5
 _MOMENTUM = 0.95
-_ADAMW_RMS = 0.2  # updates get the size of AdamW's, so that both share one rate and one decay
+_ADAMW_RMS = 0.2  # Updates get the size of AdamW's, so that both share one rate and one decay.
 
 
 def orthogonalised(matrices: Tensor) -> Tensor:
-    """(count, rows, columns) with their singular values brought near 1, by Newton-Schulz."""
-    is_tall, (a, b, c) = matrices.shape[1] > matrices.shape[2], _QUINTIC
+    """Bring the singular values of (count, rows, columns) matrices near 1, by Newton-Schulz."""
+    a, b, c = _QUINTIC
+    is_tall = matrices.shape[1] > matrices.shape[2]
     x = matrices.mT if is_tall else matrices
     x = x / x.norm(dim=(1, 2), keepdim=True).clamp_min(1e-7)
     x = x.bfloat16() if x.is_cuda and torch.cuda.is_bf16_supported(False) else x
@@ -27,7 +29,10 @@ def orthogonalised(matrices: Tensor) -> Tensor:
 
 
 class Muon(torch.optim.AdamW):
-    """Groups marked `orthogonal` get Muon's update, and keep their momentum as `exp_avg`."""
+    """AdamW, in which the groups marked `orthogonal` get Muon's update.
+
+    Those groups keep their momentum as `exp_avg`.
+    """
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
@@ -41,11 +46,11 @@ class Muon(torch.optim.AdamW):
                 for weight, update in zip(weights, orthogonalised(looks), strict=True):
                     weight.mul_(1 - group["lr"] * group["weight_decay"])
                     weight.sub_(update.reshape(weight.shape), alpha=rate)
-                    weight.grad = None  # so that AdamW passes over it
+                    weight.grad = None  # AdamW then passes over it.
         super().step()
 
     def _look_ahead(self, weight: Tensor) -> Tensor:
-        """Nesterov's momentum."""
+        """Update a weight's momentum, and return Nesterov's direction."""
         assert weight.grad is not None
         momentum = self.state[weight]["exp_avg"].lerp_(weight.grad, 1 - _MOMENTUM)
         return weight.grad.lerp(momentum, _MOMENTUM)

@@ -26,7 +26,7 @@ _TRUST = 0.001
 
 
 class Rates(NamedTuple):
-    """Of one step."""
+    """The learning rate, its peak and the weight decay of one step."""
 
     lr: float
     peak: float
@@ -34,8 +34,11 @@ class Rates(NamedTuple):
 
 
 class OptimizerSettings(Settings):
+    """The `optimizer` section: the update rule and its schedules."""
+
     name: Literal["adamw", "muon", "sgd", "lars"] = "adamw"
-    """`muon` is for the matrices inside blocks, with AdamW for the rest, and needs ZeRO off."""
+    """The optimiser. `muon` updates the matrices inside blocks, leaves the rest to AdamW, and
+    needs ZeRO stage 0."""
     lr: float = Field(default=5e-4, gt=0)
     """The peak learning rate."""
     lr_scaling: Literal["none", "linear", "sqrt"] = "none"
@@ -43,7 +46,7 @@ class OptimizerSettings(Settings):
     decay: Literal["cosine", "linear"] = "cosine"
     """How the rate falls after the warm-up."""
     final_lr: float = Field(default=0.0, ge=0)
-    """Where the decay ends."""
+    """The learning rate at which the decay ends."""
     drops: list[Annotated[float, Field(gt=0, lt=1)]] | None = None
     """In place of the decay: the shares of the run at which the rate falls to a tenth."""
     vector_lr: float = Field(default=1.0, gt=0)
@@ -51,24 +54,28 @@ class OptimizerSettings(Settings):
     warmup: float = Field(default=0.016, ge=0, le=1)
     """The share of the run over which the learning rate rises."""
     weight_decay: float = Field(default=0.2, ge=0)
-    """On tensors of two dimensions or more."""
+    """The weight decay of tensors that have two dimensions or more."""
     final_weight_decay: float | None = Field(default=None, ge=0)
-    """The decay follows a cosine to this value."""
+    """If set, the weight decay follows a cosine to this value."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.98)
+    """The decay rates of AdamW's first and second moments."""
     eps: float = Field(default=1e-6, gt=0)
+    """The constant in AdamW's denominator."""
     momentum: float = Field(default=0.9, gt=0, lt=1)
-    """For `sgd` and `lars`."""
+    """The momentum of `sgd` and `lars`."""
     clip_norm: float | None = Field(default=None, gt=0)
     """Scale the whole gradient down to this norm."""
 
     def peak(self, batch_size: int) -> float:
+        """Return the peak learning rate, after its scaling by the batch size."""
         return (
             self.lr * (batch_size / 256) ** {"none": 0, "linear": 1, "sqrt": 0.5}[self.lr_scaling]
         )
 
     def learning_rate(self, step: int, steps: int, batch_size: int = 256) -> float:
-        """At a step counted from 0."""
-        peak, warmup = self.peak(batch_size), round(self.warmup * steps)
+        """Return the learning rate of a step that is counted from 0."""
+        peak = self.peak(batch_size)
+        warmup = round(self.warmup * steps)
         if step < warmup:
             return peak * (step + 1) / warmup
         if self.drops is not None:
@@ -79,6 +86,7 @@ class OptimizerSettings(Settings):
         return cosine(peak, self.final_lr, progress)
 
     def rates(self, step: int, steps: int, batch_size: int) -> Rates:
+        """Return all scheduled values of a step that is counted from 0."""
         final = self.weight_decay if self.final_weight_decay is None else self.final_weight_decay
         decay = cosine(self.weight_decay, final, step / steps)
         return Rates(self.learning_rate(step, steps, batch_size), self.peak(batch_size), decay)
@@ -86,7 +94,10 @@ class OptimizerSettings(Settings):
     def build(
         self, parameters: list[tuple[nn.Parameter, Rate]], orthogonal: Collection[nn.Parameter] = ()
     ) -> torch.optim.Optimizer:
-        """LARS is SGD, once `lars_updates` has turned the gradients into its own."""
+        """Build the optimiser, with a group for each kind of rate.
+
+        LARS is built as SGD, because `lars_updates` turns the gradients into its updates.
+        """
         alike: dict[tuple[bool, Rate, bool], list[nn.Parameter]] = {}
         for parameter, rate in parameters:
             if parameter.ndim < 2:
@@ -104,6 +115,7 @@ class OptimizerSettings(Settings):
 
 
 def apply_rates(optimizer: torch.optim.Optimizer, rates: Rates) -> None:
+    """Give each parameter group its learning rate and weight decay for this step."""
     for group in optimizer.param_groups:
         rate = group["rate"]
         group["lr"] = rate.factor * (rates.peak if rate.constant else rates.lr)
@@ -116,10 +128,10 @@ def lars_updates(
     weight_decay: float | list[float],
     sum_on: torch.device | None,
 ) -> list[Tensor]:
-    """Each matrix's gradient with its decay, scaled to 0.001 of the matrix's norm.
+    """Return LARS's updates: each gradient with its decay, scaled to 0.001 of the weight's norm.
 
-    `weight_decay` is one for all, or one for each. Where each rank holds a piece of every tensor,
-    `sum_on` is the device of their collectives.
+    `weight_decay` is one number, or one for each tensor. Where each rank holds a piece of every
+    tensor, `sum_on` is the device of their collectives.
     """
     decays = weight_decay if isinstance(weight_decay, list) else [weight_decay] * len(weights)
     updates = [g.add(w, alpha=d) for w, g, d in zip(weights, gradients, decays, strict=True)]
@@ -142,7 +154,7 @@ class LossScale:
     good_steps: int = 0
 
     def update(self, finite: bool) -> bool:
-        """Returns whether the scale can take the blame for a step that was not finite."""
+        """Adjust the scale, and return whether it explains a step that was not finite."""
         if not self.dynamic:
             return False
         self.good_steps = self.good_steps + 1 if finite else 0

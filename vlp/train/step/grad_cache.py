@@ -33,6 +33,8 @@ class StepSums:
 
 
 class GradientCache:
+    """Gradient accumulation that stays exact for losses which couple samples (GradCache)."""
+
     def __init__(
         self, objective: Objective, engine: Engine, layers: LayoutInvariantLayers, layout: Layout
     ) -> None:
@@ -42,8 +44,9 @@ class GradientCache:
 
     def accumulate(self, batches: list[Batch], step: Step, loss_scale: float) -> StepSums:
         """Leave the reduced gradient of `loss_scale` x the step's loss in the engine."""
-        engine, real = self.engine, len(batches)
-        loss_scale *= self.layout.world  # the engine averages the ranks' parts, which should add up
+        engine = self.engine
+        real = len(batches)
+        loss_scale *= self.layout.world  # The engine averages the ranks' parts, which must add up.
         self.sums = StepSums()
         self.guard.check()
         self.objective.begin(step)
@@ -97,14 +100,15 @@ class GradientCache:
         return [self.engine.run(partial(run, batch)) for batch in batches]
 
     def _first(self, batch: Batch, cached: list[Output]) -> Tensor:
-        output, coupled = self._forward(batch), {}
+        output = self._forward(batch)
+        coupled = {}
         self.guard.check()
         if self.objective.couples_samples:
             features = {}
-            for name, own in output.features.items():
-                leaves = [each.features[name].requires_grad_(own.requires_grad) for each in cached]
+            for name, rows in output.features.items():
+                leaves = [each.features[name].requires_grad_(rows.requires_grad) for each in cached]
                 features[name] = distributed.gather_rows(
-                    torch.cat([own, *leaves]), self.layout.batch_size
+                    torch.cat([rows, *leaves]), self.layout.batch_size
                 )
             with self.layers.forward_pass(batch.positions, True), self.layers.on_global_batch():
                 coupled = self.objective.batch_loss(features, self.layout.own)
@@ -144,8 +148,9 @@ class GradientCache:
         self._counts = dict(zip(local, totals, strict=True)) | self._counts
 
     def _mean(self, terms: dict[str, Term], statistics: dict[str, Term]) -> Tensor:
-        """This pass's part of the loss. It is also added to the step's sums."""
-        sums, loss = self.sums, torch.zeros((), device=self.engine.device)
+        """Return this pass's part of the loss, and add it to the step's sums."""
+        sums = self.sums
+        loss = torch.zeros((), device=self.engine.device)
         for name, term in terms.items():
             part = term.sum.float() / self._counts[name]
             sums.losses[name] = sums.losses.get(name, 0) + part.detach()

@@ -1,4 +1,4 @@
-"""Free BatchNorm, drop-path and patch dropout from the layout."""
+"""Make BatchNorm, drop-path and patch dropout independent of how a batch is split over ranks."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -24,7 +24,11 @@ def _take_over(layer: nn.Module, forward: Callable[[Tensor], Any]) -> None:
 
 
 class LayoutInvariantLayers:
-    """Takes over those layers of a module, and tells them about the pass under way."""
+    """Replacements for the `forward` of a module's random and batch-dependent layers.
+
+    Random layers draw from each sample's position in the stream, and BatchNorm takes its statistics
+    over all ranks.
+    """
 
     def __init__(self, module: nn.Module, seed: int) -> None:
         self.seed = seed
@@ -45,13 +49,15 @@ class LayoutInvariantLayers:
                 _take_over(layer, partial(self._drop_patches, layer, stream))
 
     def running_statistics(self) -> list[Tensor]:
+        """Return BatchNorm's buffers, which a skipped step must put back."""
         return [buffer for layer in self.batch_norms for buffer in layer.buffers(recurse=False)]
 
     @contextmanager
     def forward_pass(self, positions: Integers, final: bool) -> Iterator[None]:
-        """Only the `final` pass over a batch moves running statistics.
+        """Mark a pass over the samples at these positions.
 
-        The positions stay set afterwards, for activations that the backward pass computes again.
+        Only the `final` pass over a batch moves running statistics. The positions stay set
+        afterwards, for activations that the backward pass computes again.
         """
         self.positions, self.tracks_statistics = positions, final
         # Element-wise dropout then repeats on a replay and after a resume.
@@ -63,7 +69,7 @@ class LayoutInvariantLayers:
 
     @contextmanager
     def on_global_batch(self) -> Iterator[None]:
-        """For layers that see gathered features, and so have no other rank to ask."""
+        """Turn BatchNorm's collectives off, for layers that see the gathered features."""
         self.synchronises = False
         try:
             yield
@@ -76,7 +82,7 @@ class LayoutInvariantLayers:
         keep = 1 - layer.drop_prob
         # Several views of the batch, one after the other, each get draws of their own.
         views = ceil_div(len(x), len(self.positions))
-        stream = rng.key(stream, x.shape[1])  # and so do crops of another size
+        stream = rng.key(stream, x.shape[1])  # So do crops of another size.
         kept = rng.uniform(stream, self.positions, views).T.reshape(-1)[: len(x)] < keep
         scale = 1 / keep if keep and getattr(layer, "scale_by_keep", True) else 1.0
         factors = devices.to_device_async(torch.from_numpy(kept * scale).to(x.dtype), x.device)

@@ -18,7 +18,7 @@ _PROBE_SECONDS = 60
 
 @cache
 def problem(device_type: str) -> str | None:
-    """Why `torch.compile` would fail on this kind of device and what mends that, or None."""
+    """Say why `torch.compile` would fail on this kind of device, or return None."""
     if sys.platform != "linux":  # Other systems find their compilers in other ways.
         return None
     if device_type != "cuda":

@@ -19,7 +19,7 @@ MoreTerms = Callable[[Output], list[Tensor]]
 
 
 def last_step(objective: Objective) -> Step:
-    """A step at which every phase of a method is under way."""
+    """Return a step at which every phase of a method is under way."""
     return Step(2**40, 2**40, objective.context.batch_size)
 
 
@@ -58,7 +58,7 @@ def trial_pass(
 def gradient_order(
     objective: Objective, layers: LayoutInvariantLayers, stream: Stream
 ) -> list[str]:
-    """The order in which to reduce gradients, so that few of them wait for a later one."""
+    """Find the order in which to reduce gradients, so that few wait for a later one."""
     try:
         batch = stream.batch(np.arange(PROBE_SAMPLES)).to(objective.context.device)
         return trial_pass(objective, layers, batch)

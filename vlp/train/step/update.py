@@ -21,7 +21,7 @@ from vlp.utils import devices
 
 @dataclass
 class Outcome:
-    """The same on every rank."""
+    """The figures of one step, which are the same on every rank."""
 
     losses: dict[str, float]
     statistics: dict[str, Tensor]
@@ -36,6 +36,8 @@ class Outcome:
 
 
 class Updater:
+    """The optimiser step: it accumulates, clips and applies the gradient, or skips the step."""
+
     def __init__(
         self,
         objective: Objective,
@@ -51,8 +53,12 @@ class Updater:
     def step(
         self, batches: list[Batch], step: Step, loss_scale: LossScale, tallies: dict[str, int]
     ) -> Outcome:
-        """`tallies` are this rank's counts and flags, which ride along on the step's one sum."""
-        engine, scale = self.engine, loss_scale.value
+        """Take one step on this rank's micro-batches.
+
+        `tallies` are this rank's counts and flags, which the step's one all-reduce sums too.
+        """
+        engine = self.engine
+        scale = loss_scale.value
         running = [buffer.clone() for buffer in self._running]
         sums = self.gradient.accumulate(batches, step, scale)
 
@@ -66,7 +72,9 @@ class Updater:
             torch.stack(list(sums.losses.values())),
             torch.tensor(list(tallies.values())),
         ]
-        squares, losses, counts, *statistics = _add_up([*local, *statistics], engine.device)
+        squares, losses, counts, *statistics = _all_reduce_to_host(
+            [*local, *statistics], engine.device
+        )
 
         norms = dict(zip(engine.parameters, squares.sqrt().tolist(), strict=True))
         means = [
@@ -119,7 +127,7 @@ class Updater:
             self.engine.scale_gradients(factors)
 
 
-def _add_up(tensors: list[Tensor], device: torch.device) -> list[Tensor]:
+def _all_reduce_to_host(tensors: list[Tensor], device: torch.device) -> list[Tensor]:
     """Sum over ranks in one collective, and bring the result to the host in one wait."""
     flat = torch.cat(
         [devices.to_device_async(tensor.float(), device).flatten() for tensor in tensors]

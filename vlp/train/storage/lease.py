@@ -25,7 +25,7 @@ STALE_SECONDS = 20.0
 
 
 def _host() -> str:
-    """Containers can share a host name, and not their process ids."""
+    """Identify this host and its container, since containers can share a host name."""
     try:
         return f"{socket.gethostname()} {os.readlink('/proc/self/ns/pid')} {psutil.boot_time():.0f}"
     except OSError:
@@ -33,6 +33,8 @@ def _host() -> str:
 
 
 class Lease:
+    """A context that holds a run folder, and refuses one that a live job holds."""
+
     def __init__(self, folder: Path) -> None:
         self._path = folder / FILE
         self._holder: dict[str, Any] = {
@@ -62,7 +64,7 @@ class Lease:
             self._path.unlink()
 
     def check(self) -> None:
-        """Called before a write: a job that was frozen for long may have been replaced."""
+        """Raise if another job has taken the folder, as it may while this one is frozen."""
         if not self._is_ours():
             raise VlpError(f"Another job has taken over {self._path.parent}, so this one stops.")
 
@@ -79,7 +81,7 @@ class Lease:
         beat = 0
         while not self._released.wait(BEAT_SECONDS):
             beat += 1
-            # In place, so that it needs no free space; the text only ever grows.
+            # Writing in place needs no free space, and the text only ever grows.
             with suppress(OSError), self._path.open("r+") as file:
                 if self._holder["token"] in file.read():
                     file.seek(0)
@@ -87,7 +89,7 @@ class Lease:
 
     def _clear_if_dead(self) -> None:
         seen = self._read()
-        if not seen:  # it may be between its creation and its first write
+        if not seen:  # It may be between its creation and its first write.
             time.sleep(BEAT_SECONDS)
             seen = self._read()
         if seen and (self._lives_here(seen) if seen.get("host") == _host() else self._beats(seen)):
@@ -109,7 +111,7 @@ class Lease:
             return False
 
     def _beats(self, seen: dict[str, Any]) -> bool:
-        """Watches for a change, so that the two hosts' clocks need not agree."""
+        """Watch the file for a change, so that the two hosts' clocks need not agree."""
         console.note(
             f"Another host left a lease; waiting up to {STALE_SECONDS:.0f} s for a sign of life"
         )

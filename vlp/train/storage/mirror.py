@@ -19,6 +19,8 @@ _MODEL = "best-model.tar"
 
 
 class Mirror:
+    """The remote folder that `train.mirror` names."""
+
     def __init__(self, url: str) -> None:
         self.url = (url if storage.is_remote(url) else f"file://{os.path.abspath(url)}").rstrip("/")
         if storage.is_http(url):
@@ -28,19 +30,19 @@ class Mirror:
         self._remote = storage.filesystem(self.url)
 
     def _names(self) -> list[str]:
-        """Newest first. The state file goes up last, so it marks a finished copy."""
+        """List the finished copies, newest first. A copy's state file goes up last."""
         pattern = f"{self.url}/step-*/{STATE_FILE}"
         try:
-            found = storage.retrying(self.url, lambda: self._remote.glob(pattern))
+            paths = storage.retrying(self.url, lambda: self._remote.glob(pattern))
         except FileNotFoundError:
             return []
-        names = [path.split("/")[-2] for path in found]
+        names = [path.split("/")[-2] for path in paths]
         return sorted(
             filter(checkpoints.NAME.fullmatch, names), key=checkpoints.step_of, reverse=True
         )
 
     def newest(self) -> tuple[int, dict[str, Any]] | None:
-        """The step of the newest readable copy, and what it says of its run."""
+        """Return the step of the newest readable copy, and what it says of its run."""
         for name in self._names():
             with suppress(ValueError, KeyError, TypeError):
                 state = json.loads(storage.read_small(f"{self.url}/{name}/{STATE_FILE}") or "")
@@ -48,13 +50,14 @@ class Mirror:
         return None
 
     def check_writable(self) -> None:
+        """Write a small file, so that a wrong URL is refused before training."""
         try:
             self._remote.makedirs(self.url, exist_ok=True)
             self._remote.pipe_file(f"{self.url}/.vlp-mirror", b"")
-        except Exception as error:  # each protocol has errors of its own
+        except Exception as error:  # Each protocol has errors of its own.
             raise InputError(
                 f"Cannot write to train.mirror={self.url}: {first_line(error)}."
-            ) from None
+            ) from error
 
     def upload(
         self, folder: Path, metrics: Path, keep: int, logged_bytes: int | None = None
@@ -86,7 +89,7 @@ class Mirror:
             console.warn(f"{folder.name} was not copied to the mirror: {error}")
 
     def download(self, scratch: Path, after_step: int) -> Checkpoint | None:
-        """The newest whole copy that is later than `after_step`, with its metrics beside it."""
+        """Fetch the newest whole copy that is later than `after_step`, with its metrics."""
         for name in self._names():
             if checkpoints.step_of(name) <= after_step:
                 break
@@ -110,8 +113,10 @@ class Mirror:
         return None
 
     def upload_model(self, folder: Path) -> bool:
-        """Whether the best model, which no checkpoint holds, went up. As one object, it cannot be
-        half replaced."""
+        """Copy the best model, which no checkpoint holds, and return whether that worked.
+
+        It goes up as one object, which cannot be half replaced.
+        """
         with tempfile.NamedTemporaryFile(
             dir=folder.parent, prefix=".", suffix=files.PARTIAL
         ) as file:
@@ -131,6 +136,7 @@ class Mirror:
         return True
 
     def download_model(self, folder: Path) -> bool:
+        """Fetch the best model into a folder, and return whether the mirror had one."""
         try:
             with tempfile.TemporaryFile(dir=folder.parent) as file, files.atomic(folder) as scratch:
                 storage.download(storage.stat(f"{self.url}/{_MODEL}"), file)

@@ -35,6 +35,8 @@ _FETCHED = f".mirror{files.PARTIAL}"
 
 
 class RunFolder:
+    """A run's folder, with its recipe, log, checkpoints and model."""
+
     def __init__(self, recipe: Recipe) -> None:
         assert recipe.run_dir is not None
         self.recipe, self.path = recipe, Path(recipe.run_dir).expanduser()
@@ -60,7 +62,7 @@ class RunFolder:
                 raise InputError(
                     f"{self.path / CONFIG_FILE} is not that of a run ({error}) "
                     "Choose another run_dir."
-                ) from None
+                ) from error
             self._refuse_other_recipe(stored, self.path)
         elif not checkpoints.listed(self.checkpoints):
             for name in ("model", metrics.FILE):
@@ -71,6 +73,7 @@ class RunFolder:
 
     @contextmanager
     def held(self) -> Iterator[None]:
+        """Hold the folder's lease inside this context, so that no second job writes to it."""
         is_new = not self.path.exists()
         self.path.mkdir(parents=True, exist_ok=True)
         try:
@@ -85,12 +88,12 @@ class RunFolder:
         finally:
             if is_new:
                 with suppress(OSError):
-                    self.path.rmdir()  # only if the run was refused, and so left it empty
+                    self.path.rmdir()  # This works only where a refused run left it empty.
 
     def find_checkpoint(self, corpus: Corpus, steps: int, fetch: bool = True) -> Checkpoint | None:
-        """The newest whole checkpoint, here or at the mirror, if this run can go on from it."""
+        """Find the newest whole checkpoint, here or at the mirror. Refuse one of another run."""
         self._run = {"recipe": self.recipe.as_dict(), "steps": steps, "shards": _identities(corpus)}
-        found = checkpoints.newest_whole(self.checkpoints)
+        newest = checkpoints.newest_whole(self.checkpoints)
         if self.mirror and fetch:
             if mirrored := self.mirror.newest():
                 self._mirrored_step, run = mirrored
@@ -98,9 +101,9 @@ class RunFolder:
                 self._refuse_other_shards(run["shards"], self.mirror.url)
             self.mirror.check_writable()
             scratch = self.path / _FETCHED
-            self._fetched = self.mirror.download(scratch, found.state.step if found else 0)
-            found = self._fetched or found
-        if found is None:
+            self._fetched = self.mirror.download(scratch, newest.state.step if newest else 0)
+            newest = self._fetched or newest
+        if newest is None:
             if checkpoints.listed(self.checkpoints):
                 raise InputError(
                     f"Every checkpoint in {self.checkpoints} is damaged. Restore one, or choose "
@@ -116,21 +119,21 @@ class RunFolder:
                 )
             return None
         where = self.mirror.url if self.mirror and self._fetched else self.path
-        self._refuse_other_recipe(from_tree(found.run["recipe"]), where)
-        self._refuse_other_shards(found.run["shards"], where)
-        before = found.run["steps"]
+        self._refuse_other_recipe(from_tree(newest.run["recipe"]), where)
+        self._refuse_other_shards(newest.run["shards"], where)
+        before = newest.run["steps"]
         if steps < before or (steps > before and not self.recipe.train.lengthen):
-            mend = (
+            hint = (
                 "Add train.lengthen=true to go on" if steps > before else "Choose another run_dir"
             )
             raise InputError(
                 f"{where} holds a run of {before:,} steps, and train.steps is now {steps:,}. "
-                f"{mend}."
+                f"{hint}."
             )
-        return found
+        return newest
 
     def begin(self, step: int) -> None:
-        """Everything has been checked: from here on the folder is written."""
+        """Make the folder ready to go on after `step`. This is the first write to it."""
         files.write_text(
             self.path / CONFIG_FILE, yaml.safe_dump(self._run["recipe"], sort_keys=False)
         )
@@ -158,11 +161,12 @@ class RunFolder:
             )
 
     def log(self, line: dict[str, Any]) -> None:
+        """Append a line to `metrics.jsonl` and to the dashboards."""
         assert self.metrics is not None
         self.metrics.write(line)
 
     def logged_bytes(self) -> int:
-        """The length of `metrics.jsonl` so far."""
+        """Return the length of `metrics.jsonl` so far."""
         assert self.metrics is not None
         return self.metrics.size()
 
@@ -196,14 +200,14 @@ class RunFolder:
     def save_model(
         self, state: State, spec: NetworkSpec, weights: dict[str, Tensor], any_best: bool = False
     ) -> None:
-        """Keeps this evaluation's best model; with `any_best`, that of any other too."""
+        """Write `model/`, unless it holds this evaluation's best, or with `any_best` any best."""
         if self._stored_best() if any_best else self.best():
             amend_training_record(self.path / "model", self._training(state))
         else:
             save_folder(self.path / "model", spec, network_weights(weights), self._training(state))
 
     def best(self) -> dict[str, Any] | None:
-        """The metric, score and step of `model/`, if it was kept by this run's evaluation."""
+        """Return the metric, score and step of `model/`, if this run's evaluation kept it."""
         best = self._stored_best() if self._keeps_best else None
         return best if best and best["evaluation"] == self._evaluation() else None
 
@@ -217,6 +221,7 @@ class RunFolder:
     def offer_best(
         self, state: State, spec: NetworkSpec, weights: dict[str, Tensor], score: float
     ) -> None:
+        """Write these weights to `model/` if their score is the best so far."""
         assert self.recipe.eval is not None
         if (best := self.best()) and best["score"] >= score:
             return
@@ -230,7 +235,7 @@ class RunFolder:
         self._mirror_best()
 
     def _evaluation(self) -> str:
-        """A digest that is the same where scores can be compared, as at either precision."""
+        """Return a digest that is the same for evaluations whose scores can be compared."""
         settings, ignored = self.recipe.eval, {"every", "at_start", "precision"}
         return files.digest(settings and settings.model_dump(exclude=ignored))
 

@@ -28,7 +28,7 @@ class Snapshot:
 
 
 class BackgroundWriter:
-    """Writes one snapshot at a time. Every rank has a writer, and only that of rank 0 writes.
+    """A thread that writes one snapshot at a time. Every rank has one, and only rank 0 writes.
 
     A failure is kept until `wait` raises it on all ranks at once. Raised on rank 0 alone, it would
     reach the others as a dead rank.

@@ -1,0 +1,94 @@
+version: 1
+run_dir: barlow
+init_from: null
+data:
+  train: shards
+  weights: null
+  caption_field: null
+  caption_weights: null
+  crop_area: null
+  flip: null
+  jitter: null
+  jitter_share: null
+  grey_share: null
+  blur_share: null
+  solarise_share: null
+  workers: null
+  decode: workers
+  lanes: 8
+  open_shards: 64
+  max_damaged: 0.01
+model:
+  image:
+    name: timm:vit_tiny_patch16_224
+    args:
+      depth: 1
+      embed_dim: 16
+      num_heads: 2
+      patch_size: 8
+    arch: null
+    size: 16
+    pooling: mean
+    crop_fraction: null
+  text:
+    name: null
+    tokenizer: clip
+    width: 512
+    heads: 8
+    layers: 12
+    context_length: 77
+    dropout: 0.0
+objective:
+  name: barlow
+  projector:
+  - 16
+  - 16
+  - 16
+  activation: gelu
+  off_diagonal: 0.005
+optimizer:
+  name: adamw
+  lr: 0.001
+  lr_scaling: none
+  decay: cosine
+  final_lr: 0.0
+  drops: null
+  vector_lr: 1.0
+  warmup: 0.1
+  weight_decay: 0.05
+  final_weight_decay: null
+  betas:
+  - 0.9
+  - 0.98
+  eps: 0.0001
+  momentum: 0.9
+  clip_norm: null
+train:
+  steps: 4
+  samples: null
+  epochs: null
+  batch_size: 8
+  micro_batch_size: null
+  activation_checkpointing: false
+  first_sizes: null
+  seed: 0
+  log_every: 1
+  checkpoint_every: 2
+  checkpoint_minutes: null
+  keep_checkpoints: 2
+  mirror: null
+  max_skipped: 5
+  lengthen: false
+engine:
+  name: auto
+  device: cpu
+  zero_stage: 0
+  precision: fp32
+  deepspeed: null
+  timeout: 600.0
+  compile: auto
+  peak_tflops: null
+eval: null
+log:
+  tensorboard: false
+  wandb: null
