@@ -165,7 +165,7 @@ def test_xlsx_gives_what_the_sheet_shows(folder):
     assert captions(folder / "t.xlsx") == EXPECTED
     book.copy_worksheet(sheet)
     book.save(folder / "t.xlsx")
-    assert "--sheet" in refusal(folder / "t.xlsx")
+    assert "Choose one with sheet." in refusal(folder / "t.xlsx")
     assert captions(folder / "t.xlsx", sheet="Photos") == EXPECTED
 
 
@@ -229,12 +229,14 @@ def test_folders(tmp_path):
 
 def test_columns_are_asked_for_joined_and_kept(folder):
     path = write(folder / "t.csv", "photo,Brand,title,description,sku\na.jpg,Acme,Mug,A mug,007\n")
-    assert "title, description. Choose one with --caption-column" in refusal(path)
+    assert "title, description. Choose one with caption_column" in refusal(path)
     assert "Did you mean 'title'" in refusal(path, caption_column="titel")
     assert captions(path, caption_column="4") == {"a.jpg": ["A mug"]}
     (entry,) = read(path, caption_template="{brand} {title}!").entries
     assert (entry.captions, entry.extras["sku"]) == (["Acme Mug!"], "007")
-    assert "--image-column" in refusal(write(folder / "u.csv", "front,back,text\na.jpg,c.jpg,x\n"))
+    assert "with image_column" in refusal(
+        write(folder / "u.csv", "front,back,text\na.jpg,c.jpg,x\n")
+    )
 
 
 def test_rewrites_join_as_extra_captions(folder):
@@ -325,7 +327,7 @@ def test_a_parquet_folders_splits_are_not_merged(folder):
         ("test-00000-of-00001", 3),
     ):
         pq.write_table(pa.Table.from_pylist([OBJECTS[row]]), folder / f"{name}.parquet")
-    assert "test, train. Choose with --split" in refusal(folder)
+    assert "test, train. Choose with split" in refusal(folder)
     assert captions(folder, split="train").keys() == {"a.jpg", "b.png"}
 
 

@@ -1,4 +1,4 @@
-"""`vlp shards ...`"""
+"""The arguments and the printing of `vlp shards`."""
 
 import argparse
 from pathlib import Path
@@ -11,12 +11,10 @@ from vlp.cli.parsing import (
     command,
     positive,
     share,
-    source_options,
     table,
     with_counts,
 )
 from vlp.cli.use import add_filter
-from vlp.errors import InputError
 
 _SHARDS: dict[str, Any] = {
     "metavar": "SHARDS",
@@ -26,6 +24,7 @@ _FIELD: dict[str, Any] = {"metavar": "NAME", "help": "the JSON field that holds 
 
 
 def add_commands(commands: Any) -> None:
+    """Add `vlp shards` and its actions to the parser."""
     group = commands.add_parser(
         "shards", help="build, inspect, verify, index and filter webdataset shards"
     )
@@ -35,7 +34,7 @@ def add_commands(commands: Any) -> None:
         actions, "build", _build, "make shards from a table, a caption file, a folder or shards"
     )
     add = parser.add_argument
-    add("source", metavar="SOURCE", help="its kind is recognised")
+    add("source", metavar="SOURCE", help="a table, a caption file, a folder of images, or shards")
     add("--out", required=True, metavar="DIR", help="the folder for the shards")
     add("--overwrite", action="store_true", help="replace an earlier build in --out")
     add("--workers", type=positive, metavar="N", help="processes (default: one for each core)")
@@ -44,7 +43,7 @@ def add_commands(commands: Any) -> None:
         type=share,
         default=0.5,
         metavar="SHARE",
-        help="fail above it (default: 0.5)",
+        help="fail if a larger share of the rows is rejected (default: 0.5)",
     )
     add = add_source_flags(parser).add_argument
     add(
@@ -56,7 +55,11 @@ def add_commands(commands: Any) -> None:
     )
     add = parser.add_argument_group("masks").add_argument
     add("--masks", metavar="DIR", help="a PNG of class numbers for each image, with its name")
-    add("--classnames", metavar="FILE", help="of the masks (default: a classnames.txt near them)")
+    add(
+        "--classnames",
+        metavar="FILE",
+        help="names the masks' classes (default: a classnames.txt near them)",
+    )
     add("--ignore", type=int, nargs="+", metavar="N", help="void values, beside 255")
     add = parser.add_argument_group("images").add_argument
     add(
@@ -80,7 +83,7 @@ def add_commands(commands: Any) -> None:
         choices=range(1, 101),
         default=95,
         metavar="Q",
-        help="of new JPEGs (default: 95)",
+        help="the quality of newly encoded JPEGs (default: 95)",
     )
     add = parser.add_argument_group("samples and shards").add_argument
     add("--drop-duplicates", action="store_true", help="keep one of the images with equal bytes")
@@ -92,7 +95,7 @@ def add_commands(commands: Any) -> None:
         type=int,
         default=0,
         metavar="N",
-        help="of the shuffle, subset and split (default: 0)",
+        help="decides the shuffle, the subset and the split (default: 0)",
     )
     add("--no-shuffle", action="store_true", help="keep the source's order")
     add(
@@ -101,9 +104,15 @@ def add_commands(commands: Any) -> None:
         type=positive,
         default=10_000,
         metavar="N",
-        help="(default: 10000)",
+        help="the most samples in a shard (default: 10000)",
     )
-    add("--shard-megabytes", type=positive, default=1000, metavar="MB", help="(default: 1000)")
+    add(
+        "--shard-megabytes",
+        type=positive,
+        default=1000,
+        metavar="MB",
+        help="end a shard at this size (default: 1000)",
+    )
 
     parser = command(actions, "inspect", _inspect, "show counts, sizes, captions and duplicates")
     parser.add_argument("shards", **_SHARDS)
@@ -131,7 +140,13 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("--caption-field", **_FIELD)
     add = parser.add_argument_group("labels, as the recipe's objective has them").add_argument
     add("--tokenizer", default="clip", metavar="NAME", help="clip (default), hf:NAME, wordnet:FILE")
-    add("--context-length", default=77, type=_context, metavar="N", help="or null (default: 77)")
+    add(
+        "--context-length",
+        default=77,
+        type=_context,
+        metavar="N",
+        help="tokens that count, with start and end; null counts all (default: 77)",
+    )
     add("--stop-words", metavar="LANGUAGE", help="leave out nltk's stop words and punctuation")
     add("--markers", action="store_true", help="count start, end and padding")
 
@@ -141,8 +156,20 @@ def add_commands(commands: Any) -> None:
     add = parser.add_argument
     add("shards", **_SHARDS)
     add("--out", required=True, metavar="FILE", help="the JSON file to write")
-    add("--size", type=positive, default=24_320, metavar="N", help="at most (default: 24320)")
-    add("--min-count", type=positive, default=1, metavar="N", help="of captions (default: 1)")
+    add(
+        "--size",
+        type=positive,
+        default=24_320,
+        metavar="N",
+        help="the most nouns to keep (default: 24320)",
+    )
+    add(
+        "--min-count",
+        type=positive,
+        default=1,
+        metavar="N",
+        help="keep a noun that occurs in this many captions (default: 1)",
+    )
     add("--caption-field", **_FIELD)
 
 
@@ -153,40 +180,44 @@ def _context(text: str) -> int | None:
 
 
 def _build(options: Options) -> CommandOutput:
-    from vlp.data.build.build import BuildOptions, build_shards
-    from vlp.data.build.encode import ImageOptions
-    from vlp.data.sources.with_masks import MaskOptions
+    from vlp.data import build_shards
 
-    if not options.masks and (options.classnames or options.ignore):
-        raise InputError("--classnames and --ignore describe masks. Add --masks DIR.")
-    ignore = options.ignore and tuple(options.ignore)
-    image = ImageOptions(
-        options.longest_side, options.shortest_side, options.min_side, options.quality
-    )
-    summary = build_shards(
+    built = build_shards(
         options.source,
         options.out,
-        BuildOptions(
-            image=image,
-            shard_samples=options.shard_samples,
-            shard_megabytes=options.shard_megabytes,
-            seed=options.seed,
-            shuffle=not options.no_shuffle,
-            drop_duplicates=options.drop_duplicates,
-            subset=options.subset,
-            val_fraction=options.val_fraction or None,
-            group_column=options.group_column,
-        ),
-        source_options(options),
+        overwrite=options.overwrite,
         workers=options.workers,
         max_rejected=options.max_rejected,
-        overwrite=options.overwrite,
-        masks=MaskOptions(options.masks, options.classnames, ignore) if options.masks else None,
+        images=options.images,
+        image_column=options.image_column,
+        caption_column=options.caption_column,
+        caption_template=options.caption_template,
+        label_column=options.label_column,
+        encoding=options.encoding,
+        sheet=options.sheet,
+        split=options.split,
+        rewrites=options.rewrites or (),
+        masks=options.masks,
+        classnames=options.classnames,
+        ignore=options.ignore,
+        longest_side=options.longest_side,
+        shortest_side=options.shortest_side,
+        min_side=options.min_side,
+        quality=options.quality,
+        drop_duplicates=options.drop_duplicates,
+        subset=options.subset,
+        val_fraction=options.val_fraction,
+        group_column=options.group_column,
+        seed=options.seed,
+        shuffle=not options.no_shuffle,
+        shard_samples=options.shard_samples,
+        shard_megabytes=options.shard_megabytes,
     )
-    return CommandOutput(summary, build_text(summary, options.out))
+    return CommandOutput(built, build_text(built, options.out))
 
 
 def build_text(summary: dict[str, Any], out: str | Path) -> str:
+    """Describe a build's summary in a line or two."""
     text = f"{_counts(summary)} in {out}"
     if "splits" in summary:
         text += " (" + ", ".join(f"{part}: {n:,}" for part, n in summary["splits"].items()) + ")"
@@ -198,86 +229,97 @@ def build_text(summary: dict[str, Any], out: str | Path) -> str:
 
 
 def _counts(summary: dict[str, Any]) -> str:
-    samples, shards = summary["samples"], summary["shards"]
+    samples = summary["samples"]
+    shards = summary["shards"]
     return f"{samples:,} sample{'s' * (samples != 1)} in {shards:,} shard{'s' * (shards != 1)}"
 
 
 def _inspect(options: Options) -> CommandOutput:
-    from vlp.data.build.statistics import inspect
+    from vlp.data import inspect_shards
     from vlp.utils.console import size_text
 
-    found = inspect(options.shards, options.caption_field, everything=options.all)
+    statistics = inspect_shards(
+        options.shards, caption_field=options.caption_field, all=options.all
+    )
 
     def spread(name: str) -> str:
-        return ", ".join(f"{which} {value:,}" for which, value in found[name].items())
+        return ", ".join(f"{which} {value:,}" for which, value in statistics[name].items())
 
     rows = [
-        ("samples", f"{_counts(found)}, {size_text(found['bytes'])}"),
+        ("samples", f"{_counts(statistics)}, {size_text(statistics['bytes'])}"),
         ("in a shard", spread("samples_per_shard")),
-        ("captioned", f"{found['captioned']:,}"),
-        ("labelled", f"{found['labelled']:,}"),
-        ("rejected by the build", f"{found['rejected']:,}"),
-        ("read for the rest", f"{found['samples_read']:,}"),
-        ("damaged", f"{found['damaged']:,}"),
-        ("duplicate images", f"{found['duplicates']:,}"),
+        ("captioned", f"{statistics['captioned']:,}"),
+        ("labelled", f"{statistics['labelled']:,}"),
+        ("rejected by the build", f"{statistics['rejected']:,}"),
+        ("read for the rest", f"{statistics['samples_read']:,}"),
+        ("damaged", f"{statistics['damaged']:,}"),
+        ("duplicate images", f"{statistics['duplicates']:,}"),
         ("shorter side", spread("shorter_side")),
     ]
-    if found["captions"]:
+    if statistics["captions"]:
         rows += [
-            ("captions", f"{found['captions']:,}"),
+            ("captions", f"{statistics['captions']:,}"),
             ("tokens in a caption", spread("caption_tokens")),
-            ("cut by the tokenizer", f"{found['share_cut']:.2%}"),
-            ("commonest tokens", " ".join(each["token"] for each in found["commonest_tokens"])),
+            ("cut by the tokenizer", f"{statistics['share_cut']:.2%}"),
+            (
+                "commonest tokens",
+                " ".join(each["token"] for each in statistics["commonest_tokens"]),
+            ),
         ]
-    return CommandOutput(found, table(rows, left=2))
+    return CommandOutput(statistics, table(rows, left=2))
 
 
 def _verify(options: Options) -> CommandOutput:
-    from vlp.data.build.verify import verify
+    from vlp.data import verify_shards
 
-    found = verify(options.shards)
+    verified = verify_shards(options.shards)
     lines = [
         f"{each['shard']}: sample {each['sample']}: {each['problem']}"
         if each["sample"]
         else f"{each['shard']} {each['problem']}"
-        for each in found["damage"]
+        for each in verified.damage
     ]
-    verdict = f"problems: {len(lines):,}" if lines else "no damage"
-    return CommandOutput(
-        found, "\n".join([*lines, f"{_counts(found)}, {verdict}"]), 1 if lines else 0
-    )
+    verdict = "no damage" if verified.ok else f"problems: {len(lines):,}"
+    text = "\n".join([*lines, f"{_counts(verified)}, {verdict}"])
+    return CommandOutput(verified, text, 0 if verified.ok else 1)
 
 
 def _index(options: Options) -> CommandOutput:
-    from vlp.data.shards.index import write_index
+    from vlp.data import index_shards
 
-    found = write_index(options.shards, options.scan)
-    return CommandOutput(found, f"{_counts(found)}, indexed in {', '.join(found['index'])}")
+    indexed = index_shards(options.shards, scan=options.scan)
+    return CommandOutput(indexed, f"{_counts(indexed)}, indexed in {', '.join(indexed.index)}")
 
 
 def _idf(options: Options) -> CommandOutput:
-    from vlp.data.build.label_tables import write_idf
-    from vlp.text import tokenizers
-    from vlp.text.stop_words import StopWords
-    from vlp.text.tokens import TextForm
+    from vlp.data import build_idf_table
 
-    removed = StopWords.from_nltk(options.stop_words) if options.stop_words else None
-    tokenizer = tokenizers.describe(options.tokenizer)
-    form = TextForm("bag", options.context_length, removed, tokenizer, options.markers)
-    found = write_idf(options.shards, Path(options.out), options.caption_field, form)
-    text = f"{found['tokens']:,} distinct tokens in {found['captions']:,} captions: {found['out']}"
-    return with_counts(found, text, cut="Cut captions", damaged="Damaged samples")
+    counted = build_idf_table(
+        options.shards,
+        options.out,
+        caption_field=options.caption_field,
+        tokenizer=options.tokenizer,
+        context_length=options.context_length,
+        stop_words=options.stop_words,
+        markers=options.markers,
+    )
+    text = f"{counted.tokens:,} distinct tokens in {counted.captions:,} captions: {counted.out}"
+    return with_counts(counted, text, cut="Cut captions", damaged="Damaged samples")
 
 
 def _words(options: Options) -> CommandOutput:
-    from vlp.data.build.label_tables import write_words_of
+    from vlp.data import build_word_vocabulary
 
-    found = write_words_of(
-        options.shards, Path(options.out), options.caption_field, options.size, options.min_count
+    counted = build_word_vocabulary(
+        options.shards,
+        options.out,
+        size=options.size,
+        min_count=options.min_count,
+        caption_field=options.caption_field,
     )
     return with_counts(
-        found,
-        f"{found['words']:,} nouns in {found['captions']:,} captions: {found['out']}",
+        counted,
+        f"{counted.words:,} nouns in {counted.captions:,} captions: {counted.out}",
         left_out="Rarer nouns left out",
         without_a_noun="Captions without a noun",
         damaged="Damaged samples",

@@ -145,7 +145,7 @@ class Corpus:
                     return
         named = {name for shard in self.shards for name in shard.contents.text_fields} - {"source"}
         kinds = ", ".join(
-            [ORIGINAL, f"{REWRITES} (from `shards build --rewrites`)", *sorted(named)]
+            [ORIGINAL, f"{REWRITES} (from `vlp shards build --rewrites`)", *sorted(named)]
         )
         raise InputError(
             f"data.caption_weights names '{min(wanted)}', and the first samples have no such "
@@ -166,7 +166,7 @@ class Corpus:
             if shard.contents.samples and not shard.contents.labelled:
                 raise InputError(
                     f"{shard} has no labels, and this job needs them. Build shards from class "
-                    "folders, or with --label-column."
+                    "folders, or with `vlp shards build --label-column NAME`."
                 )
         if not ((names := self.class_names()) or count):
             raise InputError(

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw
 
-from vlp.errors import InputError
+from vlp.errors import InputError, option
 from vlp.utils import files
 
 VERSION = 1
@@ -79,7 +79,7 @@ def write_demo_data(folder: Path, per_pair: int = 160) -> None:
         files.read_json(folder / _RECORD, "vlp-demo", VERSION)
         return
     if folder.exists():
-        raise InputError(f"{folder} exists and is not the demo's. Choose another --out.")
+        raise InputError(f"{folder} exists and is not the demo's. Choose another {option('out')}.")
     generator = random.Random(0)
     with files.atomic(folder) as scratch:
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from vlp.text.stop_words import StopWords
 from vlp.text.tokenizer import CONTEXT_LENGTH
-from vlp.text.tokenizers import CLIP, TokenizerSpec, open_tokenizer
+from vlp.text.tokenizers import CLIP, TokenizerSpec, describe, open_tokenizer
 
 
 @dataclass(frozen=True)
@@ -70,6 +70,14 @@ class TextForm:
     stop_words: StopWords | None = None
     tokenizer: TokenizerSpec = CLIP
     markers: bool = False  # a bag also holds start, end and, unless it is full, padding
+
+    @classmethod
+    def bag(
+        cls, tokenizer: str, context_length: int | None, stop_words: str | None, markers: bool
+    ) -> "TextForm":
+        """Make the form of SuperClass's labels from the recipe keys of these names."""
+        removed = StopWords.from_nltk(stop_words) if stop_words else None
+        return cls("bag", context_length, removed, describe(tokenizer), markers)
 
     @property
     def size(self) -> int:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from vlp.errors import InputError
+from vlp.errors import InputError, option
 from vlp.utils import console
 
 MAX_LINE_CHARACTERS = 16 * 2**20
@@ -40,7 +40,8 @@ def read_lines(path: Path, encoding: str | None = None, quiet: bool = False) -> 
         encoding, certain = detect_encoding(path)
         if not (certain or quiet):
             console.warn(
-                f"{path} is not UTF-8 and is read as {encoding}; --encoding overrides that."
+                f"{path} is not UTF-8 and is read as {encoding}; "
+                f"{option('encoding')} overrides that."
             )
     try:
         with path.open(encoding=encoding, errors="surrogateescape", newline="") as file:
@@ -56,7 +57,9 @@ def read_lines(path: Path, encoding: str | None = None, quiet: bool = False) -> 
                     line += file.readline()  # a whole JSON document on one line
                 yield line.removeprefix("\ufeff")  # joined files have a mark in the middle too
     except LookupError:
-        raise InputError(f"--encoding {encoding} is not an encoding that Python knows.") from None
+        raise InputError(
+            f"{option('encoding', encoding)} is not an encoding that Python knows."
+        ) from None
     except UnicodeError:
         raise InputError(f"{path} is not whole {encoding} text. Save it as UTF-8.") from None
 

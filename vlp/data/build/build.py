@@ -1,26 +1,31 @@
-"""`vlp shards build`: any source to shuffled shards, with the same bytes every time."""
+"""`build_shards`, which turns any source into shuffled shards with the same bytes every time."""
 
 import errno
 import json
+import os
 import sqlite3
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from pydantic import Field, PositiveInt
+
+from vlp.config.settings import Settings, validated
 from vlp.data.build.encode import ImageOptions
 from vlp.data.build.journal import Journal
 from vlp.data.build.output import REJECTED_FILE, BuildFolder
+from vlp.data.build.results import BuildResult
 from vlp.data.build.writer import Prepared, prepare_all, write_shard
 from vlp.data.shards import index_files
 from vlp.data.sources import Rejected, Source, SourceOptions, open_source
 from vlp.data.sources.catalog import Catalog
 from vlp.data.sources.with_masks import MaskOptions, with_masks
-from vlp.errors import InputError, abbreviated
-from vlp.utils import console, files
+from vlp.errors import FLAGS, InputError, abbreviated, option
+from vlp.utils import console, files, host
 
 DUPLICATE = "duplicate"
 
@@ -40,31 +45,186 @@ class BuildOptions:
     group_column: str | None = None
 
 
+class _Ranges(Settings):
+    workers: PositiveInt | None
+    max_rejected: float = Field(ge=0, le=1)
+    ignore: tuple[int, ...] | None
+    longest_side: PositiveInt | None
+    shortest_side: PositiveInt | None
+    min_side: PositiveInt | None
+    quality: int = Field(ge=1, le=100)
+    subset: PositiveInt | None
+    val_fraction: float | None = Field(ge=0, le=1)
+    seed: int
+    shard_samples: PositiveInt
+    shard_megabytes: PositiveInt
+
+
+@host.library_call()
 def build_shards(
-    source: str | Source,
-    out: str | Path,
+    source: str | os.PathLike[str] | Source,
+    out: str | os.PathLike[str],
     options: BuildOptions | None = None,
     reading: SourceOptions | None = None,
     *,
+    overwrite: bool = False,
     workers: int | None = None,
     max_rejected: float = 0.5,
-    overwrite: bool = False,
-    masks: MaskOptions | None = None,
-) -> dict[str, Any]:
-    """Build, or carry on with a build that was cut short. Returns the summary."""
-    options = options or BuildOptions()
+    images: str | os.PathLike[str] | None = None,
+    image_column: str | int | None = None,
+    caption_column: str | int | None = None,
+    caption_template: str | None = None,
+    label_column: str | int | None = None,
+    encoding: str | None = None,
+    sheet: str | None = None,
+    split: str | None = None,
+    rewrites: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
+    masks: str | os.PathLike[str] | MaskOptions | None = None,
+    classnames: str | os.PathLike[str] | None = None,
+    ignore: Sequence[int] | None = None,
+    longest_side: int | None = None,
+    shortest_side: int | None = None,
+    min_side: int | None = None,
+    quality: int = 95,
+    drop_duplicates: bool = False,
+    subset: int | None = None,
+    val_fraction: float | None = None,
+    group_column: str | int | None = None,
+    seed: int = 0,
+    shuffle: bool = True,
+    shard_samples: int = 10_000,
+    shard_megabytes: int = 1000,
+) -> BuildResult:
+    """Write webdataset shards from a table, a caption file, a folder or other shards.
+
+    The same call resumes a build that was cut short, and does nothing if the build is finished.
+
+    Args:
+        source: The file or folder to read. Its kind is recognised.
+        out: The folder for the shards.
+        options: The keywords from `longest_side` on as one object, in place of them.
+        reading: The keywords from `images` to `rewrites` as one object, in place of them.
+        overwrite: Replace an earlier build in `out`.
+        workers: How many processes encode images. By default there is one for each core.
+        max_rejected: The build fails if it rejects more than this share of the rows.
+        images: The folder that image names refer to.
+        image_column: The column of images, by name or by number from 1.
+        caption_column: The column of captions, or "none". For shards, it is a JSON field.
+        caption_template: Joins columns into a caption, as in "{brand} {title}".
+        label_column: The column of class labels.
+        encoding: A text file's encoding, where the guess is wrong.
+        sheet: The sheet of an xlsx workbook.
+        split: The splits of Karpathy's JSON or of a Parquet folder, as in "train,restval".
+        rewrites: LaCLIP's files of extra captions.
+        masks: A folder with a PNG of class numbers for each image.
+        classnames: The file that names the masks' classes.
+        ignore: The masks' void values, beside 255.
+        longest_side: Shrink images to this longest side.
+        shortest_side: Shrink images to this shorter side.
+        min_side: Reject an image that has a shorter side than this.
+        quality: The quality of newly encoded JPEGs.
+        drop_duplicates: Keep only one of the images that have equal bytes.
+        subset: Take a seeded subset of this many images.
+        val_fraction: Hold out this share of the images, and write `out/train` and `out/val`.
+        group_column: Keep the rows that share this column's value on one side of that split.
+        seed: Decides the shuffle, the subset and the split.
+        shuffle: False keeps the source's order.
+        shard_samples: The most samples in a shard.
+        shard_megabytes: A shard ends once it has reached this size.
+    """
+    arguments = locals()
+    checked = validated(_Ranges, {name: arguments[name] for name in _Ranges.model_fields}, FLAGS)
+    image = ImageOptions(
+        checked.longest_side, checked.shortest_side, checked.min_side, checked.quality
+    )
+    build_keywords = BuildOptions(
+        image=image,
+        shard_samples=checked.shard_samples,
+        shard_megabytes=checked.shard_megabytes,
+        seed=checked.seed,
+        shuffle=shuffle,
+        drop_duplicates=drop_duplicates,
+        subset=checked.subset,
+        val_fraction=checked.val_fraction or None,
+        group_column=_text(group_column),
+    )
+    rewrite_files = [rewrites] if isinstance(rewrites, str | os.PathLike) else rewrites
+    source_keywords = SourceOptions(
+        images=_text(images),
+        image_column=_text(image_column),
+        caption_column=_text(caption_column),
+        caption_template=caption_template,
+        label_column=_text(label_column),
+        encoding=encoding,
+        sheet=sheet,
+        split=split,
+        rewrites=tuple(map(os.fspath, rewrite_files)),
+    )
+    if options and build_keywords != BuildOptions():
+        raise InputError("Give `options` or the keywords that it stands for, not both.")
+    if (reading or isinstance(source, Source)) and source_keywords != SourceOptions():
+        raise InputError("Keywords for reading cannot go with `reading`, or with an open source.")
+    options = options or build_keywords
+    reading = reading or replace(source_keywords, group_column=build_keywords.group_column)
     if options.group_column and options.val_fraction is None:
-        raise InputError("--group-column keeps groups on one side of a split. Add --val-fraction.")
-    if isinstance(source, str):
+        raise InputError(
+            f"{option('group_column')} keeps groups on one side of a split. "
+            f"Add {option('val_fraction')}."
+        )
+    mask_options = _mask_options(masks, classnames, checked.ignore)
+    if not isinstance(source, Source):
         if Path(source).resolve() == Path(out).resolve():
-            raise InputError(f"--out {out} is the source itself. Choose another folder.")
-        source = open_source(source, reading)
+            raise InputError(f"{option('out', out)} is the source itself. Choose another folder.")
+        source = open_source(os.fspath(source), reading)
+    return BuildResult(
+        _build(
+            source,
+            Path(out),
+            options,
+            mask_options,
+            checked.workers,
+            checked.max_rejected,
+            overwrite,
+        )
+    )
+
+
+def _text(value: str | int | os.PathLike[str] | None) -> str | None:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return None if value is None else str(value)
+
+
+def _mask_options(
+    masks: str | os.PathLike[str] | MaskOptions | None,
+    classnames: str | os.PathLike[str] | None,
+    ignore: tuple[int, ...] | None,
+) -> MaskOptions | None:
+    if masks and not isinstance(masks, MaskOptions):
+        return MaskOptions(os.fspath(masks), _text(classnames), ignore)
+    if classnames or ignore:
+        raise InputError(
+            f"{option('classnames')} and {option('ignore')} describe masks. "
+            f"Add {option('masks', 'DIR')}."
+        )
+    return masks if isinstance(masks, MaskOptions) else None
+
+
+def _build(
+    source: Source,
+    out: Path,
+    options: BuildOptions,
+    masks: MaskOptions | None,
+    workers: int | None,
+    max_rejected: float,
+    overwrite: bool,
+) -> dict[str, Any]:
     console.note(f"Reading {source.kind}")
     if masks:
         source = with_masks(source, masks, workers)
     try:
         with ExitStack() as stack:
-            output = stack.enter_context(BuildFolder.open(Path(out), overwrite))
+            output = stack.enter_context(BuildFolder.open(out, overwrite))
             catalog = Catalog(source, output.scratch(), options.seed, options.group_column)
             stack.enter_context(closing(catalog))
             classes = catalog.classes or source.classes or []  # an instances file has no labels
@@ -80,7 +240,7 @@ def build_shards(
             return output.finish(plan, build.run(parts), classes)
     except sqlite3.OperationalError as error:
         code = errno.ENOSPC if "full" in str(error) else errno.EIO
-        raise OSError(code, str(error), str(Path(out, index_files.UNFINISHED_BUILD))) from None
+        raise OSError(code, str(error), str(out / index_files.UNFINISHED_BUILD)) from None
 
 
 class _Build:
@@ -100,7 +260,7 @@ class _Build:
         self.entries_done = 0
 
     def parts(self) -> list[str]:
-        """The folders below `--out` that get shards."""
+        """Choose the subset and the split, and return the subfolders that get shards."""
         if self.options.subset is not None:
             self.catalog.keep(self.options.subset)
         if self.options.val_fraction is None:
@@ -192,8 +352,9 @@ class _Build:
             listed = self._write_rejected(begun) if begun or self.output.is_new else False
             where = f" All are listed in {self.output.path / REJECTED_FILE}." if listed else ""
             raise InputError(
-                f"{lost:,} of {self.catalog.rows:,} rows were rejected, where --max-rejected "
-                f"allows {self.max_rejected:.0%}. {self._why(begun)}{where}"
+                f"{lost:,} of {self.catalog.rows:,} rows were rejected, where "
+                f"{option('max_rejected')} allows {self.max_rejected:.0%}. "
+                f"{self._why(begun)}{where}"
             )
 
     def _rejections(self, begun: bool) -> Iterator[Rejected]:
@@ -206,9 +367,9 @@ class _Build:
         example = next(row for row in self._rejections(begun) if row.reason == reason)
         line = f" on line {example.line}" if example.line else ""
         counts = abbreviated(f"{name} ({count:,})" for name, count in self.reasons.most_common())
-        mend = "; check --images" if reason == "missing image" else ""
-        detail = f" ({example.detail})" if example.detail else ""
-        return f"Reasons: {counts}. The first is '{example.source[:200]}'{line}{detail}{mend}."
+        hint = f"; check {option('images')}" if reason == "missing image" else ""
+        detail = f" ({example.advice()})" if example.detail else ""
+        return f"Reasons: {counts}. The first is '{example.source[:200]}'{line}{detail}{hint}."
 
     def _write_rejected(self, begun: bool = True) -> bool:
         path = self.output.path / REJECTED_FILE

@@ -13,7 +13,7 @@ from vlp.data.captions import CaptionChoice
 from vlp.data.limits import BadSample
 from vlp.data.shards.index import Shard, open_shards, require_captions
 from vlp.data.shards.reader import ShardReader
-from vlp.errors import InputError
+from vlp.errors import InputError, option
 from vlp.text.tokenizers import wordnet
 from vlp.text.tokens import TextForm
 from vlp.utils import files
@@ -23,7 +23,7 @@ IDF_VERSION = 1
 
 def _captioned(pattern: str, caption_field: str | None) -> list[Shard]:
     shards = open_shards(pattern)
-    require_captions(shards, pattern, caption_field)
+    require_captions(shards, pattern, caption_field, option("caption_field"))
     return shards
 
 
@@ -46,10 +46,9 @@ def read_idf(path: Path, form: TextForm) -> tuple[int, np.ndarray]:
     table = TextForm("bag").identity() | files.read_json(path, "vlp-idf", IDF_VERSION)
     for key, wanted in form.identity().items():
         if table[key] != wanted:
-            flag = "--" + key.replace("_", "-")
             raise InputError(
                 f"{path} was counted with another {key} than objective.{key} gives. Run "
-                f"`vlp shards idf` with {flag} as in the recipe."
+                f"`vlp shards idf --{key.replace('_', '-')}` with the recipe's value."
             )
     captions, frequency = table.get("captions", 0), np.zeros(form.size, np.int64)
     try:

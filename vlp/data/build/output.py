@@ -12,7 +12,7 @@ from vlp.data.labels.class_names import plain_class_name
 from vlp.data.shards import index_files, storage
 from vlp.data.shards.locate import is_shard_name
 from vlp.data.sources.from_shards import CLASS_NAMES_FILE, LEGEND_FILE
-from vlp.errors import InputError, VlpError, abbreviated
+from vlp.errors import InputError, VlpError, abbreviated, option
 from vlp.utils import files
 
 VERSION = 1
@@ -42,7 +42,7 @@ class BuildFolder:
     @contextmanager
     def open(cls, path: Path, overwrite: bool) -> Iterator["BuildFolder"]:
         if path.exists() and not path.is_dir():
-            raise InputError(f"--out {path} is a file. Name a folder.")
+            raise InputError(f"{option('out', path)} is a file. Name a folder.")
         work = path / index_files.UNFINISHED_BUILD
         work.mkdir(parents=True, exist_ok=True)
         lock = FileLock(work / "lock", timeout=2)
@@ -78,7 +78,7 @@ class BuildFolder:
             if changed_since((self.path / RECORD_FILE).stat().st_mtime_ns):
                 raise InputError(
                     f"The source's images changed after {self.path} was built. Choose another "
-                    "--out, or build again with --overwrite."
+                    f"{option('out')}, or build again with {option('overwrite', True)}."
                 )
             self._unfinished = False
             return record["summary"]
@@ -90,7 +90,9 @@ class BuildFolder:
         """Carry on with the same plan, or clear our own shards for a new one."""
         present = self._shards()
         if {Path(url).resolve() for url in reads} & {(self.path / n).resolve() for n in present}:
-            raise InputError(f"--out {self.path} holds the source's shards. Choose another folder.")
+            raise InputError(
+                f"{option('out', self.path)} holds the source's shards. Choose another folder."
+            )
         earlier = self.journal.plan() or (self._record or {}).get("plan") or plan
         if present and earlier != plan and not self.overwrite:
             changed = abbreviated(
@@ -98,11 +100,13 @@ class BuildFolder:
             )
             raise InputError(
                 f"{self.path} holds shards of another build (what differs: {changed}). "
-                "Choose another --out, or replace them with --overwrite."
+                f"Choose another {option('out')}, or replace them with {option('overwrite', True)}."
             )
         names_file = self.path / CLASS_NAMES_FILE
         if names_classes and names_file.exists() and not (self._record or self._unfinished):
-            raise InputError(f"The build would replace {names_file}. Choose another --out.")
+            raise InputError(
+                f"The build would replace {names_file}. Choose another {option('out')}."
+            )
         done = {name for part in _PARTS for name in self.journal.shards(part)}
         self._unfinished = True
         if self.journal.plan() != plan or not done <= present.keys():
@@ -170,8 +174,9 @@ class BuildFolder:
             and (name not in recorded if self.overwrite else recorded.get(name) != size)
         ]
         if foreign:
-            mend = ", or if they are damaged, --overwrite" if set(foreign) <= set(recorded) else ""
+            were_ours = set(foreign) <= set(recorded)
+            hint = f", or if they are damaged, {option('overwrite', True)}" if were_ours else ""
             raise InputError(
                 f"{self.path} holds shards that `vlp shards build` did not leave there: "
-                f"{abbreviated(foreign)}. Choose another --out{mend}."
+                f"{abbreviated(foreign)}. Choose another {option('out')}{hint}."
             )

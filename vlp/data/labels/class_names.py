@@ -9,7 +9,7 @@ from functools import cache
 from itertools import dropwhile
 from pathlib import Path
 
-from vlp.errors import InputError, first_line
+from vlp.errors import InputError, first_line, option
 from vlp.utils import console
 from vlp.utils.text_io import detect_encoding, read_lines
 
@@ -56,7 +56,7 @@ def read_names(file: str | Path) -> list[str] | dict[str, str]:
     """Names in order, or by label. The file has one on each line, or is JSON."""
     if str(file) == IMAGENET and not Path(file).is_file():
         return list(imagenet_names().values())
-    if _is_json(file, lines := _lines(file, "--classnames")):
+    if _is_json(file, lines := _lines(file, option("classnames"))):
         return _from_json("\n".join(lines), file)
     keyed = (_by_label(lines, form, file) for form in _KEYED_LINES)
     return next(filter(None, keyed), None) or [_unquoted(line) for line in lines]

@@ -10,7 +10,7 @@ from typing import Self
 import numpy as np
 
 from vlp.data.labels.class_names import distinct_classes, read_names
-from vlp.errors import InputError, abbreviated
+from vlp.errors import InputError, abbreviated, option
 from vlp.utils import console, files
 
 KIND, VERSION = "vlp-masks", 1
@@ -136,6 +136,6 @@ def _unnamed_void(names: int, met: set[int], file: object) -> set[int]:
     void = 0 if names == _ADE20K_CLASSES or 0 not in met else names
     console.warn(
         f"{file} has {names:,} names for the values 0 to {names}, so {void} is taken for void. "
-        f"If it is {names - void}, add --ignore {names - void}."
+        f"If it is {names - void}, add that value to {option('ignore')}."
     )
     return {void}

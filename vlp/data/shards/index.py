@@ -66,8 +66,13 @@ def open_shards(pattern: str) -> list[Shard]:
     return shards
 
 
-def require_captions(shards: list[Shard], pattern: str, field: str | None) -> None:
-    """Refuse a shard with no caption at all. A few samples without one count as damaged."""
+def require_captions(
+    shards: list[Shard], pattern: str, field: str | None, key: str = "data.caption_field"
+) -> None:
+    """Refuse a shard that has no caption at all.
+
+    A few samples without one count as damaged. `key` is the caller's name for `field`.
+    """
     for shard in shards:
         contents = shard.contents
         found = contents.captioned if field is None else contents.text_fields.get(field, 0)
@@ -75,7 +80,7 @@ def require_captions(shards: list[Shard], pattern: str, field: str | None) -> No
             wanted = "captions" if field is None else f"text in the JSON field '{field}'"
             fields = [name for name in contents.text_fields if name != "source"]
             mend = (
-                f"Set data.caption_field to one of its text fields: {abbreviated(fields, 8)}."
+                f"Set {key} to one of its text fields: {abbreviated(fields, 8)}."
                 if fields
                 else f"Build {pattern} from a source with captions."
             )

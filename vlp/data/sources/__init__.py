@@ -18,7 +18,7 @@ from vlp.data.sources.folders import read_folder
 from vlp.data.sources.from_shards import read_shards
 from vlp.data.sources.records import Record, Rejected, Rows, Source, SourceOptions, tidy_captions
 from vlp.data.sources.tables import Table
-from vlp.errors import InputError, abbreviated, did_you_mean, first_line
+from vlp.errors import InputError, abbreviated, did_you_mean, first_line, option
 from vlp.utils.text_io import read_lines
 
 __all__ = ["Record", "Rejected", "Source", "SourceOptions", "open_source"]
@@ -37,7 +37,7 @@ def open_source(source: str, options: SourceOptions | None = None) -> Source:
     opened = _recognise(source, options)
     for path in options.rewrites:
         if not Path(path).is_file():
-            raise InputError(f"--rewrites {path} does not exist. Check the path.")
+            raise InputError(f"{option('rewrites', path)} does not exist. Check the path.")
         opened.rows = _with_rewrites(opened.rows, Path(path), options.encoding)
     return opened
 
@@ -68,7 +68,7 @@ def _of_split(paths: list[Path], wanted: str | None) -> list[Path]:
     if wanted is None and len(known) > 1 and known & {"train", "test", "val", "validation"}:
         raise InputError(
             f"{paths[0].parent} holds the splits {abbreviated(sorted(known), 10)}. "
-            "Choose with --split."
+            f"Choose with {option('split')}."
         )
     chosen = set(wanted.split(",")) if wanted else known
     for split in chosen - known:
@@ -79,8 +79,9 @@ def _of_split(paths: list[Path], wanted: str | None) -> list[Path]:
 def _refuse_flags(source: object, kind: str, options: SourceOptions, *more: str) -> None:
     for name in (*_TABLE_FLAGS, *more):
         if getattr(options, name):
-            flag = "--" + name.replace("_", "-")
-            raise InputError(f"{flag} does not apply to {source}, which is {kind}. Leave it out.")
+            raise InputError(
+                f"{option(name)} does not apply to {source}, which is {kind}. Leave it out."
+            )
 
 
 def _read_file(path: Path, options: SourceOptions) -> Source:
@@ -100,7 +101,9 @@ def _read_file(path: Path, options: SourceOptions) -> Source:
     if isinstance(found, Source):
         _refuse_flags(path, f"a file of {found.kind}", options)
     if options.split and found.kind != "Karpathy splits":
-        raise InputError(f"--split is for Karpathy's JSON, and {path} is not that. Leave it out.")
+        raise InputError(
+            f"{option('split')} is for Karpathy's JSON, and {path} is not that. Leave it out."
+        )
     return found if isinstance(found, Source) else tables.read_table(path, found, options)
 
 

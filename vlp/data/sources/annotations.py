@@ -11,7 +11,7 @@ from vlp.data.limits import BadSample
 from vlp.data.sources.image_finder import ImageFinder
 from vlp.data.sources.records import Record, Rejected, Rows, Source, SourceOptions, tidy_captions
 from vlp.data.sources.tables import cell_texts
-from vlp.errors import InputError, abbreviated, did_you_mean
+from vlp.errors import InputError, abbreviated, did_you_mean, option
 from vlp.utils import console
 
 TOKEN_LINE = re.compile(r"\s*([^\t]+?\.\w+)#\d+(?:[\t ](.*))?\s*", re.DOTALL)
@@ -149,7 +149,7 @@ def karpathy(path: Path, document: dict[str, Any], options: SourceOptions) -> So
             raise InputError(f"{path} has no split '{split}'. {did_you_mean(split, sizes)}")
     if len(sizes) > 1 and not options.split:
         listed = abbreviated((f"{split} ({size:,})" for split, size in sizes.items()), 10)
-        console.warn(f"All splits of {path} are read: {listed}. Choose with --split.")
+        console.warn(f"All splits of {path} are read: {listed}. Choose with {option('split')}.")
 
     def rows() -> Rows:
         for number, image in enumerate(document["images"], 1):

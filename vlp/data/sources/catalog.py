@@ -14,7 +14,7 @@ from typing import Any
 from vlp.data.images.file_slice import FileSlice
 from vlp.data.sources import Record, Rejected, Source
 from vlp.data.sources.columns import simplified
-from vlp.errors import InputError, did_you_mean
+from vlp.errors import InputError, did_you_mean, option
 from vlp.utils import console, rng
 
 _SCHEMA = """
@@ -165,7 +165,9 @@ class Catalog:
                 return "" if value in (None, "") else f"group {value}"
         if self.rows == 1 + self.rejected.total():
             hint = did_you_mean(self._group, fields) if fields else "It has no other columns."
-            raise InputError(f"The source has no '{self._group}' for --group-column. {hint}")
+            raise InputError(
+                f"The source has no '{self._group}' for {option('group_column')}. {hint}"
+            )
         return ""
 
     def _on_disk(self, content: FileSlice | bytes) -> FileSlice:

@@ -10,7 +10,7 @@ from typing import Any
 
 from vlp.data.images.picture import UNSUPPORTED, is_image_name
 from vlp.data.sources.records import SourceOptions
-from vlp.errors import InputError, abbreviated, did_you_mean
+from vlp.errors import InputError, abbreviated, did_you_mean, option
 
 Row = dict[str, Any]
 
@@ -66,7 +66,7 @@ class Columns:
 
 
 def choose(path: Path, names: Sequence[str], head: list[Row], options: SourceOptions) -> Columns:
-    def named(wanted: str, flag: str) -> str:
+    def named(wanted: str, key: str) -> str:
         """By its name in any case or spacing, or by its number from 1."""
         matches = [name for name in names if name == wanted]
         matches = matches or [name for name in names if simplified(name) == simplified(wanted)]
@@ -75,7 +75,7 @@ def choose(path: Path, names: Sequence[str], head: list[Row], options: SourceOpt
         if wanted.isdecimal() and 1 <= int(wanted) <= len(names):
             return names[int(wanted) - 1]
         raise InputError(
-            f"{path} has no column '{wanted}' for {flag}. {did_you_mean(wanted, names)}"
+            f"{path} has no column '{wanted}' for {option(key)}. {did_you_mean(wanted, names)}"
         )
 
     def share(name: str, test: Any) -> float:
@@ -86,12 +86,12 @@ def choose(path: Path, names: Sequence[str], head: list[Row], options: SourceOpt
         if len(candidates) > 1:
             raise InputError(
                 f"In {path}, the {role}s could be in any of these columns: "
-                f"{abbreviated(candidates, 10)}. Choose one with --{role}-column."
+                f"{abbreviated(candidates, 10)}. Choose one with {option(role + '_column')}."
             )
         return candidates
 
     if options.image_column:
-        images = [named(options.image_column, "--image-column")]
+        images = [named(options.image_column, "image_column")]
     else:
         holding = [name for name in names if share(name, holds_image) >= 0.5]
         embedded = [name for name in holding if share(name, _is_embedded) >= 0.5]
@@ -105,22 +105,22 @@ def choose(path: Path, names: Sequence[str], head: list[Row], options: SourceOpt
     if not images:
         raise InputError(
             f"Found no column of image files in {path}; its columns are {abbreviated(names, 10)}. "
-            "Name it with --image-column."
+            f"Name it with {option('image_column')}."
         )
     others = [name for name in names if name != images[0]]
     if share(images[0], is_url) >= 0.5:
         raise _use_img2dataset(path, images[0], next(filter(is_caption_column, others), None))
 
-    group = options.group_column and named(options.group_column, "--group-column")
-    label = options.label_column and named(options.label_column, "--label-column")
+    group = options.group_column and named(options.group_column, "group_column")
+    label = options.label_column and named(options.label_column, "label_column")
     template = [
-        (text, None if field is None else named(field, "--caption-template"))
+        (text, None if field is None else named(field, "caption_template"))
         for text, field in _template_parts(options)
     ]
     if template or (options.caption_column == "none" and "none" not in names):
         captions = []
     elif options.caption_column:
-        captions = [named(options.caption_column, "--caption-column")]
+        captions = [named(options.caption_column, "caption_column")]
     else:
         captions = [name for name in others if is_caption_column(name) and name != label]
         captions = [name for name in captions if share(name, bool)] or captions
@@ -155,14 +155,15 @@ def _template_parts(options: SourceOptions) -> list[tuple[str, str | None]]:
     template = options.caption_template
     if template is None:
         return []
+    name = option("caption_template")
     if options.caption_column:
-        raise InputError("Give --caption-template or --caption-column, not both.")
+        raise InputError(f"Give {name} or {option('caption_column')}, not both.")
     try:
         parts = [(text, field) for text, field, _, _ in string.Formatter().parse(template)]
     except ValueError as error:
-        raise InputError(f"--caption-template: {error}. Write '{{brand}} {{title}}'.") from None
+        raise InputError(f"{name}: {error}. Write '{{brand}} {{title}}'.") from None
     if not any(field for _, field in parts):
-        raise InputError("--caption-template names no column. Write '{brand} {title}'.")
+        raise InputError(f"{name} names no column. Write '{{brand}} {{title}}'.")
     return parts
 
 

@@ -17,7 +17,7 @@ import numpy as np
 from vlp.data.shards.locate import looks_like_shards
 from vlp.data.sources import Rejected, SourceOptions, open_source
 from vlp.data.sources.catalog import Catalog, Entry
-from vlp.errors import InputError, abbreviated
+from vlp.errors import InputError, abbreviated, option
 from vlp.utils.arithmetic import ceil_div
 
 MAX_REJECTED = 0.5
@@ -42,7 +42,9 @@ class Block:
         """A score on a minority of the data would mislead, however well it is annotated."""
         if len(rejections) > MAX_REJECTED * total or not total:
             reasons = Counter(row.reason for row in rejections)
-            mend = "Check --images." if "missing image" in reasons else "Check the files."
+            mend = (
+                f"Check {option('images')}." if "missing image" in reasons else "Check the files."
+            )
             raise InputError(
                 f"{len(rejections):,} of {total:,} rows of {self.source} cannot be used: "
                 f"{abbreviated(f'{row.source} ({row.reason})' for row in rejections)}. {mend}"

@@ -10,7 +10,7 @@ from itertools import chain, islice
 from pathlib import Path
 
 from vlp.data.images.picture import is_image_name
-from vlp.errors import InputError, abbreviated, did_you_mean, first_line
+from vlp.errors import InputError, abbreviated, did_you_mean, first_line, option
 from vlp.utils.text_io import MAX_LINE_CHARACTERS
 
 Grid = Iterator[tuple[int, list[str]]]
@@ -123,7 +123,8 @@ def _sheet_with_images(path: Path, sheets: dict) -> str:
     candidates = [title for title in filled if any(map(_names_image, heads[title]))] or filled
     if len(candidates) > 1:
         raise InputError(
-            f"{path} has the sheets {abbreviated(candidates, 10)}. Choose one with --sheet."
+            f"{path} has the sheets {abbreviated(candidates, 10)}. "
+            f"Choose one with {option('sheet')}."
         )
     return (candidates or list(sheets))[0]
 

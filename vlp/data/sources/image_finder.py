@@ -10,7 +10,7 @@ from pathlib import Path
 from vlp.data.images.file_slice import FileSlice
 from vlp.data.images.picture import is_image_name
 from vlp.data.limits import BadSample
-from vlp.errors import InputError
+from vlp.errors import InputError, option
 
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
 
@@ -25,7 +25,7 @@ class ImageFinder:
 
     def __init__(self, source: Path, images: str | None, also: tuple[Path, ...] = ()) -> None:
         if images is not None and not Path(images).expanduser().is_dir():
-            raise InputError(f"--images {images} is not a folder. Check the path.")
+            raise InputError(f"{option('images', images)} is not a folder. Check the path.")
         usual = [source.parent, source.parent / "images", source.parent / "Images", *also, Path()]
         roots = [Path(images).expanduser()] if images else usual
         self._roots = [os.path.abspath(root) for root in roots if root.is_dir()]
@@ -45,7 +45,7 @@ class ImageFinder:
             parts = path.split("/")[1:]
             tails = ["/".join(parts[start:]) for start in range(len(parts))]
         else:
-            # `--images photos` and `photos/a.jpg` name the same folder twice.
+            # The root `photos` and the path `photos/a.jpg` name the same folder twice.
             first, _, rest = path.removeprefix("./").partition("/")
             doubled = rest and any(os.path.basename(root) == first for root in self._roots)
             tails = [path, rest] if doubled else [path]

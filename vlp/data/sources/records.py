@@ -7,6 +7,10 @@ from typing import Any, NamedTuple
 
 from vlp.data.images.file_slice import FileSlice
 from vlp.data.limits import MAX_CAPTION_CHARACTERS, BadSample
+from vlp.errors import option
+
+# A rejection's text is part of a build's fingerprint, so it is stored in one spelling.
+_ENCODING_DETAIL = "name the file's with --encoding"
 
 
 @dataclass(slots=True)
@@ -27,6 +31,12 @@ class Rejected(NamedTuple):
     source: str
     reason: str
     detail: str = ""
+
+    def advice(self) -> str:
+        """Return the detail for a message, with any option spelled as the caller would give it."""
+        if self.detail == _ENCODING_DETAIL:
+            return f"name the file's with {option('encoding')}"
+        return self.detail
 
 
 Rows = Iterator[Record | Rejected]
@@ -69,7 +79,7 @@ def tidy_captions(texts: Iterable[str]) -> list[str]:
             try:
                 text.encode()
             except UnicodeEncodeError:
-                raise BadSample("bad text encoding", "name the file's with --encoding") from None
+                raise BadSample("bad text encoding", _ENCODING_DETAIL) from None
             text = unicodedata.normalize("NFC", text).replace("\xa0", " ")
         if text := text.replace("\r\n", "\n").replace("\r", "\n").replace("\0", "").strip():
             captions.append(text)

@@ -8,7 +8,7 @@ from vlp.data.labels import segmentation_maps
 from vlp.data.labels.legend import Legend, names_of_masks, values_in
 from vlp.data.limits import BadSample
 from vlp.data.sources.records import Record, Rejected, Source
-from vlp.errors import InputError, abbreviated
+from vlp.errors import InputError, abbreviated, option
 from vlp.utils import console, parallel
 
 MaskJob = tuple[FileSlice | bytes, FileSlice | None]
@@ -23,7 +23,8 @@ class MaskOptions:
 
 def with_masks(source: Source, options: MaskOptions, workers: int | None = None) -> Source:
     """A row is rejected if its mask is missing or unusable, or holds a value of no class."""
-    folder, rows = segmentation_maps.MaskFolder(options.folder, "--masks"), list(source.rows)
+    folder = segmentation_maps.MaskFolder(options.folder, option("masks"))
+    rows = list(source.rows)
     places = [place for place, row in enumerate(rows) if isinstance(row, Record)]
     records = [row for row in rows if isinstance(row, Record)]
     masks, found = folder.find([record.name for record in records]), []
@@ -51,7 +52,8 @@ def with_masks(source: Source, options: MaskOptions, workers: int | None = None)
             record.members[segmentation_maps.CLASS_MEMBER] = mask
     if strays:
         console.warn(
-            f"Masks with a value of no class: {abbreviated(strays)}. See --classnames, --ignore."
+            f"Masks with a value of no class: {abbreviated(strays)}. "
+            f"See {option('classnames')}, {option('ignore')}."
         )
     return replace(source, rows=iter(rows), legend=legend.text())
 
