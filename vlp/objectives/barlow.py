@@ -1,4 +1,4 @@
-"""Barlow Twins: the correlations between two views' features become the identity."""
+"""Barlow Twins (Zbontar et al., 2021), which reduces the redundancy between features."""
 
 from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
@@ -10,19 +10,25 @@ from vlp.objectives.shared.two_views import ProjectorSettings, TwoViews, share_o
 
 
 class BarlowSettings(ProjectorSettings):
+    """The keys of `objective` for Barlow Twins."""
+
     projector: list[PositiveInt] = widths(8192, 8192, 8192)
     off_diagonal: NonNegativeFloat = 0.005
     """The weight of the correlations between different features."""
 
 
 class Barlow(TwoViews):
+    """Barlow Twins pushes the cross-correlation of two views' projections to the identity."""
+
     Settings = BarlowSettings
     views = asymmetric()
 
     def __init__(self, settings: BarlowSettings, context: Context) -> None:
         super().__init__(settings, context)
-        self.projector[-1].register_parameter("bias", None)  # the loss takes the mean away
+        # The loss subtracts each feature's mean, so a last bias would get no gradient.
+        self.projector[-1].register_parameter("bias", None)
 
     def batch_loss(self, features: dict[str, Tensor], own: slice) -> dict[str, Term]:
+        """Return this rank's share of the redundancy loss over the global batch."""
         z = self.each_view(self.projector, features["student"])
         return {"redundancy": share_of(two_views.barlow_loss(z, self.settings.off_diagonal), own)}

@@ -1,6 +1,7 @@
 """The model folder: `config.json`, `model.safetensors`, and the files of any tokenizer."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from vlp.utils import console, files
 VERSION = CHECKPOINT_VERSION = 1
 _NETWORK, _STATE_FILE = "network.", "state.json"
 CONFIG_FILE, WEIGHTS_FILE = "config.json", "model.safetensors"
+_PROJECTOR_LAYER = re.compile(r"projector\.(\d+)\.")
 
 
 def save_folder(
@@ -101,7 +103,8 @@ def read_folder(path: Path) -> tuple[NetworkSpec, dict[str, Tensor]]:
             tokenizer["files"] = {
                 n: (below / Path(n).name).read_bytes() for n in tokenizer["files"]
             }
-        return NetworkSpec.model_validate(config), load_file(folder / WEIGHTS_FILE)
+        weights = load_file(folder / WEIGHTS_FILE)
+        return _with_true_bias(NetworkSpec.model_validate(config), weights, training), weights
     except (ValidationError, SafetensorError, FileNotFoundError, KeyError, TypeError) as error:
         raise InputError(
             f"The model in {folder} is damaged: {first_line(error)}. Restore it from a copy, or "
@@ -126,7 +129,21 @@ def _read_checkpoint(folder: Path) -> tuple[NetworkSpec, dict[str, Tensor]]:
     if (step := stored["state"]["step"]) < stored["run"]["steps"]:
         console.warn(f"{folder} is unfinished: step {step:,} of {stored['run']['steps']:,}.")
     spec = NetworkSpec.model_validate_json(json.dumps(stored["run"]["network"]))
-    return spec, network_weights(load_file(folder / name))
+    weights = network_weights(load_file(folder / name))
+    return _with_true_bias(spec, weights, training_of(folder)), weights
+
+
+def _with_true_bias(
+    spec: NetworkSpec, weights: dict[str, Tensor], training: dict[str, Any]
+) -> NetworkSpec:
+    """Correct a spec of vlp 0.1.0, which did not record that Barlow Twins drops its last bias."""
+    objective = str(training.get("objective"))
+    may_be_barlow = objective in ("barlow", "sum") or ":" in objective
+    if may_be_barlow and spec.projector and spec.projector.last_norm == "none":
+        layers = [int(match[1]) for name in weights if (match := _PROJECTOR_LAYER.match(name))]
+        if layers and f"projector.{max(layers)}.bias" not in weights:
+            spec.projector.last_bias = False
+    return spec
 
 
 def training_of(path: Path) -> dict[str, Any]:
