@@ -1,11 +1,25 @@
 """The registry of methods. A new one is a file, a line here and a `tiny/` recipe."""
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vlp.config.settings import validated
 from vlp.errors import InputError, did_you_mean
 from vlp.objectives.base import Objective, ObjectiveSettings
+from vlp.utils.lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from vlp.objectives.superclass_loss import SuperClassLoss
+
+__all__ = [
+    "OBJECTIVES",
+    "Objective",
+    "ObjectiveSettings",
+    "SuperClassLoss",
+    "objective_class",
+    "objective_settings",
+]
+__getattr__ = lazy_exports(__name__, SuperClassLoss="superclass_loss")
 
 OBJECTIVES = {
     "superclass": "vlp.objectives.superclass:SuperClass",
@@ -49,7 +63,7 @@ def objective_class(name: str) -> type[Objective]:
     except (ModuleNotFoundError, AttributeError) as error:
         raise InputError(
             f"Cannot import the objective {name}: {error}. Check PYTHONPATH."
-        ) from None
+        ) from error
     if not (isinstance(found, type) and issubclass(found, Objective)):
         raise InputError(f"{name} is not a subclass of vlp.objectives.base.Objective.")
     return found

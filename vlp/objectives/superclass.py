@@ -1,9 +1,11 @@
 """SuperClass: classify an image into the subwords of its caption, weighted by their IDF."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Literal, Self
 
 import torch
+from numpy.typing import ArrayLike
 from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 from torch import Tensor
 
@@ -18,7 +20,7 @@ from vlp.text import tokenizers
 from vlp.text.idf import Idf
 from vlp.text.stop_words import StopWords
 from vlp.text.tokenizer import CONTEXT_LENGTH
-from vlp.text.tokens import Tokens
+from vlp.text.tokens import TextForm, Tokens
 from vlp.utils import console
 
 
@@ -50,6 +52,16 @@ class SuperClassSettings(ObjectiveSettings):
     two_way: tuple[PositiveFloat, PositiveFloat] = (4.0, 1.0)
     """The temperatures for positives and for negatives."""
 
+    @property
+    def counts_online(self) -> bool:
+        """Whether training counts tokens. Scoring needs the counts even with the IDF off."""
+        return self.idf != "offline"
+
+    @property
+    def couples_samples(self) -> bool:
+        """Whether the loss compares the samples of a batch."""
+        return self.loss == "two_way"
+
     @model_validator(mode="before")
     @classmethod
     def _off_is_no_boolean(cls, value: object) -> object:
@@ -68,6 +80,58 @@ class SuperClassSettings(ObjectiveSettings):
         return self
 
 
+def new_head(
+    settings: SuperClassSettings,
+    width: int,
+    tokenizer: tokenizers.TokenizerSpec,
+    count_tokens: Callable[[TextForm, bool], tuple[int, ArrayLike]],
+    reads_patches: bool = False,
+) -> TokenHead:
+    """Build and initialise the head that the settings describe.
+
+    `count_tokens(form, complete)` returns the number of training captions and how many of them
+    hold each token. It is called only if a setting needs it, and may sample unless `complete`.
+    """
+    stop_words = StopWords.from_nltk(settings.stop_words) if settings.stop_words else None
+    spec = HeadSpec(
+        **settings.model_dump(include={"loss", "context_length", "markers", "asl", "two_way"}),
+        tokenizer=tokenizer,
+        stop_words=sorted(stop_words.words) if stop_words else None,
+        depth=settings.head_depth,
+        weighted=settings.loss == "softmax" and settings.idf != "off",
+        reads="patch mean" if reads_patches else "pooled",
+    )
+    form = spec.text_form()
+    form(["a dog"])  # A tokenizer that lacks its data should fail before any long work.
+    table = settings.idf_table and read_idf(Path(settings.idf_table).expanduser(), form)
+    seen_only = settings.vocabulary == "seen"
+    complete = seen_only or not (settings.counts_online or table)
+    counts = Idf(form.size)
+    if complete or settings.prior_bias:
+        counts.assign(*count_tokens(form, complete))
+    seen = counts.frequency.nonzero()[:, 0] if seen_only else None
+    spec.rows = None if seen is None else len(seen)
+
+    head = TokenHead(spec, width)
+    if seen is not None:
+        head.vocabulary.choose(seen)
+    if not settings.counts_online:
+        head.idf.assign(*(table or (int(counts.captions), counts.frequency)))
+    with torch.no_grad():
+        head.weight.mul_(settings.head_init)
+        if settings.prior_bias:
+            head.bias.copy_(head.vocabulary.select(_prior_logits(spec, counts)))
+    return head
+
+
+def _prior_logits(spec: HeadSpec, counts: Idf) -> Tensor:
+    """Return the logits that minimise the loss without seeing the image."""
+    if spec.loss == "softmax":
+        return counts.log_prior(spec.weighted)
+    log_odds = counts.log_odds()
+    return asymmetric_prior(log_odds, *spec.asl) if spec.loss == "asl" else log_odds
+
+
 class BagClassification:
     """The head's part of a step, for any objective that has one."""
 
@@ -78,40 +142,24 @@ class BagClassification:
         width: int,
         reads_patches: bool = False,
     ) -> None:
-        self.counts_online, self.couples_samples = (
-            settings.idf != "offline",
-            settings.loss == "two_way",
-        )
+        self.counts_online = settings.counts_online
+        self.couples_samples = settings.couples_samples
         self._widest_bag: int | None = None
         if context.resumed and context.resumed.head:
             self.head = TokenHead(context.resumed.head, width)
             return
-        spec, corpus = _head_spec(settings, context), context.corpus
-        spec.reads = "patch mean" if reads_patches else "pooled"
-        form, seen_only = spec.text_form(), settings.vocabulary == "seen"
-        table = settings.idf_table and read_idf(Path(settings.idf_table).expanduser(), form)
-        complete, counted = seen_only or not (self.counts_online or table), Idf(form.size)
-        if complete or settings.prior_bias:
-            counted.assign(*distributed.on_leader(lambda: corpus.token_counts(form, complete)))
-        seen = counted.frequency.nonzero()[:, 0] if seen_only else None
-        spec.rows = None if seen is None else len(seen)
+        corpus = context.corpus
 
-        head = self.head = TokenHead(spec, width)
-        if seen is not None:
-            head.vocabulary.choose(seen)
-        if not self.counts_online:
-            head.idf.assign(*(table or (int(counted.captions), counted.frequency)))
-        with torch.no_grad():
-            head.weight.mul_(settings.head_init)
-            if settings.prior_bias:
-                prior = (
-                    counted.log_prior(spec.weighted)
-                    if spec.loss == "softmax"
-                    else counted.log_odds()
-                )
-                if spec.loss == "asl":
-                    prior = asymmetric_prior(prior, *spec.asl)
-                head.bias.copy_(head.vocabulary.select(prior))
+        def describe_tokenizer() -> tokenizers.TokenizerSpec:
+            if settings.tokenizer == "wordnet":
+                return tokenizers.describe(f"wordnet:{corpus.word_vocabulary()}")
+            return tokenizers.describe(settings.tokenizer)
+
+        def count_tokens(form: TextForm, complete: bool) -> tuple[int, ArrayLike]:
+            return distributed.on_leader(lambda: corpus.token_counts(form, complete))
+
+        tokenizer = distributed.on_leader(describe_tokenizer)
+        self.head = new_head(settings, width, tokenizer, count_tokens, reads_patches)
 
     def continue_from(self, earlier: TokenHead, source: str | None) -> None:
         """Take a trained head and its counts, where it has this one's labels and layers."""
@@ -132,7 +180,7 @@ class BagClassification:
         console.note(f"The head and its counts of tokens come from {source}.")
 
     def before_step(self, bags: list[Tokens]) -> None:
-        if self.counts_online:  # also with the IDF off, because scoring a text uses the counts
+        if self.counts_online:
             self.head.idf.count(bags)
         if self.couples_samples:
             widest = max(size for each in bags for size in each.sizes)
@@ -152,27 +200,13 @@ class BagClassification:
         return {"classification": Term(loss, own.stop - own.start)}
 
 
-def _head_spec(settings: SuperClassSettings, context: Context) -> HeadSpec:
-    def tokenizer() -> tokenizers.TokenizerSpec:
-        if settings.tokenizer == "wordnet":
-            return tokenizers.describe(f"wordnet:{context.corpus.word_vocabulary()}")
-        return tokenizers.describe(settings.tokenizer)
-
-    removed = StopWords.from_nltk(settings.stop_words) if settings.stop_words else None
-    spec = HeadSpec(
-        **settings.model_dump(include={"loss", "context_length", "markers", "asl", "two_way"}),
-        tokenizer=distributed.on_leader(tokenizer),
-        stop_words=sorted(removed.words) if removed else None,
-        depth=settings.head_depth,
-        weighted=settings.loss == "softmax" and settings.idf != "off",
-    )
-    spec.text_form()(["a dog"])  # a tokenizer that lacks its data says so now
-    return spec
-
-
 class SuperClass(Objective):
     Settings = SuperClassSettings
     takes_any_size = True
+
+    @classmethod
+    def least_batch_for(cls, settings: SuperClassSettings) -> int:
+        return max(cls.least_batch, 2 if settings.couples_samples else 1)
 
     def __init__(self, settings: SuperClassSettings, context: Context) -> None:
         super().__init__(settings, context)
