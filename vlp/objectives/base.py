@@ -1,5 +1,6 @@
 """The contract between the training loop and a method."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -126,6 +127,23 @@ class Rate(NamedTuple):
     decays: bool = True  # where it is a matrix
 
 
+class CollapseSign(NamedTuple):
+    """A range of a logged figure in which the run is probably collapsing.
+
+    The figure is a scalar statistic of the objective, or `NAME_in_use`, which is the perplexity
+    of its statistic `use/NAME`. The warning reads "The run may be collapsing: {meaning}".
+    """
+
+    figure: str
+    meaning: str
+    below: float = -math.inf
+    above: float = math.inf
+
+    def shows(self, value: float) -> bool:
+        """Whether this value of the figure is a sign of collapse."""
+        return value < self.below or value > self.above
+
+
 class EditWeights(Protocol):
     def __call__(
         self, changed: Sequence[nn.Parameter], read: Sequence[nn.Parameter] = ()
@@ -150,6 +168,12 @@ class Objective(nn.Module):
     """Whether `train.first_sizes` may make its one view smaller."""
     continues: ClassVar[tuple[str, ...]] = ()
     """Where `init_from` is a run of one of these, its heads, teacher and centres are taken too."""
+    least_batch: ClassVar[int] = 1
+    """The smallest global batch that the loss works on: 2 if it needs negatives or statistics."""
+    why_not_in_sum: ClassVar[str | None] = None
+    """If the method cannot be a part of `sum`, the reason, as a clause that follows "because"."""
+    collapse_signs: Sequence[CollapseSign] = ()
+    """The values of this method's statistics at which the loop warns of a collapse."""
 
     network: Network
     """What the run's `model/` holds."""
@@ -157,6 +181,13 @@ class Objective(nn.Module):
 
     def __init__(self, settings: Any, context: Context) -> None:
         super().__init__()
+        least = self.least_batch_for(settings)
+        # An earlier release started some runs with too small a batch, and those still resume.
+        if context.batch_size < least and not context.resumed:
+            raise InputError(
+                f"{settings.name} compares the samples of a batch, and train.batch_size="
+                f"{context.batch_size} leaves nothing to compare. Give {least} or more."
+            )
         self.context = context
         self.step = Step(1, 1, context.batch_size)
 
@@ -169,6 +200,11 @@ class Objective(nn.Module):
     @classmethod
     def reads_captions(cls, settings: Any) -> bool:
         return cls.needs_captions
+
+    @classmethod
+    def least_batch_for(cls, settings: Any) -> int:
+        """Return the smallest global batch. Override this where it depends on the settings."""
+        return cls.least_batch
 
     def rate(self, name: str, parameter: nn.Parameter) -> Rate:
         """Asked once for each trained parameter."""

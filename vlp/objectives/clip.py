@@ -45,6 +45,7 @@ class ClipSettings(ObjectiveSettings):
 class Clip(Objective):
     Settings: ClassVar[type[ObjectiveSettings]] = ClipSettings
     takes_any_size = True
+    least_batch = 2
     takes_text_tower = True
     """Of `init_from`, where that has one."""
 

@@ -37,15 +37,13 @@ class LinearProbe(Objective):
 
     Settings = LinearProbeSettings
     needs_captions = False
+    least_batch = 2
+    why_not_in_sum = "it locks the tower"
 
     def __init__(self, settings: LinearProbeSettings, context: Context) -> None:
         super().__init__(settings, context)
         if context.init_from is None:
             raise InputError("A linear probe needs a trained tower to lock. Add init_from=MODEL.")
-        if context.batch_size < 2:
-            raise InputError(
-                "A linear probe normalises each batch. Set train.batch_size to 2 or more."
-            )
         classes = distributed.on_leader(lambda: context.corpus.classes(settings.classes))
         encoder = context.image_encoder().requires_grad_(False)
         self.network = Network(encoder, classifier=ClassifierSpec(classes=classes))

@@ -42,7 +42,9 @@ class LitSettings(ClipSettings):
 
 class Lit(Clip):
     Settings = LitSettings
-    takes_any_size = takes_text_tower = False
+    takes_any_size = False
+    takes_text_tower = False
+    why_not_in_sum = "it locks the tower"
 
     def __init__(self, settings: LitSettings, context: Context) -> None:
         if context.init_from is None:

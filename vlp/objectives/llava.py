@@ -37,6 +37,7 @@ class LlavaSettings(ObjectiveSettings):
 class Llava(Objective):
     Settings = LlavaSettings
     needs_captions = False
+    why_not_in_sum = "it locks the tower"
 
     def __init__(self, settings: LlavaSettings, context: Context) -> None:
         super().__init__(settings, context)

@@ -64,6 +64,11 @@ def _legend(settings: UperNetSettings, corpus: Corpus) -> Legend:
 class UperNet(Transfer):
     Settings = UperNetSettings
 
+    @classmethod
+    def least_batch_for(cls, settings: UperNetSettings) -> int:
+        """Return 2 with BatchNorm, since pyramid pooling leaves it one value for each image."""
+        return max(cls.least_batch, 2 if settings.batch_norm else 1)
+
     def __init__(self, settings: UperNetSettings, context: Context) -> None:
         super().__init__(settings, context)
         legend = distributed.on_leader(lambda: _legend(settings, context.corpus))

@@ -53,10 +53,8 @@ class SumSettings(ObjectiveSettings):
                 f"weights names '{name}', which is no part. {did_you_mean(name, self.parts)}"
             )
         for name, part in self.parts.items():
-            if part.name in ("sum", "lit", "linear_probe"):
-                raise ValueError(
-                    f"{part.name} cannot be a part, as it does not train the tower itself"
-                )
+            if reason := objective_class(part.name).why_not_in_sum:
+                raise ValueError(f"{part.name} cannot be a part of a sum, because {reason}")
             if not name.isidentifier() or hasattr(nn.ModuleDict(), name):
                 raise ValueError(
                     f"'{name}' cannot label a part; write, say, mine: {{name: '{part.name}'}}"
@@ -68,6 +66,7 @@ class WeightedSum(Objective):
     """Each part has views of its own. The run's model is the tower that trains, not a teacher."""
 
     Settings = SumSettings
+    why_not_in_sum = "sums do not nest; list its parts beside the others"
 
     @classmethod
     def reads_captions(cls, settings: SumSettings) -> bool:
@@ -82,22 +81,44 @@ class WeightedSum(Objective):
         self._inputs: dict[str, tuple[slice, slice]] = {}
         self.inputs = Inputs()
         for name, keys in settings.parts.items():
-            part = self.parts[name] = objective_class(keys.name)(
-                keys, replace(context, shared=start)
+            part = objective_class(keys.name)(keys, replace(context, shared=start))
+            self.parts[name] = part
+            self._add_inputs(name, part.inputs)
+            self._add_heads(part.network)
+        self.collapse_signs = [
+            sign._replace(figure=f"{name}/{sign.figure}")
+            for name, part in self.parts.items()
+            for sign in part.collapse_signs
+        ]
+
+    def _add_inputs(self, name: str, inputs: Inputs) -> None:
+        if inputs.annotator is not None or inputs.features is not None:
+            raise InputError(
+                f"{name} cannot be a part of a sum, because its annotator or its cached features "
+                "take the place of all views. Train it in a run of its own."
             )
-            views, texts = self.inputs.views, self.inputs.texts
-            self.inputs = Inputs(views + part.inputs.views, texts + part.inputs.texts)
-            self._inputs[name] = (
-                slice(len(views), len(self.inputs.views)),
-                slice(len(texts), len(self.inputs.texts)),
+        before = self.inputs
+        if len({before.classes, inputs.classes} - {0}) > 1:
+            raise InputError(
+                f"{name} expects {inputs.classes:,} classes, and an earlier part of the sum "
+                f"{before.classes:,}. They read the same labels, so give both the same number."
             )
-            for role, module in part.network.named_children():
-                if getattr(self.network, role) is None:
-                    setattr(self.network, role, module)
-                elif role not in ("image", "projector"):  # the model keeps the first projector
-                    raise InputError(
-                        f"Two of objective.parts would be the model's {role}. Keep one."
-                    )
+        self.inputs = Inputs(
+            before.views + inputs.views,
+            before.texts + inputs.texts,
+            classes=before.classes or inputs.classes,
+        )
+        self._inputs[name] = (
+            slice(len(before.views), len(self.inputs.views)),
+            slice(len(before.texts), len(self.inputs.texts)),
+        )
+
+    def _add_heads(self, network: Network) -> None:
+        for role, module in network.named_children():
+            if getattr(self.network, role, None) is None:
+                setattr(self.network, role, module)
+            elif role not in ("image", "projector"):  # The model keeps the first projector.
+                raise InputError(f"Two of objective.parts would be the model's {role}. Keep one.")
 
     @property
     def couples_samples(self) -> bool:

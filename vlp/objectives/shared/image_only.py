@@ -12,7 +12,6 @@ from vlp.data.batch import Batch, Inputs
 from vlp.data.images import patch_masks
 from vlp.data.images.colour import Colour
 from vlp.data.views import RandomView
-from vlp.errors import InputError
 from vlp.models import patches
 from vlp.models.network import Network
 from vlp.objectives.base import Context, Objective
@@ -45,15 +44,9 @@ MOCO_VIEWS = (crop(0.2, Colour((0.4, 0.4, 0.4, 0.1), grey_share=0.2, blur_share=
 class ImageOnly(Objective):
     needs_captions = False
     views: ClassVar[Sequence[RandomView]]
-    least_batch: ClassVar[int] = 1
 
     def __init__(self, settings: Any, context: Context) -> None:
         super().__init__(settings, context)
-        if context.batch_size < self.least_batch:
-            raise InputError(
-                f"{settings.name} compares the images of a batch, and train.batch_size="
-                f"{context.batch_size} leaves nothing to compare. Give {self.least_batch} or more."
-            )
         self.settings = settings
         self.network = Network(encoder := context.image_encoder())
         sized = (replace(view, size=encoder.spec.size) for view in self.views)

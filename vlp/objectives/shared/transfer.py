@@ -40,6 +40,7 @@ class ScaledSettings(TransferSettings):
 
 class Transfer(Objective):
     needs_captions = False
+    why_not_in_sum = "its labels follow a crop of its own, which leaves no room for other views"
 
     def __init__(self, settings: TransferSettings, context: Context) -> None:
         super().__init__(settings, context)
