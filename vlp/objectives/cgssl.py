@@ -20,6 +20,7 @@ from vlp.models.heads.concepts import Concepts, ConceptsSpec
 from vlp.models.projectors import DinoHead
 from vlp.objectives.base import Context, Output, Rate, Step, Term
 from vlp.objectives.ibot import Ibot, IbotSettings
+from vlp.objectives.shared.collapse_signs import CONCEPT_SIGNS
 from vlp.objectives.shared.image_only import Share, asymmetric
 from vlp.objectives.shared.teacher import Centre, mean_row
 
@@ -60,6 +61,7 @@ class CgSsl(Ibot):
     Settings = CgSslSettings
     views = asymmetric(0.25, overlapping=True)
     continues = ("ibot", "cgssl")
+    collapse_signs = (*Ibot.collapse_signs, *CONCEPT_SIGNS)
     terms = ("class", "patch", "concept", "reconstruction", "region")
 
     def __init__(self, settings: CgSslSettings, context: Context) -> None:

@@ -33,7 +33,7 @@ class Loop:
         self.scores: dict[str, float] = {}
         self._writer = BackgroundWriter(folder)
         self._saved_at = time.monotonic()
-        self._collapse = collapse.CollapseWatch()
+        self._collapse = collapse.CollapseWatch(job.objective.collapse_signs)
 
     def run(self, stop_requests: list[int]) -> None:
         """Train to the last step. However it ends, a save in flight is finished first."""

@@ -1,5 +1,6 @@
 """The base of the methods in which a student matches its teacher's choice among prototypes."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, PositiveFloat
@@ -10,7 +11,8 @@ from vlp.losses.distillation import entropy_share
 from vlp.models.network import Network
 from vlp.models.patches import MaskToken
 from vlp.models.projectors import Prototypes
-from vlp.objectives.base import Context, EditWeights, ObjectiveSettings, Step, Term
+from vlp.objectives.base import CollapseSign, Context, EditWeights, ObjectiveSettings, Step, Term
+from vlp.objectives.shared.collapse_signs import PROTOTYPE_SIGNS
 from vlp.objectives.shared.image_only import ImageOnly, Share, clipped
 from vlp.objectives.shared.teacher import Teacher, mean_row
 from vlp.utils.schedules import cosine, ramp
@@ -40,6 +42,8 @@ class DistillationSettings(ObjectiveSettings):
 
 class SelfDistillation(ImageOnly):
     """The run's model is the teacher."""
+
+    collapse_signs: Sequence[CollapseSign] = PROTOTYPE_SIGNS
 
     def __init__(self, settings: Any, context: Context) -> None:
         super().__init__(settings, context)
