@@ -1,6 +1,7 @@
 """An objective outside the loop and the engine, for tests that look inside one step."""
 
 import torch
+from torch.profiler import ProfilerActivity, profile
 
 from tests.support.running import train_words
 from vlp.data.stream import Stream
@@ -48,3 +49,12 @@ class OneStep:
         means = {name: term.sum / max(1, term.over) for name, term in terms.items()}
         self.noted = {n: mean for n, mean in means.items() if isinstance(terms[n], Statistic)}
         self.losses = {n: mean for n, mean in means.items() if n not in self.noted}
+
+
+def allocator_peak(work):
+    """By torch's profiler, which hears from the allocator itself."""
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recorded:
+        work()
+    events = [e for e in recorded.profiler.kineto_results.events() if e.name() == "[memory]"]
+    in_order = sorted(events, key=lambda event: event.start_ns())
+    return torch.tensor([event.nbytes() for event in in_order]).cumsum(0).max().item()

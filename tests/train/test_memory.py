@@ -1,14 +1,14 @@
 """The peak tracker, the micro-batch that `auto` chooses, and running out of memory all the same."""
 
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.profiler import ProfilerActivity, profile
 
 from tests.support.objectives import Hungry
-from tests.support.one_step import job_of
+from tests.support.one_step import allocator_peak, job_of
 from tests.support.running import (
     SHORT,
     assert_close_losses,
@@ -49,15 +49,6 @@ def test_the_tracker_on_a_worked_example(tensors):
             before + 1
 
 
-def allocator_peak(work):
-    """By torch's profiler, which hears from the allocator itself."""
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recorded:
-        work()
-    events = [e for e in recorded.profiler.kineto_results.events() if e.name() == "[memory]"]
-    in_order = sorted(events, key=lambda event: event.start_ns())
-    return torch.tensor([event.nbytes() for event in in_order]).cumsum(0).max().item()
-
-
 @pytest.mark.parametrize("name", ["clip", "lit"])
 def test_the_estimate_of_a_pass_is_the_allocators(name, shards, tower):
     more = [f"init_from={tower}", "objective.fresh_crops=true"] if name == "lit" else []
@@ -92,16 +83,21 @@ def test_auto_counts_the_decoded_batches_of_two_steps(shards, monkeypatch):
     assert large.fixed - small.fixed == pytest.approx(2 * 1000 * 32 * 32 * 3, rel=0.05)
 
 
-def test_auto_halves_until_a_real_pass_fits(short, reference, tmp_path, monkeypatch):
-    two, four = (
-        vlp("train", *short("run", f"train.micro_batch_size={size}"), "--dry-run")
-        for size in (2, 4)
-    )
-    between = (two["estimated_memory_bytes"] + four["estimated_memory_bytes"]) / 2
-    monkeypatch.setattr(memory, "_free_bytes", lambda _: between / 0.85 - 4 * two["parameters"])
-    assert vlp("train", *short("run", AUTO), "--dry-run")["micro_batch_size"] == 2
-    vlp("train", *short("run", AUTO))
-    assert_close_losses(tmp_path / "run", reference)
+def test_auto_halves_until_a_real_pass_fits(short, shards, tmp_path, monkeypatch):
+    large = ["train.batch_size=64", "model.image.size=64", "train.steps=2"]
+    # The allocator, and not the estimate, says what passes of 16 and of 32 samples take.
+    job = job_of("tiny/superclass", shards, *SHORT, *large)
+    layers, order = job.updater.gradient.layers, job.stream.order
+    peaks = [
+        allocator_peak(partial(trial.trial_pass, job.objective, layers, job.stream.batch(rows)))
+        for rows in (order.batch(0, 16), order.batch(0, 32))
+    ]
+    state = 12 * sum(parameter.numel() for parameter in job.objective.parameters())
+    monkeypatch.setattr(memory, "_free_bytes", lambda _: (state + sum(peaks) / 2) / 0.85)
+    assert vlp("train", *short("run", *large, AUTO), "--dry-run")["micro_batch_size"] == 16
+    vlp("train", *short("run", *large, AUTO))
+    vlp("train", *short("whole", *large))
+    assert_close_losses(tmp_path / "run", tmp_path / "whole")
     monkeypatch.setattr(memory, "_free_bytes", lambda _: 0)
     assert "One sample needs" in refused("train", *short("other", AUTO))
 

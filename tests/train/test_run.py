@@ -1,6 +1,7 @@
 """A run in one process: what it refuses, and its options."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,7 +9,9 @@ from safetensors.torch import load_file
 
 from tests.support.data import pairs, write, write_tar
 from tests.support.many_runs import train_until
+from tests.support.one_step import allocator_peak, job_of
 from tests.support.running import (
+    SHORT,
     assert_close_losses,
     assert_identical,
     logged,
@@ -20,6 +23,7 @@ from tests.support.running import (
     weights,
 )
 from vlp.errors import VlpError
+from vlp.objectives.base import Step
 from vlp.text import tokenizer
 from vlp.train import setup
 from vlp.train.optim.optimizers import LossScale
@@ -240,11 +244,31 @@ def test_dashboards_get_the_logged_losses(short, tmp_path, monkeypatch):
 
 
 def test_a_dry_run_takes_the_first_step_and_writes_nothing(short, reference, tmp_path):
-    found = vlp("train", *short("run"), "--dry-run")
-    assert found["loss"] == losses(reference)[0][1]
-    assert found["estimated_memory_bytes"] > 16 * found["parameters"]
-    assert found["estimated_seconds"] == pytest.approx(8 * found["seconds_per_step"])
+    estimate = vlp("train", *short("run"), "--dry-run")
+    assert estimate["loss"] == losses(reference)[0][1]
+    assert (estimate["samples"], estimate["shards"], estimate["steps_left"]) == (90, 4, 8)
     assert not (tmp_path / "run").exists()
+
+
+def test_a_dry_run_times_one_step_and_multiplies_by_those_that_are_left(short, monkeypatch):
+    # The three steps end at these times, so the first pays for warming up.
+    clock = SimpleNamespace(perf_counter=iter([100.0, 103.0, 110.0]).__next__)
+    monkeypatch.setattr("vlp.train.run.time", clock)
+    estimate = vlp("train", *short("run"), "--dry-run")
+    assert (estimate["seconds_per_step"], estimate["estimated_seconds"]) == (3, 24)
+
+
+def test_a_dry_runs_memory_is_that_of_a_real_step(short, shards):
+    sizes = ["train.batch_size=64", "train.micro_batch_size=64"]
+    estimate = vlp("train", *short("run", *sizes), "--dry-run")["estimated_memory_bytes"]
+
+    def build_and_step():
+        job = job_of("tiny/superclass", shards, *SHORT, *sizes)
+        for number in (1, 2):  # The second step holds the optimiser's state.
+            batch = job.stream.batch(job.stream.order.batch(number - 1, 64))
+            job.updater.step([batch], Step(number, 8, 64), job.state.loss_scale, {"none": 0})
+
+    assert estimate == pytest.approx(allocator_peak(build_and_step), rel=0.25)
 
 
 def test_auto_counts_a_locked_towers_memory(shards, tower, tmp_path):
