@@ -1,10 +1,1 @@
-# DCL against SimCLR at a small and a large batch, at equal samples seen.
-#   python eval/ablate.py --study eval/studies/dcl.yaml --out DIR data.train=SHARDS eval.train=SHARDS eval.data=DATA
-overrides: [eval.task=knn, engine.name=torch, train.samples=25600]
-seeds: [0, 1]
-columns: [top1]
-rows:
-  SimCLR, batch 32: [cpu/simclr, train.batch_size=32]
-  DCL, batch 32: [cpu/dcl, train.batch_size=32]
-  SimCLR, batch 256: [cpu/simclr, train.batch_size=256]
-  DCL, batch 256: [cpu/dcl, train.batch_size=256]
+../../vlp/studies/built_in/studies/dcl.yaml

@@ -1,4 +1,4 @@
-"""Features are computed once, by any number of ranks, and suites reuse whole results."""
+"""Features are computed once, by any number of ranks."""
 
 import csv
 import json
@@ -11,11 +11,9 @@ import torch
 import yaml
 from safetensors.torch import save_file
 
-from eval import suite as script
 from tests.support.data import write
 from tests.support.running import deepspeed, run, torchrun, train, vlp, weights
 from tests.support.scenes import NAMES, scenes
-from vlp import InputError
 from vlp.evaluate import results
 
 SCRIPTS = Path(__file__).parents[2] / "eval"
@@ -90,109 +88,3 @@ def test_one_rank_and_two_give_the_same_scores_on_odd_sets(
     )
     (found,) = (json.loads(line) for line in done.stdout.splitlines() if line.startswith("{"))
     assert (found["metrics"], found["encoded_images"]) == (tables[0][1]["metrics"], 22 + 125)
-
-
-def test_a_suite_skips_what_is_done_and_what_a_model_cannot_do(
-    tower, shards, classes, pool, tmp_path, capsys
-):
-    train("tiny/dcl", shards, tmp_path / "dcl", "train.steps=1", "engine.name=torch")
-    described = {
-        "models": {
-            "head": str(tower),
-            "bare": {"model": str(tmp_path / "dcl"), "features": "projector"},
-        },
-        "data": {
-            "shapes": {"data": str(classes), "train": str(pool), "tasks": ["zeroshot", "knn"]}
-        },
-    }
-    suite, out = write(tmp_path / "suite.yaml", yaml.safe_dump(described)), tmp_path / "out"
-
-    def printed(*flags):
-        capsys.readouterr()
-        assert script.main([str(suite), "--out", str(out), *flags]) == 0
-        return capsys.readouterr()
-
-    first = printed()
-    assert (first.err.count("Scoring"), first.out.count("n/a")) == (3, 1)
-    assert first.out == (out / "table.md").read_text()
-    (classes / "red_star/0.png").unlink()
-    assert printed("--models", "head").err.count("Scoring") == 2
-    assert printed().err.count("Scoring") == 1
-    pair = (
-        max((out / "results").glob(f"{name}-shapes-knn*"), key=lambda p: p.stat().st_mtime)
-        for name in ("head", "bare")
-    )
-    found = json.loads(run([sys.executable, SCRIPTS / "compare.py", *pair, "--json"]).stdout)
-    assert found["wins"] + found["losses"] + found["ties"] == 3
-
-
-def suite_rows(folder, model, keys):
-    described = {"models": {"one": model}, "data": {"set": keys}}
-    suite = write(folder / "suite.yaml", yaml.safe_dump(described))
-    assert script.main([str(suite), "--out", str(folder / "out")]) == 0
-    return json.loads((folder / "out/table.json").read_text())["rows"]
-
-
-def test_a_suite_scores_each_cell_at_its_own_size(colours, tmp_path):
-    scenes(tmp_path, 2)
-    table = write(tmp_path / "table.csv", "image,caption\n000.png,red\n001.png,blue")
-    tasks = ["retrieval", {"task": "retrieval", "name": "big", "image_size": 48}, "discovery"]
-    keys = {"data": str(table), "masks": str(tmp_path / "masks"), "tasks": tasks}
-    rows = suite_rows(tmp_path, {"model": str(colours), "image_size": 16}, keys)
-    assert [row["image_size"] for row in rows] == [16, 48, 224]
-
-
-def test_a_suite_notices_files_that_it_found_by_itself(colours, tmp_path, capsys):
-    scenes(tmp_path, 2)
-    keys = {"data": str(tmp_path / "images"), "masks": str(tmp_path / "masks")}
-
-    def scored_anew():
-        suite_rows(tmp_path, str(colours), keys | {"tasks": ["zeroshot-seg"]})
-        return "Scoring" in capsys.readouterr().err
-
-    write(tmp_path / "classnames.txt", "\n".join(NAMES))
-    write(tmp_path / "zeroshot_classification_templates.txt", "{c}")
-    assert [scored_anew(), scored_anew()] == [True, False]
-    write(tmp_path / "classnames.txt", "\n".join(NAMES[::-1]))
-    assert scored_anew()
-    write(tmp_path / "zeroshot_classification_templates.txt", "a {c}")
-    assert scored_anew()
-    for result in (tmp_path / "out/results").iterdir():
-        write(result, "{")
-    assert scored_anew()
-
-
-def test_a_suite_refuses_a_metric_that_would_stay_blank():
-    def shown(**task):
-        suite = script.Suite(models={"one": "X"}, data={"set": {"data": "X", "tasks": [task]}})
-        return next(iter(script.columns_of(suite).values()))[1]
-
-    assert shown(task="knn", metrics="top5") == ["top5"]
-    assert shown(task="fewshot", shots=[1, 5], metrics=["top1_5shot"]) == ["top1_5shot"]
-    with pytest.raises(InputError, match="Did you mean 'top1'"):
-        shown(task="knn", metrics=["top-1"])
-    with pytest.raises(InputError, match="no task"):
-        shown(name="knn")
-
-
-@pytest.mark.parametrize("path", sorted((SCRIPTS / "suites").iterdir()), ids=lambda path: path.stem)
-def test_the_built_in_suites_are_valid(path):
-    tree = script.filled(
-        yaml.safe_load(path.read_text()), dict.fromkeys(["data", "model", "tower"], "X")
-    )
-    for settings, shown in script.columns_of(script.Suite(**tree)).values():
-        assert settings.data.startswith("X/")
-        assert set(shown) <= set(script.METRICS[settings.task])
-
-
-def test_a_comparison_on_a_worked_example():
-    def result(name, scores):
-        per_class = {f"c{number}": score for number, score in enumerate(scores)}
-        return {"model": name, "per_class": per_class, "provenance": {"data": {"digest": ""}}}
-
-    found = results.compare(
-        result("a", [0.5] * 13), result("b", [0.5, 1, *(n / 25 for n in range(1, 12))])
-    )
-    assert (found["wins"], found["losses"], found["ties"]) == (11, 1, 1)
-    assert [row["class"] for row in found["largest_gaps"]] == [f"c{n}" for n in range(1, 11)]
-    assert found["largest_gaps"][0]["gap"] == -0.5

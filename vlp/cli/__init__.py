@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 
 from vlp import __version__
-from vlp.cli import demo, evaluate, plan, shards, train, use
+from vlp.cli import demo, evaluate, plan, shards, studies, train, use
 from vlp.cli.parsing import CommandOutput, Parser
 from vlp.errors import FLAGS, InputError, VlpError, options_spelled
 
@@ -29,6 +29,7 @@ def build_parser() -> Parser:
     train.add_commands(commands)
     plan.add_command(commands)
     evaluate.add_command(commands)
+    studies.add_commands(commands)
     use.add_commands(commands)
     return parser
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from vlp.data.sources import SourceOptions
 from vlp.data.sources.eval_dataset import EvalDataset, benchmark_split, is_table
 from vlp.data.views import CentreView
-from vlp.errors import InputError
+from vlp.errors import InputError, option
 from vlp.evaluate.features.extractor import Encoded, Extractor, Selection
 from vlp.evaluate.metrics.ranking import Scores
 from vlp.evaluate.settings import EvalSettings, Features
@@ -66,7 +66,8 @@ class Task:
         settings = self.settings
         source = benchmark_split(settings.train or settings.data, "train") or settings.train
         if source is None:
-            raise InputError(f"{settings.task} learns from labelled images. Add --train DATA.")
+            hint = f"Add {option('train', 'DATA')}"
+            raise InputError(f"{settings.task} learns from labelled images. {hint}.")
         reading = replace(self._reading(source, settings.data), split=settings.train_split)
         try:
             images = settings.train_images or reading.images

@@ -1,5 +1,6 @@
+"""`sweep`, as a function, as a command and as the released script."""
+
 import csv
-import importlib.util
 import json
 import shutil
 import sys
@@ -7,14 +8,16 @@ from pathlib import Path
 
 import pytest
 
+from eval import ablate, suite
 from tests.support.data import write
-from tests.support.running import logged, run
+from tests.support.running import logged, run, vlp
+from vlp import InputError, cli
+from vlp.studies import paths, sweep
+from vlp.studies.study_file import build_study, checked_columns, override_words
 from vlp.train.resolve import resolve
 
-ROOT = Path(__file__).parents[2]
-SCRIPT = ROOT / "eval/ablate.py"
-SPEC = importlib.util.spec_from_file_location("ablate", SCRIPT)
-SPEC.loader.exec_module(ablate := importlib.util.module_from_spec(SPEC))
+SCRIPTS = Path(__file__).parents[2] / "eval"
+SCRIPT = SCRIPTS / "ablate.py"
 STUDY = """
 overrides: [train.steps=3, train.batch_size=8, engine.name=torch, objective.vocabulary=seen]
 seeds: [0, 1]
@@ -75,17 +78,93 @@ def test_a_run_whose_evaluation_failed_is_scored_without_training_again(finished
     assert figures["mean_recall"] == pytest.approx(last["eval/mean_recall"])
 
 
-@pytest.mark.parametrize("study", sorted(ROOT.glob("eval/studies/*.yaml")), ids=lambda p: p.stem)
-def test_the_projects_studies_resolve(study):
-    read = ablate.Study.model_validate(ablate.recipe_files.read(str(study)))
-    read.overrides += ["eval.data=DATA"]
-    assert set(ablate.checked_columns(read)) >= set(read.columns or ["minutes"])
+def test_the_function_and_the_command_reuse_the_scripts_runs(finished, shards, tmp_path):
+    copy = shutil.copytree(finished, tmp_path / "copy", ignore=shutil.ignore_patterns("output.txt"))
+    study = copy / "study.yaml"
+    result = sweep(study, {"data.train": shards, "eval": {"data": shards}}, out=copy)
+    data = [f"data.train={shards}", f"eval.data={shards}"]
+    assert (
+        result
+        == vlp("sweep", study, "--out", copy, *data)
+        == vlp("sweep", "--out", copy, study, *data)
+    )
+    assert not list(copy.glob("runs/*/output.txt"))
+    assert (result.table, result.failures) == ((finished / "table.md").read_text(), {})
+    one, two = (logged(each["run_dir"])[-1]["eval/mean_recall"] for each in result.runs)
+    assert [(each["seed"], each["mean_recall"]) for each in result.runs] == [(0, one), (1, two)]
+    assert result.means["CLIP"]["mean_recall"] == pytest.approx((one + two) / 2)
+    assert result.deviations["CLIP"]["mean_recall"] == pytest.approx(abs(one - two) / 2**0.5)
+
+
+def test_the_command_needs_no_study_and_exits_2_when_a_run_fails(tmp_path, capsys):
+    words = ["sweep", "data.train=nowhere", "eval.data=x", "--recipes", "tiny/clip", "--seeds", "3"]
+    assert cli.main([*words, "--out", str(tmp_path), "--json"]) == 2
+    failures = json.loads(capsys.readouterr().out)["failures"]
+    assert "nowhere does not exist" in failures["tiny/clip, seed 3"]
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        {"optimizer.lr": 1e-5, "data.crop_area": (0.5, 1), "data.flip": False},
+        {"data": {"train": Path("../a b")}, "run_dir": "007", "init_from": None},
+        {"objective": "siglip", "model.image.args": {"eps": 1e-5, "name": "1", "sizes": [1, 2]}},
+        {"train.epochs": 2, "eval": {"task": "zeroshot", "data": "x", "templates": ["a {}, b"]}},
+    ],
+)
+def test_a_dict_of_overrides_reaches_the_subprocess_unchanged(overrides):
+    assert resolve("tiny/clip", override_words(overrides)) == resolve("tiny/clip", overrides)
+
+
+def test_each_recipe_and_variant_is_a_row():
+    study = build_study(None, recipes=["a", "b"], vary=[{"optimizer.lr": 0.1}, "x=1 y='2 3'"])
+    assert study.rows == {
+        "a optimizer.lr=0.1": ["a", "optimizer.lr=0.1"],
+        "a x=1 y='2 3'": ["a", "x=1", "y=2 3"],
+        "b optimizer.lr=0.1": ["b", "optimizer.lr=0.1"],
+        "b x=1 y='2 3'": ["b", "x=1", "y=2 3"],
+    }
+
+
+@pytest.mark.parametrize("name", paths.built_in("study"))
+def test_the_built_in_studies_resolve(name):
+    study = build_study(name, "eval.data=DATA")
+    assert checked_columns(study) == study.columns
+
+
+@pytest.mark.parametrize("name", ["dcl", "fast", "image-only", "superclass"])
+def test_the_released_studies_keep_their_paths(name):
+    assert build_study(SCRIPTS / f"studies/{name}.yaml") == build_study(name)
+
+
+def test_the_scripts_keep_their_released_names():
+    shared = {"VERSION", "write_tables", "main"}
+    of_ablate = "COSTS Study read_study checked_columns words_of vlp_train measure logged_figures"
+    of_suite = "ModelEntry Suite filled read_suite columns_of for_model Scorer run_suite"
+    assert {*shared, *of_ablate.split(), "ablate"} <= vars(ablate).keys()
+    assert {*shared, *of_suite.split()} <= vars(suite).keys()
+
+
+@pytest.mark.parametrize(
+    ("keywords", "cause"),
+    [
+        ({"study": "dlc"}, "Did you mean 'dcl'?"),
+        ({"study": {"row": {}}}, "Did you mean 'rows'?"),
+        ({"vary": "optimizer.lr=1"}, "vary changes the recipes of recipes"),
+        ({"recipes": "tiny/clip", "jobs": 0}, "jobs=0"),
+        ({"recipes": "tiny/clip", "seeds": 3}, "seeds: Input should be a valid list"),
+    ],
+)
+def test_bad_arguments_are_named_as_python_spells_them(keywords, cause, tmp_path):
+    with pytest.raises(InputError) as refusal:
+        sweep(**keywords, out=tmp_path)
+    assert cause in str(refusal.value)
 
 
 @pytest.mark.parametrize(
     ("study", "arguments", "cause"),
     [
-        (None, [], "Give --study or --recipes"),
+        (None, [], "Give a study or --recipes"),
         (None, ["--study", "nowhere.yaml"], "does not exist"),
         (None, ["--recipes", "tiny/clip"], "eval.data=DATA"),
         (None, ["--recipes", "tiny/clip", "--vary", "optimizer.rl=1"], "optimizer.lr"),

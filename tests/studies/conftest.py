@@ -1,0 +1,3 @@
+from tests.evaluate.conftest import classes, colours, pool
+
+__all__ = ["classes", "colours", "pool"]

@@ -1,0 +1,183 @@
+"""The function `sweep`, which trains a study's rows and tabulates their scores."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from vlp.config.recipe_files import Overrides
+from vlp.errors import InputError, VlpError, option
+from vlp.evaluate.runner import Evaluation
+from vlp.evaluate.settings import EvalSettings
+from vlp.inference import load
+from vlp.studies import paths
+from vlp.studies.results import SweepResult
+from vlp.studies.study_file import (
+    Study,
+    StudyLike,
+    Variant,
+    build_study,
+    checked_columns,
+    train_words,
+)
+from vlp.studies.tables import Figures, mean_and_deviation, write_sweep_tables
+from vlp.train.monitor.metrics import read_history
+from vlp.train.recipe import Recipe
+from vlp.train.resolve import resolve
+from vlp.utils import console, files, host
+from vlp.utils.parallel import cores
+
+_RECORD_KIND = "vlp-ablation-run"
+_RECORD_VERSION = 1
+
+
+@host.library_call()
+def sweep(
+    study: StudyLike | None = None,
+    overrides: Overrides = (),
+    *,
+    out: str | os.PathLike[str],
+    recipes: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
+    vary: Variant | Sequence[Variant] = (),
+    seeds: Sequence[int] | None = None,
+    columns: Sequence[str] | None = None,
+    jobs: int = 1,
+) -> SweepResult:
+    """Train variants of recipes over several seeds, and tabulate their means and deviations.
+
+    `study` is a built-in name such as "dcl", a YAML file, or a dict with the same keys. `recipes`
+    adds a row for each recipe and each item of `vary`, as in `vary=[{"optimizer.lr": 1e-3}]`.
+    `overrides` changes every run, and `seeds` and `columns` replace the study's. The runs and the
+    tables go into the folder `out`.
+
+    Each run is a process of its own, and `jobs` of them share the cores at a time. A run is scored
+    by its recipe's `eval` section. Finished runs are not repeated, and an interrupted one resumes.
+    A run that fails does not stop the others, so look at the result's `failures`.
+    """
+    checked = build_study(study, overrides, recipes, vary, seeds, columns)
+    folder = paths.output_folder(out)
+    if not isinstance(jobs, int) or jobs < 1:
+        raise InputError(f"{option('jobs', jobs)} is not a whole number from 1.")
+    columns = checked_columns(checked)
+    runs, errors = _measure_all(checked, columns, folder, jobs)
+    means: dict[str, dict[str, float]] = {name: {} for name in runs}
+    deviations: dict[str, dict[str, float | None]] = {name: {} for name in runs}
+    records = []
+    for name, by_seed in runs.items():
+        for column in columns:
+            means[name][column], deviations[name][column] = mean_and_deviation(by_seed, column)
+        for seed, figures in by_seed.items():
+            recipe, *words = train_words(checked, name, seed)
+            run_dir = _run_folder(folder, name, resolve(recipe, words))
+            records.append({"row": name, "seed": seed, "run_dir": str(run_dir), **figures})
+    return SweepResult(
+        out=str(folder),
+        table=write_sweep_tables(folder, runs, columns) if runs else "",
+        means=means,
+        deviations=deviations,
+        runs=records,
+        failures={run: str(error) for run, error in errors.items()},
+        exit_code=min((error.exit_code for error in errors.values()), default=0),
+    )
+
+
+def _measure_all(
+    study: Study, columns: list[str], out: Path, jobs: int
+) -> tuple[dict[str, dict[int, Figures]], dict[str, VlpError]]:
+    """Return the figures by row and seed, and the error of each run that failed."""
+    threads = max(1, cores() // jobs)
+    runs: dict[str, dict[int, Figures]] = {}
+    errors: dict[str, VlpError] = {}
+    pool = ThreadPoolExecutor(jobs)
+    try:
+        pending = {
+            (name, seed): pool.submit(
+                measure, name, train_words(study, name, seed), columns, out, threads
+            )
+            for seed in study.seeds
+            for name in study.rows
+        }
+        for (name, seed), future in pending.items():
+            try:
+                figures = future.result()
+            except VlpError as error:
+                errors[f"{name}, seed {seed}"] = error
+                console.warn(f"Not in the table: {name}, seed {seed}: {error}")
+            else:
+                runs.setdefault(name, {})[seed] = figures
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return runs, errors
+
+
+def _run_folder(out: Path, name: str, recipe: Recipe) -> Path:
+    """Name a run's folder by a digest of its whole recipe, so that a changed one trains anew."""
+    stem = f"{re.sub(r'[^a-z0-9]+', '-', name.lower())[:60]}-{recipe.train.seed}"
+    return out / "runs" / f"{stem}-{files.digest(recipe.as_dict())[:8]}"
+
+
+def measure(name: str, words: list[str], columns: list[str], out: Path, threads: int) -> Figures:
+    """Train one run unless it has finished, and return its scores and costs."""
+    recipe = resolve(words[0], words[1:])
+    folder = _run_folder(out, name, recipe)
+    folder.mkdir(parents=True, exist_ok=True)
+    record = folder / "figures.json"
+    log = folder / "output.txt"
+    figures = files.read_json(record, _RECORD_KIND, _RECORD_VERSION) if record.exists() else {}
+    if not figures:
+        console.note(f"Training {name}, seed {recipe.train.seed}")
+        train_in_subprocess([*words, f"run_dir={folder}"], log, threads)
+        assert recipe.eval is not None
+        figures = logged_figures(folder, recipe.eval, _modules_named_by(recipe))
+    if "gflop_per_sample" in set(columns) - figures.keys():
+        estimate = train_in_subprocess([*words, "--dry-run"], log, threads)
+        figures["gflop_per_sample"] = estimate["flops_per_sample"] / 1e9
+    files.write_json(record, _RECORD_KIND, _RECORD_VERSION, figures)
+    if absent := set(columns) - figures.keys():
+        raise VlpError(f"{folder} logged no {min(absent)}. Remove that folder to train it anew.")
+    return figures
+
+
+def _modules_named_by(recipe: Recipe) -> list[str]:
+    """Return the modules of a custom tower or objective, which the user chose by naming them."""
+    names = (recipe.model.image.name or "", recipe.objective.name)
+    return [name.partition(":")[0] for name in names if ":" in name]
+
+
+def train_in_subprocess(words: list[str], log: Path, threads: int) -> dict[str, Any]:
+    """Run `vlp train` with its messages appended to `log`, and return its JSON result."""
+    environment = {"OMP_NUM_THREADS": str(threads)} | os.environ
+    command = [sys.executable, "-m", "vlp", "train", *words, "--json"]
+    with log.open("a") as messages:
+        done = subprocess.run(command, stdout=subprocess.PIPE, stderr=messages, env=environment)
+    if done.returncode:
+        last_line = log.read_text(errors="replace").strip().rpartition("\n")[2]
+        kind = InputError if done.returncode == InputError.exit_code else VlpError
+        raise kind(f"{last_line} (from {log})")
+    return json.loads(done.stdout)
+
+
+def logged_figures(
+    folder: Path, settings: EvalSettings, allow_import: Iterable[str] = ()
+) -> Figures:
+    """Read a finished run's scores, training minutes and number of samples from its log."""
+    lines = read_history(folder)
+    figures = _scores_in(lines[-1])
+    if "eval_error" in lines[-1]:  # The cause may be fixed by now, and the model is still there.
+        model = load(folder, image_size=settings.image_size, allow_import=allow_import)
+        figures = Evaluation(settings).run(model).metrics
+    if lines[0]["step"] == 0:
+        figures |= {f"start/{name}": score for name, score in _scores_in(lines.pop(0)).items()}
+    # The log's rates survive a kill, and they leave out starting, saving and evaluating.
+    seen = [0, *(line["samples"] for line in lines)]
+    seconds = sum((seen[i + 1] - seen[i]) / line["samples_per_s"] for i, line in enumerate(lines))
+    return figures | {"minutes": seconds / 60, "samples": seen[-1]}
+
+
+def _scores_in(line: dict[str, Any]) -> Figures:
+    return {key.removeprefix("eval/"): line[key] for key in line if key.startswith("eval/")}
