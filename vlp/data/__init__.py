@@ -1,10 +1,14 @@
-"""Build shards from people's files, and read them as a stream. Start with `build_shards`."""
+"""Build shards from people's files, and read them as a stream.
+
+Start with `build_shards`. `ShardDataset` and `SubwordBags` feed a training loop of your own.
+"""
 
 from typing import TYPE_CHECKING
 
 from vlp.utils.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from vlp.data.bags import SubwordBags
     from vlp.data.build.actions import (
         build_idf_table,
         build_word_vocabulary,
@@ -21,12 +25,15 @@ if TYPE_CHECKING:
         VerifyResult,
         WordsResult,
     )
+    from vlp.data.dataset import ShardDataset
 
 __all__ = [
     "BuildResult",
     "IdfResult",
     "IndexResult",
     "InspectResult",
+    "ShardDataset",
+    "SubwordBags",
     "VerifyResult",
     "WordsResult",
     "build_idf_table",
@@ -42,6 +49,8 @@ __getattr__ = lazy_exports(
     IdfResult="build.results",
     IndexResult="build.results",
     InspectResult="build.results",
+    ShardDataset="dataset",
+    SubwordBags="bags",
     VerifyResult="build.results",
     WordsResult="build.results",
     build_idf_table="build.actions",

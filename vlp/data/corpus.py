@@ -121,20 +121,21 @@ class Corpus:
     sources: list[list[Shard]]
 
     @classmethod
-    def open(cls, settings: DataSettings, needs_captions: bool) -> "Corpus":
+    def open(cls, settings: DataSettings, needs_captions: bool, section: str = "data.") -> "Corpus":
+        """Open and check the shards. Messages put `section` before the settings' keys."""
         if not all(settings.sources or [""]):
             raise InputError("The recipe names no data. Add data.train=SHARDS.")
         with _collector_paused():
             sources = [open_shards(pattern) for pattern in settings.sources]
         for pattern, shards in zip(settings.sources, sources, strict=True):
             if needs_captions:
-                require_captions(shards, pattern, settings.caption_field)
+                require_captions(shards, pattern, settings.caption_field, f"{section}caption_field")
         corpus = cls(settings, sources)
         if needs_captions and settings.caption_weights:
-            corpus._check_caption_kinds(settings.caption_weights)
+            corpus._check_caption_kinds(settings.caption_weights, section)
         return corpus
 
-    def _check_caption_kinds(self, weights: dict[str, float]) -> None:
+    def _check_caption_kinds(self, weights: dict[str, float], section: str) -> None:
         wanted = {kind for kind, weight in weights.items() if weight}
         for shards in self.sources:
             reader = ShardReader(shards)
@@ -148,7 +149,7 @@ class Corpus:
             [ORIGINAL, f"{REWRITES} (from `vlp shards build --rewrites`)", *sorted(named)]
         )
         raise InputError(
-            f"data.caption_weights names '{min(wanted)}', and the first samples have no such "
+            f"{section}caption_weights names '{min(wanted)}', and the first samples have no such "
             f"captions. The kinds are: {kinds}."
         )
 
@@ -160,14 +161,18 @@ class Corpus:
     def samples(self) -> int:
         return sum(shard.contents.samples for shard in self.shards)
 
-    def classes(self, count: int | None) -> list[str]:
-        """The names beside the shards, or else `count` numbers."""
+    def require_labels(self) -> None:
+        """Refuse a shard that has no class label at all."""
         for shard in self.shards:
             if shard.contents.samples and not shard.contents.labelled:
                 raise InputError(
                     f"{shard} has no labels, and this job needs them. Build shards from class "
                     "folders, or with `vlp shards build --label-column NAME`."
                 )
+
+    def classes(self, count: int | None) -> list[str]:
+        """Return the class names beside the shards, or else `count` numbers as names."""
+        self.require_labels()
         if not ((names := self.class_names()) or count):
             raise InputError(
                 f"{abbreviated(self._folders())} has no classnames.txt. Add objective.classes=N."

@@ -160,6 +160,21 @@ class Stream:
             colours=colours,
         )
 
+    def decode_each(
+        self, positions: Integers, decode: Callable[[Sample, float], T], damage: list[Damage]
+    ) -> Iterator[T]:
+        """Yield `decode(sample, caption_draw)` for each position, for callers with their own views.
+
+        A sample for which `decode` raises `BadSample` is replaced, and is added to `damage`.
+        """
+
+        def attempt(caption_draw: float, stored: _Stored) -> T:
+            return decode(stored.sample, caption_draw)
+
+        draws = self._caption_draws(positions)
+        for position, draw, stored in zip(positions, draws, self._read(positions), strict=True):
+            yield self._or_replacement(partial(attempt, draw), stored, position, damage)
+
     def captions(self, batch: Batch) -> list[str]:
         """The captions that a batch's samples drew, as text; none where any sample was replaced."""
         if batch.damage or not self.inputs.texts:
