@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from vlp.data.batch import Batch
+from vlp.utils import host
 
 PINNED_BATCHES = 2  # One is being copied to the GPU while the next is being pinned.
 
@@ -46,6 +47,9 @@ def a_step_ahead(steps: Iterator[list[Batch]], device: torch.device) -> Iterator
         with streams.stream(side):
             return next(steps, None)
 
+    if device.type == "cuda":
+        # The thread's setting also becomes the default of every thread that starts later.
+        host.undo_later(torch.set_num_threads, torch.get_num_threads())
     pool = ThreadPoolExecutor(1, "vlp-copy", start_thread)
     try:
         side = pool.submit(streams.Stream).result()

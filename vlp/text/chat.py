@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import regex
 
 from vlp.errors import InputError, first_line
+from vlp.text.parallelism import single_threaded
 from vlp.text.tokenizers import TokenizerSpec, open_tokenizer
 
 IMAGE = "<image>"
@@ -78,8 +79,9 @@ class Chat:
     def decode(self, ids: Sequence[int]) -> str:
         return self.inner.decode(list(ids), skip_special_tokens=True).strip()
 
+    @single_threaded()
     def _ids(self, text: str) -> list[int]:
-        return self.inner(text, add_special_tokens=False)["input_ids"]
+        return self.inner(text, add_special_tokens=False, verbose=False)["input_ids"]
 
     def _as_text(self, text: str) -> str:
         """A zero-width space keeps a user's `</s>` from being read as that token."""
@@ -114,8 +116,11 @@ class Chat:
         """What the tokenizer adds by itself, and which a template must not add again."""
         return "".join(self.inner.convert_ids_to_tokens(self.start))
 
+    @single_threaded()
     def _marked(self, text: str, spans: list[tuple[int, int]]) -> Encoded:
-        found = self.inner(text, add_special_tokens=False, return_offsets_mapping=True)
+        found = self.inner(
+            text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
+        )
         ids, places = found["input_ids"], found["offset_mapping"]
         is_answer = [False] * len(ids)
         for start, stop in spans:

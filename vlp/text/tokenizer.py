@@ -3,7 +3,6 @@
 import gzip
 import html
 import importlib.util
-import os
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
@@ -12,6 +11,8 @@ import ftfy
 import regex
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
+
+from vlp.text.parallelism import single_threaded
 
 VOCABULARY_SIZE = 49_408
 START, END = 49_406, 49_407
@@ -34,6 +35,7 @@ def clean(text: str) -> str:
     return " ".join(text.split()).lower()
 
 
+@single_threaded()
 def encode(texts: Sequence[str]) -> list[list[int]]:
     """The ids of each text, uncut and without start or end."""
     pieces = [_PIECES.findall(clean(text)) for text in texts]
@@ -55,8 +57,6 @@ def tables() -> tuple[dict[str, int], list[tuple[str, str]]]:
 
 @cache
 def _bpe() -> tokenizers.Tokenizer:
-    # Loader workers are the parallelism; a thread pool does not survive their fork.
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     bpe = tokenizers.Tokenizer(models.BPE(*tables(), end_of_word_suffix=_WORD_END))
     bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     bpe.decoder = decoders.ByteLevel()

@@ -5,11 +5,12 @@ import math
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
-from vlp.data.limits import MAX_PIXELS, BadSample
+from vlp.data.limits import MAX_PIXELS, BadSample, RaisedLimit
 from vlp.errors import first_line
 
 EXTENSIONS = frozenset(
@@ -31,8 +32,9 @@ _UPRIGHT = {
 _SIDEWAYS = (5, 6, 7, 8)
 
 # Pillow's own limit would refuse a 200-megapixel phone photo.
-if Image.MAX_IMAGE_PIXELS is not None:
-    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
+large_images_allowed = RaisedLimit(
+    lambda: Image.MAX_IMAGE_PIXELS, partial(setattr, Image, "MAX_IMAGE_PIXELS"), MAX_PIXELS
+)
 
 
 def is_image_name(name: str) -> bool:
@@ -43,7 +45,8 @@ def is_image_name(name: str) -> bool:
 @contextmanager
 def _decoder_errors() -> Iterator[None]:
     try:
-        yield
+        with large_images_allowed:
+            yield
     except Image.DecompressionBombError:
         raise BadSample("too many pixels", f"the limit is {MAX_PIXELS:,}") from None
     except UnidentifiedImageError:

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from vlp.data.images.file_slice import FileSlice
-from vlp.data.images.picture import Picture
+from vlp.data.images.picture import Picture, large_images_allowed
 from vlp.data.limits import BadSample
 from vlp.errors import InputError, first_line
 
@@ -55,7 +55,8 @@ class MaskFolder:
 def decode(data: bytes) -> np.ndarray:
     """(height, width) values: a palette's indices, or grey levels."""
     try:
-        image = Image.open(io.BytesIO(data), formats=["PNG"])
+        with large_images_allowed:
+            image = Image.open(io.BytesIO(data), formats=["PNG"])
         stored_as = image.tile[0].args
         values = np.asarray(image)
     except Exception as error:  # decoders raise nearly every kind on damaged bytes

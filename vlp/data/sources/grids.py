@@ -10,6 +10,7 @@ from itertools import chain, islice
 from pathlib import Path
 
 from vlp.data.images.picture import is_image_name
+from vlp.data.limits import RaisedLimit
 from vlp.errors import InputError, abbreviated, did_you_mean, first_line, option
 from vlp.utils.text_io import MAX_LINE_CHARACTERS
 
@@ -19,10 +20,10 @@ _SEPARATORS = "\t,;|"
 _HEAD_LINES = 200
 _ID = re.compile(r"[\w/-]*\d[\w/-]*")
 _MAX_LINES_IN_A_CELL = 1000
+_long_cells_allowed = RaisedLimit(csv.field_size_limit, csv.field_size_limit, MAX_LINE_CHARACTERS)
 
 
 def delimited(text: Iterator[str]) -> Grid:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
     lines = enumerate(text, 1)
     head = list(islice(lines, _HEAD_LINES))
     if head and (told := re.fullmatch(r'"?sep=(.)"?[,;\t]*\s*', head[0][1], re.IGNORECASE)):
@@ -68,7 +69,8 @@ def _rows(lines: Iterator[tuple[int, str]], separator: str) -> Grid:
         """The cells, and how many lines they take."""
         reader = csv.reader(texts, delimiter=separator, strict=True, skipinitialspace=True)
         try:
-            cells = next(reader)
+            with _long_cells_allowed:
+                cells = next(reader)
         except csv.Error:
             return None
         # A stray quote must not swallow the rows below it.

@@ -1,21 +1,21 @@
 """Any tokenizer of transformers: WordPiece, SentencePiece or byte-level BPE."""
 
-import os
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from vlp.errors import InputError, first_line
+from vlp.text.parallelism import single_threaded
 from vlp.text.tokenizers.base import Tokenizer, TokenizerSpec
+from vlp.utils.quiet import quiet_transformers
 
 
+@quiet_transformers()
+@single_threaded()
 def load(name: str, called: str) -> Any:
-    # Loader workers are the parallelism; a thread pool does not survive their fork.
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     import transformers
 
-    transformers.logging.set_verbosity_error()
     try:
         loaded = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         if len(loaded) <= len(loaded.all_special_ids) + 1:  # what it makes of missing files
@@ -40,17 +40,23 @@ class TransformersTokenizer(Tokenizer):
 
             self._clean = get_clean_fn(spec.clean)
         self.size, self.pad = len(self.inner), self.inner.pad_token_id or 0
-        (bare,), wrapped = self.encode(["a"]), self.inner("a")["input_ids"]
+        (bare,) = self.encode(["a"])
+        with single_threaded():
+            wrapped = self.inner("a")["input_ids"]
         at = next(i for i in range(len(wrapped)) if wrapped[i : i + len(bare)] == bare)
         self.start, self.end = tuple(wrapped[:at]), tuple(wrapped[at + len(bare) :])
         if not self.end and self.inner.eos_token_id is not None and not self.start:
             self.end = (self.inner.eos_token_id,)  # GPT-2 adds none, and a sequence needs a token
 
+    @single_threaded()
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         texts = list(map(self._clean, texts) if self._clean else texts)
         # JSON can hold half of a surrogate pair, which Rust refuses.
         texts = [text.encode(errors="replace").decode() for text in texts]
-        return self.inner(texts, add_special_tokens=False)["input_ids"] if texts else []
+        if not texts:
+            return []
+        # Without `verbose=False`, it warns of long texts, which vlp cuts and counts by itself.
+        return self.inner(texts, add_special_tokens=False, verbose=False)["input_ids"]
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.inner.decode(list(ids)).strip()
@@ -60,6 +66,7 @@ class TransformersTokenizer(Tokenizer):
         return stored(load(name, f"hf:{name}"), f"hf:{name}")
 
 
+@quiet_transformers()
 def stored(tokenizer: Any, name: str) -> TokenizerSpec:
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.save_pretrained(folder)
