@@ -49,9 +49,10 @@ def with_transformers(folder, images, texts):
 
 
 if __name__ == "__main__":
-    job, found = json.loads(sys.argv[1]), {}
+    job = json.loads(sys.argv[1])
+    features = {}
     pictures = [Image.open(path).convert("RGB") for path in job["images"]]
     for path, kind in job["exports"].items():
         with torch.no_grad():
-            found[path] = globals()[f"with_{kind}"](path, pictures, job["texts"])
-    torch.save(found, job["out"])
+            features[path] = globals()[f"with_{kind}"](path, pictures, job["texts"])
+    torch.save(features, job["out"])

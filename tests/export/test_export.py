@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from transformers import AutoImageProcessor
+from transformers import AutoImageProcessor, logging
 
 import vlp as library
 from tests.support.data import class_folders, encoded, noise, write
@@ -16,7 +16,7 @@ from tests.support.many_runs import train_until
 from tests.support.pretrained import transformers_folder
 from tests.support.running import refused, run, train, train_words, vlp
 from vlp.data import synthetic
-from vlp.errors import VlpError
+from vlp.errors import InputError, VlpError
 from vlp.export import export, to_timm
 
 TEXTS = ["a red ring", "Two blue crosses, 3 stars!", "a green star on a plain ground " * 40]
@@ -101,8 +101,8 @@ def stock(models, tmp_path_factory):
 
 @pytest.mark.parametrize(("name", "kind"), PAIRS)
 def test_a_stock_library_gives_our_embeddings(name, kind, models, stock):
-    root, images, found = stock
-    model, outputs = library.load(models(name), "cpu"), found[str(root / name / kind)]
+    root, images, features = stock
+    model, outputs = library.load(models(name), "cpu"), features[str(root / name / kind)]
     assert len(outputs) == 1 + (
         bool(model.network.joint) and kind != "timm" and name != "class+mean"
     )
@@ -158,6 +158,47 @@ def test_open_clip_has_no_crop_fraction(shards, tower, tmp_path):
     assert "--crop-fraction 1" in refused(*words, "open_clip")
     for flags in (["open_clip", "--crop-fraction", 1], ["timm"], ["transformers"]):
         assert vlp(*words, *flags)["least_cosine"]["image"] > 0.9999
+    processor = AutoImageProcessor.from_pretrained(tmp_path / "out")
+    model = library.load(tmp_path / "run", "cpu")
+    ours = model.network.image.normalised(next(model.decoded(picture := noise(0, (64, 48)))))
+    torch.testing.assert_close(processor(picture)["pixel_values"], ours)
+
+
+def test_export_takes_paths_as_text_and_returns_a_typed_result(tower, tmp_path):
+    result = export(str(tower / "model"), "timm", str(tmp_path / "out"))
+    assert (result.out, result.library, result.left_out) == (tmp_path / "out", "timm", ["head"])
+    assert result.files == ["README.md", "config.json", "model.safetensors"]
+    assert json.loads(json.dumps(result)) == vlp(
+        "export", tower / "model", "--format", "timm", "--out", result.out
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "message"),
+    [
+        ("openclip", {}, "no export format 'openclip'. Did you mean 'open_clip'"),
+        ("timm", {"crop_fraction": 0}, "crop_fraction=0 is not a share"),
+        ("timm", {"imagesize": 64}, "Did you mean 'image_size'"),
+        ("open_clip", {}, "These work: kind=timm; kind=transformers"),
+    ],
+)
+def test_a_python_caller_reads_of_arguments_and_not_of_flags(
+    kind, options, message, tower, tmp_path
+):
+    with pytest.raises(InputError, match=message):
+        export(tower, kind, tmp_path / "out", **options)
+
+
+def test_an_export_changes_neither_a_loaded_model_nor_transformers(lit, tmp_path):
+    model = library.load(lit, "cpu")
+    model.network.train().requires_grad_(True)
+    digest = model.network.digest()
+    logs = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    result = export(model, "transformers", tmp_path / "out", crop_fraction=0.5)
+    assert "crop fraction 0.5" in (result.out / "README.md").read_text()
+    assert model.network.digest() == digest
+    assert model.network.training and all(p.requires_grad for p in model.network.parameters())
+    assert (logging.get_verbosity(), logging.is_progress_bar_enabled()) == logs
 
 
 def test_an_export_that_differs_is_not_kept(tower, tmp_path, monkeypatch):

@@ -12,6 +12,7 @@ from vlp.cli.parsing import (
     add_source_flags,
     command,
     load_model,
+    load_options,
     positive,
     source_options,
     table,
@@ -123,11 +124,15 @@ def add_filter(actions: Any) -> None:
 
 
 def _export(options: Options) -> CommandOutput:
-    from vlp.export import check_folder, export
+    from vlp.export import export
 
-    check_folder(options.out, options.model)
     found = export(
-        load_model(options), options.format, options.out, options.image_only, options.crop_fraction
+        options.model,
+        options.format,
+        options.out,
+        options.image_only,
+        options.crop_fraction,
+        **load_options(options),
     )
     cosine = min(found["least_cosine"].values())
     text = f"{found['out']} loads in {options.format} as {found['loads_as']}, and matches the model"

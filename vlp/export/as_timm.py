@@ -1,4 +1,4 @@
-"""An image tower of any library as a timm model, which all three formats can hold."""
+"""Describe an image tower of any library as a timm model, which all three formats can hold."""
 
 import re
 from dataclasses import dataclass, replace
@@ -34,19 +34,21 @@ _BLOCK = {
 
 @dataclass(frozen=True)
 class TimmForm:
+    """An image tower as timm would build it: an architecture, its arguments and its weights."""
+
     architecture: str
     args: dict[str, Any]
-    weights: Weights  # of the model without a classifier
-    projection: tuple[Tensor, Tensor] | None = None  # a weight and a bias, after the pooling
+    weights: Weights  # These are the model's weights without a classifier.
+    projection: tuple[Tensor, Tensor] | None = None  # A weight and a bias follow the pooling.
 
     def then(self, weight: Tensor) -> "TimmForm":
-        """With one more linear map."""
+        """Return this form with one more linear map folded into its projection."""
         before, bias = self.projection or (torch.eye(weight.shape[1]), torch.zeros(weight.shape[1]))
         return replace(self, projection=(weight @ before, weight @ bias))
 
 
 def preprocessing(network: Network) -> dict[str, Any]:
-    """timm's `pretrained_cfg`."""
+    """Return the network's preprocessing as timm's `pretrained_cfg`."""
     spec = network.image.spec
     return {
         "input_size": [3, spec.size, spec.size],
@@ -59,9 +61,10 @@ def preprocessing(network: Network) -> dict[str, Any]:
 
 
 def timm_form(network: Network) -> TimmForm:
-    """It gives the model's image embedding, before that is normalised."""
+    """Describe the timm model that gives the network's image embedding, before normalisation."""
     encoder = network.image
-    spec, net = encoder.spec, encoder.tower.net
+    spec = encoder.spec
+    net = encoder.tower.net
     if spec.pooling == "class+mean":
         raise Inexpressible("it has no pooling that joins the class token and the mean")
     if spec.library == "timm":
@@ -76,7 +79,8 @@ def timm_form(network: Network) -> TimmForm:
 
 
 def _native(encoder: ImageEncoder) -> TimmForm:
-    spec, net = encoder.spec, encoder.tower.net
+    spec = encoder.spec
+    net = encoder.tower.net
     args = {key: value for key, value in spec.args.items() if not _TRAINING_ONLY.fullmatch(key)}
     weights = net.state_dict()
     if args.pop("cifar_stem", False):
@@ -93,14 +97,15 @@ def _native(encoder: ImageEncoder) -> TimmForm:
 
 
 def _open_clips_trunk(encoder: ImageEncoder) -> TimmForm:
-    spec, net = encoder.spec, encoder.tower.net
+    spec = encoder.spec
+    net = encoder.tower.net
     layers = [m for m in (net.trunk.get_classifier(), *net.head) if [*m.parameters()]]
     if len(layers) > 1 or not all(isinstance(layer, nn.Linear) for layer in layers):
         raise Inexpressible("the head that open_clip puts on this timm tower is no linear layer")
     args = dict(spec.args.get("timm_model_kwargs") or {})
     args |= {"global_pool": pool} if (pool := spec.args.get("timm_pool", "avg")) else {}
-    of_head = {p.data_ptr() for layer in layers for p in layer.parameters()}
-    weights = {k: v for k, v in net.trunk.state_dict().items() if v.data_ptr() not in of_head}
+    head_pointers = {p.data_ptr() for layer in layers for p in layer.parameters()}
+    weights = {k: v for k, v in net.trunk.state_dict().items() if v.data_ptr() not in head_pointers}
     form = TimmForm(spec.args["timm_model_name"], args, weights)
     for layer in layers:
         bias = torch.zeros(len(layer.weight)) if layer.bias is None else layer.bias
@@ -109,18 +114,19 @@ def _open_clips_trunk(encoder: ImageEncoder) -> TimmForm:
 
 
 def _converted_vit(encoder: ImageEncoder) -> TimmForm:
-    spec, net, vit, trunk = (
-        encoder.spec,
-        encoder.tower.net,
-        encoder.tower.vit(),
-        encoder.tower.trunk(),
-    )
+    """Rename a ViT of open_clip or transformers into timm's `VisionTransformer`."""
+    spec = encoder.spec
+    net = encoder.tower.net
+    vit = encoder.tower.vit()
+    trunk = encoder.tower.trunk()
     if vit is None or trunk is None or (spec.pooling == "own" and hasattr(net, "head")):
         raise Inexpressible(f"{spec.library}:{spec.name} is no plain ViT and no timm model")
     if spec.library == "hf":
-        heads, activation = net.config.num_attention_heads, net.config.hidden_act
-        first_norm, pool, norm_is_last = getattr(net, "pre_layrnorm", None), "token", False
-        pool = pool if trunk.prefix else "avg"
+        heads = net.config.num_attention_heads
+        activation = net.config.hidden_act
+        first_norm = getattr(net, "pre_layrnorm", None)
+        pool = "token" if trunk.prefix else "avg"
+        norm_is_last = False
     else:
         heads = spec.args["width"] // spec.args.get("head_width", 64)
         activation = "quick_gelu" if spec.args["quick_gelu"] else "gelu"
@@ -138,12 +144,13 @@ def _converted_vit(encoder: ImageEncoder) -> TimmForm:
     parts["fc_norm" if norm_is_last else "norm"] = trunk.norm
     for name, part in parts.items():
         weights |= part.state_dict(prefix=f"{name}.") if part else {}
-    tokens, width = _entering_tokens(encoder, first_norm), encoder.patch_width
+    tokens = _entering_tokens(encoder, first_norm)
+    width = encoder.patch_width
     first, registers, weights["pos_embed"] = tokens.tensor_split(
         [min(1, trunk.prefix), trunk.prefix], 1
     )
     weights |= {k: v for k, v in {"cls_token": first, "reg_token": registers}.items() if v.numel()}
-    if first_norm is None:  # timm's patches have a bias unless a norm follows them
+    if first_norm is None:  # timm's patch embedding has a bias unless a norm follows it.
         weights.setdefault("patch_embed.proj.bias", torch.zeros(width))
     args = {
         "img_size": spec.size,
@@ -162,7 +169,7 @@ def _converted_vit(encoder: ImageEncoder) -> TimmForm:
         "global_pool": pool,
         "fc_norm": norm_is_last,
     }
-    # The two differ in their norms' epsilon, which no JSON argument can set.
+    # These two architectures differ in their norms' epsilon, which no JSON argument can set.
     is_like_clip = getattr(trunk.norm, "eps", 0) > 5e-6
     return TimmForm(
         "vit_base_patch16_clip_224" if is_like_clip else "vit_base_patch16_224", args, weights
@@ -170,23 +177,33 @@ def _converted_vit(encoder: ImageEncoder) -> TimmForm:
 
 
 def block_weights(block: nn.Module) -> Weights:
-    """A pre-norm block's weights by timm's names."""
-    found: Weights = {}
+    """Return the weights of a pre-norm transformer block under timm's names."""
+    weights: Weights = {}
     for name, tensor in block.state_dict().items():
-        matches = ((ours, re.match(pattern, name)) for ours, pattern in _BLOCK.items())
-        renamed = next((ours + name[match.end() :] for ours, match in matches if match), None)
+        matches = ((timm_name, re.match(pattern, name)) for timm_name, pattern in _BLOCK.items())
+        renamed = next(
+            (timm_name + name[match.end() :] for timm_name, match in matches if match), None
+        )
         if renamed is None:
             raise Inexpressible(f"its blocks have a part, {name}, that a plain block lacks")
-        found[renamed] = tensor
+        weights[renamed] = tensor
     for kind in ("weight", "bias"):
-        if f"q.{kind}" in found:
-            found[f"attn.qkv.{kind}"] = torch.cat([found.pop(f"{each}.{kind}") for each in "qkv"])
-    return found
+        if f"q.{kind}" in weights:
+            weights[f"attn.qkv.{kind}"] = torch.cat(
+                [weights.pop(f"{each}.{kind}") for each in "qkv"]
+            )
+    return weights
 
 
 def _entering_tokens(encoder: ImageEncoder, first_norm: nn.Module | None) -> Tensor:
-    """(1, tokens, width): the prefix and the positions, as its library interpolates them."""
-    vit, trunk, size, seen = encoder.tower.vit(), encoder.tower.trunk(), encoder.spec.size, []
+    """Return the prefix tokens and the position embeddings, as (1, tokens, width).
+
+    They are read from a pass with zeroed patches, so the tower's own library interpolates them.
+    """
+    vit = encoder.tower.vit()
+    trunk = encoder.tower.trunk()
+    size = encoder.spec.size
+    seen = []
     assert vit is not None and trunk is not None
     with (
         vit.patch_embedding.register_forward_hook(lambda _, __, output: torch.zeros_like(output)),

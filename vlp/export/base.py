@@ -1,4 +1,4 @@
-"""What each format's planner returns."""
+"""The plan of an export, which each format's `plan` function returns."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,27 +19,34 @@ class Inexpressible(Exception):
 
 @dataclass
 class Export:
-    loads_as: str  # the stock class
+    """A plan for one export: how to write its folder, and the code that loads it."""
+
+    loads_as: str
+    """The name of the stock class that loads the folder."""
     write: Callable[[Path], None]
     usage: str
     """Python that reads `folder`, `images` and `texts`, and sets `image_features` and, with a text
     tower, `text_features`. The model card shows it, and the check runs it."""
-    rounds_down: bool = False  # where the centre crop's margin is odd
-    lacks: tuple[str, ...] = ()  # parts of the pair that the class has no place for
-    holds: tuple[str, ...] = ()  # parts of the network, beside the pair
+    rounds_down: bool = False
+    """Whether the library rounds an odd margin of the centre crop down."""
+    lacks: tuple[str, ...] = ()
+    """The parts of the dual encoder for which the class has no place."""
+    holds: tuple[str, ...] = ()
+    """The parts of the network that the class holds besides the two towers."""
     expected: Callable[[Model, list[Image.Image]], dict[str, Tensor]] | None = None
-    """Where `usage` sets other features than a pair's: the model's own, by their kind."""
+    """Computes the model's features by kind, where `usage` sets others than a dual encoder's."""
 
     @property
     def has_text(self) -> bool:
+        """Whether the export has a text tower."""
         return "text_features" in self.usage
 
     def shifts_crop(self, view: CentreView) -> bool:
-        return self.rounds_down != view.rounds_down and (view.resize, view.crop_fraction) != (
-            "squash",
-            1,
-        )
+        """Whether the library may place the centre crop one pixel from where `view` does."""
+        is_cropped = view.resize != "squash" or view.crop_fraction != 1
+        return is_cropped and self.rounds_down != view.rounds_down
 
 
 def prefixed(prefix: str, weights: Weights) -> Weights:
+    """Return contiguous copies of the weights, with a prefix on each name."""
     return {prefix + name: tensor.clone().contiguous() for name, tensor in weights.items()}

@@ -1,4 +1,4 @@
-"""An export's model card, from what the model's run recorded. It holds no path."""
+"""An export's model card, written from what the model's run recorded. It holds no path."""
 
 import re
 from contextlib import suppress
@@ -23,7 +23,7 @@ _PLACES = ("mirror", "idf_table", "arch")
 
 
 def _shareable(value: Any) -> Any:
-    """Without what is unset, and with a path's last name alone."""
+    """Drop the keys that are unset or name a place, and cut each path to its last name."""
     if isinstance(value, dict):
         return {
             k: _shareable(v) for k, v in value.items() if v not in (None, {}) and k not in _PLACES
@@ -35,18 +35,23 @@ def _shareable(value: Any) -> Any:
 
 
 def text(model: Model, network: Network, plan: Export, kind: str, cosines: dict[str, float]) -> str:
-    path, recipe, scores = Path(model.name).expanduser(), {}, []
-    run, training = run_of(path), training_of(path)
+    """Return the model card as Markdown, with the run's scores and recipe where it has them."""
+    path = Path(model.name).expanduser()
+    run = run_of(path)
+    recipe = {}
+    scores = []
     if run:
         with suppress(InputError):
-            whole = recipe_files.read_yaml(run / "config.yaml")
-            recipe = {key: _shareable(whole[key]) for key in _SECTIONS if whole.get(key)}
-        for found in results.of_model(run, model.network):
-            for name, value in found["metrics"].items():
-                bounds = found["intervals"].get(name)
+            full_recipe = recipe_files.read_yaml(run / "config.yaml")
+            recipe = {
+                key: _shareable(full_recipe[key]) for key in _SECTIONS if full_recipe.get(key)
+            }
+        for result in results.of_model(run, model.network):
+            for name, value in result["metrics"].items():
+                bounds = result["intervals"].get(name)
                 interval = "{:.1%} to {:.1%}".format(*bounds) if bounds else ""
-                data = f"{Path(found['data']).name} ({found['samples']:,} images)"
-                scores.append([found["protocol"], data, name, f"{value:.1%}", interval])
+                data = f"{Path(result['data']).name} ({result['samples']:,} images)"
+                scores.append([result["protocol"], data, name, f"{value:.1%}", interval])
     loader = PackageLoader("vlp.export", ".")
     templates = Environment(
         loader=loader, undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True
@@ -61,7 +66,7 @@ def text(model: Model, network: Network, plan: Export, kind: str, cosines: dict[
         image=network.image.spec,
         joint=network.joint and network.joint.spec,
         parameters=sum(parameter.numel() for parameter in network.image.parameters()),
-        training=training,
+        training=training_of(path),
         recipe=recipe
         and yaml.safe_dump(recipe, sort_keys=False, default_flow_style=None).replace("`", "'"),
         scores=scores and tables.markdown([header, *scores]),

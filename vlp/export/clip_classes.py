@@ -17,10 +17,11 @@ from vlp.models.text.pretrained import LibraryText
 _CLIP_BLOCK = {"norm1": "layer_norm1", "norm2": "layer_norm2", "attn.proj": "self_attn.out_proj"}
 _BILINEAR, _BICUBIC = 2, 3
 
-Built = tuple[Any, Weights]  # a config, and the weights by its model's names
+Built = tuple[Any, Weights]  # A config, and the weights under its model's names.
 
 
 def image_processor(network: Network, kind: Any = None) -> Any:
+    """Return the network's preprocessing as a processor of class `kind`, by default CLIP's."""
     spec = network.image.spec
     side = math.floor(spec.size / spec.crop_fraction + 1e-6)
     return (kind or hf.CLIPImageProcessorPil)(
@@ -35,8 +36,8 @@ def image_processor(network: Network, kind: Any = None) -> Any:
 
 
 def _clip_blocks(weights: Weights) -> Weights:
-    """From timm's names, `blocks.N.`, to those of CLIP's encoder."""
-    found: Weights = {}
+    """Rename the blocks' weights from timm's `blocks.N.` to the names of CLIP's encoder."""
+    renamed: Weights = {}
     for name, tensor in weights.items():
         if name.startswith("blocks."):
             _, number, rest = name.split(".", 2)
@@ -46,13 +47,15 @@ def _clip_blocks(weights: Weights) -> Weights:
                 if part == "attn.qkv"
                 else [_CLIP_BLOCK.get(part, part)]
             )
-            for own, piece in zip(names, tensor.chunk(len(names)), strict=True):
-                found[f"encoder.layers.{number}.{own}.{kind}"] = piece
-    return found
+            for clip_name, piece in zip(names, tensor.chunk(len(names)), strict=True):
+                renamed[f"encoder.layers.{number}.{clip_name}.{kind}"] = piece
+    return renamed
 
 
 def clip_vision(form: TimmForm) -> Built | None:
-    args, weights = form.args, form.weights
+    """Return the tower as a `CLIPVisionModel`, or None if it has another shape."""
+    args = form.args
+    weights = form.weights
     like_clip = {"pre_norm": True, "global_pool": "token", "init_values": None, "reg_tokens": 0}
     if any(key not in args or args[key] != value for key, value in like_clip.items()):
         return None
@@ -65,25 +68,28 @@ def clip_vision(form: TimmForm) -> Built | None:
         patch_size=args["patch_size"],
         hidden_act=args["act_layer"],
     )
-    first, last = weights["cls_token"][0], "fc_norm" if args["fc_norm"] else "norm"
-    found = {
-        "embeddings.class_embedding": first[0],
+    class_token = weights["cls_token"][0]
+    last_norm = "fc_norm" if args["fc_norm"] else "norm"
+    renamed = {
+        "embeddings.class_embedding": class_token[0],
         "embeddings.patch_embedding.weight": weights["patch_embed.proj.weight"],
         # The class token has its position in it already.
-        "embeddings.position_embedding.weight": torch.cat([0 * first, weights["pos_embed"][0]]),
+        "embeddings.position_embedding.weight": torch.cat(
+            [0 * class_token, weights["pos_embed"][0]]
+        ),
     }
     for kind in ("weight", "bias"):
-        found[f"pre_layrnorm.{kind}"] = weights[f"norm_pre.{kind}"]
-        found[f"post_layernorm.{kind}"] = weights[f"{last}.{kind}"]
-    return config, found | _clip_blocks(weights)
+        renamed[f"pre_layrnorm.{kind}"] = weights[f"norm_pre.{kind}"]
+        renamed[f"post_layernorm.{kind}"] = weights[f"{last_norm}.{kind}"]
+    return config, renamed | _clip_blocks(weights)
 
 
 def clip_text(joint: JointSpace) -> tuple[Built, Tensor]:
-    """Also its projection's weight."""
+    """Return the text tower as a `CLIPTextModel`, and the weight of its projection."""
     if isinstance(joint.text, LibraryText) and joint.text.spec.library == "hf":
         raise Inexpressible("its pairs cannot pool this text encoder, or not at this image size")
-    own, weights, quick_gelu = text_towers.as_open_clip(joint)
-    if not text_towers.is_plain(own) or joint.spec.tokenizer.kind != "clip":
+    text_config, weights, quick_gelu = text_towers.as_open_clip(joint)
+    if not text_towers.is_plain(text_config) or joint.spec.tokenizer.kind != "clip":
         raise Inexpressible("its CLIP text tower has another shape or tokenizer")
     tower: Any = getattr(joint.text, "net", joint.text)
     blocks = {
@@ -95,14 +101,14 @@ def clip_text(joint: JointSpace) -> tuple[Built, Tensor]:
         hidden_size=len(weights["ln_final.weight"]),
         intermediate_size=len(blocks["blocks.0.mlp.fc1.weight"]),
         num_hidden_layers=len(tower.transformer.resblocks),
-        num_attention_heads=own.get("heads", 8),
+        num_attention_heads=text_config.get("heads", 8),
         max_position_embeddings=len(weights["positional_embedding"]),
         projection_dim=joint.spec.embed_dim,
         hidden_act="quick_gelu" if quick_gelu else "gelu",
     )
-    found = {
+    renamed = {
         "embeddings.token_embedding.weight": weights["token_embedding.weight"],
         "embeddings.position_embedding.weight": weights["positional_embedding"],
         **{f"final_layer_norm.{kind}": weights[f"ln_final.{kind}"] for kind in ("weight", "bias")},
     }
-    return (config, found | _clip_blocks(blocks)), weights["text_projection"].T
+    return (config, renamed | _clip_blocks(blocks)), weights["text_projection"].T

@@ -1,4 +1,4 @@
-"""A text tower that is CLIP's, whoever built it, and its tokenizer as files."""
+"""Describe a CLIP-style text tower in open_clip's terms, and write its tokenizer's files."""
 
 from copy import copy
 from pathlib import Path
@@ -12,17 +12,23 @@ from vlp.text.tokenizers import open_tokenizer
 
 
 class OpenClipText(NamedTuple):
-    config: dict[str, Any]  # open_clip's `text_cfg`
-    weights: Weights  # by its names
+    """A text tower as open_clip's `text_cfg`, with its weights under open_clip's names."""
+
+    config: dict[str, Any]
+    weights: Weights
     quick_gelu: bool = False
 
 
 def is_plain(config: dict[str, Any]) -> bool:
+    """Whether a `text_cfg` sets only sizes, and so describes CLIP's own text tower."""
     return config.keys() <= {"width", "heads", "layers", "context_length", "vocab_size"}
 
 
 def as_open_clip(joint: JointSpace) -> OpenClipText:
-    spec, text, tokenizer = joint.spec, joint.text, open_tokenizer(joint.spec.tokenizer)
+    """Describe the text tower in open_clip's terms, or raise `Inexpressible`."""
+    spec = joint.spec
+    text = joint.text
+    tokenizer = open_tokenizer(spec.tokenizer)
     if not isinstance(text, TextEncoder):
         if text.spec.library != "open_clip":
             raise Inexpressible(
@@ -31,12 +37,13 @@ def as_open_clip(joint: JointSpace) -> OpenClipText:
         config = dict(text.spec.args)
         return OpenClipText(config, text.net.state_dict(), config.pop("quick_gelu"))
     config = spec.text.model_dump(include={"width", "heads", "layers", "context_length"})
-    config["vocab_size"], weights = tokenizer.size, text.state_dict()
+    config["vocab_size"] = tokenizer.size
+    weights = text.state_dict()
     if spec.tokenizer.kind != "clip":
         if not tokenizer.end or tokenizer.end[-1] in tokenizer.start:
             raise Inexpressible(f"{spec.tokenizer.name} has no end token of its own to pool at")
         config |= {"pool_type": "eos", "eos_id": tokenizer.end[-1], "pad_id": tokenizer.pad}
-    if (ids := weights.pop("vocabulary.ids", None)) is not None:  # the others embed as 0
+    if (ids := weights.pop("vocabulary.ids", None)) is not None:  # Other tokens embed as 0.
         rows = weights["token_embedding.weight"]
         weights["token_embedding.weight"] = rows.new_zeros(
             tokenizer.size, rows.shape[1]
@@ -45,7 +52,7 @@ def as_open_clip(joint: JointSpace) -> OpenClipText:
 
 
 def write_tokenizer(joint: JointSpace, folder: Path) -> None:
-    """In transformers' files, cutting at the tower's context."""
+    """Write the tokenizer in transformers' files, with the tower's context as its length limit."""
     import transformers
 
     if joint.spec.tokenizer.kind == "clip":

@@ -25,9 +25,9 @@ import transformers
 
 model = transformers.LlavaForConditionalGeneration.from_pretrained(folder)
 processor = transformers.AutoProcessor.from_pretrained(folder)
-asked = [{{"type": "image"}}, {{"type": "text", "text": "{_QUESTION}"}}]
+question = [{{"type": "image"}}, {{"type": "text", "text": "{_QUESTION}"}}]
 prompt = processor.apply_chat_template(
-    [{{"role": "user", "content": asked}}], add_generation_prompt=True
+    [{{"role": "user", "content": question}}], add_generation_prompt=True
 )
 inputs = processor(images=images, text=[prompt] * len(images), return_tensors="pt")
 answer_features = model(**inputs).logits[:, -1]  # or model.generate(**inputs)
@@ -50,11 +50,14 @@ _TEMPLATE = """\
 
 
 def plan(network: Network) -> Export:
-    assistant, trunk = network.assistant, network.image.tower.trunk()
+    """Plan the export of a LLaVA model as `LlavaForConditionalGeneration`."""
+    assistant = network.assistant
+    trunk = network.image.tower.trunk()
     assert assistant is not None
     if trunk is None or trunk.prefix > 1 or len(trunk.blocks) < 2:
         raise Inexpressible("its LLaVA needs a ViT of two blocks or more, with no registers")
-    (vision, tower), (text, language) = _vision(network), _language(assistant)
+    vision, tower = _vision(network)
+    text, language = _language(assistant)
     strategy = "default" if trunk.prefix else "full"
     config = hf.LlavaConfig(
         vision_config=vision,
@@ -81,14 +84,15 @@ def plan(network: Network) -> Export:
         "LlavaForConditionalGeneration",
         write,
         _USAGE,
-        True,
+        rounds_down=True,
         holds=("assistant",),
         expected=_first_logits,
     )
 
 
 def _vision(network: Network) -> Built:
-    spec, net = network.image.spec, network.image.tower.net
+    spec = network.image.spec
+    net = network.image.tower.net
     if spec.library == "hf":
         kind = net.config.model_type
         is_own_size = (
@@ -99,15 +103,19 @@ def _vision(network: Network) -> Built:
             return deepcopy(net.config), net.state_dict()
     else:
         form = timm_form(Network(network.image))
-        form.args["global_pool"] = "token"  # LLaVA reads nothing after the blocks
-        if found := clip_vision(form):
-            return found
+        form.args["global_pool"] = "token"  # LLaVA reads nothing after the blocks.
+        if built := clip_vision(form):
+            return built
     raise Inexpressible("its LLaVA takes CLIP's ViT or SigLIP's, at their own size, or DINOv2")
 
 
 def _language(assistant: LlavaModel) -> tuple[Any, dict[str, dict[str, Tensor]]]:
-    """With a row for the image's mark, whose logit is the mean of the others and so never wins."""
-    net, config = assistant.language, deepcopy(assistant.language.config)
+    """Return the language model's config and weights, with a row added for the image token.
+
+    That token's logit is the mean of the others, so it is never generated.
+    """
+    net = assistant.language
+    config = deepcopy(net.config)
     head = net.get_output_embeddings()
     if head.bias is not None:
         raise Inexpressible("its LLaVA has no bias on the language model's logits")
@@ -115,11 +123,11 @@ def _language(assistant: LlavaModel) -> tuple[Any, dict[str, dict[str, Tensor]]]
         n for n, p in net.base_model.named_parameters() if p is net.get_input_embeddings().weight
     )
     weights = {"model": prefixed("", net.base_model.state_dict()), "head": head.state_dict()}
-    if (more := assistant.chat.image + 1 - config.vocab_size) > 0:
-        config.vocab_size += more
+    if (new_rows := assistant.chat.image + 1 - config.vocab_size) > 0:
+        config.vocab_size += new_rows
         for part, name in (("model", table), ("head", "weight")):
             rows = weights[part][name]
-            weights[part][name] = torch.cat([rows, rows.mean(0).expand(more, -1)])
+            weights[part][name] = torch.cat([rows, rows.mean(0).expand(new_rows, -1)])
     return config, weights
 
 
@@ -131,9 +139,10 @@ def _processor(network: Network, chat: Chat, patch: int, strategy: str, prefix: 
     tokenizer = deepcopy(chat.inner)
     tokenizer.chat_template = template.replace("OWN", chat.template.removesuffix("\n"))
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    pixels, size = image_processor(network, hf.LlavaImageProcessorPil), network.image.spec.size
+    pixels = image_processor(network, hf.LlavaImageProcessorPil)
     if network.assistant.spec.pad:
-        pixels.do_pad, pixels.size = True, type(pixels.size)(shortest_edge=size)
+        pixels.do_pad = True
+        pixels.size = type(pixels.size)(shortest_edge=network.image.spec.size)
     return hf.LlavaProcessor(
         pixels,
         tokenizer,
@@ -147,7 +156,7 @@ def _processor(network: Network, chat: Chat, patch: int, strategy: str, prefix: 
 def _first_logits(model: Model, images: list[Image.Image]) -> dict[str, Tensor]:
     assert model.network.assistant is not None
     view = model.conversations.view
-    view = model.view if type(view) is type(model.view) else view  # it crops as the export does
+    view = model.view if type(view) is type(model.view) else view  # It crops as the export does.
     pixels = torch.stack([view(Picture(image)) for image in images]).to(model.device)
     patches = patch_features(model.network.image, pixels)
     return {"answer": model.network.assistant.first_logits(patches, _QUESTION).cpu()}

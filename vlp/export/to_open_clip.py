@@ -1,4 +1,4 @@
-"""open_clip's `local-dir:` folder: its own towers where they fit, and else timm's."""
+"""Export a `local-dir:` folder of open_clip, with its own towers if they fit, or with timm's."""
 
 import json
 from pathlib import Path
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from vlp.errors import option
 from vlp.export import text_towers
 from vlp.export.as_timm import timm_form
 from vlp.export.base import Export, Inexpressible, Weights, prefixed
@@ -28,7 +29,9 @@ text_features = model.encode_text(tokenizer(texts))
 
 
 def plan(network: Network) -> Export:
-    spec, joint = network.image.spec, network.joint
+    """Plan the export of a dual encoder as open_clip's `CLIP` or `CustomTextCLIP`."""
+    spec = network.image.spec
+    joint = network.joint
     if joint is None:
         raise Inexpressible(
             "its models are pairs, and this one has no text tower until LiT adds it"
@@ -38,7 +41,7 @@ def plan(network: Network) -> Export:
     if spec.crop_fraction < 1:
         raise Inexpressible(
             f"it crops the whole shorter side, and this tower {spec.crop_fraction:.1%} of it; "
-            "--crop-fraction 1 accepts that"
+            f"{option('crop_fraction', 1)} accepts that"
         )
     config: dict[str, Any] = {
         "embed_dim": joint.spec.embed_dim,
@@ -51,7 +54,8 @@ def plan(network: Network) -> Export:
     weights["logit_scale"] = joint.temperature.log_scale[0].clone()
     config |= {"custom_text": True} if is_custom else {}
     if joint.temperature.bias is not None:
-        weights["logit_bias"], config["init_logit_bias"] = joint.temperature.bias[0].clone(), -10
+        weights["logit_bias"] = joint.temperature.bias[0].clone()
+        config["init_logit_bias"] = -10  # Any value makes open_clip create the parameter.
     if (tokenizer := joint.spec.tokenizer).kind != "clip":
         config["text_cfg"]["hf_tokenizer_name"] = tokenizer.name.removeprefix("hf:")
     preprocess = spec.model_dump(include={"mean", "std", "interpolation"}) | {
@@ -69,10 +73,11 @@ def plan(network: Network) -> Export:
 
 
 def _text(joint: JointSpace) -> OpenClipText:
-    text, name = joint.text, joint.spec.text.name
+    text = joint.text
+    name = joint.spec.text.name
     if not isinstance(text, LibraryText) or text.spec.library != "hf" or text.spec.half_of_pair:
         return text_towers.as_open_clip(joint)
-    # It reads this encoder's config by name whenever it builds the model.
+    # open_clip reads this encoder's config by name whenever it builds the model.
     config = {"hf_model_name": str(name).removeprefix("hf:"), "hf_model_pretrained": False}
     config |= {"hf_proj_type": "linear", "hf_pooler_type": "mean_pooler"}
     weights = prefixed("transformer.", text.net.state_dict()) | text.text_projection.state_dict(
@@ -82,19 +87,23 @@ def _text(joint: JointSpace) -> OpenClipText:
 
 
 def _own_tower(network: Network, quick_gelu: bool) -> tuple[dict[str, Any], Weights] | None:
-    spec, net, joint = network.image.spec, network.image.tower.net, network.joint
+    """Return the image tower as one of open_clip's own, or None if it needs timm's."""
+    spec = network.image.spec
+    net = network.image.tower.net
+    joint = network.joint
     assert joint is not None
     if spec.library != "open_clip" or spec.pooling == "class+mean":
         return None
     config = {k: v for k, v in spec.args.items() if k not in ("embed_dim", "quick_gelu")}
-    weights, layer = net.state_dict(), joint.projection
+    weights = net.state_dict()
+    layer = joint.projection
     projection = layer.weight if isinstance(layer, nn.Linear) else torch.eye(network.image.width)
     if hasattr(net, "trunk"):
         return None if isinstance(layer, nn.Linear) else (config, weights)
-    if hasattr(net, "attnpool"):  # the ResNet ends in a linear layer, which takes in the projection
+    if hasattr(net, "attnpool"):  # The projection is folded into the ResNet's last layer.
         last = {k: projection @ v for k, v in weights.items() if k.startswith("attnpool.c_proj.")}
         return config, weights | last
-    if spec.args["quick_gelu"] != quick_gelu:  # one flag serves both towers
+    if spec.args["quick_gelu"] != quick_gelu:  # One setting serves both towers.
         return None
     if spec.pooling != "own" and net.attn_pool is None:
         config |= {

@@ -1,4 +1,4 @@
-"""timm's folder. A projection into the shared space takes the classifier's place."""
+"""Export a folder of timm. A projection into the shared space takes the classifier's place."""
 
 import json
 from pathlib import Path
@@ -21,8 +21,11 @@ image_features = model(torch.stack([transform(image) for image in images]))
 
 
 def plan(network: Network) -> Export:
-    form, defaults = timm_form(network), preprocessing(network)
-    weights, classes = prefixed("", form.weights), 0
+    """Plan the export of a network's image side as a timm model."""
+    form = timm_form(network)
+    defaults = preprocessing(network)
+    weights = prefixed("", form.weights)
+    classes = 0
     classifier = timm.get_pretrained_cfg(form.architecture).classifier
     if form.projection:
         if not isinstance(classifier, str):

@@ -1,4 +1,4 @@
-"""transformers' folder, in the first stock class that computes the model."""
+"""Export a folder of transformers, in the first stock class that computes the model."""
 
 import json
 from collections.abc import Callable
@@ -17,6 +17,7 @@ from vlp.export.base import Export, Inexpressible, prefixed
 from vlp.export.clip_classes import Built, clip_text, clip_vision, image_processor
 from vlp.models.network import Network
 from vlp.models.text.pretrained import LibraryText
+from vlp.utils.quiet import quiet_transformers
 
 _START = """\
 import transformers
@@ -38,15 +39,17 @@ _TEXT_APART = """\
 text_model = transformers.CLIPTextModelWithProjection.from_pretrained(folder, subfolder="text")
 text_features = text_model(tokens).text_embeds
 """
-_MISLEADING = ("vit", "deit", "vit_mae")  # as loaded, they have a random pooler or shuffle patches
+# `AutoModel` would load these with a random pooler, or with shuffled patches.
+_MISLEADING = ("vit", "deit", "vit_mae")
 
 
+@quiet_transformers()
 def plan(network: Network) -> Export:
-    hf.logging.set_verbosity_error()
-    hf.logging.disable_progress_bar()
+    """Plan the export of a network in the first stock class of transformers that computes it."""
     if network.assistant:
         return to_llava.plan(network)
-    spec, joint = network.image.spec, network.joint
+    spec = network.image.spec
+    joint = network.joint
     if spec.pooling == "class+mean" and spec.args.get("model_type", "").startswith("dinov2"):
         return _dinov2_classifier(network)
     if joint is None:
@@ -67,7 +70,7 @@ def plan(network: Network) -> Export:
         config = hf.CLIPConfig(vision_config=vision[0].to_dict(), **sizes)
         weights = shared | prefixed("vision_model.", vision[1])
         return _export(hf.CLIPModel, (config, weights), network, _PAIR)
-    # Its CLIP reads the class token alone. Its dual encoder takes any timm tower's pooling.
+    # `CLIPModel` reads only the class token, but the dual encoder takes any timm tower's pooling.
     wrapper = _wrapper(form, network, hidden_size=form.projection[0].shape[1])
     config = hf.VisionTextDualEncoderConfig(vision_config=wrapper.to_dict(), **sizes)
     weights = shared | prefixed("vision_model.timm_model.", form.weights)
@@ -79,9 +82,9 @@ def _export(
     built: Built,
     network: Network,
     usage: str,
-    more: Callable[[Path], None] | None = None,
+    write_more: Callable[[Path], None] | None = None,
 ) -> Export:
-    is_wrapper = model_class is hf.TimmWrapperModel  # its config holds its preprocessing
+    is_wrapper = model_class is hf.TimmWrapperModel  # Its config holds its preprocessing.
     is_dual = model_class is hf.VisionTextDualEncoderModel
     has_timms_crop = is_wrapper or (is_dual and not CentreView.of(network.image.spec).rounds_down)
 
@@ -93,12 +96,14 @@ def _export(
             _write_timms_processor(network, folder)
         if network.joint:
             text_towers.write_tokenizer(network.joint, folder)
-        if more:
-            more(folder)
+        if write_more:
+            write_more(folder)
 
     terms = {"logit_scale": "log_scale", "logit_bias": "bias"}
-    own = network.joint.temperature.state_dict() if network.joint else {}
-    lacks = tuple(name for name, ours in terms.items() if ours in own and name not in built[1])
+    temperature = network.joint.temperature.state_dict() if network.joint else {}
+    lacks = tuple(
+        name for name, ours in terms.items() if ours in temperature and name not in built[1]
+    )
     return Export(model_class.__name__, write, usage, not has_timms_crop, lacks)
 
 
@@ -109,8 +114,11 @@ def _save(model_class: Any, built: Built, folder: Path) -> None:
 
 
 def _write_timms_processor(network: Network, folder: Path) -> None:
-    """It alone places the crop as torchvision does; a pixel's shift can cost 0.02 of cosine."""
-    # With CLIP's keys too, for code that names that processor's class.
+    """Write timm's processor, the only one that places the crop as torchvision does.
+
+    A shift of one pixel can cost 0.02 of cosine.
+    """
+    # CLIP's keys are kept too, for code that names that processor's class.
     image = json.loads(image_processor(network).to_json_string()) | {
         "image_processor_type": "TimmWrapperImageProcessor",
         "pretrained_cfg": preprocessing(network),
@@ -121,7 +129,8 @@ def _write_timms_processor(network: Network, folder: Path) -> None:
 
 def _is_native(network: Network) -> bool:
     """Whether transformers' own class gives the features with no further argument."""
-    spec, net = network.image.spec, network.image.tower.net
+    spec = network.image.spec
+    net = network.image.tower.net
     if spec.library != "hf" or spec.pooling != "own" or net.config.model_type in _MISLEADING:
         return False
     takes_any_size = not network.image.tower.trunk() or net.config.model_type.startswith("dinov2")
@@ -136,7 +145,8 @@ def _wrapper(form: TimmForm, network: Network, **more: Any) -> Any:
 
 
 def _tower_alone(network: Network) -> Export:
-    start, net = _START.format(model="AutoModel"), network.image.tower.net
+    start = _START.format(model="AutoModel")
+    net = network.image.tower.net
     pooled = start + "image_features = model(**pixels).pooler_output.flatten(1)\n"
     if _is_native(network):
         size = network.image.spec.size
@@ -155,7 +165,8 @@ def _tower_alone(network: Network) -> Export:
 
 
 def _published_pair(network: Network, text: LibraryText) -> Export:
-    net, joint = network.image.tower.net, network.joint
+    net = network.image.tower.net
+    joint = network.joint
     assert joint is not None
     halves = {"vision_config": net.config.to_dict(), "text_config": text.net.config.to_dict()}
     weights = prefixed("vision_model.", net.state_dict()) | prefixed(
@@ -173,8 +184,10 @@ def _published_pair(network: Network, text: LibraryText) -> Export:
 
 
 def _dinov2_classifier(network: Network) -> Export:
-    """Its classifier reads the class token and the mean, so its logits can be the embedding."""
-    net, joint, width = network.image.tower.net, network.joint, network.image.width
+    """Export DINOv2's classifier, which reads the class token and the mean, as the projection."""
+    net = network.image.tower.net
+    joint = network.joint
+    width = network.image.width
     layer = joint.projection if joint else None
     projection = layer.weight if isinstance(layer, nn.Linear) else torch.eye(width)
     config = deepcopy(net.config)

@@ -11,13 +11,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from vlp.errors import InputError
+from vlp.errors import InputError, option
 
 PARTIAL = ".partial"
 
 
 def cache_dir(*parts: str) -> Path:
-    """A folder under `VLP_CACHE`, which defaults to `~/.cache/vlp`. All of it can be remade."""
+    """Return a folder under `VLP_CACHE`, by default `~/.cache/vlp`. All of it can be remade."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     folder = Path(os.environ.get("VLP_CACHE") or home / "vlp", *parts)
     folder.mkdir(parents=True, exist_ok=True)
@@ -25,18 +25,19 @@ def cache_dir(*parts: str) -> Path:
 
 
 def digest(*parts: object) -> str:
-    """A short, stable name for JSON-like values."""
+    """Return a short, stable hash of JSON-like values."""
     text = json.dumps(parts, sort_keys=True, default=str)
     return hashlib.sha256(text.encode()).hexdigest()[:24]
 
 
 def file_digest(path: Path) -> str:
+    """Return the SHA-256 of a file, in hexadecimal."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def is_writable(folder: Path) -> bool:
-    """Root may write anywhere, but a folder without write bits was meant to be left alone."""
+    """Whether a folder may be written to. Even for root, one without write bits may not."""
     return os.access(folder, os.W_OK) and bool(folder.stat().st_mode & (stat.S_IWUSR | 0o022))
 
 
@@ -51,6 +52,7 @@ def _sync(path: Path) -> None:
 
 
 def remove(path: Path) -> None:
+    """Delete a file, a link or a whole folder, if it exists."""
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
@@ -71,7 +73,7 @@ def atomic(path: Path) -> Iterator[Path]:
         for written in [*scratch.rglob("*"), scratch]:
             _sync(written)
         if scratch.is_dir() and path.is_dir():
-            replaced = path.rename(_scratch_beside(path))  # a rename cannot replace a full folder
+            replaced = path.rename(_scratch_beside(path))  # A rename cannot replace a full folder.
             scratch.rename(path)
             remove(replaced)
         else:
@@ -94,19 +96,23 @@ def remove_partials(folder: Path) -> None:
 def check_replaceable(path: Path, mark: str) -> None:
     """Refuse, before any work, to write over anything but an earlier output that holds `mark`."""
     if path.is_dir():
-        raise InputError(f"--out {path} is a folder. Name a file.")
+        raise InputError(f"{option('out', path)} is a folder. Name a file.")
     if path.exists() and path.stat().st_size:
         with path.open("rb") as file:
             if mark.encode() not in file.read(4096):
-                raise InputError(f"--out {path} exists, and is no earlier output. Name another.")
+                raise InputError(
+                    f"{option('out', path)} exists, and is no earlier output. Name another."
+                )
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write a UTF-8 text file atomically."""
     with atomic(path) as scratch:
         scratch.write_text(text, encoding="utf-8", newline="\n")
 
 
 def write_json(path: Path, kind: str, version: int, content: dict[str, Any]) -> None:
+    """Write a JSON file atomically, with the name and the version of its format."""
     document = {"format": kind, "version": version, **content}
     write_text(path, json.dumps(document, indent=1) + "\n")
 
@@ -116,20 +122,21 @@ def parse_json(text: str | bytes, where: object, kind: str, version: int) -> dic
     try:
         document = json.loads(text)
     except ValueError as error:
-        raise InputError(f"{where} is damaged: {error}. Restore it from a copy.") from None
+        raise InputError(f"{where} is damaged: {error}. Restore it from a copy.") from error
     if not isinstance(document, dict) or document.pop("format", None) != kind:
         raise InputError(f"{where} is not a {kind} file. Check the path.")
-    found = document.pop("version", None)
-    if not isinstance(found, int):
-        raise InputError(f"{where} is damaged: its version is {found!r}. Restore it from a copy.")
-    if found > version:
+    stored = document.pop("version", None)
+    if not isinstance(stored, int):
+        raise InputError(f"{where} is damaged: its version is {stored!r}. Restore it from a copy.")
+    if stored > version:
         raise NewerFormat(
-            f"{where} has {kind} version {found}, and this vlp reads up to {version}. Upgrade vlp."
+            f"{where} has {kind} version {stored}, and this vlp reads up to {version}. Upgrade vlp."
         )
     return document
 
 
 def read_json(path: Path, kind: str, version: int) -> dict[str, Any]:
+    """Read a file that `write_json` wrote, with the checks of `parse_json`."""
     return parse_json(path.read_bytes(), path, kind, version)
 
 
