@@ -1,6 +1,8 @@
 """The pages, as headless Chromium shows them."""
 
+import base64
 import json
+import re
 import shutil
 from contextlib import contextmanager
 
@@ -12,7 +14,8 @@ from playwright.sync_api import sync_playwright
 
 from tests.support.data import class_folders, jpeg, tree, write
 from tests.support.running import VLP, logged, refused, started, train, train_words, vlp, wait_for
-from vlp.report import charts, scores
+from vlp.errors import InputError
+from vlp.report import charts, names, scores, write_report
 from vlp.report.runs import read_runs
 
 HOSTILE = "<script>alert(1)</script> =1+1 $x^$"
@@ -100,19 +103,22 @@ def test_the_report_draws_all_its_parts_and_keeps_text_as_text(opened, hostile, 
     )
     train("tiny/slotmim", hostile, runs[2], *short)
     classes = class_folders(tmp_path / "classes", [("red", "star"), ("blue", "ring")], 4)
-    names = write(tmp_path / "names.txt", f"{HOSTILE}\nalert\n")
+    classnames = write(tmp_path / "names.txt", f"{HOSTILE}\nalert\n")
     for run in runs[:2]:
-        vlp("eval", "zeroshot", run, classes, "--classnames", names)
+        vlp("eval", "zeroshot", run, classes, "--classnames", classnames)
     before = [tree(run) for run in runs]
     assert vlp("report", *runs, "--out", tmp_path / "report.html")["notes"] == []
     assert [tree(run) for run in runs] == before
 
     with opened(tmp_path / "report.html") as page:
         titles = page.locator(".charts figcaption").all_text_contents()
-        assert {"Loss", "Learning rate", "Samples a second", "Evaluation: mean_recall"} <= set(
-            titles
-        )
-        assert drawn(page, "img.chart") == len(titles) + 1
+        assert titles[0] == f"Retrieval: text to image R@1 on {hostile.parent.name}/shards"
+        assert {"Loss", "Learning rate", "Samples a second"} <= set(titles)
+        assert page.locator("h2").all_text_contents()[:3] == ["Scores", "Curves", "Runs"]
+        tasks = page.locator(".task h3").all_text_contents()
+        assert tasks == ["Zero-shot classification", "Retrieval"]
+        assert page.locator(".task img.chart:visible").count() == len(tasks)
+        assert drawn(page, "img.chart") == len(titles) + len(tasks) + 1
         assert [drawn(page, f"img.{kind}") for kind in ("heat", "groups", "matches")] == [12, 6, 9]
         assert drawn(page, ".views img") == 8 * 4
         assert drawn(page, ".query img") >= 6 * 4
@@ -154,9 +160,9 @@ def test_a_run_that_is_still_going(shards, tmp_path):
         [*VLP, "train", *train_words("tiny/superclass", shards, tmp_path / "run", *endless)]
     ) as process:
         wait_for(lambda: len(logged(tmp_path / "run")) > 4, process)
-        found = vlp("report", tmp_path / "run", "--out", tmp_path / "report.html")
+        result = vlp("report", tmp_path / "run", "--out", tmp_path / "report.html")
         assert process.poll() is None
-    assert found["notes"] == []
+    assert result["notes"] == []
     assert "of 100,000, unfinished" in (tmp_path / "report.html").read_text()
 
 
@@ -165,9 +171,9 @@ def test_a_long_log_gives_a_small_page_that_says_what_it_lacks(tower, tmp_path):
     write(run / "config.yaml", (tower / "config.yaml").read_text())
     lines = (json.dumps({"step": step, "loss": 1 / step, "lr": None}) for step in range(1, 100_001))
     write(run / "metrics.jsonl", "\n".join([*lines, "torn", '{"step": 100001, "lo']))
-    found = vlp("report", run, "--out", tmp_path / "report.html")
-    assert found["bytes"] < 200_000
-    assert ["cannot be read: 1." in found["notes"][0], "saved no model" in found["notes"][1]] == [
+    result = vlp("report", run, "--out", tmp_path / "report.html")
+    assert result["bytes"] < 200_000
+    assert ["cannot be read: 1." in result["notes"][0], "saved no model" in result["notes"][1]] == [
         True,
         True,
     ]
@@ -177,6 +183,45 @@ def test_a_long_log_gives_a_small_page_that_says_what_it_lacks(tower, tmp_path):
         "report", tmp_path / "foreign", "--out", tmp_path / "b.html"
     )
     assert "no config.yaml" in refused("report", tmp_path, "--out", tmp_path / "other.html")
+
+
+def chart_texts(url):
+    return re.findall(r"<text[^>]*>([^<]*)</text>", base64.b64decode(url.split(",")[1]).decode())
+
+
+def test_a_task_has_one_chart_that_names_each_data_set(opened, tower, tmp_path):
+    run = shutil.copytree(tower, tmp_path / "run", ignore=shutil.ignore_patterns("evals"))
+    expected = set()
+    for seed, name in enumerate(("birds/test", "cars/test")):
+        data = class_folders(tmp_path / name, [("red", "star"), ("blue", "ring")], 3 + seed, seed)
+        expected |= {name, f"{vlp('eval', 'zeroshot', run, data)['metrics']['top1']:.1%}"}
+    result = write_report(str(run), str(tmp_path / "report.html"), with_pictures=False)
+    assert (result.runs, result.notes, result.bytes) == (["run"], [], result.out.stat().st_size)
+    with opened(result.out) as page:
+        (chart,) = page.locator(".task img.chart:visible").all()
+        assert expected <= set(chart_texts(chart.get_attribute("src")))
+    with pytest.raises(InputError, match="needs a run"):
+        write_report([], result.out)
+
+
+def test_scores_during_training_share_a_chart_and_name_their_data(tower, tmp_path):
+    for name in "abc":
+        write(tmp_path / name / "config.yaml", (tower / "config.yaml").read_text())
+        lines = [{"step": n, "eval/top5": n / 5, "eval/top1": n / 10} for n in (1, 2)]
+        write(tmp_path / name / "metrics.jsonl", "".join(f"{json.dumps(n)}\n" for n in lines))
+    runs = read_runs([tmp_path / name for name in "abc"])
+    for run, task in zip(runs, ("zeroshot", "zeroshot", "knn"), strict=True):
+        run.recipe["eval"] = {"task": task, "data": f"/data/{run.name}/test"}
+    runs[2].recipe["eval"]["keep_best"] = "top5"
+    (zeroshot, knn), others = charts.curves(runs)
+    assert {"top-1 on a/test", "top-1 on b/test"} <= set(chart_texts(zeroshot.url))
+    assert (knn.title, others) == ("k-NN classification: top-5 on c/test", [])
+
+
+def test_data_sets_get_names_that_tell_them_apart():
+    sources = ["/data/coco/shards/val", "/data/flickr/shards/val", "/data/cifar/test", "a.csv"]
+    expected = ["coco/shards/val", "flickr/shards/val", "cifar/test", "a.csv"]
+    assert list(names.data_names(sources).values()) == expected
 
 
 def test_thinning_a_curve_keeps_its_spikes():
@@ -194,7 +239,7 @@ def test_retrieval_examples_show_images_that_their_source_embeds(lit, tmp_path):
     pq.write_table(pa.table(pairs), source)
     vlp("eval", "retrieval", run, source)
     (section,) = scores.sections(read_runs([run]), pictures=True)
-    assert {bool(each["own"]["url"]) for each in section["examples"][0]} == {True}
+    assert {bool(each["image"]["url"]) for each in section["examples"][0]} == {True}
 
 
 def test_classes_are_compared_like_with_like(tower, labelled_shards, tmp_path):

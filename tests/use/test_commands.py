@@ -43,9 +43,9 @@ def scores_of(folder):
 
 def test_embed_writes_each_images_features_beside_its_key(lit, shards, tmp_path, small_blocks):
     model = library.load(lit, "cpu")
-    found = vlp("embed", lit, shards, "--out", tmp_path / "a.parquet")
+    result = vlp("embed", lit, shards, "--out", tmp_path / "a.parquet")
     stored = pq.read_table(tmp_path / "a.parquet").to_pydict()
-    assert (found["samples"], len(set(stored["key"]))) == (90, 90)
+    assert (result["samples"], len(set(stored["key"]))) == (90, 90)
     paths = [shards.parent / key for key in stored["key"]]
     torch.testing.assert_close(torch.tensor(stored["embedding"]), model.encode_images(paths))
     assert vlp("embed", lit, shards, "--out", tmp_path / "a.npy", "--pooled")["encoded_images"] == 0
@@ -73,8 +73,8 @@ def test_embed_carries_on_after_a_kill(tower, tmp_path, fresh_cache):
     words = ["embed", tower, tmp_path / "images", "--out", tmp_path / "a.npy"]
     with started([*VLP, *words]) as process:
         wait_for(lambda: any(fresh_cache.glob("evaluation/*/[!.]*.safetensors")), process)
-    found = vlp(*words)
-    assert found["encoded_images"] < found["samples"] == 1500
+    result = vlp(*words)
+    assert result["encoded_images"] < result["samples"] == 1500
     last = (tmp_path / "a.keys.txt").read_text().split()[-1]
     expected = library.load(tower, "cpu").encode_images(tmp_path / "images" / last)
     torch.testing.assert_close(torch.tensor(np.load(tmp_path / "a.npy")[-1:]), expected)
@@ -87,9 +87,9 @@ def test_search_ranks_as_the_model_scores(name, shards, request, small_blocks):
     hits = vlp("search", folder, shards, "--top", 5, "a red star")["hits"]
     assert [shards.parent / hit["key"] for hit in hits] == [paths[index] for index in best.indices]
     assert [hit["score"] for hit in hits] == pytest.approx(best.values.tolist(), abs=1e-4)
-    found = vlp("search", folder, shards, "--image", paths[7])
-    assert (found["hits"][0]["key"], found["encoded_images"]) == ("images/0007.jpg", 0)
-    assert found["hits"][0]["score"] == pytest.approx(1)
+    result = vlp("search", folder, shards, "--image", paths[7])
+    assert (result["hits"][0]["key"], result["encoded_images"]) == ("images/0007.jpg", 0)
+    assert result["hits"][0]["score"] == pytest.approx(1)
 
 
 def test_search_refuses_what_it_cannot_answer(tower, shards, capsys):
@@ -121,8 +121,8 @@ def test_tag_gives_whole_words_that_take_several_tokens(tmp_path, capsys):
         "engine.name=torch",
     )
     images = tmp_path / "0.png", tmp_path / "1.png"
-    found = vlp("tag", tmp_path / "run", *images)
-    listed = [[tag["word"] for tag in each["tags"]] for each in found["images"]]
+    result = vlp("tag", tmp_path / "run", *images)
+    listed = [[tag["word"] for tag in each["tags"]] for each in result["images"]]
     assert [each[0] for each in listed] == list(words.values())
     assert {*listed[0], *listed[1]} <= {*words.values(), "square", "picture"}
 
@@ -152,8 +152,10 @@ def test_the_filter_drops_swapped_captions(name, request, tmp_path, small_blocks
     for number, pair in enumerate(pairs):
         drawn(tmp_path / f"{number}.png", *pair, number)
         others = [other for other in pairs if not set(other) & set(pair)]
-        told = random.Random(number).choice(others) if number % 5 == 0 else pair
-        rows += [(f"{number}.png", each.format(" ".join(told))) for each in synthetic.TEMPLATES[:2]]
+        captioned = random.Random(number).choice(others) if number % 5 == 0 else pair
+        rows += [
+            (f"{number}.png", each.format(" ".join(captioned))) for each in synthetic.TEMPLATES[:2]
+        ]
     vlp(
         "shards",
         "build",
@@ -162,7 +164,7 @@ def test_the_filter_drops_swapped_captions(name, request, tmp_path, small_blocks
         source := tmp_path / "shards",
     )
     before, folder, out = tree(source), request.getfixturevalue(name), tmp_path / "out"
-    found = vlp("shards", "filter", source, "--model", folder, "--keep", 0.8, "--out", out)
+    result = vlp("shards", "filter", source, "--model", folder, "--keep", 0.8, "--out", out)
     listed = scores_of(out)
     is_true = [int(row["source"][:-4]) % 5 > 0 for row in listed]
     assert roc_auc_score(is_true, [float(row["score"]) for row in listed]) > 0.85
@@ -179,7 +181,7 @@ def test_the_filter_drops_swapped_captions(name, request, tmp_path, small_blocks
         name for _, name in best
     }
     assert all(s["png"] == (tmp_path / s["json"]["source"]).read_bytes() for s in read_samples(out))
-    assert (found["kept"], len(listed), tree(source)) == (len(best), len(rows), before)
+    assert (result["kept"], len(listed), tree(source)) == (len(best), len(rows), before)
     assert vlp("shards", "verify", out)["samples"] == len(best)
 
 
@@ -205,7 +207,7 @@ def test_the_filter_drops_texts_and_near_duplicates_and_keeps_text_as_text(tower
         "--out",
         out,
     )
-    found = vlp(
+    result = vlp(
         *words,
         "--drop-text",
         text,
@@ -224,7 +226,7 @@ def test_the_filter_drops_texts_and_near_duplicates_and_keeps_text_as_text(tower
         "bad.png": "unreadable image",
     }
     assert expected.items() <= decisions.items()
-    assert found["kept"] == len(captions_by_source(out)) > 0.7 * len(rows)
+    assert result["kept"] == len(captions_by_source(out)) > 0.7 * len(rows)
     assert "'=1+1" in [row["caption"] for row in scores_of(out)]
     assert "--overwrite" in refused(*words)
     assert vlp(*words, "--overwrite")["kept"] == len(rows) - 1
@@ -263,9 +265,9 @@ def test_the_filter_matches_whole_words_in_any_script_and_every_true_copy(tower,
     texts = "--drop-text", "cat", "狗", " cafe\u0301 noir", "--drop-above", 1
     copies = "--drop-near", tmp_path / "test", "--near-above", 1
     words = "shards", "filter", source, "--model", tower, "--keep", 1, "--out", out
-    found = vlp(*words, *texts, *copies)
-    assert found["dropped"] == {"matches a text": 3, "near-duplicate": 20}
+    result = vlp(*words, *texts, *copies)
+    assert result["dropped"] == {"matches a text": 3, "near-duplicate": 20}
     kept = [row["caption"] for row in scores_of(out) if row["decision"] == "kept"]
     assert kept == ["cattle", "zebra"]
-    assert found["unknown_captions"] == sum(float(r["score"]) == 0 for r in scores_of(out)) >= 3
+    assert result["unknown_captions"] == sum(float(r["score"]) == 0 for r in scores_of(out)) >= 3
     assert "only captions can match: cat, 狗" in capsys.readouterr().err

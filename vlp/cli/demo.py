@@ -1,4 +1,7 @@
-"""`vlp demo`: every stage, through the public commands, on synthetic pictures."""
+"""`vlp demo`: run every stage on synthetic pictures.
+
+It prints each command and then runs those very words, so a reader can repeat any stage.
+"""
 
 import shlex
 from collections.abc import Callable, Sequence
@@ -12,11 +15,12 @@ Run = Callable[[Sequence[str]], CommandOutput]
 
 
 def add_command(commands: Any, run: Run) -> None:
+    """Add `vlp demo` to the parser's commands. `run` runs another command in this process."""
     parser = command(
         commands, "demo", partial(_demo, run), "run the whole pipeline on synthetic pictures"
     )
     parser.add_argument(
-        "--out", default="demo", metavar="DIR", help="where it writes (default: demo)"
+        "--out", default="demo", metavar="DIR", help="the folder to write (default: demo)"
     )
 
 
@@ -45,7 +49,8 @@ def _demo(run: Run, options: Options) -> CommandOutput:
 
     report = vlp("report", tower, lit, "--out", out / "report.html")
 
-    chance, ceiling = 1 / len(synthetic.UNSEEN), synthetic.one_attribute_ceiling()
+    chance = 1 / len(synthetic.UNSEEN)
+    ceiling = synthetic.one_attribute_ceiling()
     scores = [
         ("zero-shot top-1, SuperClass head", head["metrics"]["top1"], chance),
         ("zero-shot top-1, after LiT", zeroshot["metrics"]["top1"], chance),

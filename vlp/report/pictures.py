@@ -1,6 +1,7 @@
-"""What a run's model sees: its training views, their words, heat maps, groupings and matches."""
+"""Draw what a run's model sees: training views, their words, heat maps, groups and matches."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import cycle
 from typing import Any
@@ -21,38 +22,88 @@ from vlp.inference import Model, load
 from vlp.models.heads.token_head import TokenHead
 from vlp.models.image import readout
 from vlp.report import charts, predictions
-from vlp.report.page import GAP, SIDE, pair, pair_url, picture_url
 from vlp.report.runs import Run
 from vlp.text.tokenizers import open_tokenizer
+from vlp.tools.page import GAP, SIDE, pair, pair_url, picture_url
 from vlp.tools.tagging import Tagger
 from vlp.train import setup
 from vlp.train.resolve import from_tree
 from vlp.train.storage import checkpoints
 
-_SAMPLES, _MAPS, _VIEWS, _TAGS, _MATCHES = 8, 6, 4, 5, 12
-_LEAST_SIDE = 6  # of a ConvNet's map
+_SAMPLES = 8
+_MAPS = 6
+_VIEWS = 4
+_TAGS = 5
+_MATCHES = 12
+_LEAST_SIDE = 6  # A ConvNet's map gets at least this many cells on a side.
 _LONGEST_CAPTION = 400
 _WORDS = regex.compile(r"[\p{L}\p{M}]{3,}")
 _CPU = torch.device("cpu")
 
 
 @torch.no_grad()
-def of_run(run: Run, words: list[str], data: str | None) -> dict[str, Any]:
+def of_run(
+    run: Run, words: list[str], data: str | None, allow_import: Sequence[str] = ()
+) -> dict[str, Any]:
+    """Return the page's values for a run's pictures, which show its first training samples.
+
+    `words` are those of the heat maps, and `data` replaces the recipe's training shards.
+    """
+    model = load(run.path, "cpu", allow_import=allow_import)
     moved = {"data": run.recipe["data"] | {"train": data, "weights": None}} if data else {}
-    recipe, model = from_tree(run.recipe | moved), load(run.path, "cpu")
-    corpus, checkpoint = (
-        setup.open_corpus(recipe),
-        checkpoints.newest_whole(run.path / "checkpoints"),
-    )
+    recipe = from_tree(run.recipe | moved)
+    corpus = setup.open_corpus(recipe)
+    checkpoint = checkpoints.newest_whole(run.path / "checkpoints")
     inputs = setup.build_objective(recipe, corpus, _CPU, checkpoint).inputs
     stream = Stream(corpus, inputs, recipe.train.seed)
-    batch = stream.batch(positions := stream.order.batch(0, _SAMPLES)).to(_CPU)
+    positions = stream.order.batch(0, _SAMPLES)
+    batch = stream.batch(positions).to(_CPU)
     captions = stream.captions(batch)
+    network = model.network
+    pictures: dict[str, Any] = {
+        "samples": _samples(model, batch.views, captions),
+        "heat": [],
+        "groups": [],
+        "grouping": None,
+        "matches": [],
+        "predictions": predictions.of_model(model, corpus),
+    }
+    has_square_map = math.isqrt(network.image.cells) ** 2 == network.image.cells
+    if pictures["predictions"] or not has_square_map:
+        return pictures
+
+    size = _map_size(model)
+    views = replace(model.view, size=size), RandomView(size, (0.4, 0.6), flip=True)
+    whole, cropped = Stream(corpus, Inputs(views), recipe.train.seed).batch(positions[:_MAPS]).views
+    patches = network.image.encode(whole).patches
+    if network.joint or network.head:
+        pictures["heat"] = _heat_maps(model, whole, _heat_words(run, model, words, captions))
+    if grouping := network.slots or network.concepts:
+        pictures["grouping"] = "Slots" if network.slots else "Concepts"
+        pictures["groups"] = [
+            _regions(*each) for each in zip(whole, grouping.assignments(patches), strict=True)
+        ]
+    crop_patches = network.image.encode(cropped).patches
+    vectors = F.normalize(patches.mean(1) - patches.mean((0, 1)))
+    first, second = divmod(int((vectors @ vectors.T).fill_diagonal_(-2).argmax()), _MAPS)
+    pictures["matches"] = [
+        ("An image and a crop of it", _matches(whole[0], cropped[0], patches[0], crop_patches[0])),
+        ("Another, and its crop", _matches(whole[1], cropped[1], patches[1], crop_patches[1])),
+        (
+            "The two most alike",
+            _matches(whole[first], whole[second], patches[first], patches[second]),
+        ),
+    ]
+    return pictures
+
+
+def _samples(model: Model, views: Sequence[Tensor], captions: list[str]) -> list[dict[str, Any]]:
+    """Describe each sample's views and caption, with a SuperClass head's weights and tags."""
     head = model.network.head
-    tags = Tagger(model).tags(batch.views[0], _TAGS) if head and head.idf.captions else None
-    samples = [
+    tags = Tagger(model).tags(views[0], _TAGS) if head and head.idf.captions else None
+    return [
         {
-            "views": [picture_url(_image(view[index])) for view in batch.views[:_VIEWS]],
+            "views": [picture_url(_image(view[index])) for view in views[:_VIEWS]],
             "caption": caption[:_LONGEST_CAPTION] + "…" * (len(caption) > _LONGEST_CAPTION),
             "tokens": _shaded(head, caption) if head else None,
             "tags": tags[index] if tags else None,
@@ -60,63 +111,34 @@ def of_run(run: Run, words: list[str], data: str | None) -> dict[str, Any]:
         for index, caption in enumerate(captions)
     ]
 
-    found: dict[str, Any] = {
-        "samples": samples,
-        "heat": [],
-        "groups": [],
-        "grouping": None,
-        "matches": [],
-        "predictions": predictions.of_model(model, corpus),
-    }
-    if found["predictions"] or math.isqrt(cells := model.network.image.cells) ** 2 != cells:
-        return found
-    size = _map_size(model)
-    views = replace(model.view, size=size), RandomView(size, (0.4, 0.6), flip=True)
-    whole, cropped = Stream(corpus, Inputs(views), recipe.train.seed).batch(positions[:_MAPS]).views
-    patches = model.network.image.encode(whole).patches
-    if model.network.joint or head:
-        if unknown := [word for word in words if not model.text_vectors(word).any()]:
-            run.notes.append(
-                f"Its head does not know, and gives no heat map of: {abbreviated(unknown)}."
-            )
-        known = [word for word in words if word not in unknown]
-        given = [[known[i % len(known)]] for i in range(max(_MAPS, len(known)))] if known else []
-        own = [_WORDS.findall(caption.lower())[:60] for caption in captions[:_MAPS]]
-        found["heat"] = _heat_maps(model, whole, given or own)
-    if grouping := model.network.slots or model.network.concepts:
-        found["grouping"] = "Slots" if model.network.slots else "Concepts"
-        found["groups"] = [
-            _regions(*each) for each in zip(whole, grouping.assignments(patches), strict=True)
-        ]
-    others = model.network.image.encode(cropped).patches
-    vectors = F.normalize(patches.mean(1) - patches.mean((0, 1)))
-    first, second = divmod(int((vectors @ vectors.T).fill_diagonal_(-2).argmax()), _MAPS)
-    found["matches"] = [
-        ("An image and a crop of it", _matches(whole[0], cropped[0], patches[0], others[0])),
-        ("Another, and its crop", _matches(whole[1], cropped[1], patches[1], others[1])),
-        (
-            "The two most alike",
-            _matches(whole[first], whole[second], patches[first], patches[second]),
-        ),
-    ]
-    return found
+
+def _heat_words(run: Run, model: Model, words: list[str], captions: list[str]) -> list[list[str]]:
+    """Return each heat map's candidates: one of the given words, or else its caption's words."""
+    if unknown := [word for word in words if not model.text_vectors(word).any()]:
+        run.notes.append(
+            f"Its head does not know, and gives no heat map of: {abbreviated(unknown)}."
+        )
+    if known := [word for word in words if word not in unknown]:
+        return [[known[index % len(known)]] for index in range(max(_MAPS, len(known)))]
+    return [_WORDS.findall(caption.lower())[:60] for caption in captions[:_MAPS]]
 
 
 def _map_size(model: Model) -> int:
-    """A ConvNet sees a larger image, where its own gives a map too coarse to show anything."""
-    encoder, size = model.network.image, model.view.size
+    """Return the image size for the maps, which is enlarged if a ConvNet's would be too coarse."""
+    encoder = model.network.image
+    size = model.view.size
     larger = size * math.ceil(_LEAST_SIDE / math.isqrt(encoder.cells))
     return larger if encoder.tower.trunk() is None and encoder.grid(larger, larger) else size
 
 
 def _image(pixels: Tensor) -> Image.Image:
-    """Enlarged without smoothing, so that it shows how little the model sees."""
+    """Enlarge a view without smoothing, so that it shows how little the model sees."""
     image = Image.fromarray(pixels.numpy())
     return image.resize((SIDE, SIDE), Image.Resampling.NEAREST if image.width < SIDE else None)
 
 
 def _shaded(head: TokenHead, caption: str) -> list[tuple[str, float]]:
-    """The labels in the caption's order, each with its weight as a share of the largest."""
+    """Return a caption's tokens in order, each with its weight as a share of the largest."""
     form = head.spec.text_form()
     ids = form.content([caption])[0][: form.room][:100]
     weights = (
@@ -124,39 +146,43 @@ def _shaded(head: TokenHead, caption: str) -> list[tuple[str, float]]:
         if head.spec.weighted
         else torch.ones(len(ids))
     )
-    top, spelled = max([1e-9, *weights.tolist()]), open_tokenizer(form.tokenizer).decode
+    top = max([1e-9, *weights.tolist()])
+    spelled = open_tokenizer(form.tokenizer).decode
     return [
         (spelled([each]), weight / top) for each, weight in zip(ids, weights.tolist(), strict=True)
     ]
 
 
 def _heat_maps(model: Model, images: Tensor, candidates: list[list[str]]) -> list[tuple[str, str]]:
-    """A map for each list of words, of the one that best fits its image. The images take turns."""
+    """Draw a map for each list of words, of the word that best fits the next image in turn."""
     try:
         cells = readout.maskclip_features(model.network.image, images)
     except (RuntimeError, ValueError, IndexError):
-        return []  # as for blocks with rotary or relative positions
-    pooled, found = model.image_vectors(model.network.image(images)), []
+        return []  # Blocks with rotary or relative positions have no such features.
+    pooled = model.image_vectors(model.network.image(images))
+    side = math.isqrt(cells.shape[1])
+    maps = []
     for index, words in zip(cycle(range(len(images))), candidates):
         if not words:
             continue
-        pixels, vectors = images[index], model.text_vectors(words)
+        pixels = images[index]
+        vectors = model.text_vectors(words)
         scores = pooled @ vectors.T
         best = int((scores[index] - scores.mean(0)).argmax())
-        heat, side = _heat(model, cells[index], vectors[best]), math.isqrt(cells.shape[1])
+        heat = _heat(model, cells[index], vectors[best])
         heat = F.interpolate(heat.view(1, 1, side, side), SIDE, mode="bilinear")[0, 0]
         shades = ((heat - heat.min()) / (heat.max() - heat.min()).clamp_min(1e-9)).numpy()
         colours = Image.fromarray(
             np.array(matplotlib.colormaps["inferno"](shades, bytes=True))[..., :3]
         )
-        found.append(
+        maps.append(
             (words[best], pair_url(_image(pixels), Image.blend(_grey(pixels), colours, 0.65)))
         )
-    return found
+    return maps
 
 
 def _heat(model: Model, cells: Tensor, word: Tensor) -> Tensor:
-    """Each cell's own score; or where the tower averages them, its part in the image's score."""
+    """Return each cell's score, or its part in the image's score if the tower averages cells."""
     encoder = model.network.image
     if encoder.tower.trunk() and encoder.spec.pooling != "mean":
         return model.image_vectors(cells) @ word
@@ -171,11 +197,9 @@ def _grey(pixels: Tensor) -> Image.Image:
 
 
 def _regions(pixels: Tensor, shares: Tensor) -> str:
-    """A colour is one slot or concept in all the images."""
-    side, palette = (
-        math.isqrt(len(shares)),
-        matplotlib.colormaps["tab10" if shares.shape[1] <= 10 else "tab20"],
-    )
+    """Colour each patch by its slot or concept, which has the same colour in every image."""
+    side = math.isqrt(len(shares))
+    palette = matplotlib.colormaps["tab10" if shares.shape[1] <= 10 else "tab20"]
     colours = palette(shares.argmax(1).view(side, side).numpy() % palette.N, bytes=True)[..., :3]
     blocks = Image.fromarray(np.ascontiguousarray(colours)).resize(
         (SIDE, SIDE), Image.Resampling.NEAREST
@@ -183,15 +207,15 @@ def _regions(pixels: Tensor, shares: Tensor) -> str:
     return pair_url(_image(pixels), Image.blend(_grey(pixels), blocks, 0.6))
 
 
-def _matches(left: Tensor, right: Tensor, ours: Tensor, theirs: Tensor) -> str:
-    """Lines between the patches that are each other's nearest."""
-    cosines, side = F.normalize(ours) @ F.normalize(theirs).T, math.isqrt(len(ours))
+def _matches(left: Tensor, right: Tensor, left_patches: Tensor, right_patches: Tensor) -> str:
+    """Draw lines between the patches of two images that are each other's nearest neighbour."""
+    cosines = F.normalize(left_patches) @ F.normalize(right_patches).T
+    side = math.isqrt(len(left_patches))
     best, partners = cosines.max(1)
-    mutual = cosines.argmax(0)[partners] == torch.arange(len(ours))
+    mutual = cosines.argmax(0)[partners] == torch.arange(len(left_patches))
     canvas = ImageDraw.Draw(both := pair(_image(left), _image(right)))
-    for number, cell in enumerate(
-        [c for c in best.argsort(descending=True).tolist() if mutual[c]][:_MATCHES]
-    ):
+    closest = [cell for cell in best.argsort(descending=True).tolist() if mutual[cell]]
+    for number, cell in enumerate(closest[:_MATCHES]):
         ends = [
             (shift + (each % side + 0.5) * SIDE / side, (each // side + 0.5) * SIDE / side)
             for each, shift in ((cell, 0), (int(partners[cell]), SIDE + GAP))

@@ -1,4 +1,4 @@
-"""What a fine-tuned run predicts for a few of its training images, beside the truth."""
+"""Draw a fine-tuned run's predictions for a few of its training images, beside the truth."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -20,25 +20,31 @@ from vlp.data.sources.annotations import has_instances
 from vlp.evaluate.tasks.segment import own_legend
 from vlp.evaluate.tasks.shared.writing import patches_of
 from vlp.inference import Model
-from vlp.report import page
+from vlp.tools import page
 
-_IMAGES, _OBJECTS, _SURE, _TOKENS = 6, 20, 0.5, 32
+_IMAGES = 6
+_LEAST_OBJECTS = 3
+_MOST_OBJECTS = 20
+_LEAST_CONFIDENCE = 0.5
+_ANSWER_TOKENS = 32
 _PALETTE = np.array(matplotlib.colormaps["tab20"](np.r_[0:20:2, 1:20:2], bytes=True))[:, :3]
 
-Drawn = tuple[str, str, list[float], np.ndarray]  # a class, a label, a box's corners and a mask
+Drawn = tuple[str, str, list[float], np.ndarray]
+"""An object to draw: its class, its label, its box's corners and its mask."""
 
 
 def of_model(model: Model, corpus: Corpus) -> dict[str, list[dict[str, Any]]]:
+    """Return the page's values for the masks, boxes and answers that the model can predict."""
     network = model.network
     kinds = {"segments": _segments} if network.segmenter else {}
     kinds |= {"objects": _objects} if network.detector else {}
     kinds |= {"answers": _answers} if network.assistant else {}
-    found: dict[str, list[dict[str, Any]]] = {kind: [] for kind in kinds}
+    examples: dict[str, list[dict[str, Any]]] = {kind: [] for kind in kinds}
     for kind, show in kinds.items():
         for sample in _samples(corpus):
-            with suppress(BadSample):  # the run has counted it
-                found[kind].append(show(model, sample))
-    return found
+            with suppress(BadSample):  # The run has counted this sample as damaged.
+                examples[kind].append(show(model, sample))
+    return examples
 
 
 def _samples(corpus: Corpus) -> Iterator[Sample]:
@@ -60,7 +66,9 @@ def _colour(number: int) -> tuple[int, ...]:
 
 
 def _segments(model: Model, sample: Sample) -> dict[str, Any]:
-    image, legend, picture = _small(sample), own_legend(model), Picture(sample.image)
+    image = _small(sample)
+    legend = own_legend(model)
+    picture = Picture(sample.image)
     shape = image.height, image.width
     truth = segmentation_maps.decode_for(
         picture, sample.member(segmentation_maps.CLASS_MEMBER) or b""
@@ -83,16 +91,26 @@ def _segments(model: Model, sample: Sample) -> dict[str, Any]:
 
 def _objects(model: Model, sample: Sample) -> dict[str, Any]:
     assert model.network.detector is not None
-    image, picture, told = _small(sample), Picture(sample.image), sample.metadata()
-    shape, classes = (image.height, image.width), model.network.detector.spec.classes
-    found = prediction.detect(model.network, picture, shape, model.device)
-    sure = range(min(_OBJECTS, max(min(3, len(found.names)), int((found.scores >= _SURE).sum()))))
+    image = _small(sample)
+    picture = Picture(sample.image)
+    metadata = sample.metadata()
+    shape = image.height, image.width
+    classes = model.network.detector.spec.classes
+    detections = prediction.detect(model.network, picture, shape, model.device)
+    confident = int((detections.scores >= _LEAST_CONFIDENCE).sum())
+    count = min(max(confident, _LEAST_OBJECTS), _MOST_OBJECTS, len(detections.names))
     predicted = [
-        (found.names[i], f"{found.scores[i]:.2f}", found.boxes[i].tolist(), found.mask(i).numpy())
-        for i in sure
+        (
+            detections.names[i],
+            f"{detections.scores[i]:.2f}",
+            detections.boxes[i].tolist(),
+            detections.mask(i).numpy(),
+        )
+        for i in range(count)
     ]
-    frame, truth = segmentation_maps.frame(told, picture), []
-    for each in told["instances"] if has_instances(told) else []:
+    frame = segmentation_maps.frame(metadata, picture)
+    truth = []
+    for each in metadata["instances"] if has_instances(metadata) else []:
         left, top, across, down = (
             n * shape[0] / frame[0] for n in segmentation_maps.box(each, *frame)
         )
@@ -117,10 +135,15 @@ def _outlined(image: Image.Image, objects: list[Drawn], colours: dict[str, Any])
 
 def _answers(model: Model, sample: Sample) -> dict[str, Any]:
     assert model.network.assistant is not None
-    asked, right = None, sample.captions()[:1]
+    question = None
+    references = sample.captions()[:1]
     if dialogues.is_dialogue(sample.metadata()):
-        asked, right, _ = dialogues.question(sample.metadata())
+        question, references, _ = dialogues.question(sample.metadata())
     patches = patches_of(model, [model.conversations.view(Picture(sample.image))])
-    ((said, has_ended),) = model.network.assistant.generate(patches, [asked], _TOKENS)
-    said += "…" * (not has_ended)
-    return {"url": page.thumbnail(sample.image), "asked": asked, "said": said, "right": right}
+    ((answer, has_ended),) = model.network.assistant.generate(patches, [question], _ANSWER_TOKENS)
+    return {
+        "url": page.thumbnail(sample.image),
+        "question": question,
+        "answer": answer if has_ended else f"{answer}…",
+        "references": references,
+    }

@@ -1,4 +1,4 @@
-"""What a run's folder says so far. Nothing is written to it, and it may still be growing."""
+"""Read a run's folder for a report. The run may still be training, so nothing is written to it."""
 
 import json
 import math
@@ -21,27 +21,35 @@ from vlp.train.storage.run_folder import CONFIG_FILE
 
 @dataclass
 class Run:
+    """A run's recipe, log and stored results, as far as it has come."""
+
     path: Path
     name: str
     recipe: dict[str, Any]
-    series: dict[str, np.ndarray]  # (2, points): steps and values
-    results: list[results.Result]
-    steps: int | None  # how many it will take
+    series: dict[str, np.ndarray]
+    """For each logged name, an array of shape (2, points) with its steps and its values."""
+    results: list[results.EvalResult]
+    steps: int | None
+    """How many steps the whole run takes."""
     notes: list[str]
+    """What the report cannot show of this run."""
 
     @property
     def step(self) -> int:
+        """The last step that was logged."""
         return int(max((points[0, -1] for points in self.series.values()), default=0))
 
     def last(self, name: str) -> float | None:
+        """Return the last value that was logged under a name, if any was."""
         return float(self.series[name][1, -1]) if name in self.series else None
 
 
 def read_runs(paths: list[Path]) -> list[Run]:
+    """Read each run once, and name it by its folder, or by more of its path if names repeat."""
     paths = list(dict.fromkeys(path.expanduser().resolve() for path in paths))
-    if strangers := [path for path in paths if not (path / CONFIG_FILE).is_file()]:
-        problem = f"has no {CONFIG_FILE}" if strangers[0].exists() else "does not exist"
-        raise InputError(f"{strangers[0]} {problem}. Name the run_dir of a run.")
+    if not_runs := [path for path in paths if not (path / CONFIG_FILE).is_file()]:
+        problem = f"has no {CONFIG_FILE}" if not_runs[0].exists() else "does not exist"
+        raise InputError(f"{not_runs[0]} {problem}. Name the run_dir of a run.")
     names = [path.name for path in paths]
     if len(set(names)) < len(names):
         names = [os.path.relpath(path, os.path.commonpath(paths)) for path in paths]
@@ -58,7 +66,7 @@ def _read(path: Path, name: str) -> Run:
 
 
 def _read_log(log: Path) -> tuple[dict[str, np.ndarray], list[str]]:
-    """The series, and notes of what they leave out."""
+    """Return a log's series, and notes on what they leave out."""
     # What follows the last newline is still being written.
     lines = log.read_bytes().split(b"\n")[:-1] if log.exists() else []
     points: dict[str, list[float]] = defaultdict(list)
@@ -83,12 +91,13 @@ def _read_log(log: Path) -> tuple[dict[str, np.ndarray], list[str]]:
 
 
 def differences(runs: list[Run]) -> dict[str, list[str]]:
-    """The recipe keys in which the runs differ, each with every run's value."""
-    recipes, found = [flat(run.recipe) for run in runs], {}
+    """Return the recipe keys in which the runs differ, each with every run's value."""
+    recipes = [flat(run.recipe) for run in runs]
+    differing = {}
     for key in dict.fromkeys(key for recipe in recipes for key in recipe if key != "run_dir"):
         values = [recipe.get(key) for recipe in recipes]
         if any(value != values[0] for value in values):
-            found[key] = [
+            differing[key] = [
                 "" if v is None else v if isinstance(v, str) else json.dumps(v) for v in values
             ]
-    return found
+    return differing

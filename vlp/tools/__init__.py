@@ -1,1 +1,36 @@
-"""What a trained model is for: embedding, searching, tagging and filtering."""
+"""Put a trained model to work: `embed`, `search`, `tag` and `filter_shards`."""
+
+from typing import TYPE_CHECKING
+
+from vlp.utils.lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from vlp.tools.embedding import EmbedResult, embed
+    from vlp.tools.filtering import FilterResult, filter_shards
+    from vlp.tools.scan import ScanOptions
+    from vlp.tools.searching import SearchResult, search
+    from vlp.tools.tagging import TagResult, tag
+
+__all__ = [
+    "EmbedResult",
+    "FilterResult",
+    "ScanOptions",
+    "SearchResult",
+    "TagResult",
+    "embed",
+    "filter_shards",
+    "search",
+    "tag",
+]
+__getattr__ = lazy_exports(
+    __name__,
+    EmbedResult="embedding",
+    FilterResult="filtering",
+    ScanOptions="scan",
+    SearchResult="searching",
+    TagResult="tagging",
+    embed="embedding",
+    filter_shards="filtering",
+    search="searching",
+    tag="tagging",
+)

@@ -1,21 +1,16 @@
-"""`vlp shards filter`: score each caption against its image, and write the best as new shards."""
+"""`filter_shards`: score each caption against its image, and write the best as new shards."""
 
 import json
+import os
 import tempfile
-import unicodedata
 from array import array
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain, islice
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple, Unpack
 
 import numpy as np
-import regex
-import torch
-import torch.nn.functional as F
-from torch import Tensor
 
 from vlp.data.build.build import BuildOptions, build_shards
 from vlp.data.build.output import RECORD_FILE, REJECTED_FILE
@@ -24,12 +19,13 @@ from vlp.data.shards.locate import is_shard_name
 from vlp.data.sources import Record, Rejected, Source
 from vlp.data.sources.catalog import Entry
 from vlp.data.sources.eval_dataset import Blocks
-from vlp.errors import InputError, abbreviated
+from vlp.errors import InputError, option
 from vlp.evaluate.features.extractor import Extractor
-from vlp.evaluate.tasks import knn
-from vlp.inference import Model
-from vlp.tools.scan import Scan
-from vlp.utils import console, files, tables
+from vlp.inference import ModelLike, as_model
+from vlp.tools.filter_criteria import NearestCosine, TextMatch, caption_scores
+from vlp.tools.scan import Scan, ScanOptions, ScanResult, split_options, with_scan
+from vlp.utils import console, files, host, tables
+from vlp.utils.arguments import as_strings, check_share
 
 SCORES_FILE = "scores.csv"
 _COLUMNS = (
@@ -41,14 +37,31 @@ _COLUMNS = (
     "nearest_cosine",
     "decision",
 )
-_USUAL_CAPTIONS, _PAIRS = 512, 4096
-# A character that would go on with a word. These scripts put no spaces between words.
-_WORD = r"[^\W\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]"
-_KEPT, _LOW = "kept", "low score"
+_KEPT = "kept"
+_LOW = "low score"
+
+
+class FilterResult(ScanResult):
+    """What `filter_shards` kept and dropped."""
+
+    out: Path
+    scores: Path
+    """The CSV file with every caption's score and every image's decision."""
+    kept: int
+    shards: int
+    dropped: dict[str, int]
+    """How many samples were dropped, by reason."""
+    least_kept_score: float
+    unknown_captions: int
+    """How many captions scored 0 because the model knows none of their words."""
+    evaluation_rejected: int = 0
+    """How many images of the `drop_near` sets could not be read."""
 
 
 @dataclass(frozen=True)
 class FilterOptions:
+    """The rules of one filtering, which `filter_shards` describes."""
+
     keep: float
     drop_texts: tuple[str, ...] = ()
     drop_above: float = 0.95
@@ -57,123 +70,133 @@ class FilterOptions:
     overwrite: bool = False
 
 
+class _Measures(NamedTuple):
+    """One image's line in the spool file, which keeps a large source's scores out of memory."""
+
+    image: list[Any]
+    caption_scores: list[float]
+    text_match: float | None
+    nearest_cosine: float | None
+    drop_reason: str | None
+
+
+@host.library_call()
+def filter_shards(
+    shards: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    model: ModelLike,
+    keep: float,
+    drop_text: str | Iterable[str] = (),
+    drop_above: float = 0.95,
+    drop_near: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] = (),
+    near_above: float = 0.95,
+    overwrite: bool = False,
+    **options: Unpack[ScanOptions],
+) -> FilterResult:
+    """Write the samples whose captions best fit their images as new shards.
+
+    Args:
+        shards: Shards, or any source that `build_shards` reads. They are never changed.
+        out: The folder for the new shards and `scores.csv`.
+        model: A dual encoder or a SuperClass model, loaded or as `vlp.load` takes it.
+        keep: The share of the readable samples to keep.
+        drop_text: Drop a sample whose caption holds one of these texts, or whose image fits one.
+        drop_above: An image fits a text that outscores this share of the data's captions.
+        drop_near: Drop the near-duplicates of the images in these evaluation sets.
+        near_above: The cosine from which two images are near-duplicates.
+        overwrite: Replace an earlier build in `out`.
+        options: The keywords of `vlp.load`, and those that say how to read `shards`.
+    """
+    loading, reading = split_options(options)
+    for name, share in {"keep": keep, "drop_above": drop_above, "near_above": near_above}.items():
+        check_share(name, share)
+    texts = tuple(as_strings("drop_text", drop_text))
+    if not all(text.strip() for text in texts):
+        raise InputError(f"{option('drop_text')} is empty. Give some words.")
+    near_sets = tuple(as_strings("drop_near", drop_near))
+    rules = FilterOptions(keep, texts, drop_above, near_sets, near_above, overwrite)
+    folder = Path(out).expanduser()
+    loaded = as_model(model, **loading)
+    loaded.text_vectors([])  # A model that cannot score texts is refused before the long part.
+
+    def work(scan: Scan) -> FilterResult:
+        check_out(folder, scan.blocks, rules)
+        return write_kept(scan.extractor, scan.blocks, folder, rules)
+
+    return with_scan(loaded, shards, reading, work)
+
+
 def check_out(out: Path, blocks: Blocks, options: FilterOptions) -> None:
-    """Before the scoring, which is the long part."""
+    """Refuse a folder that overlaps an input, or that holds shards which must not be replaced."""
     target = out.resolve()
+    named = option("out", out)
     for name in (blocks.source, *blocks.opened.files, *options.drop_near):
         path = Path(name).expanduser().resolve()
         if path.is_relative_to(target) or target.is_relative_to(path):
-            raise InputError(f"--out {out} holds {name}, or lies inside it. Choose another folder.")
+            raise InputError(f"{named} holds {name}, or lies inside it. Choose another folder.")
     if out.exists() and not out.is_dir():
-        raise InputError(f"--out {out} is a file. Name a folder.")
+        raise InputError(f"{named} is a file. Name a folder.")
     files.check_replaceable(out / SCORES_FILE, ",".join(_COLUMNS))
     if (out / RECORD_FILE).exists() and not options.overwrite:
-        raise InputError(f"{out} holds shards already. Choose another --out, or add --overwrite.")
+        raise InputError(
+            f"{named} holds shards already. Choose another, or add {option('overwrite', True)}."
+        )
     is_ours = (out / RECORD_FILE).exists() or (out / UNFINISHED_BUILD).exists()
     if not is_ours and any(is_shard_name(path.name) for path in out.glob("*")):
-        raise InputError(f"{out} holds another tool's shards. Choose another --out.")
-
-
-def _whole_words(text: str) -> str:
-    """A pattern that finds "cat" in "a cat's bowl", and not in "cattle"."""
-    words = unicodedata.normalize("NFC", text).split()  # as captions are read
-    edge = rf"(?!(?<={_WORD}){_WORD})"
-    return edge + r"\s+".join(map(regex.escape, words)) + edge
-
-
-class _TextMatch:
-    """How well an image fits its best text, as the share of the data's captions that fit it worse.
-
-    That reads the same for any model. An image whose own caption holds a text gets 1.
-    """
-
-    def __init__(self, model: Model, blocks: Blocks, texts: tuple[str, ...]) -> None:
-        captions = (e.captions[0] for e in blocks.catalog.entries(shuffled=True) if e.captions)
-        self.usual = model.text_vectors(islice(captions, _USUAL_CAPTIONS))
-        vectors = model.text_vectors(texts)
-        is_known = vectors.any(1)  # a head has no vector for words that it never met
-        if unknown := [text for text, known in zip(texts, is_known, strict=True) if not known]:
-            console.warn(
-                f"The model cannot see, so only captions can match: {abbreviated(unknown)}."
-            )
-        self.vectors = vectors[is_known]
-        self.pattern = regex.compile("|".join(map(_whole_words, texts)), regex.IGNORECASE)
-
-    def __call__(self, entries: list[Entry], images: Tensor) -> list[float]:
-        best = F.pad(images @ self.vectors.T, (0, 1), value=-torch.inf).amax(1, keepdim=True)
-        shares = (images @ self.usual.T < best).float().mean(1).tolist()
-        named = (any(map(self.pattern.search, entry.captions)) for entry in entries)
-        return [1.0 if is_named else share for is_named, share in zip(named, shares, strict=True)]
-
-
-class _Nearness:
-    """An image's cosine to its nearest in the evaluation sets, about the mean of all images."""
-
-    def __init__(self, extractor: Extractor, sources: tuple[str, ...]) -> None:
-        scans = [Scan(extractor, Blocks(source)) for source in sources]
-        self.bank = torch.cat([features for _, features in chain(*scans)])
-        self.mean = torch.empty(0)  # until the source's first block is seen
-        self.rejected = sum(scan.counts()["rejected"] for scan in scans)
-
-    def __call__(self, features: Tensor) -> list[float]:
-        if not len(self.mean):
-            self.mean = torch.cat([features, self.bank]).mean(0)
-            self.bank -= self.mean
-        cosines = knn.nearest(features - self.mean, self.bank, 1)[0][:, 0]
-        return cosines.double().round(decimals=5).tolist()  # so that a true copy gets 1
-
-
-def _fits(model: Model, entries: list[Entry], images: Tensor) -> tuple[list[Tensor], int]:
-    """Each entry's captions' scores, and how many captions hold no word that the model knows."""
-    sizes = [len(entry.captions) for entry in entries]
-    texts = model.text_vectors([caption for entry in entries for caption in entry.captions])
-    owners = torch.repeat_interleave(torch.tensor(sizes))
-    parts = zip(owners.split(_PAIRS), texts.split(_PAIRS), strict=True)
-    fits = torch.cat([(images[own] * part).sum(1) for own, part in parts])
-    return list(fits.split(sizes)), int((~texts.any(1)).sum())
+        raise InputError(f"{named} holds another tool's shards. Choose another folder.")
 
 
 def _score(scan: Scan, options: FilterOptions, spool: IO[str]) -> tuple[np.ndarray, dict[str, int]]:
-    """Writes a line for each readable image. Returns the scores, with NaN for one that is dropped,
-    and the counts of what could not be judged."""
-    model, scores, counts = scan.extractor.model, array("f"), {"unknown_captions": 0}
-    match = _TextMatch(model, scan.blocks, options.drop_texts) if options.drop_texts else None
-    nearness = _Nearness(scan.extractor, options.drop_near) if options.drop_near else None
-    if nearness:
-        counts["evaluation_rejected"] = nearness.rejected
+    """Measure each readable image, and write its line to the spool.
+
+    It returns the scores, with NaN for a dropped image, and the counts of what was not judged.
+    """
+    model = scan.extractor.model
+    scores = array("f")
+    counts = {"unknown_captions": 0}
+    match = TextMatch(model, scan.blocks, options.drop_texts) if options.drop_texts else None
+    nearest = NearestCosine(scan.extractor, options.drop_near) if options.drop_near else None
+    if nearest:
+        counts["evaluation_rejected"] = nearest.rejected
     for entries, features in scan:
         images = model.image_vectors(features)
-        fits, unknown = _fits(model, entries, images)
+        by_entry, unknown = caption_scores(model, entries, images)
         counts["unknown_captions"] += unknown
-        none: list[Any] = [None] * len(entries)
-        matches = match(entries, images) if match else none
-        cosines = nearness(features) if nearness else none
-        for entry, own, matched, cosine in zip(entries, fits, matches, cosines, strict=True):
+        unmeasured: list[Any] = [None] * len(entries)
+        matches = match(entries, images) if match else unmeasured
+        cosines = nearest(features) if nearest else unmeasured
+        for entry, by_caption, text_match, cosine in zip(
+            entries, by_entry, matches, cosines, strict=True
+        ):
             reasons = {
                 "near-duplicate": cosine is not None and cosine >= options.near_above,
-                "matches a text": matched is not None and matched >= options.drop_above,
+                "matches a text": text_match is not None and text_match >= options.drop_above,
                 "no caption": not entry.captions,
             }
             reason = next((name for name, applies in reasons.items() if applies), None)
-            scores.append(np.nan if reason else own.mean().item())
-            spool.write(json.dumps([entry.image, own.tolist(), matched, cosine, reason]) + "\n")
+            scores.append(np.nan if reason else by_caption.mean().item())
+            line = _Measures(list(entry.image), by_caption.tolist(), text_match, cosine, reason)
+            spool.write(json.dumps(line) + "\n")
     return np.asarray(scores), counts
 
 
 def _decided(
     blocks: Blocks, spool: IO[str], kept: np.ndarray
-) -> Iterator[tuple[Entry, list[Any], str]]:
-    """Each readable entry, its line, and what becomes of it."""
+) -> Iterator[tuple[Entry, _Measures, str]]:
+    """Yield each readable entry with its measures and the decision on it."""
     spool.seek(0)
     entries = blocks.catalog.entries()
-    for line, is_kept in zip(map(json.loads, spool), kept, strict=True):
-        entry = next(each for each in entries if list(each.image) == line[0])
-        yield entry, line, line[-1] or (_KEPT if is_kept else _LOW)
+    for line, is_kept in zip(spool, kept, strict=True):
+        measures = _Measures(*json.loads(line))
+        entry = next(each for each in entries if list(each.image) == measures.image)
+        yield entry, measures, measures.drop_reason or (_KEPT if is_kept else _LOW)
 
 
-def filter_shards(
+def write_kept(
     extractor: Extractor, blocks: Blocks, out: Path, options: FilterOptions
-) -> dict[str, Any]:
+) -> FilterResult:
+    """Score an open source, and write its best samples and its table of scores into `out`."""
     if not any(entry.captions for entry in blocks.catalog.entries()):
         raise InputError(f"{blocks.source} has no captions to score. Give captioned shards.")
     scan = Scan(extractor, blocks)
@@ -183,7 +206,7 @@ def filter_shards(
         kept = np.zeros(len(scores), bool)
         kept[order] = ~np.isnan(scores[order])
         if not kept.any():
-            raise InputError("No sample would be left. Raise --keep, or drop fewer.")
+            raise InputError(f"No sample would be left. Raise {option('keep')}, or drop fewer.")
         chosen = (
             entry for entry, _, decision in _decided(blocks, spool, kept) if decision == _KEPT
         )
@@ -199,31 +222,32 @@ def filter_shards(
         if lost := built["rejected"]:
             console.warn(f"{lost:,} kept samples could not be copied: see {out / REJECTED_FILE}.")
         decisions = _write_scores(out / SCORES_FILE, _decided(blocks, spool, kept), scan.rejections)
-    return scan.counts() | {
-        "out": str(out),
-        "scores": str(out / SCORES_FILE),
-        "kept": built["samples"],
-        "shards": built["shards"],
-        "dropped": {reason: count for reason, count in decisions.items() if reason != _KEPT},
-        "least_kept_score": float(scores[kept].min()),
+    return FilterResult(
+        **scan.counts(),
+        out=str(out),
+        scores=str(out / SCORES_FILE),
+        kept=built["samples"],
+        shards=built["shards"],
+        dropped={reason: count for reason, count in decisions.items() if reason != _KEPT},
+        least_kept_score=float(scores[kept].min()),
         **counts,
-    }
+    )
 
 
 def _write_scores(
-    path: Path, decided: Iterator[tuple[Entry, list[Any], str]], rejections: list[Rejected]
+    path: Path, decided: Iterator[tuple[Entry, _Measures, str]], rejections: list[Rejected]
 ) -> Counter[str]:
-    """A row for each caption. Returns how many images got each decision."""
+    """Write a CSV row for each caption, and return how many images got each decision."""
     decisions: Counter[str] = Counter()
     with (
         files.atomic(path) as scratch,
         scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as table,
     ):
         table.write(tables.csv_text([_COLUMNS]))
-        for entry, (_, own, matched, cosine, _), decision in decided:
+        for entry, (_, scores, text_match, cosine, _), decision in decided:
             decisions[decision] += 1
-            rest = float(np.mean(own)) if own else None, matched, cosine, decision
-            pairs: list[Any] = list(zip(entry.captions, own, strict=True)) or [(None, None)]
+            rest = float(np.mean(scores)) if scores else None, text_match, cosine, decision
+            pairs: list[Any] = list(zip(entry.captions, scores, strict=True)) or [(None, None)]
             table.write(tables.csv_text([entry.name, *pair, *rest] for pair in pairs))
         table.write(tables.csv_text([row.source, *[None] * 5, row.reason] for row in rejections))
     return decisions

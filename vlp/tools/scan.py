@@ -1,22 +1,62 @@
-"""One pass over a source of any size, with each image's features from the cache where it can be."""
+"""What the tools share: their options, and one pass over the features of a source of any size."""
 
-from collections.abc import Iterator
-from typing import Any
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
+from vlp.data.sources import SourceOptions
 from vlp.data.sources.catalog import Entry
 from vlp.data.sources.eval_dataset import Blocks
+from vlp.errors import InputError, did_you_mean
 from vlp.evaluate.features.extractor import Extractor, Selection, account
+from vlp.evaluate.runner import on_all_ranks
+from vlp.inference import LoadOptions, Model
+from vlp.utils import host
+from vlp.utils.typed_result import TypedResult
+
+T = TypeVar("T")
+
+
+class ScanOptions(LoadOptions, total=False):
+    """The keyword arguments of `vlp.load`, and those with which `build_shards` reads a source."""
+
+    images: str | os.PathLike[str] | None
+    image_column: str | int | None
+    caption_column: str | int | None
+    caption_template: str | None
+    label_column: str | int | None
+    encoding: str | None
+    sheet: str | None
+    split: str | None
+
+
+class ScanResult(TypedResult):
+    """The counts that every pass over a source reports."""
+
+    samples: int
+    """How many images were read."""
+    rejected: int
+    """How many of the source's rows could not be used."""
+    rejected_by_reason: dict[str, int]
+    encoded_images: int
+    """How many images were encoded, and not read from the feature cache."""
 
 
 class Scan:
+    """One pass over a source, a block at a time, that reads and fills the feature cache."""
+
     def __init__(self, extractor: Extractor, blocks: Blocks) -> None:
-        self.extractor, self.blocks = extractor, blocks
-        self.samples, self.rejections = 0, list(blocks.rejections)
+        self.extractor = extractor
+        self.blocks = blocks
+        self.samples = 0
+        self.rejections = list(blocks.rejections)
 
     def __iter__(self) -> Iterator[tuple[list[Entry], Tensor]]:
-        """Readable entries and their pooled features."""
+        """Yield each block's readable entries with their pooled features."""
         for block in self.blocks:
             encoded = self.extractor.encode(Selection(block))
             self.samples += len(encoded.selection)
@@ -24,5 +64,45 @@ class Scan:
             yield encoded.selection.entries, encoded.rows[:]
 
     def counts(self) -> dict[str, Any]:
-        found = account(self.blocks.source, self.samples, self.rejections)
-        return found | {"encoded_images": self.extractor.encoded}
+        """Return the fields of a `ScanResult`, and warn of any rejected rows."""
+        counts = account(self.blocks.source, self.samples, self.rejections)
+        return counts | {"encoded_images": self.extractor.encoded}
+
+
+def split_options(options: Mapping[str, Any]) -> tuple[LoadOptions, SourceOptions]:
+    """Divide `ScanOptions` into those that load the model and those that read the source."""
+    known = ScanOptions.__annotations__
+    if unknown := sorted(options.keys() - known):
+        raise InputError(f"There is no option '{unknown[0]}'. {did_you_mean(unknown[0], known)}")
+    loading: Any = {k: v for k, v in options.items() if k in LoadOptions.__annotations__}
+    reading: Any = {k: str(v) for k, v in options.items() if k not in loading and v is not None}
+    return loading, SourceOptions(**reading)
+
+
+@contextmanager
+def predicting(model: Model) -> Iterator[None]:
+    """Run the block in eval mode, with neither gradients nor the caller's autocast.
+
+    Dropout or autocast would otherwise reach the cached features, which later calls trust.
+    """
+    with ExitStack() as modes, torch.no_grad(), torch.autocast(model.device.type, enabled=False):
+        for module in model.network.modules():
+            modes.enter_context(host.replaced(module, "training", False))
+        yield
+
+
+def with_scan(
+    model: Model, data: str | os.PathLike[str], reading: SourceOptions, work: Callable[[Scan], T]
+) -> T:
+    """Open a source and call `work` with a scan of it.
+
+    Under a launcher, rank 0 does so while the others encode for it, and all get its result.
+    """
+
+    def lead(extractor: Extractor) -> T:
+        blocks = Blocks(os.fspath(data), reading)
+        with blocks.scratch, closing(blocks.catalog):
+            return work(Scan(extractor, blocks))
+
+    with predicting(model):
+        return on_all_ranks(model, lead)
