@@ -1,1 +1,1 @@
-"""Stateless loss functions. Each returns a sum, which the loop divides by the global count."""
+"""Stateless loss functions. Most return a sum, which the loop divides by the global count."""

@@ -1,8 +1,8 @@
-"""SuperClass's head and loss in one function: logits, softmax and gradient, a few rows at a time.
+"""SuperClass's linear layer and softmax loss, fused and computed a few rows at a time.
 
-The loss is a scalar whose gradient is known in closed form, so each chunk's gradient is taken
-while its logits are at hand. Nothing of size batch x vocabulary is kept, and nothing is computed
-twice: the whole costs three matrix products.
+The loss's gradient is known in closed form, so each chunk's gradient is computed while its logits
+are still in memory. Nothing of size batch x vocabulary is kept and nothing is computed twice, so
+the whole costs three matrix products.
 """
 
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from vlp.losses.recycled import large_empty
 from vlp.utils.arithmetic import ceil_div
 
 _CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**27}
-_FP16_BOOST = 1024.0  # lifts probabilities of 1 / vocabulary out of fp16's subnormal range
+_FP16_BOOST = 1024.0  # It lifts probabilities of 1 / vocabulary out of fp16's subnormal range.
 
 
 class SparseTargets(NamedTuple):
@@ -30,8 +30,11 @@ class SparseTargets(NamedTuple):
 def chunk_softmax(
     logits: Tensor, bias: Tensor, mass: Tensor, boost: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Of 16-bit logits, in fp32: each row's log-partition, `boost` x its softmax in 16 bits, and
-    the softmaxes' sum by `mass`. Compiled, it never holds the fp32 matrix."""
+    """Compute the softmax of 16-bit logits in fp32.
+
+    It returns each row's log-partition, `boost` x its softmax in 16 bits, and the sum of the
+    softmaxes weighted by `mass`. When it is compiled, the fp32 matrix is never stored.
+    """
     scores = logits + bias
     partition = scores.logsumexp(1)
     softmax = (scores - partition[:, None]).exp()
@@ -46,8 +49,8 @@ def bag_softmax_loss(
     chunk_rows: int | None = None,
     softmax: Callable[..., tuple[Tensor, Tensor, Tensor]] = chunk_softmax,
 ) -> Tensor:
-    """-sum(targets * log_softmax(features @ weight.T + bias))."""
-    if not len(features):  # every input still gets its gradient, which other ranks wait for
+    """Return -sum(targets * log_softmax(features @ weight.T + bias))."""
+    if not len(features):  # Every input must still get a gradient, which other ranks wait for.
         return (features @ weight.T + bias).sum()
     device = features.device.type
     matmul = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
@@ -63,6 +66,8 @@ def bag_softmax_loss(
 
 
 class _BagSoftmax(torch.autograd.Function):
+    """The fused loss. `forward` computes the gradients too, and `backward` only scales them."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -78,24 +83,27 @@ class _BagSoftmax(torch.autograd.Function):
         rows, columns, shares = targets.rows, targets.columns, targets.weights.to(weight.dtype)
         mass = shares.new_zeros(len(features)).index_add_(0, rows, shares)
         unit_shares = shares / mass.clamp_min(torch.finfo(mass.dtype).tiny)[rows]
-        narrow, table = matmul != weight.dtype, weight.to(matmul)
+        narrow = matmul != weight.dtype
+        table = weight.to(matmul)
         boost = _FP16_BOOST if matmul == torch.float16 else 1.0
         buffer = large_empty(weight, 0 if narrow else min(chunk_rows, len(features)), len(weight))
         loss = weight.new_zeros(())
         if wants_gradient:
-            d_features, d_weight = torch.empty_like(features), large_empty(weight, *weight.shape)
+            d_features = torch.empty_like(features)
+            d_weight = large_empty(weight, *weight.shape)
             d_bias = torch.zeros_like(bias)
 
         for start in range(0, len(features), chunk_rows):
             part = slice(start, start + chunk_rows)
             inputs = features[part]
             # Other chunks' targets get weight 0, which spares a GPU the wait for an index range.
-            own = (rows - start).clamp_(0, len(inputs) - 1)
-            inside, places = own == rows - start, (own, columns)
+            local_rows = (rows - start).clamp_(0, len(inputs) - 1)
+            inside = local_rows == rows - start
+            places = (local_rows, columns)
             if narrow:
                 logits = inputs.to(matmul) @ table.T
                 partition, errors, sums = softmax(logits, bias.detach(), mass[part], boost)
-                chosen = logits[places] + bias[columns] - partition[own]
+                chosen = logits[places] + bias[columns] - partition[local_rows]
             else:
                 errors = torch.addmm(bias, inputs, table.T, out=buffer[: len(inputs)])
                 chosen = torch.log_softmax(errors, 1, out=errors)[places]

@@ -1,6 +1,6 @@
 """Sum any loss over the rows of a large matrix of logits, without ever holding that matrix.
 
-Each chunk is differentiated while its logits are at hand, so nothing is computed twice.
+Each chunk is differentiated while its logits are in memory, so nothing is computed twice.
 """
 
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from torch.autograd.function import once_differentiable
 _CHUNK_LOGITS = {"cpu": 2**21, "cuda": 2**26}
 
 RowLoss = Callable[[Tensor, slice], Tensor]
-"""From the logits of some rows, and which rows they are, to their summed loss."""
+"""A function from the logits of some rows, and which rows they are, to their summed loss."""
 
 
 def sum_over_rows(
@@ -23,7 +23,7 @@ def sum_over_rows(
     bias: Tensor | None = None,  # (classes,) or (1,)
     chunk_rows: int | None = None,
 ) -> Tensor:
-    """`loss_of` summed over rows @ columns.T + bias."""
+    """Return the sum of `loss_of` over chunks of the logits rows @ columns.T + bias."""
     device = rows.device.type
     exact = torch.promote_types(columns.dtype, torch.float32)
     # fp16 would lose the small gradients of rare classes, which no loss scale has reached yet.
@@ -44,6 +44,8 @@ def sum_over_rows(
 
 
 class _SumOverRows(torch.autograd.Function):
+    """The chunked loss. `forward` computes the gradients too, and `backward` only scales them."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -59,10 +61,8 @@ class _SumOverRows(torch.autograd.Function):
             torch.zeros_like(tensor) if tensor is not None and wanted and wants_gradient else None
             for tensor, wanted in zip((rows, columns, bias), ctx.needs_input_grad, strict=False)
         ]
-        table, total = (
-            columns.to(matmul),
-            rows.new_zeros((), dtype=torch.float64 if rows.is_cpu else None),
-        )
+        table = columns.to(matmul)
+        total = rows.new_zeros((), dtype=torch.float64 if rows.is_cpu else None)
         for start in range(0, len(rows), chunk_rows):
             part = slice(start, min(start + chunk_rows, len(rows)))
             inputs = rows[part].to(matmul)

@@ -1,7 +1,7 @@
-"""CLIP's and SigLIP's losses, a few rows at a time. Embeddings are (batch, width), of unit norm.
+"""CLIP's and SigLIP's losses, computed a few rows at a time.
 
-Each gives the summed loss of the `own` pairs against the whole batch; the published loss is the
-mean over all pairs.
+Embeddings are (batch, width) and have unit norm. Each loss is summed over the `own` pairs, which
+are compared with the whole batch. The published loss is the mean over all pairs.
 """
 
 import torch
@@ -12,7 +12,7 @@ from vlp.losses.chunked import sum_over_rows
 
 
 def matching_loss(anchors: Tensor, candidates: Tensor, right: Tensor) -> Tensor:
-    """The summed cross-entropy of picking each anchor's `right` candidate by dot product."""
+    """Return the summed cross-entropy of picking each anchor's `right` candidate by dot product."""
     return sum_over_rows(
         lambda logits, part: F.cross_entropy(logits, right[part], reduction="sum"),
         anchors,
@@ -21,6 +21,7 @@ def matching_loss(anchors: Tensor, candidates: Tensor, right: Tensor) -> Tensor:
 
 
 def clip_loss(images: Tensor, texts: Tensor, scale: Tensor, own: slice = slice(None)) -> Tensor:
+    """Return CLIP's loss: the mean of the image-to-text and text-to-image cross-entropies."""
     pairs = torch.arange(len(images), device=images.device)[own]
     by_image = matching_loss(scale * images[own], texts, pairs)
     by_text = matching_loss(scale * texts[own], images, pairs)
@@ -30,6 +31,7 @@ def clip_loss(images: Tensor, texts: Tensor, scale: Tensor, own: slice = slice(N
 def siglip_loss(
     images: Tensor, texts: Tensor, scale: Tensor, bias: Tensor, own: slice = slice(None)
 ) -> Tensor:
+    """Return SigLIP's loss: a binary cross-entropy on every pair of an image and a text."""
     pairs = torch.arange(len(images), device=images.device)[own, None]
 
     def loss_of(logits: Tensor, part: slice) -> Tensor:

@@ -1,4 +1,4 @@
-"""A student's scores against a teacher's distribution, and against the pixels of a patch."""
+"""Losses of a student against a teacher's distribution, or against the pixels of a patch."""
 
 import math
 
@@ -9,14 +9,14 @@ STUDENT_TEMPERATURE = 0.1
 
 
 def distillation(scores: Tensor, targets: Tensor) -> Tensor:
-    """The cross-entropy over the last axis."""
+    """Return the cross-entropy, over the last axis, of the student's scores against the targets."""
     return -(targets * (scores / STUDENT_TEMPERATURE).log_softmax(-1)).sum(-1)
 
 
 def multi_crop_loss(scores: Tensor, targets: Tensor) -> Tensor:
-    """DINO's, summed over the batch: the mean over all pairs of two different crops.
+    """Return DINO's loss, averaged over all pairs of different crops and summed over the batch.
 
-    Both are (crops, batch, prototypes), and the teacher's crops are the student's first.
+    Both tensors are (crops, batch, prototypes). The teacher's crops are the student's first ones.
     """
     others = targets.sum(0).repeat(len(scores), 1, 1)
     others[: len(targets)] -= targets
@@ -24,12 +24,12 @@ def multi_crop_loss(scores: Tensor, targets: Tensor) -> Tensor:
 
 
 def entropy_share(targets: Tensor) -> Tensor:
-    """Each distribution's entropy over that of the uniform one."""
+    """Return each distribution's entropy as a fraction of the uniform distribution's."""
     return torch.special.entr(targets).sum(-1) / math.log(targets.shape[-1])
 
 
 def patch_errors(predicted: Tensor, pixels: Tensor, standardise: bool = True) -> Tensor:
-    """MAE's (batch, cells) mean squared errors, given (batch, 3, size, size) pixels."""
+    """Return MAE's (batch, patches) mean squared errors, given (batch, 3, size, size) pixels."""
     patch, side = math.isqrt(predicted.shape[2] // 3), math.isqrt(predicted.shape[1])
     grid = pixels[..., : side * patch, : side * patch].reshape(-1, 3, side, patch, side, patch)
     target = grid.permute(0, 2, 4, 3, 5, 1).reshape(predicted.shape)

@@ -1,7 +1,7 @@
-"""Losses on which tokens are present, from sparse targets and a few rows of logits at a time.
+"""Multi-label losses on sparse targets, computed a few rows of logits at a time.
 
-Each takes (batch, width) features and a linear layer's weight and bias. A target's weight is 1,
-or 0 to pass it over.
+Each takes (batch, width) features and a linear layer's weight and bias. A target's weight is 1, or
+0 to ignore it.
 """
 
 from collections.abc import Callable
@@ -33,7 +33,10 @@ def _with_labels(loss_of: Callable[[Tensor, Tensor], Tensor], targets: SparseTar
 
 
 def bce_loss(features: Tensor, weight: Tensor, bias: Tensor, targets: SparseTargets) -> Tensor:
-    """Summed over samples and classes. The soft-margin loss is this over the number of classes."""
+    """Return the binary cross-entropy, summed over samples and classes.
+
+    The soft-margin loss is this divided by the number of classes.
+    """
 
     def loss_of(logits: Tensor, labels: Tensor) -> Tensor:
         return F.binary_cross_entropy_with_logits(logits, labels, reduction="sum")
@@ -50,10 +53,14 @@ def asymmetric_loss(
     gamma_negative: float = 4.0,
     margin: float = 0.05,
 ) -> Tensor:
-    """ASL, summed over samples and classes. The focusing factors are differentiated too."""
+    """Return the asymmetric loss (ASL), summed over samples and classes.
+
+    The gradient also flows through the focusing factors.
+    """
 
     def loss_of(logits: Tensor, labels: Tensor) -> Tensor:
-        p, present = logits.sigmoid(), labels > 0
+        p = logits.sigmoid()
+        present = labels > 0
         right = torch.where(present, p, (1 - p + margin).clamp(max=1))
         # The floor keeps a power below 1 differentiable where the answer is fully right.
         miss = (1 - right).clamp_min(_LEAST_PROBABILITY)
@@ -72,9 +79,10 @@ def two_way_loss(
     positive_temperature: float = 4.0,
     negative_temperature: float = 1.0,
 ) -> Tensor:
-    """The batch's size x (the mean over samples + the mean over classes) that have a positive.
+    """Return the two-way multi-label loss, multiplied by the batch size.
 
-    Of the whole batch's loss, it gives the `own` samples' part and a like share of the classes'.
+    That loss is a mean over the samples plus a mean over the classes, each of those that have a
+    positive. The result is the `own` samples' part and a proportional share of the classes' part.
     """
 
     def loss_of(logits: Tensor, labels: Tensor) -> Tensor:
@@ -83,7 +91,8 @@ def two_way_loss(
         negatives = tn * (logits / tn + _EXCLUDED * labels).logsumexp(1)
         return (F.softplus(negatives + positives) * labels.amax(1)).sum()
 
-    batch, (first, last, _) = len(features), own.indices(len(features))
+    batch = len(features)
+    first, last, _ = own.indices(batch)
     rows, columns, ones = (each[targets.weights > 0] for each in targets)
     by_sample = _with_labels(loss_of, SparseTargets(rows - first, columns, ones))
     samples = sum_over_rows(by_sample, features[own], weight, bias)
@@ -91,18 +100,20 @@ def two_way_loss(
     present, places = columns.unique(return_inverse=True)
     start, stop = (len(present) * edge // batch for edge in (first, last))
     by_class = _with_labels(loss_of, SparseTargets(places - start, rows, ones))
-    # Transposed, the bias is one more feature.
+    # In the transposed product, the bias is one more feature.
     layer = torch.cat([weight[present[start:stop]], bias[present[start:stop], None]], 1)
     classes = sum_over_rows(by_class, layer, F.pad(features, (0, 1), value=1.0))
     return batch * (samples / max(1, len(rows.unique())) + classes / max(1, len(present)))
 
 
 def asymmetric_prior(log_odds: Tensor, positive: float, negative: float, margin: float) -> Tensor:
-    """The constant logits that are best under ASL, for tokens with these odds.
+    """Return the constant logits that minimise ASL for tokens with these log-odds.
 
-    It forgives unlikely negatives, so these lie far above the odds.
+    ASL forgives unlikely negatives, so these logits lie far above the log-odds.
     """
     p = (logits := torch.linspace(-16, 4, 201, device=log_odds.device)).sigmoid()
-    shifted, share = (p - margin).clamp_min(0), log_odds.sigmoid()[:, None]
-    present, absent = (1 - p) ** positive * p.log(), shifted**negative * torch.log1p(-shifted)
+    shifted = (p - margin).clamp_min(0)
+    share = log_odds.sigmoid()[:, None]
+    present = (1 - p) ** positive * p.log()
+    absent = shifted**negative * torch.log1p(-shifted)
     return logits[(share * present + (1 - share) * absent).argmax(1)]

@@ -1,4 +1,4 @@
-"""Large CPU matrices whose memory is used again, since fresh pages cost as much as a matmul."""
+"""A pool of large CPU matrices, since touching fresh pages costs as much as a matrix product."""
 
 import weakref
 from collections import deque
@@ -7,24 +7,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-# Blocks that no tensor uses any more. A step of the fused head frees two.
+# No tensor uses these blocks any more. A step of the fused head frees two.
 _spare: deque[np.ndarray] = deque(maxlen=2)
 
 
 def large_empty(like: Tensor, rows: int, columns: int) -> Tensor:
-    """As `like.new_empty(rows, columns)`."""
+    """Return `like.new_empty(rows, columns)`, in recycled memory where that is possible."""
     size = rows * columns
     is_real = type(like) in (Tensor, torch.nn.Parameter)  # A fake tensor needs no memory.
     if not (size and is_real and like.is_cpu and like.dtype == torch.float32):
         return like.new_empty(rows, columns)
     block = _take(size + 16)
-    start = -block.ctypes.data % 64 // 4  # BLAS rounds the same way only at the same alignment
+    start = -block.ctypes.data % 64 // 4  # BLAS rounds alike only at the same alignment.
     matrix = block[start : start + size].reshape(rows, columns)
-    weakref.finalize(matrix, _spare.append, block)  # the tensor's storage holds `matrix`
+    weakref.finalize(matrix, _spare.append, block)  # The tensor's storage holds `matrix`.
     return torch.from_numpy(matrix)
 
 
 def release() -> None:
+    """Free the memory that is waiting to be used again."""
     _spare.clear()
 
 
@@ -33,4 +34,4 @@ def _take(size: int) -> np.ndarray:
         if len(block := _spare.popleft()) == size:
             return block
         _spare.append(block)
-    return np.empty(size, np.float32)  # NumPy asks for huge pages, and torch does not
+    return np.empty(size, np.float32)  # NumPy asks for huge pages, and torch does not.

@@ -5,13 +5,13 @@ from torch import Tensor
 
 
 def active(scores: Tensor) -> Tensor:
-    """From (..., cells, prototypes): which prototypes are the best of at least one cell."""
+    """Return which prototypes win at least one patch, from (..., patches, prototypes) scores."""
     none = torch.zeros_like(scores[..., 0, :], dtype=torch.bool)
     return none.scatter_(-1, scores.argmax(-1), True)
 
 
 def pooled(z: Tensor, scores: Tensor, temperature: float, chosen: Tensor) -> Tensor:
-    """(..., slots, width) means of z, weighted by the cells' shares in a `chosen` prototype."""
+    """Return (..., slots, width) means of z, weighted by the patches' shares in a prototype."""
     shares = (scores / temperature).softmax(-1).take_along_dim(chosen[..., None, :], -1) + 1e-12
     with torch.autocast(z.device.type, enabled=False):
         return (shares / shares.sum(-2, keepdim=True)).mT @ z
@@ -20,11 +20,13 @@ def pooled(z: Tensor, scores: Tensor, temperature: float, chosen: Tensor) -> Ten
 def paired_slots(
     student: tuple[Tensor, Tensor], teacher: tuple[Tensor, Tensor], temperature: float
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """From each one's z and scores: the student's slots, the teacher's, and which each has active.
+    """Return the student's slots, the teacher's, and which of them each has active.
 
-    A view has no more active slots than cells, so that many are kept, the teacher's active first.
+    Each argument is a pair of projections and scores. A view has no more active slots than patches,
+    so only that many are kept, and the teacher's active ones come first.
     """
-    in_teacher, cells = active(teacher[1]), teacher[1].shape[-2]
+    in_teacher = active(teacher[1])
+    cells = teacher[1].shape[-2]
     chosen = in_teacher.byte().argsort(dim=-1, descending=True, stable=True)[..., :cells]
     return (
         pooled(*student, temperature, chosen),
@@ -35,9 +37,10 @@ def paired_slots(
 
 
 def mixture_error(log_masks: Tensor, features: Tensor, patches: Tensor, softness: float) -> Tensor:
-    """(batch, cells): each patch's negative log-likelihood, less a constant, under a mixture.
+    """Return each patch's negative log-likelihood under a mixture of concepts, less a constant.
 
-    The masks are its weights. A concept's cost is the patch's mean squared error over `softness`.
+    The masks are the mixture's weights. A concept's cost is the patch's mean squared error divided
+    by `softness`. The result is (batch, patches).
     """
     with torch.autocast(patches.device.type, enabled=False):
         squares = patches.square().sum(2, keepdim=True) + features.square().sum(2)[:, None]

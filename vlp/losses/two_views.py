@@ -1,6 +1,6 @@
-"""Losses between two views of each image. `z` is (batch, 2, width).
+"""Losses between two views of each image. The projections `z` are (batch, 2, width).
 
-Where there is an `own`, the result is the sum over those samples of the mean over their views.
+A function that takes `own` returns the sum over those samples of the mean over their two views.
 """
 
 import math
@@ -17,9 +17,13 @@ def contrastive_loss(
     temperature: float,
     own: slice = slice(None),
     decoupled: bool = False,
-    weights: Tensor | None = None,  # (batch,) on the positive pairs
+    weights: Tensor | None = None,  # (batch,), one for each positive pair
 ) -> tuple[Tensor, Tensor]:
-    """InfoNCE, -p + ln(e^p + U), or DCL, -p + ln U; and the coupling factor U / (e^p + U)."""
+    """Return the InfoNCE or the decoupled (DCL) loss, and the coupling factor.
+
+    With the positive's logit p and the negatives' summed exponentials U, InfoNCE is -p + ln(e^p +
+    U), DCL is -p + ln U, and the coupling factor is U / (e^p + U).
+    """
     views = F.normalize(z, dim=2).flatten(0, 1)
     anchors = torch.arange(len(views), device=z.device).view(-1, 2)[own].reshape(-1, 1)
     couplings = [z.new_zeros(())]
@@ -38,40 +42,42 @@ def contrastive_loss(
 
 @torch.no_grad()
 def dclw_weights(z: Tensor, sigma: float) -> Tensor:
-    """Their mean is 1, and a pair that is far apart weighs more."""
+    """Return DCLW's weights of the positive pairs. Their mean is 1; a distant pair weighs more."""
     return 2 - len(z) * (F.cosine_similarity(z[:, 0], z[:, 1]) / sigma).softmax(0)
 
 
 def queue_loss(
     queries: Tensor, keys: Tensor, queue: Tensor, temperature: float, decoupled: bool = False
 ) -> Tensor:
-    """MoCo's, summed over the queries. All three have rows of unit norm."""
-    positive, negatives = (queries * keys).sum(1) / temperature, queries @ queue.T / temperature
+    """Return MoCo's loss, summed over the queries. All three tensors have rows of unit norm."""
+    positive = (queries * keys).sum(1) / temperature
+    negatives = queries @ queue.T / temperature
     rest = negatives.to(positive.dtype).logsumexp(1)
     return ((rest if decoupled else rest.logaddexp(positive)) - positive).sum()
 
 
 def alignment(z: Tensor, alpha: float = 2.0) -> Tensor:
-    """The mean over the batch."""
+    """Return the batch's mean distance between two normalised views, each to the power `alpha`."""
     z = F.normalize(z, dim=2)
     return (z[:, 0] - z[:, 1]).norm(dim=1).pow(alpha).mean()
 
 
 def uniformity(z: Tensor, t: float = 2.0) -> Tensor:
-    """The mean over the views of ln mean exp(-t x squared distance) within each."""
-    views, pairs = F.normalize(z, dim=2).transpose(0, 1), len(z) * (len(z) - 1)
+    """Return ln mean exp(-t x squared distance) between different images, averaged over views."""
+    views = F.normalize(z, dim=2).transpose(0, 1)
+    pairs = len(z) * (len(z) - 1)
     same = torch.eye(len(z), dtype=torch.bool, device=z.device)
     logits = (2 * t * (views @ views.mT - 1)).masked_fill(same, -math.inf)
     return logits.logsumexp((1, 2)).mean() - math.log(pairs)
 
 
 def crossed_cosines(predicted: Tensor, target: Tensor) -> Tensor:
-    """(batch, 2) of each view's prediction with the other's target, which gets no gradient."""
+    """Return (batch, 2) cosines of each view's prediction with the other view's detached target."""
     return F.cosine_similarity(predicted, target.detach().flip(1), dim=2)
 
 
 def barlow_loss(z: Tensor, off_diagonal: float = 0.005) -> Tensor:
-    """Of the whole batch."""
+    """Return the Barlow Twins loss of the whole batch."""
     z = (z - z.mean(0)) / (z.var(0, correction=0) + 1e-5).sqrt()
     correlations = z[:, 0].T @ z[:, 1] / len(z)
     diagonal = correlations.diagonal()
@@ -82,12 +88,15 @@ def barlow_loss(z: Tensor, off_diagonal: float = 0.005) -> Tensor:
 def ocl_loss(
     z: Tensor,
     scale: Tensor | float,  # 1 / temperature
-    kappa: float | None,  # of the T-SP similarity; None for the plain cosine
+    kappa: float | None,  # The T-SP similarity's concentration, or None for the plain cosine.
     own: slice = slice(None),
-    group: int | None = None,  # neighbours in the batch that are each other's negatives
+    group: int | None = None,  # So many neighbours in the batch are each other's negatives.
 ) -> Tensor:
-    z, (first, last, _) = F.normalize(z, dim=2), own.indices(len(z))
-    group, total = group or len(z), z.new_zeros(())
+    """Return OCL's symmetric cross-entropy between the two sets of patches of each image."""
+    z = F.normalize(z, dim=2)
+    first, last, _ = own.indices(len(z))
+    group = group or len(z)
+    total = z.new_zeros(())
     for start in range(first - first % group, last, group):
         members = z[start : start + group]
         anchors = torch.arange(max(first, start), min(last, start + group), device=z.device) - start

@@ -1,4 +1,4 @@
-"""The registry of methods. A new one is a file, a line here and a `tiny/` recipe."""
+"""The registry of training methods. A new method needs a file, a line here and a tiny recipe."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -54,20 +54,21 @@ OBJECTIVES = {
 
 
 def objective_class(name: str) -> type[Objective]:
-    """A registered name, or the import path `module:Class`."""
+    """Return the objective with this registered name, or at the import path `module:Class`."""
     module, _, attribute = OBJECTIVES.get(name, name).partition(":")
     if not (module and attribute):
         raise InputError(f"There is no objective '{name}'. {did_you_mean(name, OBJECTIVES)}")
     try:
-        found = getattr(importlib.import_module(module), attribute)
+        objective = getattr(importlib.import_module(module), attribute)
     except (ModuleNotFoundError, AttributeError) as error:
         raise InputError(
             f"Cannot import the objective {name}: {error}. Check PYTHONPATH."
         ) from error
-    if not (isinstance(found, type) and issubclass(found, Objective)):
+    if not (isinstance(objective, type) and issubclass(objective, Objective)):
         raise InputError(f"{name} is not a subclass of vlp.objectives.base.Objective.")
-    return found
+    return objective
 
 
 def objective_settings(section: dict[str, Any], prefix: str) -> ObjectiveSettings:
+    """Validate a recipe's `objective` section. `prefix` goes before each key in an error."""
     return validated(objective_class(str(section["name"])).Settings, section, prefix)

@@ -25,40 +25,50 @@ from vlp.utils import console, rng
 
 
 class ObjectiveSettings(Settings):
+    """The base of every method's settings, which are the `objective` section of a recipe."""
+
     name: str
-    """The method. The other keys of this section are its own."""
+    """The method's name, or `module:Class`. It decides which other keys this section takes."""
 
 
 class ModelSettings(Settings):
+    """The `model` section of a recipe."""
+
     image: ImageSettings = Field(default_factory=ImageSettings)
+    """The image tower."""
     text: TextSettings = Field(default_factory=TextSettings)
+    """The text tower, for a method that trains one."""
 
 
 @dataclass(frozen=True)
 class Context:
-    """What an objective may know of its run."""
+    """The facts about a run that an objective is built from."""
 
     model: ModelSettings
     init_from: str | None
     corpus: Corpus
-    samples: int  # how many the run will see
+    samples: int
+    """The number of samples that the run will see."""
     device: torch.device
     precision: str
     workers: int
-    batch_size: int  # over all ranks
+    batch_size: int
+    """The size of the global batch, over all ranks."""
     seed: int
     resumed: NetworkSpec | None = None
-    shared: Network | None = None  # what `start` gives to each part of a sum
+    """The architecture in the checkpoint, if the run resumes from one."""
+    shared: Network | None = None
+    """The network that all parts of a sum start from, if this objective is such a part."""
 
     def image_encoder(self) -> ImageEncoder:
-        """The tower of `init_from`, or a fresh one as `model.image` describes it."""
+        """Return the tower of `init_from`, or a new one as `model.image` describes it."""
         return self.start(text=False).image
 
     def start(self, text: bool) -> Network:
-        """That tower, and with `text` also the text tower that `init_from` pairs with it."""
+        """Return the network to start from. With `text`, it includes `init_from`'s text tower."""
         if self.shared:
             return self.shared
-        if self.resumed:  # the checkpoint has the weights, and `init_from` may have changed
+        if self.resumed:  # The checkpoint has the weights, and `init_from` may have changed.
             joint = self.resumed.joint if text and self.init_from else None
             return Network(ImageEncoder(self.resumed.image), joint=joint)
         settings = self.model.image
@@ -76,55 +86,74 @@ class Context:
         return open_network(self.init_from, settings, text)
 
     def seen_tokens(self, form: TextForm) -> Tensor:
-        """The ids that occur in the training captions, ascending."""
+        """Return the token ids that occur in the training captions, in ascending order."""
         _, frequency = distributed.on_leader(lambda: self.corpus.token_counts(form, complete=True))
         return torch.from_numpy(frequency.nonzero()[0])
 
     def uniform(self, purpose: str, batch: Batch, count: int = 1) -> np.ndarray:
-        """(batch, count) numbers in [0, 1) that depend on the seed and each position alone."""
+        """Draw (batch, count) numbers in [0, 1).
+
+        They depend only on the seed, the purpose and each sample's position in the stream, so every
+        layout draws the same ones.
+        """
         return rng.uniform(rng.key(self.seed, purpose), batch.positions, count)
 
     def autocast(self) -> AbstractContextManager[Any]:
+        """Return the run's mixed-precision context, for layers that run outside `forward`."""
         dtype = torch.float16 if self.precision == "fp16" else torch.bfloat16
         return torch.autocast(self.device.type, dtype, enabled=self.precision != "fp32")
 
 
 class Step(NamedTuple):
-    number: int  # counted from 1
+    """One training step: its number from 1, the run's length and the global batch's size."""
+
+    number: int
     total: int
-    batch_size: int  # over all ranks
+    batch_size: int
     logged: bool = False
 
     @property
     def progress(self) -> float:
-        """The share of the run that lies before this step."""
+        """The fraction of the run that lies before this step."""
         return (self.number - 1) / self.total
 
 
 class Term(NamedTuple):
-    """Part of a mean. The loop adds sums and counts over the global batch, and then divides."""
+    """A mean, given as a sum and a count.
+
+    The loop adds both over the global batch and then divides, so the result does not depend on how
+    the batch was split.
+    """
 
     sum: Tensor
     over: Tensor | float
 
 
 class Statistic(Term):
-    """A mean that `batch_loss` gives beside its terms, and that is no part of the loss."""
+    """A mean that `batch_loss` returns only for the log. It is not added to the loss."""
 
 
 class Output(NamedTuple):
-    terms: dict[str, Term]  # each adds its mean to the loss
-    features: dict[str, Tensor]  # a row for each sample, gathered for `batch_loss`
-    statistics: dict[str, Term]  # detached; their means are logged and given to `after_step`
-    watched: Tensor | None = None  # the tower's features, which the loop watches for collapse
+    """What an objective's `forward` returns for one micro-batch."""
+
+    terms: dict[str, Term]
+    """The terms of the loss. Each adds its mean."""
+    features: dict[str, Tensor]
+    """Tensors with a row for each sample, which are gathered from all ranks for `batch_loss`."""
+    statistics: dict[str, Term]
+    """Means without a gradient, which are logged and given to `after_step`."""
+    watched: Tensor | None = None
+    """The tower's features, which the loop watches for collapse."""
 
 
 class Rate(NamedTuple):
-    """How one parameter's learning rate differs from the run's."""
+    """How one parameter's learning rate and weight decay differ from the run's."""
 
     factor: float = 1.0
-    constant: bool = False  # it stays at the peak
-    decays: bool = True  # where it is a matrix
+    constant: bool = False
+    """Whether the learning rate stays at its peak."""
+    decays: bool = True
+    """Whether weight decay applies, if the parameter is a matrix."""
 
 
 class CollapseSign(NamedTuple):
@@ -145,29 +174,31 @@ class CollapseSign(NamedTuple):
 
 
 class EditWeights(Protocol):
+    """A function that opens parameters for editing, even if ZeRO has sharded them."""
+
     def __call__(
         self, changed: Sequence[nn.Parameter], read: Sequence[nn.Parameter] = ()
     ) -> AbstractContextManager[None]:
-        """Inside this context the parameters are whole and in fp32, and a change lasts."""
+        """Return a context in which the parameters are whole and in fp32, and edits persist."""
 
 
 Preview = Callable[[Callable[[Batch], Tensor]], list[Tensor]]
-"""Runs a function on each of this rank's micro-batches, as `forward` runs, with no gradients."""
+"""A function that runs its argument on each of this rank's micro-batches, without gradients."""
 
 
 class Objective(nn.Module):
-    """A method. The loop calls its hooks in the order in which they stand here.
+    """The base class of a training method. The loop calls the hooks in the order below.
 
-    Use a parameter only inside the `forward` of the module that owns it: under ZeRO-3 it is
-    empty anywhere else.
+    Use a parameter only inside the `forward` of the module that owns it. Under ZeRO-3 it is empty
+    anywhere else.
     """
 
     Settings: ClassVar[type[ObjectiveSettings]]
     needs_captions: ClassVar[bool] = True
     takes_any_size: ClassVar[bool] = False
-    """Whether `train.first_sizes` may make its one view smaller."""
+    """Whether `train.first_sizes` may train the first steps on smaller images."""
     continues: ClassVar[tuple[str, ...]] = ()
-    """Where `init_from` is a run of one of these, its heads, teacher and centres are taken too."""
+    """If `init_from` is a run of one of these methods, its heads, teacher and centres load too."""
     least_batch: ClassVar[int] = 1
     """The smallest global batch that the loss works on: 2 if it needs negatives or statistics."""
     why_not_in_sum: ClassVar[str | None] = None
@@ -176,8 +207,9 @@ class Objective(nn.Module):
     """The values of this method's statistics at which the loop warns of a collapse."""
 
     network: Network
-    """What the run's `model/` holds."""
+    """The modules that are saved in the run's `model/`."""
     inputs: Inputs
+    """The views, texts and labels that the method needs of each sample."""
 
     def __init__(self, settings: Any, context: Context) -> None:
         super().__init__()
@@ -192,13 +224,14 @@ class Objective(nn.Module):
         self.step = Step(1, 1, context.batch_size)
 
     def begin(self, step: Step) -> None:
-        """The loop sets `step`, here and in any objective within, to the one under way."""
+        """Set `step` on this objective and on every objective inside it."""
         for module in self.modules():
             if isinstance(module, Objective):
                 module.step = step
 
     @classmethod
     def reads_captions(cls, settings: Any) -> bool:
+        """Whether the data must have captions. Override this where it depends on the settings."""
         return cls.needs_captions
 
     @classmethod
@@ -207,49 +240,53 @@ class Objective(nn.Module):
         return cls.least_batch
 
     def rate(self, name: str, parameter: nn.Parameter) -> Rate:
-        """Asked once for each trained parameter."""
+        """Return a parameter's own learning rate. It is called once for each trained parameter."""
         return Rate()
 
     def prepare(self) -> None:
-        """Long work before the first step, on every rank, with the weights on the device."""
+        """Do any long work before the first step. It runs on every rank, on the device."""
 
     def before_step(self, batches: list[Batch], step: Step) -> dict[str, float] | None:
-        """See this rank's share of the step once; collectives are allowed.
+        """Look at this rank's micro-batches once, before any forward pass.
 
-        May return each per-sample term's count over the global batch. Without that, the loop
-        finds the counts with a pass that takes no gradients.
+        Collectives are allowed. It may return each per-sample term's count over the global batch.
+        Otherwise the loop finds the counts with an extra pass that takes no gradients.
         """
         return None
 
     def preview_step(self, preview: Preview) -> None:
-        """For what must run the model on the whole step first; collectives are allowed."""
+        """Run the model on the whole step first, if the loss needs it. Collectives are allowed."""
 
     def forward(self, batch: Batch) -> Output:
-        """Per sample: it may run twice on a batch, so it writes no state and uses no collective."""
+        """Compute the per-sample terms and features of one micro-batch.
+
+        It may run twice on the same samples, so it must change no state and use no collective.
+        """
         raise NotImplementedError
 
     def batch_loss(self, features: dict[str, Tensor], own: slice) -> dict[str, Term]:
-        """Terms that couple samples, from the global batch's features.
+        """Compute the terms that compare samples, from the features of the global batch.
 
-        Each rank returns the part that its `own` rows contribute.
+        `own` selects this rank's rows, and each rank returns only the part that they contribute.
         """
         return {}
 
     def before_update(self, norms: dict[str, float], step: Step) -> dict[str, float]:
-        """Given the norm of each parameter's reduced gradient, factors to scale any of them by.
+        """Return factors for any of the parameters' gradients, given each gradient's norm.
 
         A factor of 0 freezes the parameter for this step, against weight decay too.
         """
         return {}
 
     def after_step(self, step: Step, statistics: dict[str, Tensor], edit: EditWeights) -> None:
-        """Once for each update that was applied."""
+        """Update state such as a teacher. It is called once for each step that was not skipped."""
 
     @property
     def reads_pooled_only(self) -> bool:
-        """Whether the last block of `network.image` may leave its patch tokens uncomputed."""
+        """Whether the last block of `network.image` may skip its patch tokens."""
         return False
 
     @property
     def couples_samples(self) -> bool:
+        """Whether the method has a `batch_loss`, for which features must be gathered."""
         return type(self).batch_loss is not Objective.batch_loss

@@ -10,13 +10,21 @@ from vlp.objectives.shared.two_views import ProjectorSettings, TwoViews, count, 
 
 
 class ByolSettings(ProjectorSettings):
+    """The keys of `objective` for BYOL."""
+
     projector: list[PositiveInt] = widths(4096, 256)
     predictor_width: PositiveInt = 4096
+    """The hidden width of the predictor MLP."""
     momentum: Share = 0.99
-    """Of the teacher at the start; it rises to 1."""
+    """The teacher's EMA momentum at the start. It rises to 1 on a cosine."""
 
 
 class Byol(TwoViews):
+    """BYOL predicts an EMA teacher's projection of the other view, and needs no negatives.
+
+    Paper: Bootstrap Your Own Latent, https://arxiv.org/abs/2006.07733.
+    """
+
     Settings = ByolSettings
     views = asymmetric()
 
@@ -26,6 +34,7 @@ class Byol(TwoViews):
         self.add_teacher()
 
     def batch_loss(self, features: dict[str, Tensor], own: slice) -> dict[str, Term]:
+        """Return 2 - 2 x the cosine of prediction and target, summed over both directions."""
         z = self.each_view(self.projector, features["student"])
         cosines = two_views.crossed_cosines(
             self.each_view(self.predictor, z), self.targets(features)

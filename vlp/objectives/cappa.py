@@ -1,4 +1,4 @@
-"""CapPa: predict the caption token by token, or for most samples all of it at once."""
+"""CapPa: image captioning, in which most captions are predicted in parallel."""
 
 from typing import Literal
 
@@ -16,32 +16,42 @@ from vlp.utils import devices
 
 
 class CapPaSettings(ObjectiveSettings):
+    """The keys of `objective` for CapPa."""
+
     parallel_share: float = Field(default=0.75, ge=0, le=1)
-    """Of the samples, whose decoder sees only mask tokens. 0 is plain captioning."""
+    """The fraction of samples whose decoder sees only mask tokens. 0 is plain captioning."""
     layers: PositiveInt = 6
-    """Of the decoder, which is as wide as the tower."""
+    """The depth of the decoder, which is as wide as the tower."""
     head_width: PositiveInt = 64
+    """The width of each attention head of the decoder."""
     context_length: int = Field(default=64, ge=3)
-    """Longer captions are cut, and counted."""
+    """The most tokens in a caption. Longer captions are cut, and counted."""
     tokenizer: str = Field(default="clip", pattern="^(clip|hf:.+)$")
     """`clip` or `hf:NAME`."""
     vocabulary: Literal["full", "seen"] = "full"
-    """A row for every token, or only for those that occur in the training captions."""
+    """The decoder predicts every token, or only those in the training captions."""
 
 
 class CapPa(Objective):
+    """CapPa trains a tower through a decoder that predicts the caption from its patch tokens.
+
+    Paper: Image Captioners Are Scalable Vision Learners Too, https://arxiv.org/abs/2306.07915.
+    """
+
     Settings = CapPaSettings
     takes_any_size = True
 
     def __init__(self, settings: CapPaSettings, context: Context) -> None:
         super().__init__(settings, context)
-        self.parallel_share, encoder = settings.parallel_share, context.image_encoder()
+        self.parallel_share = settings.parallel_share
+        encoder = context.image_encoder()
         heads, rest = divmod(encoder.patch_width, settings.head_width)
         if rest:
             raise InputError(
                 f"The tower's width, {encoder.patch_width}, is no multiple of objective.head_width."
             )
-        spec, seen = context.resumed and context.resumed.captioner, None
+        spec = context.resumed and context.resumed.captioner
+        seen = None
         if not spec:
             spec = CaptionerSpec(
                 layers=settings.layers,
@@ -58,11 +68,13 @@ class CapPa(Objective):
         self.inputs = Inputs((view,), (spec.text_form(),))
 
     def before_step(self, batches: list[Batch], step: Step) -> dict[str, float]:
+        """Count the tokens that all ranks will predict."""
         assert self.network.captioner is not None
         counts = [self.network.captioner.predicted_tokens(batch.captions) for batch in batches]
         return {"caption": max(1, int(distributed.all_reduce_sum(torch.stack(counts).sum())))}
 
     def forward(self, batch: Batch) -> Output:
+        """Return the cross-entropy of the captions' tokens."""
         assert self.network.captioner is not None
         pooled, patches = self.network.image.encode(batch.views[0])
         parallel = self.context.uniform("parallel", batch)[:, 0] < self.parallel_share

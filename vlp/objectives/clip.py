@@ -1,4 +1,4 @@
-"""CLIP: an image and its caption pick each other out of the batch. The base of all such heads."""
+"""CLIP, which is also the base of the other contrastive image-text methods."""
 
 import math
 from typing import ClassVar, Literal, Self
@@ -30,24 +30,32 @@ _MAX_SCALE = 100.0
 
 
 class ClipSettings(ObjectiveSettings):
+    """The keys of `objective` for CLIP and SigLIP."""
+
     embed_dim: int = Field(default=512, gt=0)
     """The width of the space that images and texts share."""
     vocabulary: Literal["full", "seen"] = "full"
-    """A row for every token, or only for those that occur in the training captions."""
+    """The text tower embeds every token, or only those in the training captions."""
     unlocked_groups: NonNegativeInt | None = None
-    """Train only so many groups of the image tower, from its end: the projection, the last block
-    with its norm, each earlier block, the stem. With 0 no projection is added, and a new text
-    tower maps to the image tower's width."""
+    """Train only this many groups of the image tower. From its end, they are the projection, the
+    last block with its norm, each earlier block, and the stem. With 0 no projection is added, and a
+    new text tower maps to the image tower's width."""
     unlocked_text_groups: NonNegativeInt | None = None
-    """Likewise for a pretrained text tower. A new projection is always trained."""
+    """Train only this many groups of a pretrained text tower. A new projection always trains."""
 
 
 class Clip(Objective):
+    """CLIP trains two towers so that an image and its caption pick each other out of the batch.
+
+    Paper: Learning Transferable Visual Models From Natural Language Supervision,
+    https://arxiv.org/abs/2103.00020.
+    """
+
     Settings: ClassVar[type[ObjectiveSettings]] = ClipSettings
     takes_any_size = True
     least_batch = 2
     takes_text_tower = True
-    """Of `init_from`, where that has one."""
+    """Whether the text tower of `init_from`, if it has one, is trained further."""
 
     max_log_scale: Tensor
 
@@ -92,23 +100,28 @@ class Clip(Objective):
 
     @property
     def joint(self) -> JointSpace:
+        """The text tower, the image projection and the temperature."""
         assert self.network.joint is not None
         return self.network.joint
 
     @property
     def reads_pooled_only(self) -> bool:
+        """True unless a subclass has its own `forward`, which may read the patch tokens."""
         return type(self).forward is Clip.forward
 
     def train(self, mode: bool = True) -> Self:
+        """Set the mode, but keep the BatchNorm statistics of locked layers fixed."""
         super().train(mode)
         locking.freeze_statistics(self.network)
         return self
 
     def forward(self, batch: Batch) -> Output:
+        """Embed the images, or their cached features, and the captions."""
         features = self.network.image(batch.views[0]) if batch.features is None else batch.features
         return self.paired(features.float(), batch)
 
     def paired(self, features: Tensor, batch: Batch) -> Output:
+        """Return the unit vectors of these image features and of the batch's captions."""
         vectors = {
             "images": self.joint.image_vectors(features),
             "texts": self.joint.text_vectors(batch.captions),
@@ -116,11 +129,9 @@ class Clip(Objective):
         return Output({}, vectors, {}, features)
 
     def batch_loss(self, features: dict[str, Tensor], own: slice) -> dict[str, Term]:
-        images, texts, (scale, bias) = (
-            features["images"],
-            features["texts"],
-            self.joint.temperature(),
-        )
+        """Return the softmax or sigmoid loss of this rank's pairs against the global batch."""
+        images, texts = features["images"], features["texts"]
+        scale, bias = self.joint.temperature()
         if bias is None:
             loss = clip_loss(images, texts, scale, own)
         else:
@@ -128,6 +139,7 @@ class Clip(Objective):
         return {"contrastive": Term(loss, own.stop - own.start)}
 
     def after_step(self, step: Step, statistics: dict[str, Tensor], edit: EditWeights) -> None:
+        """Clamp the softmax's logit scale between 1 and its ceiling."""
         if not self.joint.spec.sigmoid:
             with edit([log_scale := self.joint.temperature.log_scale]):
                 log_scale.copy_(log_scale.clamp_min(0).minimum(self.max_log_scale))
@@ -137,7 +149,8 @@ def _continued(joint: JointSpace, sigmoid: bool, context: Context) -> JointSpace
     if not context.resumed:
         console.note(f"The text tower comes from {context.init_from}, in place of model.text.")
     if sigmoid and not joint.spec.sigmoid:
-        joint.temperature = Temperature(sigmoid=True)  # a softmax's scale has no bias to go with it
+        # A softmax's scale has no bias that goes with it, so both start anew.
+        joint.temperature = Temperature(sigmoid=True)
     elif not sigmoid:
         joint.temperature.bias = None
     joint.spec = joint.spec.model_copy(update={"sigmoid": sigmoid})
@@ -149,7 +162,7 @@ def _fresh(settings: ClipSettings, context: Context, width: int, sigmoid: bool) 
         return JointSpace(context.resumed.joint, width)
     text = context.model.text
     tokenizer = tokenizers.describe(text.name or text.tokenizer)
-    projects = settings.unlocked_groups != 0  # a new projection that is locked would stay random
+    projects = settings.unlocked_groups != 0  # A new, locked projection would stay random.
     spec = JointSpec(
         text=text,
         embed_dim=settings.embed_dim if projects else width,

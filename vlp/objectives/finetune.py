@@ -1,4 +1,4 @@
-"""Fine-tune the whole tower as a classifier, in MAE's way."""
+"""Fine-tune the whole tower as a classifier, with MAE's recipe."""
 
 import torch.nn.functional as F
 from pydantic import Field, NonNegativeFloat
@@ -15,36 +15,45 @@ from vlp.objectives.shared.transfer import Transfer, TransferSettings
 
 
 class FineTuneSettings(TransferSettings):
+    """The keys of `objective` for fine-tuning."""
+
     classes: int | None = Field(default=None, ge=2)
-    """How many there are, where the shards have no `classnames.txt`."""
+    """The number of classes, for shards that have no `classnames.txt`."""
     rand_augment: str | None = Field(
         default="rand-m9-mstd0.5-inc1", pattern=r"^rand(-[a-z]+[\d.]+)*$"
     )
-    """In timm's notation; `null` for none."""
+    """The RandAugment policy in timm's notation. `null` turns it off."""
     erase_share: float = Field(default=0.25, ge=0, le=1)
-    """Of the images, in which a rectangle is replaced by noise."""
+    """The fraction of the images in which a rectangle is replaced by noise."""
     mixup: NonNegativeFloat = 0.8
-    """Its beta distribution's parameter; 0 for none."""
+    """The parameter of mixup's beta distribution. 0 turns it off."""
     cutmix: NonNegativeFloat = 1.0
-    """Likewise. With both, each step takes one at even odds."""
+    """The same for CutMix. If both are on, each step takes one of them at even odds."""
     smoothing: float = Field(default=0.1, ge=0, lt=1)
-    """Of the labels."""
+    """The amount of label smoothing."""
 
 
 class FineTune(Transfer):
+    """Fine-tuning trains the tower and a linear classifier on class labels.
+
+    The recipe is from Masked Autoencoders Are Scalable Vision Learners,
+    https://arxiv.org/abs/2111.06377.
+    """
+
     Settings = FineTuneSettings
 
     def __init__(self, settings: FineTuneSettings, context: Context) -> None:
         super().__init__(settings, context)
         classes = distributed.on_leader(lambda: context.corpus.classes(settings.classes))
-        encoder, self.smoothing = self.tower(settings), settings.smoothing
+        encoder = self.tower(settings)
+        self.smoothing = settings.smoothing
         self.network = Network(encoder, classifier=ClassifierSpec(classes=classes, norm="layer"))
         spec = encoder.spec
         try:
             if settings.rand_augment:
                 rand_augment(settings.rand_augment, spec.size, spec.mean)
-        except (AssertionError, ValueError):
-            raise InputError(f"timm cannot read '{settings.rand_augment}'. Try rand-m9.") from None
+        except (AssertionError, ValueError) as error:
+            raise InputError(f"timm cannot read '{settings.rand_augment}'. Try rand-m9.") from error
         annotator = MixedLabels(
             view=context.corpus.settings.adjusted(RandomView(spec.size, (0.08, 1.0), flip=True)),
             classes=len(classes),
@@ -58,16 +67,18 @@ class FineTune(Transfer):
         self.inputs = Inputs(annotator=annotator)
 
     def before_step(self, batches: list[Batch], step: Step) -> dict[str, float]:
+        """Return the loss's divisor, which is the batch size."""
         return {"classification": step.batch_size}
 
     def forward(self, batch: Batch) -> Output:
+        """Return the cross-entropy against each image's mix of two labels."""
         assert self.network.classifier is not None
         logits = self.network.classifier(self.network.image(batch.views[0])).float()
-        own, other = (
+        first, second = (
             F.cross_entropy(
                 logits, batch.targets[k], reduction="none", label_smoothing=self.smoothing
             )
             for k in ("labels", "others")
         )
-        loss = other.lerp(own, batch.targets["shares"]).sum()
+        loss = second.lerp(first, batch.targets["shares"]).sum()
         return Output({"classification": Term(loss, len(batch))}, {}, {})

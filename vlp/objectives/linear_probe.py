@@ -1,4 +1,4 @@
-"""MAE's linear probe: a classifier on the batch-normalised features of a locked tower's crops."""
+"""MAE's linear probe: a classifier on the batch-normalised features of a locked tower."""
 
 from typing import Self
 
@@ -28,12 +28,18 @@ _MOMENTUM = 0.1
 
 
 class LinearProbeSettings(ObjectiveSettings):
+    """The keys of `objective` for the linear probe."""
+
     classes: int | None = Field(default=None, ge=2)
-    """How many there are, where the shards have no `classnames.txt`."""
+    """The number of classes, for shards that have no `classnames.txt`."""
 
 
 class LinearProbe(Objective):
-    """The tower runs once, before the step, so any layout has the global batch's statistics."""
+    """A linear probe trains one linear layer on a frozen tower's features of random crops.
+
+    The tower runs once, before the step, so that every layout normalises by the statistics of the
+    global batch. The protocol is MAE's, https://arxiv.org/abs/2111.06377.
+    """
 
     Settings = LinearProbeSettings
     needs_captions = False
@@ -49,36 +55,40 @@ class LinearProbe(Objective):
         self.network = Network(encoder, classifier=ClassifierSpec(classes=classes))
         view = RandomView(encoder.spec.size, (0.08, 1.0), flip=True)
         self.inputs = Inputs((context.corpus.settings.adjusted(view),), classes=len(classes))
-        self._features: dict[int, Tensor] = {}  # by a micro-batch's first position
+        self._features: dict[int, Tensor] = {}  # Each key is a micro-batch's first position.
         self._moments: tuple[Tensor, Tensor] | None = None
 
     @property
     def classifier(self) -> Classifier:
+        """The normalisation and the linear layer."""
         assert self.network.classifier is not None
         return self.network.classifier
 
     def train(self, mode: bool = True) -> Self:
+        """Set the mode, but keep the tower in evaluation mode."""
         super().train(mode)
         self.network.image.eval()
         return self
 
     def before_step(self, batches: list[Batch], step: Step) -> dict[str, float]:
+        """Note where each micro-batch starts, and return the loss's divisor."""
         self._firsts = [int(batch.positions[0]) for batch in batches]
         return {"classification": step.batch_size}
 
     def preview_step(self, preview: Preview) -> None:
+        """Encode the step's images, and compute the global batch's mean and variance."""
         parts = preview(self._encode)
-        self._features, rows = dict(zip(self._firsts, parts, strict=True)), torch.cat(parts)
+        self._features = dict(zip(self._firsts, parts, strict=True))
+        rows = torch.cat(parts)
         mean = distributed.all_reduce_sum(rows.sum(0)) / self.step.batch_size
-        self._moments = (
-            mean,
-            distributed.all_reduce_sum((rows - mean).square().sum(0)) / self.step.batch_size,
-        )
+        variance = distributed.all_reduce_sum((rows - mean).square().sum(0)) / self.step.batch_size
+        self._moments = (mean, variance)
 
     def _encode(self, batch: Batch) -> Tensor:
         return self.network.image(batch.views[0]).float()
 
     def forward(self, batch: Batch) -> Output:
+        """Return the cross-entropy, and the accuracy for the log."""
         features = self._features.get(int(batch.positions[0]))
         logits = self.classifier(
             self._encode(batch) if features is None else features, self._moments
@@ -89,9 +99,11 @@ class LinearProbe(Objective):
         return Output({"classification": Term(loss, len(batch))}, {}, {"accuracy": right})
 
     def after_step(self, step: Step, statistics: dict[str, Tensor], edit: EditWeights) -> None:
+        """Update the running statistics that inference uses."""
         assert self._moments is not None
-        (mean, variance), size = self._moments, step.batch_size
-        # The first batch replaces the start, which a short run would otherwise never forget.
+        mean, variance = self._moments
+        size = step.batch_size
+        # The first batch replaces the initial values, which a short run would never forget.
         weight = max(_MOMENTUM, 1 / step.number)
         self.classifier.mean.lerp_(mean, weight)
         self.classifier.variance.lerp_(variance * size / (size - 1), weight)

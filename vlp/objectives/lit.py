@@ -20,17 +20,22 @@ _DISK_SHARE = 0.9
 
 
 class LitSettings(ClipSettings):
+    """The keys of `objective` for LiT."""
+
     loss: Literal["clip", "siglip"] = "clip"
+    """CLIP's softmax loss, or SigLIP's sigmoid loss."""
     unlocked_groups: NonNegativeInt = 1
-    """Of the image tower, from its end: the new projection, the last block with its norm, each
-    earlier block, the stem. With 0 there is no projection. From 2, no features are cached."""
+    """Train this many groups of the image tower. From its end, they are the new projection, the
+    last block with its norm, each earlier block, and the stem. With 0 there is no projection. With
+    2 or more, no features are cached."""
     fresh_crops: bool = False
     """Encode a new random crop at every step, as published, and cache nothing."""
     cached_views: PositiveInt = 1
-    """Views of each image that are encoded once: the centre crop, and then random ones."""
+    """The number of views of each image to cache: the centre crop, and then random crops."""
 
     @property
     def caches(self) -> bool:
+        """Whether the image features never change, so that they can be cached."""
         return not self.fresh_crops and self.unlocked_groups < 2
 
     @model_validator(mode="after")
@@ -41,6 +46,11 @@ class LitSettings(ClipSettings):
 
 
 class Lit(Clip):
+    """Locked-image Tuning (LiT) trains a text tower to read a frozen image tower's features.
+
+    Paper: LiT: Zero-Shot Transfer with Locked-image text Tuning, https://arxiv.org/abs/2111.07991.
+    """
+
     Settings = LitSettings
     takes_any_size = False
     takes_text_tower = False
@@ -63,8 +73,9 @@ class Lit(Clip):
             self.inputs = replace(self.inputs, views=(self.views,))
 
     def prepare(self) -> None:
-        """Encode each view once, unless that would save nothing or would not fit on the disk."""
-        context, encoder = self.context, self.network.image
+        """Cache each view's features, unless that would save nothing or would not fit on disk."""
+        context = self.context
+        encoder = self.network.image
         if self.views is None:
             return
         if context.samples <= context.corpus.samples * self.views.count:

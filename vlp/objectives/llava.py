@@ -20,28 +20,36 @@ _AUGMENTATIONS = ("crop_area", "flip", "jitter", "grey_share", "blur_share", "so
 
 
 class LlavaSettings(ObjectiveSettings):
+    """The keys of `objective` for LLaVA."""
+
     language_model: str | None = Field(default=None, pattern="^(tiny|hf:.+)$")
-    """`hf:NAME`, or `tiny` for a random one. An `init_from` of this method brings its own."""
+    """`hf:NAME`, or `tiny` for a random one. A LLaVA run as `init_from` brings its own."""
     stage: int = Field(default=1, ge=1, le=2)
-    """1 trains the projector, and 2 the language model too."""
+    """Stage 1 trains the projector. Stage 2 trains the language model too."""
     template: Literal["chat", "plain"] = "chat"
-    """The model's own `chat` template, or the first stage's image, caption and newline."""
+    """`chat` is the language model's own template. `plain` is an image, a caption and a newline."""
     caption_prompt: str = Field(default="Describe the image briefly.", min_length=1)
     """The question that a caption answers, in the chat template."""
     pad: bool = False
-    """Pad images to a square, and do not crop them."""
+    """Pad each image to a square instead of cropping it."""
     context_length: int = Field(default=2048, ge=4)
-    """With the image's tokens. Longer conversations are cut, and counted."""
+    """The most tokens in a conversation, with the image's. Longer ones are cut, and counted."""
 
 
 class Llava(Objective):
+    """LLaVA trains a language model to answer questions about a frozen tower's patch tokens.
+
+    Paper: Improved Baselines with Visual Instruction Tuning, https://arxiv.org/abs/2310.03744.
+    """
+
     Settings = LlavaSettings
     needs_captions = False
     why_not_in_sum = "it locks the tower"
 
     def __init__(self, settings: LlavaSettings, context: Context) -> None:
         super().__init__(settings, context)
-        corpus, data = context.corpus, context.corpus.settings
+        corpus = context.corpus
+        data = corpus.settings
         for key in (key for key in _AUGMENTATIONS if getattr(data, key)):
             raise InputError(f"LLaVA sees each image as it is. Leave out data.{key}.")
         distributed.on_leader(
@@ -71,19 +79,19 @@ class Llava(Objective):
         self.inputs = Inputs(annotator=annotator)
 
     def train(self, mode: bool = True) -> Self:
+        """Set the mode, but keep the tower in evaluation mode."""
         super().train(mode)
         self.network.image.eval()
         return self
 
     def before_step(self, batches: list[Batch], step: Step) -> dict[str, float]:
-        own = torch.tensor(sum(len(batch.targets["places"]) for batch in batches))
-        return {
-            "answer": int(
-                distributed.all_reduce_sum(devices.to_device_async(own, self.context.device))
-            )
-        }
+        """Count the answer tokens of all ranks."""
+        tokens = torch.tensor(sum(len(batch.targets["places"]) for batch in batches))
+        total = distributed.all_reduce_sum(devices.to_device_async(tokens, self.context.device))
+        return {"answer": int(total)}
 
     def forward(self, batch: Batch) -> Output:
+        """Return the cross-entropy of the answers' tokens."""
         assert self.network.assistant is not None
         patches = patch_features(self.network.image, batch.views[0])
         losses = self.network.assistant(patches, batch.targets["ids"], batch.targets["places"])
@@ -108,9 +116,9 @@ def _assistant(settings: LlavaSettings, context: Context, start: Network) -> Lla
             "The recipe names no language model. Add objective.language_model=hf:NAME, or start "
             "from a run of the first stage."
         )
-    found = language_models.describe(settings.language_model)
+    language = language_models.describe(settings.language_model)
     assistant = LlavaModel(
-        LlavaSpec(args=found.args, tokenizer=found.tokenizer, **use), start.image
+        LlavaSpec(args=language.args, tokenizer=language.tokenizer, **use), start.image
     )
-    assistant.language.load_state_dict(found.weights)
+    assistant.language.load_state_dict(language.weights)
     return assistant

@@ -1,4 +1,4 @@
-"""MAE: from a few of an image's patches, a small decoder paints the pixels of the others."""
+"""MAE: a small decoder reconstructs an image's masked patches from the few that are encoded."""
 
 from typing import Self
 
@@ -17,12 +17,18 @@ from vlp.objectives.shared.image_only import ImageOnly, crop
 
 
 class MaeSettings(ObjectiveSettings):
+    """The keys of `objective` for MAE."""
+
     mask_ratio: float = Field(default=0.75, gt=0, lt=1)
+    """The fraction of the patches that the encoder does not see."""
     decoder_width: PositiveInt = 512
+    """The width of the pixel decoder."""
     decoder_layers: PositiveInt = 8
+    """The number of the decoder's blocks."""
     decoder_heads: PositiveInt = 16
+    """The number of attention heads in each of the decoder's blocks."""
     standardise: bool = True
-    """Each target patch by its own mean and deviation."""
+    """Standardise each target patch by its own mean and deviation."""
 
     @model_validator(mode="after")
     def _heads_divide_width(self) -> Self:
@@ -32,6 +38,8 @@ class MaeSettings(ObjectiveSettings):
 
 
 class PixelDecoder(nn.Module):
+    """MAE's decoder: a transformer from the visible tokens to every patch's pixels."""
+
     positions: Tensor
 
     def __init__(self, settings: MaeSettings, tower_width: int, side: int, patch: int) -> None:
@@ -54,14 +62,20 @@ class PixelDecoder(nn.Module):
         patches.xavier(self)
 
     def forward(self, tokens: Tensor, kept: Tensor) -> Tensor:
-        """`tokens` are the class token and then the `kept` patches."""
-        x, places = self.embed(tokens), F.pad(kept + 1, (1, 0))
+        """Predict all patches from `tokens`: the class token and then the `kept` patches."""
+        x = self.embed(tokens)
+        places = F.pad(kept + 1, (1, 0))
         blank = self.mask_token.to(x.dtype).repeat(len(x), len(self.positions), 1)
         x = blank.scatter(1, places[..., None].expand_as(x), x) + self.positions
         return self.pixels(self.blocks(x)[:, 1:]).float()
 
 
 class Mae(ImageOnly):
+    """A masked autoencoder (MAE) learns by reconstructing the pixels of masked patches.
+
+    Paper: Masked Autoencoders Are Scalable Vision Learners, https://arxiv.org/abs/2111.06377.
+    """
+
     Settings = MaeSettings
     views = (crop(0.2),)
 
@@ -79,10 +93,13 @@ class Mae(ImageOnly):
         self.decoder = PixelDecoder(settings, encoder.patch_width, side, patch)
 
     def before_step(self, batches: list[Batch], step: Step) -> dict[str, float]:
+        """Return the number of masked patches in the global batch."""
         return {"pixels": step.batch_size * (self.network.image.cells - self.kept)}
 
     def forward(self, batch: Batch) -> Output:
-        encoder, images = self.network.image, batch.views[0]
+        """Return the squared error on the masked patches."""
+        encoder = self.network.image
+        images = batch.views[0]
         drawn = self.context.uniform("patches", batch, encoder.cells)
         kept = self.on_device(patch_masks.disjoint_sets(drawn, 1, self.kept))
         pooled, seen = patches.encode_sets(encoder, images, kept)

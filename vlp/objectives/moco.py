@@ -15,16 +15,25 @@ from vlp.objectives.shared.two_views import ProjectorSettings, widths
 
 
 class MocoSettings(ProjectorSettings):
+    """The keys of `objective` for MoCo v2."""
+
     projector: list[PositiveInt] = widths(2048, 128)
     temperature: PositiveFloat = 0.2
+    """The temperature that divides the cosines."""
     queue: PositiveInt = 65_536
+    """The number of earlier keys that are kept as negatives."""
     momentum: Share = 0.999
-    """Of the teacher, throughout."""
+    """The teacher's EMA momentum, which is constant."""
     decoupled: bool = False
-    """DCL's loss on the queue: the positive key is left out of the denominator."""
+    """Use DCL's loss, which leaves the positive key out of the denominator."""
 
 
 class Moco(ImageOnly):
+    """Momentum Contrast (MoCo) v2 takes its negatives from a queue of an EMA teacher's keys.
+
+    Paper: Improved Baselines with Momentum Contrastive Learning, https://arxiv.org/abs/2003.04297.
+    """
+
     Settings = MocoSettings
     views = MOCO_VIEWS
 
@@ -38,10 +47,13 @@ class Moco(ImageOnly):
         self.queue = Queue(settings.queue, settings.projector[-1])
 
     def before_step(self, batches: list[Batch], step: Step) -> dict[str, float]:
+        """Return the loss's divisor, which is the batch size."""
         return {"contrastive": step.batch_size}
 
     def forward(self, batch: Batch) -> Output:
-        settings, size = self.settings, self.context.batch_size
+        """Return the loss against the queue, and the new keys as a statistic."""
+        settings = self.settings
+        size = self.context.batch_size
         features = self.network.image(batch.views[0])
         queries = F.normalize(self.projector(features).float(), dim=1)
         keys = F.normalize(
@@ -57,5 +69,6 @@ class Moco(ImageOnly):
         return Output({"contrastive": Term(loss, len(batch))}, {}, statistics, features)
 
     def after_step(self, step: Step, statistics: dict[str, Tensor], edit: EditWeights) -> None:
+        """Update the teacher, and add the step's keys to the queue."""
         self.teacher.follow(self.settings.momentum, edit)
         self.queue.push(statistics["keys"])

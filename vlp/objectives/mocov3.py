@@ -12,18 +12,28 @@ from vlp.objectives.shared.two_views import ProjectorSettings, TwoViews, count, 
 
 
 class MocoV3Settings(ProjectorSettings):
+    """The keys of `objective` for MoCo v3."""
+
     projector: list[PositiveInt] = widths(4096, 4096, 256)
     predictor_width: PositiveInt = 4096
+    """The hidden width of the predictor MLP."""
     predictor_norm: bool = True
-    """The predictor ends in BatchNorm. For a ResNet, the published one does not."""
+    """End the predictor in BatchNorm. The published predictor for a ResNet does not."""
     temperature: PositiveFloat = 0.2
+    """The temperature that divides the cosines."""
     momentum: Share = 0.99
-    """Of the teacher at the start; it rises to 1."""
+    """The teacher's EMA momentum at the start. It rises to 1 on a cosine."""
     freeze_patch_embedding: bool | None = None
-    """By default, where the tower is a plain ViT that no other objective trains."""
+    """Freeze a ViT's patch embedding. By default it is frozen in a plain ViT outside a `sum`."""
 
 
 class MocoV3(TwoViews):
+    """MoCo v3 replaces the queue with the batch, and adds a predictor.
+
+    Paper: An Empirical Study of Training Self-Supervised Vision Transformers,
+    https://arxiv.org/abs/2104.02057.
+    """
+
     Settings = MocoV3Settings
     views = asymmetric()
 
@@ -36,6 +46,7 @@ class MocoV3(TwoViews):
         self.add_teacher()
 
     def batch_loss(self, features: dict[str, Tensor], own: slice) -> dict[str, Term]:
+        """Return the InfoNCE loss of both directions, scaled by twice the temperature."""
         temperature = self.settings.temperature
         z = self.each_view(self.projector, features["student"])
         queries = F.normalize(self.each_view(self.predictor, z)[own], dim=2) / temperature

@@ -20,20 +20,26 @@ from vlp.objectives.shared.two_views import count
 
 
 class OclSettings(ObjectiveSettings):
+    """The keys of `objective` for OCL."""
+
     mask_ratio: float = Field(default=0.4, ge=0, lt=1)
-    """The share of the patches that is in neither set."""
+    """The fraction of the patches that is in neither set."""
     similarity: Literal["t-sp", "cosine"] = "t-sp"
+    """The paper's T-distributed spherical (T-SP) similarity, or the plain cosine."""
     kappa: NonNegativeFloat = 1 / 64
     """T-SP's concentration. The released code has 1/64, and the paper 64."""
     temperature: PositiveFloat = 0.07
+    """The temperature that divides the similarities, or its start if it is learned."""
     learn_temperature: bool = False
+    """Train the temperature too."""
     head_layers: int = 0
-    """0, 2 or 3, each as wide as the tower."""
+    """The depth of an MLP head that is as wide as the tower: 0, 2 or 3."""
     activation: Activation = "relu"
-    """In that head."""
+    """The activation in that head."""
     freeze_patch_embedding: bool = False
+    """Keep the patch embedding at its initial weights, as MoCo v3 does."""
     group: int | None = Field(default=None, ge=2)
-    """Negatives come from groups of this many samples, as from one device; by default, from all."""
+    """Take negatives from groups of this many samples. The default is the whole global batch."""
 
     @model_validator(mode="after")
     def _known_head(self) -> Self:
@@ -43,6 +49,11 @@ class OclSettings(ObjectiveSettings):
 
 
 class Ocl(ImageOnly):
+    """Occlusion-based Contrastive Learning (OCL) makes its two views by masking one crop.
+
+    Paper: One Leaf Reveals the Season, https://arxiv.org/abs/2411.09858.
+    """
+
     Settings = OclSettings
     views = (crop(0.2),)
     least_batch = 2
@@ -65,6 +76,7 @@ class Ocl(ImageOnly):
         nn.init.constant_(self.temperature.log_scale, -math.log(settings.temperature))
 
     def forward(self, batch: Batch) -> Output:
+        """Encode two disjoint random sets of each image's patches."""
         encoder = self.network.image
         kept = patch_masks.disjoint_sets(
             self.context.uniform("patches", batch, encoder.cells), 2, self.set_size
@@ -75,7 +87,9 @@ class Ocl(ImageOnly):
         return Output({}, {"halves": halves}, {}, halves[:, 0])
 
     def batch_loss(self, features: dict[str, Tensor], own: slice) -> dict[str, Term]:
-        settings, (scale, _) = self.settings, self.temperature()
+        """Return the symmetric cross-entropy of matching each set with the image's other set."""
+        settings = self.settings
+        scale, _ = self.temperature()
         z = torch.stack([self.projector(half) for half in features["halves"].unbind(1)], 1)
         kappa = settings.kappa if settings.similarity == "t-sp" else None
         loss = two_views.ocl_loss(z, scale, kappa, own, settings.group)

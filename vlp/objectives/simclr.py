@@ -10,11 +10,20 @@ from vlp.objectives.shared.two_views import ProjectorSettings, TwoViews, count, 
 
 
 class SimClrSettings(ProjectorSettings):
+    """The keys of `objective` for SimCLR and DCL."""
+
     projector: list[PositiveInt] = widths(2048, 128)
     temperature: PositiveFloat = 0.1
+    """The temperature that divides the cosines."""
 
 
 class SimClr(TwoViews):
+    """SimCLR trains with the InfoNCE loss on two augmented views of each image.
+
+    Paper: A Simple Framework for Contrastive Learning of Visual Representations,
+    https://arxiv.org/abs/2002.05709.
+    """
+
     Settings = SimClrSettings
     views = SIMCLR_VIEWS
     decoupled = False
@@ -23,10 +32,11 @@ class SimClr(TwoViews):
         super().__init__(settings, context, last_norm="affine")
 
     def weights(self, z: Tensor) -> Tensor | None:
-        """Of the positive pairs."""
+        """Return a weight for each positive pair, or None to weigh them alike."""
         return None
 
     def batch_loss(self, features: dict[str, Tensor], own: slice) -> dict[str, Term]:
+        """Return the contrastive loss, and for the log the coupling factor that DCL removes."""
         z = self.each_view(self.projector, features["student"])
         loss, coupling = two_views.contrastive_loss(
             z, self.settings.temperature, own, self.decoupled, self.weights(z)

@@ -1,5 +1,4 @@
-"""SlotMIM: patches choose among a few prototypes, alike across views and behind a mask, and the
-slots that they form pick out their like in the other view."""
+"""SlotMIM: masked image modelling on a few prototypes, with a contrastive loss on their slots."""
 
 from typing import Literal
 
@@ -28,27 +27,44 @@ from vlp.objectives.shared.two_views import widths
 
 
 class SlotMimSettings(DistillationSettings):
+    """The keys of `objective` for SlotMIM."""
+
     projector: list[PositiveInt] = widths(2048, 2048, 256)
     predictor: list[PositiveInt] = Field(default=[2048])
-    """The widths of its hidden layers."""
+    """The width of each hidden layer of the slot predictor."""
     batch_norm: bool = False
-    """In the projector and the predictor, with ReLU in place of GELU."""
+    """Give the projector and the predictor BatchNorm and ReLU in place of GELU."""
     prototypes: int = Field(default=1024, ge=2)
+    """The number of prototypes, and so of slots."""
     teacher_temperature: tuple[PositiveFloat, PositiveFloat] = (0.04, 0.07)
+    """The teacher's temperature at the start, and after its warm-up."""
     temperature_warmup: Share = 50 / 800
+    """The fraction of the run in which the teacher's temperature warms up."""
     frozen_prototypes: Share = 3 / 800
+    """The first fraction of the run, in which the prototypes are frozen."""
     clip_each: PositiveFloat | None = 0.3
+    """Clip each tensor's gradient to this norm. `null` clips none."""
     balance: Literal["centre", "sinkhorn"] = "centre"
-    """How the teacher is kept from one prototype. Sinkhorn runs it twice in a step."""
+    """How to keep one prototype from dominating. `sinkhorn` runs the teacher twice in a step."""
     mask_ratio: ShareRange | None = (0.1, 0.5)
-    """The least and the most of a view's patches that are hidden; `null` hides none."""
+    """The range of the fraction of a view's patches that is masked. `null` masks none."""
     cross_weight: NonNegativeFloat = 0.5
+    """The weight of the cross-view patch loss."""
     masked_weight: NonNegativeFloat = 0.5
+    """The weight of the loss on masked patches."""
     slot_weight: NonNegativeFloat = 0.5
+    """The weight of the contrastive loss on slots."""
     slot_temperature: PositiveFloat = 0.2
+    """The temperature of the contrastive loss on slots."""
 
 
 class SlotMim(SelfDistillation):
+    """SlotMIM learns object-centric features by assigning patches to a few prototypes.
+
+    Paper: A Data-Centric Revisit of Pre-Trained Vision Models for Robot Learning,
+    https://arxiv.org/abs/2503.06960.
+    """
+
     Settings = SlotMimSettings
     views = asymmetric(overlapping=True)
 
@@ -70,21 +86,25 @@ class SlotMim(SelfDistillation):
         self.patch_centre = Centre(settings.prototypes)
 
     def start_tower(self) -> None:
+        """Initialise a new ViT as MAE does, but let its positions train."""
         if self.network.image.tower.vit():
             self.start_like_mae(train_positions=True)
 
-    def _taught(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
-        """The teacher's pooled features, and its (2, batch, cells, ...) projections and scores."""
+    def _run_teacher(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the teacher's pooled features, and its patches' projections and scores."""
         pooled, tokens = self.teacher.image.encode(torch.cat(batch.views))
         return pooled, *self.teacher.slots(tokens.unflatten(0, (2, -1)))
 
     def preview_step(self, preview: Preview) -> None:
+        """Solve Sinkhorn-Knopp on the whole step's teacher scores, if the settings ask for it."""
         if self.settings.balance == "sinkhorn":
-            scores = preview(lambda batch: self._taught(batch)[2].flatten(0, 2))
+            scores = preview(lambda batch: self._run_teacher(batch)[2].flatten(0, 2))
             self.patch_centre.balance(scores, self.teacher_temperature)
 
     def forward(self, batch: Batch) -> Output:
-        settings, temperature = self.settings, self.teacher_temperature
+        """Return the cross-view and masked patch terms, and the slots for `batch_loss`."""
+        settings = self.settings
+        temperature = self.teacher_temperature
         both = torch.cat(batch.views)
         if self.mask_token:
             hidden = self.on_device(self.block_masks(batch, self.side, settings.mask_ratio))
@@ -92,12 +112,12 @@ class SlotMim(SelfDistillation):
         else:
             student = self.student.encode(both)
         z, scores = self.slots(student.patches.unflatten(0, (2, -1)))
-        pooled, taught_z, taught = self._taught(batch)
-        targets = self.patch_centre(taught, temperature)
+        pooled, teacher_z, teacher_scores = self._run_teacher(batch)
+        targets = self.patch_centre(teacher_scores, temperature)
 
         # The first axis is the view, so a flip of it pairs each with the other.
         overlap = Overlap(batch.crops, self.side, both.device)
-        crossed = self.patch_centre(overlap.align(taught).flip(0), temperature)
+        crossed = self.patch_centre(overlap.align(teacher_scores).flip(0), temperature)
         cross = distillation(overlap.align(scores), crossed).mean((0, 2)) * overlap.exists
         terms = {"cross": Term(settings.cross_weight * cross.sum(), overlap.exists.sum())}
         if self.mask_token:
@@ -105,22 +125,25 @@ class SlotMim(SelfDistillation):
             for view, chosen in enumerate(hidden.view_as(losses)):
                 terms[f"masked_{view + 1}"] = Term((losses[view] * chosen).sum(), chosen.sum())
 
-        paired = paired_slots((z, scores), (taught_z.flip(0), taught.flip(0)), temperature)
+        other_view = (teacher_z.flip(0), teacher_scores.flip(0))
+        paired = paired_slots((z, scores), other_view, temperature)
         names = ("student", "teacher", "in_student", "in_teacher")
         features = {
             name: each.transpose(0, 1).float() for name, each in zip(names, paired, strict=True)
         }
         statistics = self.health(targets)
         if settings.balance == "centre":
-            statistics["centre/patch"] = mean_row(taught)
+            statistics["centre/patch"] = mean_row(teacher_scores)
         return Output(terms, features, statistics, pooled[: len(batch)])
 
     def batch_loss(self, features: dict[str, Tensor], own: slice) -> dict[str, Term]:
-        terms, temperature = {}, self.settings.slot_temperature
+        """Match each slot that is active in both views with its like among the teacher's."""
+        terms = {}
+        temperature = self.settings.slot_temperature
         for view in (0, 1):
             candidates = features["in_teacher"][:, view] > 0
             anchors = candidates & (features["in_student"][:, view] > 0)
-            if self.settings.batch_norm and anchors.sum() == 1:  # which has no variance
+            if self.settings.batch_norm and anchors.sum() == 1:  # One row has no variance.
                 anchors = torch.zeros_like(anchors)
             right = (candidates.flatten().cumsum(0) - 1).view_as(anchors)[own][anchors[own]]
             predicted = self._predicted(features["student"][:, view], anchors, own)
@@ -131,7 +154,7 @@ class SlotMim(SelfDistillation):
 
     def _predicted(self, slots: Tensor, anchors: Tensor, own: slice) -> Tensor:
         with self.context.autocast():
-            if self.settings.batch_norm:  # its statistics are those of all ranks' anchors
+            if self.settings.batch_norm:  # Its statistics must come from all ranks' anchors.
                 first, last = anchors[: own.start].sum(), anchors[: own.stop].sum()
                 predicted = self.predictor(slots[anchors])[first:last]
             else:

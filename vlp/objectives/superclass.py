@@ -25,32 +25,35 @@ from vlp.utils import console
 
 
 class SuperClassSettings(ObjectiveSettings):
+    """The keys of `objective` for SuperClass."""
+
     loss: Loss = "softmax"
     """`softmax`, `bce`, `soft_margin`, `asl` or `two_way`. Only the first uses the IDF."""
     idf: Literal["online", "offline", "off"] | None = None
-    """Counted during training (the softmax's default), counted beforehand, or not used."""
+    """`online` counts tokens during training and is the softmax's default. `offline` counts them
+    beforehand, and `off` weighs all tokens alike."""
     idf_table: str | None = None
     """For `offline`: a file from `vlp shards idf`. Without one, the captions are counted first."""
     tokenizer: str = "clip"
     """`clip`, `hf:NAME`, `wordnet` (the captions' nouns), or `wordnet:FILE`."""
     context_length: int | None = Field(default=CONTEXT_LENGTH, ge=3)
-    """Tokens past it are no labels. It includes start and end; `null` keeps every token."""
+    """Tokens past this length, which includes start and end, are not labels. `null` keeps all."""
     markers: bool = False
-    """Start, end and padding are labels too, as in the authors' code."""
+    """Make the start, end and padding tokens labels too, as in the authors' code."""
     stop_words: str | None = None
     """A language, such as `english`: its nltk stop words and all punctuation are not labels."""
     vocabulary: Literal["full", "seen"] = "full"
-    """A row for every token, or only for those that occur in the training captions."""
+    """The head has a row for every token, or only for those in the training captions."""
     prior_bias: bool = False
-    """Start the head's bias at the tokens' prior, and not at 0."""
+    """Start the head's bias at the tokens' prior instead of 0."""
     head_init: float = Field(default=1.0, ge=0)
-    """The head's weights start at this multiple of their published deviation."""
+    """The head's weights start at this multiple of their published standard deviation."""
     head_depth: int = Field(default=0, ge=0)
-    """Residual MLPs before the head's linear layer."""
+    """The number of residual MLPs before the head's linear layer."""
     asl: tuple[NonNegativeFloat, NonNegativeFloat, NonNegativeFloat] = (0.0, 4.0, 0.05)
-    """The exponents for positives and for negatives, and the margin."""
+    """The asymmetric loss's exponents for positives and for negatives, and its margin."""
     two_way: tuple[PositiveFloat, PositiveFloat] = (4.0, 1.0)
-    """The temperatures for positives and for negatives."""
+    """The two-way loss's temperatures for positives and for negatives."""
 
     @property
     def counts_online(self) -> bool:
@@ -133,7 +136,7 @@ def _prior_logits(spec: HeadSpec, counts: Idf) -> Tensor:
 
 
 class BagClassification:
-    """The head's part of a step, for any objective that has one."""
+    """The steps of training a SuperClass head, for any objective that has one."""
 
     def __init__(
         self,
@@ -162,15 +165,15 @@ class BagClassification:
         self.head = new_head(settings, width, tokenizer, count_tokens, reads_patches)
 
     def continue_from(self, earlier: TokenHead, source: str | None) -> None:
-        """Take a trained head and its counts, where it has this one's labels and layers."""
-        head, same = self.head, {"tokenizer", "stop_words", "depth", "loss", "reads"}
+        """Copy a trained head and its IDF counts, if it has the same labels and layers."""
+        head = self.head
+        keys = {"tokenizer", "stop_words", "depth", "loss", "reads"}
+        same_spec = head.spec.model_dump(include=keys) == earlier.spec.model_dump(include=keys)
         rows = [
             each.vocabulary.select(torch.arange(len(each.idf.frequency)))
             for each in (head, earlier)
         ]
-        if head.spec.model_dump(include=same) != earlier.spec.model_dump(
-            include=same
-        ) or not torch.equal(*rows):
+        if not (same_spec and torch.equal(*rows)):
             console.note(f"The head of {source} has other labels or layers, so a new one starts.")
             return
         weights = earlier.state_dict()
@@ -180,6 +183,7 @@ class BagClassification:
         console.note(f"The head and its counts of tokens come from {source}.")
 
     def before_step(self, bags: list[Tokens]) -> None:
+        """Add this step's captions to the IDF counts."""
         if self.counts_online:
             self.head.idf.count(bags)
         if self.couples_samples:
@@ -187,6 +191,7 @@ class BagClassification:
             self._widest_bag = max(1, distributed.all_reduce_max(widest, bags[0].ids.device))
 
     def output(self, features: Tensor, bags: Tokens) -> Output:
+        """Return the loss, or for the two-way loss the rows that `batch_loss` needs."""
         if not self.couples_samples:
             terms = {"classification": Term(self.head(features, bags), len(bags))}
             return Output(terms, {}, {}, features)
@@ -194,6 +199,7 @@ class BagClassification:
         return Output({}, {"classified": features, "labels": labels}, {}, features)
 
     def batch_loss(self, features: dict[str, Tensor], own: slice) -> dict[str, Term]:
+        """Return this rank's part of the two-way loss. The other losses have no such term."""
         if not self.couples_samples:
             return {}
         loss = self.head(features["classified"], Tokens.unpadded(features["labels"], -1), own)
@@ -201,11 +207,18 @@ class BagClassification:
 
 
 class SuperClass(Objective):
+    """SuperClass trains a tower to predict which subwords its image's caption holds.
+
+    Paper: Classification Done Right for Vision-Language Pre-Training,
+    https://arxiv.org/abs/2411.03313.
+    """
+
     Settings = SuperClassSettings
     takes_any_size = True
 
     @classmethod
     def least_batch_for(cls, settings: SuperClassSettings) -> int:
+        """Return 2 for the two-way loss, which also ranks the samples of a batch."""
         return max(cls.least_batch, 2 if settings.couples_samples else 1)
 
     def __init__(self, settings: SuperClassSettings, context: Context) -> None:
@@ -221,14 +234,18 @@ class SuperClass(Objective):
 
     @property
     def couples_samples(self) -> bool:
+        """Whether the loss is the two-way loss."""
         return self.classifier.couples_samples
 
     def before_step(self, batches: list[Batch], step: Step) -> dict[str, float]:
+        """Count the captions' tokens, and return the loss's divisor."""
         self.classifier.before_step([batch.captions for batch in batches])
         return {"classification": step.batch_size}
 
     def forward(self, batch: Batch) -> Output:
+        """Classify the pooled features into the captions' tokens."""
         return self.classifier.output(self.network.image(batch.views[0]), batch.captions)
 
     def batch_loss(self, features: dict[str, Tensor], own: slice) -> dict[str, Term]:
+        """Return the two-way loss, if that is the one in use."""
         return self.classifier.batch_loss(features, own)

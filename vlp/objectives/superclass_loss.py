@@ -132,6 +132,7 @@ class SuperClassLoss(nn.Module):
             return images @ self.head.text_vectors(self._bags(texts)).T
 
     def extra_repr(self) -> str:
+        """Describe the width, the loss and the number of labels."""
         return f"width={self.width}, loss={self.settings.loss!r}, labels={len(self.head.bias)}"
 
     def _checked(self, features: Tensor) -> Tensor:

@@ -11,10 +11,15 @@ from vlp.objectives.superclass import BagClassification, SuperClassSettings
 
 
 class SuperClipSettings(SuperClassSettings, ClipSettings):
-    pass
+    """The keys of `objective` for SuperCLIP: those of SuperClass and of CLIP."""
 
 
 class SuperClip(Clip):
+    """SuperCLIP adds SuperClass's loss to CLIP's, on one image tower.
+
+    Paper: SuperCLIP: CLIP with Simple Classification Supervision, https://arxiv.org/abs/2512.14480.
+    """
+
     Settings = SuperClipSettings
 
     def __init__(self, settings: SuperClipSettings, context: Context) -> None:
@@ -26,13 +31,16 @@ class SuperClip(Clip):
         self.inputs = replace(self.inputs, texts=(*self.inputs.texts, bags))
 
     def before_step(self, batches: list[Batch], step: Step) -> None:
+        """Add the step's captions to the IDF counts."""
         self.classifier.before_step([batch.texts[1] for batch in batches])
 
     def forward(self, batch: Batch) -> Output:
+        """Classify the patch mean, and embed the pooled features and the captions."""
         pooled, patches = self.network.image.encode(batch.views[0])
         classified = self.classifier.output(patches.mean(1), batch.texts[1])
         vectors = self.paired(pooled, batch).features
         return Output(classified.terms, classified.features | vectors, {}, pooled)
 
     def batch_loss(self, features: dict[str, Tensor], own: slice) -> dict[str, Term]:
+        """Return the contrastive loss, and the two-way loss if that is in use."""
         return super().batch_loss(features, own) | self.classifier.batch_loss(features, own)

@@ -13,38 +13,45 @@ from vlp.data.images.colour import Colour
 from vlp.data.labels.legend import Legend
 from vlp.data.labels.segmentation_maps import CLASS_MEMBER
 from vlp.data.views import RandomView
-from vlp.errors import InputError
+from vlp.errors import InputError, option
 from vlp.models.heads.segmenter import SegmenterSpec
 from vlp.models.network import Network
 from vlp.objectives.base import Context, Output, Step, Term
 from vlp.objectives.shared.transfer import ScaledSettings, Transfer
 
-# As far as mmsegmentation's photometric distortion goes.
+# These are the ranges of mmsegmentation's photometric distortion.
 _COLOUR = Colour(jitter=(0.125, 0.5, 0.5, 0.1), jitter_share=0.5)
-_LEAST_SHARE = 1e-3  # so that a few stray pixels cannot rule a step
+_LEAST_SHARE = 1e-3  # This floor keeps a few stray pixels from dominating a step.
 
 
 class UperNetSettings(ScaledSettings):
+    """The keys of `objective` for UperNet."""
+
     classes: int | None = Field(default=None, ge=2)
-    """How many there are, where the shards were not built with `--masks`."""
+    """The number of classes, for shards that do not list the classes of their masks."""
     ignore: NonNegativeInt | list[NonNegativeInt] | None = None
-    """Mask values that are no class, beside 255 and those of the build. ADE20K's is 0."""
+    """Mask values that are not classes, besides 255 and those of the build. ADE20K's is 0."""
     scales: tuple[PositiveFloat, PositiveFloat] = (0.5, 2.0)
     """The range of an image's shorter side, in multiples of the crop's."""
     width: PositiveInt = 768
-    """Of the decoder."""
+    """The number of channels in the decoder."""
     auxiliary_width: PositiveInt = 256
+    """The number of channels in the auxiliary head."""
     auxiliary_weight: NonNegativeFloat = 0.4
+    """The weight of the auxiliary head's loss."""
     balance: float = Field(default=0.0, ge=0, le=1)
-    """A pixel weighs its class's share of the step to the power of minus this. A short run needs
-    it to learn rare classes at all."""
+    """Class balancing: a pixel's weight is its class's frequency in the step ** -balance. 0 turns
+    it off. A short run needs it to learn rare classes at all."""
     dropout: float = Field(default=0.1, ge=0, lt=1)
+    """The dropout rate before each head's classifier."""
     batch_norm: bool = True
-    """Without it the decoder has a norm for each image, and one result on any layout."""
+    """Use BatchNorm, as published. Otherwise each image is normalised by itself, which gives one
+    result on any layout."""
 
 
 def _legend(settings: UperNetSettings, corpus: Corpus) -> Legend:
-    corpus.require(lambda s: s.member(CLASS_MEMBER), "masks", "Build the shards with --masks DIR")
+    hint = f"Build the shards with {option('masks', 'DIR')}"
+    corpus.require(lambda sample: sample.member(CLASS_MEMBER), "masks", hint)
     ignore = [settings.ignore] if isinstance(settings.ignore, int) else settings.ignore or []
     if (stored := corpus.legend()) is None:
         if settings.classes is None:
@@ -56,12 +63,17 @@ def _legend(settings: UperNetSettings, corpus: Corpus) -> Legend:
     if settings.classes not in (None, len(legend)):
         raise InputError(
             f"The shards' masks have {len(legend):,} classes, and objective.classes is "
-            f"{settings.classes}. Set it to null, or mend objective.ignore."
+            f"{settings.classes}. Set it to null, or correct objective.ignore."
         )
     return legend
 
 
 class UperNet(Transfer):
+    """UperNet fuses a pyramid of feature maps to predict a class for each pixel.
+
+    Paper: Unified Perceptual Parsing for Scene Understanding, https://arxiv.org/abs/1807.10221.
+    """
+
     Settings = UperNetSettings
 
     @classmethod
@@ -72,7 +84,8 @@ class UperNet(Transfer):
     def __init__(self, settings: UperNetSettings, context: Context) -> None:
         super().__init__(settings, context)
         legend = distributed.on_leader(lambda: _legend(settings, context.corpus))
-        encoder, self.void = self.tower(settings), len(legend)
+        encoder = self.tower(settings)
+        self.void = len(legend)
         self.balance = settings.balance
         self._by_class: Tensor | None = None
         self.weights = {"segmentation": 1.0, "auxiliary": settings.auxiliary_weight}
@@ -86,6 +99,7 @@ class UperNet(Transfer):
         )
 
     def before_step(self, batches: list[Batch], step: Step) -> dict[str, float]:
+        """Count the labelled pixels of all ranks, and set the classes' weights from them."""
         labels = torch.cat([batch.targets["labels"].flatten() for batch in batches])
         counts = distributed.all_reduce_sum(
             torch.bincount(labels.int(), minlength=self.void + 1)[: self.void]
@@ -97,10 +111,12 @@ class UperNet(Transfer):
         return dict.fromkeys(self.weights, pixels)
 
     def forward(self, batch: Batch) -> Output:
+        """Return both heads' cross-entropy, and the pixel accuracy for the log."""
         assert self.network.segmenter is not None
         labels = batch.targets["labels"].long()
         heads = self.network.segmenter(self.network.image, batch.views[0])
-        pixels, terms = (labels != self.void).sum(), {}
+        pixels = (labels != self.void).sum()
+        terms = {}
         for (name, weight), logits in zip(self.weights.items(), heads, strict=True):
             loss = F.cross_entropy(
                 logits.float(), labels, self._by_class, ignore_index=self.void, reduction="sum"

@@ -1,4 +1,4 @@
-"""Several objectives on one tower, each with a weight."""
+"""A weighted sum of several objectives that train one tower."""
 
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -27,10 +27,12 @@ T = TypeVar("T")
 
 
 class SumSettings(ObjectiveSettings):
+    """The keys of `objective` for a sum of objectives."""
+
     parts: dict[str, SerializeAsAny[ObjectiveSettings]] = Field(min_length=1)
-    """Each objective's own keys under its name: `{superclass: {}, dcl: {temperature: 0.2}}`."""
+    """Each objective's keys under its name, as in `{superclass: {}, dcl: {temperature: 0.2}}`."""
     weights: dict[str, PositiveFloat] = Field(default_factory=dict)
-    """By the same names; 1 by default."""
+    """Each part's weight under its name. The default is 1."""
 
     @model_validator(mode="before")
     @classmethod
@@ -63,13 +65,18 @@ class SumSettings(ObjectiveSettings):
 
 
 class WeightedSum(Objective):
-    """Each part has views of its own. The run's model is the tower that trains, not a teacher."""
+    """A sum trains several objectives on one tower, each with its own views and weight.
+
+    Every hook is passed on to the parts, whose terms and statistics get the prefix `PART/`. The
+    run's model is the tower that trains, even where a part has a teacher.
+    """
 
     Settings = SumSettings
     why_not_in_sum = "sums do not nest; list its parts beside the others"
 
     @classmethod
     def reads_captions(cls, settings: SumSettings) -> bool:
+        """Whether any part reads captions."""
         return any(objective_class(p.name).reads_captions(p) for p in settings.parts.values())
 
     def __init__(self, settings: SumSettings, context: Context) -> None:
@@ -122,31 +129,37 @@ class WeightedSum(Objective):
 
     @property
     def couples_samples(self) -> bool:
+        """Whether any part compares samples."""
         return any(part.couples_samples for part in self.parts.values())
 
     def rate(self, name: str, parameter: nn.Parameter) -> Rate:
+        """Ask the part that owns the parameter. The shared tower has the run's rate."""
         if not name.startswith("parts."):
             return Rate()
         _, part, rest = name.split(".", 2)
         return self.parts[part].rate(rest, parameter)
 
     def prepare(self) -> None:
+        """Let each part prepare."""
         for part in self.parts.values():
             part.prepare()
 
     def before_step(self, batches: list[Batch], step: Step) -> dict[str, float] | None:
+        """Return the counts of all parts' terms, or None unless every part knows its own."""
         counts = {}
         for name, part in self.parts.items():
             counts[name] = part.before_step([self._view_of(name, b) for b in batches], step)
         if None in counts.values():
             return None
-        return {f"{name}/{term}": n for name, own in counts.items() for term, n in own.items()}
+        return {f"{name}/{term}": n for name, terms in counts.items() for term, n in terms.items()}
 
     def preview_step(self, preview: Preview) -> None:
+        """Let each part preview its own views."""
         for name, part in self.parts.items():
             part.preview_step(lambda work, n=name: preview(lambda b: work(self._view_of(n, b))))
 
     def forward(self, batch: Batch) -> Output:
+        """Run each part on its own views. The first features offered are watched for collapse."""
         total = Output({}, {}, {})
         for name, part in self.parts.items():
             output = part(self._view_of(name, batch))
@@ -158,23 +171,26 @@ class WeightedSum(Objective):
         return total
 
     def batch_loss(self, features: dict[str, Tensor], own: slice) -> dict[str, Term]:
+        """Return the weighted batch terms of all parts."""
         terms: dict[str, Term] = {}
         for name, part in self.parts.items():
             terms |= self._weighted(name, part.batch_loss(_of_part(name, features), own))
         return terms
 
     def before_update(self, norms: dict[str, float], step: Step) -> dict[str, float]:
-        """Where parts scale the tower's gradient, the least factor holds."""
+        """Merge the parts' factors. Where several scale the same gradient, the smallest wins."""
         names = {id(p): name for name, p in self.named_parameters() if name in norms}
         factors: dict[str, float] = {}
         for part in self.parts.values():
-            ours = {own: names[id(p)] for own, p in part.named_parameters() if id(p) in names}
-            chosen = part.before_update({own: norms[name] for own, name in ours.items()}, step)
-            for own, factor in chosen.items():
-                factors[ours[own]] = min(factor, factors.get(ours[own], factor))
+            # A part knows its parameters by other names than the sum does.
+            in_sum = {key: names[id(p)] for key, p in part.named_parameters() if id(p) in names}
+            chosen = part.before_update({key: norms[name] for key, name in in_sum.items()}, step)
+            for key, factor in chosen.items():
+                factors[in_sum[key]] = min(factor, factors.get(in_sum[key], factor))
         return factors
 
     def after_step(self, step: Step, statistics: dict[str, Tensor], edit: EditWeights) -> None:
+        """Give each part its own statistics."""
         for name, part in self.parts.items():
             part.after_step(step, _of_part(name, statistics), edit)
 

@@ -1,4 +1,4 @@
-"""The one training loop. It names no method."""
+"""The training loop, which is the same for every method."""
 
 import math
 import time
@@ -24,11 +24,17 @@ from vlp.utils import console
 
 
 class Loop:
-    """The steps of a run, with its log, evaluations and saves. Only rank 0 has an `evaluation`."""
+    """The loop runs a job's steps, and logs, evaluates and saves.
+
+    Only rank 0 has an `evaluation`.
+    """
 
     def __init__(self, job: Job, folder: RunFolder, evaluation: Evaluation | None) -> None:
-        self.job, self.folder, self.evaluation = job, folder, evaluation
-        self.settings, self.state = job.recipe.train, job.state
+        self.job = job
+        self.folder = folder
+        self.evaluation = evaluation
+        self.settings = job.recipe.train
+        self.state = job.state
         self.damage = DamageWatch(job.stream.shards, job.recipe.data.max_damaged)
         self.scores: dict[str, float] = {}
         self._writer = BackgroundWriter(folder)
@@ -44,10 +50,13 @@ class Loop:
             self._writer.wait()
 
     def _train(self, stop_requests: list[int]) -> None:
-        job, state, settings = self.job, self.state, self.settings
+        job = self.job
+        state = self.state
+        settings = self.settings
         context = job.objective.context
         speed = Speed(settings.batch_size, job.utilisation, context.workers)
-        todo, timeout = range(state.step, job.steps), job.recipe.engine.timeout
+        todo = range(state.step, job.steps)
+        timeout = job.recipe.engine.timeout
         with (
             load_steps(
                 job.stream, job.layout, todo, context.device, context.workers, timeout
@@ -79,7 +88,8 @@ class Loop:
 
     def _end_step(self, outcome: Outcome, step: Step, logged: bool, speed: Speed) -> None:
         """Evaluate, log, save and stop, each where it is due."""
-        job, state = self.job, self.state
+        job = self.job
+        state = self.state
         weights = self._copy_weights(every_rank=True) if self._evaluation_is_due() else None
         scores = {} if weights is None else self._evaluate(weights)
         if logged or scores or not outcome.applied:
@@ -126,7 +136,9 @@ class Loop:
         state.captions_cut += outcome.tallies["cut"]
         scale_was_too_high = state.loss_scale.update(outcome.applied)
         if outcome.applied:
-            state.updates, state.skipped_in_a_row, state.loss = state.updates + 1, 0, outcome.loss
+            state.updates += 1
+            state.skipped_in_a_row = 0
+            state.loss = outcome.loss
         elif not scale_was_too_high:
             state.skipped_in_a_row += 1
             console.warn(f"Step {state.step:,} is skipped: its loss or gradient is not finite.")
@@ -134,9 +146,10 @@ class Loop:
     def _report_damage(self, outcome: Outcome, batches: list[Batch]) -> None:
         if not outcome.tallies["damaged"]:
             return
-        own = [damage for batch in batches for damage in batch.damage]
+        local_damage = [damage for batch in batches for damage in batch.damage]
+        samples = self.state.step * self.settings.batch_size
         try:
-            self.damage.report(own, self.state.damaged, self.state.step * self.settings.batch_size)
+            self.damage.report(local_damage, self.state.damaged, samples)
         except VlpError:  # All ranks raise it, so all can wait for the save in flight.
             self._writer.wait()
             raise
@@ -166,13 +179,14 @@ class Loop:
         self._writer.log(line | extra)
 
     def _copy_weights(self, every_rank: bool = False) -> dict[str, Tensor]:
-        """Host copies, taken once the last snapshot is written, so that only one is ever held."""
+        """Copy the weights to the host. It waits for the last save, so only one copy is held."""
         self._writer.wait()
         return self.job.engine.weights(every_rank)
 
     def _save(self, evaluated: dict[str, Tensor] | None, checkpoint: bool) -> None:
         """Start to write a checkpoint, and the weights just `evaluated` if they are the best."""
-        settings, score = self.job.recipe.eval, None
+        settings = self.job.recipe.eval
+        score = None
         if evaluated is not None and settings and settings.keep_best:
             score = self.scores.get(settings.keep_best)
         if not checkpoint and score is None:
@@ -191,7 +205,8 @@ class Loop:
 
     def _evaluate(self, weights: dict[str, Tensor]) -> dict[str, Any]:
         """Score a copy of the weights, and return what the log gets."""
-        objective, settings = self.job.objective, self.job.recipe.eval
+        objective = self.job.objective
+        settings = self.job.recipe.eval
         assert settings is not None
         scorer = Scorer(settings, self.evaluation, objective.context.device, self.folder.path)
         verdict = scorer.score(objective.network.spec, weights, self.state.step)

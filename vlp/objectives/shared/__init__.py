@@ -1,1 +1,1 @@
-"""What several image-only methods have in common: views, a teacher, a queue and a centre."""
+"""The base classes and parts that several objectives share."""

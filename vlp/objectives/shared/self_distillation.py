@@ -1,4 +1,4 @@
-"""The base of the methods in which a student matches its teacher's choice among prototypes."""
+"""The base of the methods in which a student matches a teacher's distribution over prototypes."""
 
 from collections.abc import Sequence
 from typing import Annotated, Any
@@ -28,20 +28,22 @@ ShareRange = Annotated[tuple[Share, Share], AfterValidator(_ascending)]
 
 
 class DistillationSettings(ObjectiveSettings):
+    """The keys that all self-distillation methods have."""
+
     momentum: Share = 0.996
-    """Of the teacher at the start; it rises to 1."""
+    """The teacher's EMA momentum at the start. It rises to 1 on a cosine."""
     teacher_temperature: tuple[PositiveFloat, PositiveFloat] = (0.04, 0.04)
-    """At the start, and after its warm-up."""
+    """The teacher's temperature at the start, and after its warm-up."""
     temperature_warmup: Share = 0.0
-    """That warm-up's share of the run."""
+    """The fraction of the run in which the teacher's temperature warms up."""
     frozen_prototypes: Share = 0.01
-    """The share of the run in which the prototypes do not move."""
+    """The first fraction of the run, in which the prototypes are frozen."""
     clip_each: PositiveFloat | None = 3.0
-    """Scale each tensor's gradient down to this norm."""
+    """Clip each tensor's gradient to this norm. `null` clips none."""
 
 
 class SelfDistillation(ImageOnly):
-    """The run's model is the teacher."""
+    """The base class of methods with a student and an EMA teacher. The teacher is the model."""
 
     collapse_signs: Sequence[CollapseSign] = PROTOTYPE_SIGNS
 
@@ -56,7 +58,7 @@ class SelfDistillation(ImageOnly):
         """Change the tower before the teacher copies it."""
 
     def new_mask_token(self) -> MaskToken:
-        """For a method that hides `mask_ratio` of the patches."""
+        """Return the token that replaces masked patches, for a method that has a `mask_ratio`."""
         token = MaskToken(self.student, f"{self.settings.name}'s masking")
         if self.settings.mask_ratio[1] * (cells := self.student.cells) < 1:
             raise InputError(f"objective.mask_ratio hides none of the {cells} patches. Raise it.")
@@ -64,10 +66,12 @@ class SelfDistillation(ImageOnly):
 
     @property
     def teacher_temperature(self) -> float:
+        """The teacher's temperature in the current step."""
         start, end = self.settings.teacher_temperature
         return ramp(start, end, self.step.progress, self.settings.temperature_warmup)
 
     def before_update(self, norms: dict[str, float], step: Step) -> dict[str, float]:
+        """Clip each gradient, and freeze the prototypes early in the run."""
         factors = clipped(norms, self.settings.clip_each)
         if step.progress < self.settings.frozen_prototypes:
             factors |= self.frozen(
@@ -76,14 +80,14 @@ class SelfDistillation(ImageOnly):
         return factors
 
     def after_step(self, step: Step, statistics: dict[str, Tensor], edit: EditWeights) -> None:
-        """Each statistic `centre/NAME` moves the centre of that name."""
+        """Update the teacher, and move each `NAME_centre` to the statistic `centre/NAME`."""
         self.teacher.follow(cosine(self.settings.momentum, 1.0, step.progress), edit)
         for name, mean in statistics.items():
             if name.startswith("centre/"):
                 getattr(self, f"{name.removeprefix('centre/')}_centre").follow(mean)
 
     def health(self, targets: Tensor) -> dict[str, Term]:
-        """Statistics of the teacher's distributions, by which a collapse shows."""
+        """Return the statistics of the teacher's distributions in which a collapse shows."""
         if not self.step.logged:
             return {}
         entropies = entropy_share(targets)

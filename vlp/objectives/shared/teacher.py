@@ -1,4 +1,4 @@
-"""State that follows the student: a moving average of it, a centre of scores, a queue of keys."""
+"""State that follows the student: an EMA teacher, a centre of its scores and a queue of keys."""
 
 from copy import deepcopy
 from typing import Any, Self
@@ -16,14 +16,15 @@ _SINKHORN_ROUNDS = 3
 
 
 class Teacher(nn.Module):
-    """Moving averages of the student's modules, as attributes under the names given."""
+    """An exponential moving average (EMA) of student modules, each under its keyword's name."""
 
     def __init__(self, **students: nn.Module) -> None:
         super().__init__()
-        self._students: list[nn.Module] = []  # in a plain list, so that they are not its children
+        self._students: list[nn.Module] = []  # A plain list keeps them from becoming children.
         self.copy(**students)
 
     def copy(self, **students: nn.Module) -> None:
+        """Add a frozen copy of each of these modules."""
         for name, student in students.items():
             self.add_module(name, deepcopy(student).requires_grad_(False))
             self._students.append(student)
@@ -32,7 +33,7 @@ class Teacher(nn.Module):
         return super().__getattr__(name)
 
     def train(self, mode: bool = True) -> Self:
-        """No dropout or drop-path; BatchNorm uses the batch's statistics, as the student's does."""
+        """Keep dropout and drop-path off. BatchNorm uses batch statistics, as in the student."""
         super().train(False)
         for layer in self.modules():
             if isinstance(layer, _BatchNorm):
@@ -40,14 +41,15 @@ class Teacher(nn.Module):
         return self
 
     def follow(self, momentum: float, edit: EditWeights) -> None:
-        own = list(self.parameters())
-        theirs = [parameter for student in self._students for parameter in student.parameters()]
-        with edit(own, read=theirs):
-            torch._foreach_lerp_([p.data for p in own], [p.data for p in theirs], 1 - momentum)
+        """Set each weight to momentum x itself + (1 - momentum) x the student's."""
+        averages = list(self.parameters())
+        latest = [parameter for student in self._students for parameter in student.parameters()]
+        with edit(averages, read=latest):
+            torch._foreach_lerp_([p.data for p in averages], [p.data for p in latest], 1 - momentum)
 
 
 class Centre(nn.Module):
-    """What is taken from a teacher's scores, so that no prototype wins everywhere."""
+    """DINO subtracts this centre from the teacher's scores, so that no prototype dominates."""
 
     value: Tensor
 
@@ -56,15 +58,18 @@ class Centre(nn.Module):
         self.register_buffer("value", torch.zeros(shape))
 
     def forward(self, scores: Tensor, temperature: float) -> Tensor:
+        """Return the teacher's centred and sharpened distribution."""
         return ((scores - self.value) / temperature).softmax(-1)
 
     def follow(self, mean: Tensor) -> None:
+        """Move the centre towards this step's mean scores."""
         self.value.lerp_(mean, 1 - _CENTRE_MOMENTUM)
 
     def balance(self, parts: list[Tensor], temperature: float) -> None:
-        """Sinkhorn-Knopp on all ranks' (rows, prototypes) cosines.
+        """Set the centre by Sinkhorn-Knopp on all ranks' (rows, prototypes) cosines.
 
-        Its result is a softmax of each row after one factor for each prototype, and so a centre.
+        Sinkhorn's result is each row's softmax after one factor for each prototype, and a centre
+        can express those factors.
         """
         kernel = ((torch.cat(parts) - 1) / temperature).exp_()
         by_row = kernel.new_ones(len(kernel))
@@ -75,12 +80,12 @@ class Centre(nn.Module):
 
 
 def mean_row(values: Tensor) -> Term:
-    """A statistic: the mean over all axes but the last."""
+    """Return the mean over all axes but the last, as a statistic."""
     return Term(values.flatten(0, -2).sum(0), values[..., 0].numel())
 
 
 class Queue(nn.Module):
-    """The newest unit keys. It starts with random ones."""
+    """MoCo's first-in, first-out queue of unit keys. It starts with random ones."""
 
     keys: Tensor
     oldest: Tensor
@@ -91,6 +96,7 @@ class Queue(nn.Module):
         self.register_buffer("oldest", torch.zeros((), dtype=torch.int64))
 
     def push(self, keys: Tensor) -> None:
+        """Replace the oldest keys with these."""
         places = self.oldest + torch.arange(len(keys), device=keys.device)
         self.keys.index_copy_(0, places % len(self.keys), keys)
         self.oldest.add_(len(keys)).remainder_(len(self.keys))

@@ -1,4 +1,4 @@
-"""What the recipes that fine-tune a tower share: layer-wise decay, locking and drop-path."""
+"""The base of the methods that fine-tune a tower, with layer decay, locking and drop-path."""
 
 import re
 from functools import partial
@@ -20,16 +20,21 @@ _BRANCHES = ("attn", "attention", "self_attn", "mlp")
 
 
 class TransferSettings(ObjectiveSettings):
+    """The keys that all fine-tuning methods have."""
+
     layer_decay: float = Field(default=0.65, gt=0, le=1)
-    """Each block of the tower learns at this share of the rate of the one after it."""
+    """Each block of the tower has this fraction of the next block's learning rate."""
     drop_path: float = Field(default=0.1, ge=0, lt=1)
-    """The last block's chance of being skipped, from 0 at the first."""
+    """The drop-path rate of the last block. It rises linearly from 0 at the first."""
     unlocked_blocks: PositiveInt | None = None
-    """Train only so many blocks of the tower, from its end."""
+    """Train only this many blocks at the end of the tower."""
 
 
 class ScaledSettings(TransferSettings):
+    """The keys of the fine-tuning methods that rescale an image before they crop it."""
+
     scales: tuple[PositiveFloat, PositiveFloat]
+    """The smallest and the largest scale."""
 
     @model_validator(mode="after")
     def _in_order(self) -> Self:
@@ -39,6 +44,8 @@ class ScaledSettings(TransferSettings):
 
 
 class Transfer(Objective):
+    """The base class of methods that fine-tune a tower on labels, masks or boxes."""
+
     needs_captions = False
     why_not_in_sum = "its labels follow a crop of its own, which leaves no room for other views"
 
@@ -47,7 +54,7 @@ class Transfer(Objective):
         self._rates: dict[nn.Parameter, Rate] = {}
 
     def tower(self, settings: TransferSettings) -> ImageEncoder:
-        """That of `init_from`, ready to be fine-tuned."""
+        """Return the run's tower, with its locks, drop-path and layer-wise rates in place."""
         encoder = self.context.image_encoder()
         locking.lock(encoder, settings.unlocked_blocks and 1 + settings.unlocked_blocks)
         self.drop_paths = nn.ModuleList(_add_drop_paths(encoder, settings.drop_path))
@@ -65,30 +72,33 @@ class Transfer(Objective):
         return encoder
 
     def rate(self, name: str, parameter: nn.Parameter) -> Rate:
+        """Return the layer-wise rate for the tower, and the run's rate for a head."""
         return self._rates.get(parameter, Rate())
 
     def train(self, mode: bool = True) -> Self:
+        """Set the mode, but keep the BatchNorm statistics of locked layers fixed."""
         super().train(mode)
         locking.freeze_statistics(self.network.image)
         return self
 
     def unscaled_view(self, view: RandomView) -> RandomView:
-        """With the recipe's flip and colours, for an annotator that scales in its own way."""
+        """Apply the recipe's flip and colours to a view that an annotator will scale itself."""
         if (data := self.context.corpus.settings).crop_area:
             raise InputError("This objective crops by objective.scales. Leave out data.crop_area.")
         return data.adjusted(view)
 
 
 def _add_drop_paths(encoder: ImageEncoder, last: float) -> list[nn.Module]:
-    """Returns the layers that the tower does not hold itself."""
-    for own in encoder.modules():
-        if type(own).__name__.endswith("DropPath"):  # the tower's own rates are replaced
-            vars(own)["drop_prob"] = 0.0
+    """Give the tower's blocks drop-path, and return the new layers that it does not hold itself."""
+    for module in encoder.modules():
+        if type(module).__name__.endswith("DropPath"):  # The tower's own rates are replaced.
+            vars(module)["drop_prob"] = 0.0
     if not last:
         return []
     trunk = encoder.tower.trunk()
     blocks = trunk.blocks if trunk else [m for m in encoder.modules() if hasattr(m, "drop_path")]
-    added, reached = [], False
+    added = []
+    reached = False
     for depth, block in enumerate(blocks):
         chance = last * depth / max(1, len(blocks) - 1)
         for name, part in block.named_children() if trunk else ():
@@ -96,7 +106,8 @@ def _add_drop_paths(encoder: ImageEncoder, last: float) -> list[nn.Module]:
                 added.append(DropPath(chance))
                 part.register_forward_hook(partial(_dropped, added[-1]))
         if not trunk:
-            block.drop_path, reached = DropPath(chance), True
+            block.drop_path = DropPath(chance)
+            reached = True
     if not (added or reached):
         console.warn(f"{encoder.spec.name} has no place for objective.drop_path, so it has none.")
     return added

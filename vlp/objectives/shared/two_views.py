@@ -1,6 +1,6 @@
 """The base of the methods that compare the pooled features of two views.
 
-Their projectors run in `batch_loss`, where BatchNorm sees the global batch in any layout.
+Their projectors run in `batch_loss`, so that BatchNorm sees the global batch in any layout.
 """
 
 from typing import Any
@@ -18,17 +18,24 @@ from vlp.utils.schedules import cosine
 
 
 def widths(*default: int) -> Any:
-    """A setting that lists the widths of an MLP's layers."""
-    return Field(default=list(default), min_length=1, description="The width of each layer.")
+    """Return the field for a projector's layer widths, with these as its default."""
+    description = "The width of each layer of the projector MLP."
+    return Field(default=list(default), min_length=1, description=description)
 
 
 class ProjectorSettings(ObjectiveSettings):
+    """The keys of the methods that have a projector MLP."""
+
     projector: list[PositiveInt]
+    """The width of each layer of the projector MLP."""
     activation: Activation = "relu"
-    """In the heads. Rounding can switch a ReLU, so with `gelu` two layouts stay closer."""
+    """The heads' activation. Rounding can switch a ReLU, so two layouts agree better with
+    `gelu`."""
 
 
 class TwoViews(ImageOnly):
+    """The base class of two-view methods. A subclass gives its `views` and its `batch_loss`."""
+
     least_batch = 2
     teacher: Teacher | None
 
@@ -36,17 +43,21 @@ class TwoViews(ImageOnly):
         super().__init__(settings, context)
         layers = [self.network.image.width, *settings.projector]
         self.projector = mlp(layers, last_norm=last_norm, activation=settings.activation)
-        self.network.projector, self.teacher = self.projector, None
+        self.network.projector = self.projector
+        self.teacher = None
 
     def add_predictor(self, last_norm: LastNorm = "none") -> None:
+        """Add `predictor`, a two-layer MLP on the projector's output."""
         settings = self.settings
         layers = [settings.projector[-1], settings.predictor_width, settings.projector[-1]]
         self.predictor = mlp(layers, last_norm=last_norm, activation=settings.activation)
 
     def add_teacher(self) -> None:
+        """Add `teacher`, an EMA of the tower and the projector."""
         self.teacher = Teacher(image=self.network.image, projector=self.projector)
 
     def forward(self, batch: Batch) -> Output:
+        """Encode both views, as the (batch, 2, width) features `student` and any `teacher`."""
         both = torch.cat(batch.views)
         features = {"student": by_sample(self.network.image(both))}
         if self.teacher:
@@ -54,23 +65,26 @@ class TwoViews(ImageOnly):
         return Output({}, features, {}, features["student"][:, 0])
 
     def each_view(self, head: nn.Module, x: Tensor) -> Tensor:
-        """(batch, 2, width) through a head, with BatchNorm's statistics from one view at a time."""
+        """Apply a head to (batch, 2, width) features, with BatchNorm on one view at a time."""
         with self.context.autocast():
             return torch.stack([head(view) for view in x.unbind(1)], 1).float()
 
     def targets(self, features: dict[str, Tensor]) -> Tensor:
+        """Return the teacher's projections of both views."""
         assert self.teacher is not None
         return self.each_view(self.teacher.projector, features["teacher"])
 
     def after_step(self, step: Step, statistics: dict[str, Tensor], edit: EditWeights) -> None:
+        """Update the teacher, if there is one."""
         if self.teacher:
             self.teacher.follow(cosine(self.settings.momentum, 1.0, step.progress), edit)
 
 
 def count(own: slice) -> int:
+    """Return the number of this rank's rows."""
     return own.stop - own.start
 
 
 def share_of(whole: Tensor, own: slice) -> Term:
-    """This rank's part of a loss that only the whole batch has."""
+    """Return this rank's share of a loss that is defined only for the whole batch."""
     return Term(whole * count(own), count(own))
