@@ -1,6 +1,5 @@
 """The model folder: `config.json`, `model.safetensors`, and the files of any tokenizer."""
 
-import json
 import re
 from pathlib import Path
 from typing import Any
@@ -11,19 +10,23 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from vlp.errors import InputError, first_line
+from vlp.models.io import checkpoint
 from vlp.models.io.weights import save_weights
 from vlp.models.network import TOKENIZED_PARTS, NetworkSpec
 from vlp.utils import console, files
 
-VERSION = CHECKPOINT_VERSION = 1
-_NETWORK, _STATE_FILE = "network.", "state.json"
-CONFIG_FILE, WEIGHTS_FILE = "config.json", "model.safetensors"
+VERSION = 1
+CHECKPOINT_VERSION = checkpoint.VERSION
+CONFIG_FILE = "config.json"
+WEIGHTS_FILE = "model.safetensors"
+_NETWORK = "network."
 _PROJECTOR_LAYER = re.compile(r"projector\.(\d+)\.")
 
 
 def save_folder(
     folder: Path, spec: NetworkSpec, weights: dict[str, Tensor], training: dict[str, Any]
 ) -> None:
+    """Write a model folder, whole or not at all. `training` records the run that made it."""
     config = spec.model_dump(mode="json") | {"training": training}
     with files.atomic(folder) as scratch:
         scratch.mkdir()
@@ -38,7 +41,7 @@ def save_folder(
 
 
 def training_record(folder: Path) -> dict[str, Any]:
-    """What a model folder says of the run that made it; nothing where there is no sound model."""
+    """Return what a model folder records about its run. A damaged model gives an empty dict."""
     try:
         with safe_open(folder / WEIGHTS_FILE, "pt"):
             return _config(folder).get("training", {})
@@ -49,6 +52,7 @@ def training_record(folder: Path) -> dict[str, Any]:
 
 
 def amend_training_record(folder: Path, changes: dict[str, Any]) -> None:
+    """Change keys of a model folder's training record, and leave its weights as they are."""
     config = _config(folder)
     config["training"] |= changes
     files.write_json(folder / CONFIG_FILE, "vlp-model", VERSION, config)
@@ -62,7 +66,7 @@ def _config(folder: Path) -> dict[str, Any]:
 
 
 def run_of(path: Path) -> Path | None:
-    """The run whose folder, model folder or checkpoint `path` is."""
+    """Return the run's folder, given that folder, its model folder or one of its checkpoints."""
     path = path.expanduser().resolve()
     if not path.is_dir():
         return None
@@ -71,19 +75,44 @@ def run_of(path: Path) -> Path | None:
     return next((each for each in (path, run) if (each / "config.yaml").is_file()), None)
 
 
-def _holder(path: Path) -> Path:
-    """The model folder or the checkpoint that `path` stands for."""
-    for folder in (path / "model", path):
-        if (folder / CONFIG_FILE).is_file():
-            return folder
-    return max(path.glob("checkpoints/step-*"), default=path)  # a kill came before the model
+def _model_folder(path: Path) -> Path:
+    """Return the model folder inside a run's folder, or else `path` itself."""
+    return path / "model" if (path / "model" / CONFIG_FILE).is_file() else path
+
+
+def _checkpoint_of(path: Path) -> checkpoint.StoredCheckpoint | None:
+    """Read the checkpoint that `path` stands for. The optimiser's file may be missing."""
+    needed = [checkpoint.WEIGHTS_FILE]
+    if (_model_folder(path) / CONFIG_FILE).is_file():
+        return None
+    if (path / checkpoint.STATE_FILE).is_file():
+        try:
+            return checkpoint.read(path, needed)
+        except files.NewerFormat:
+            raise
+        except (InputError, OSError) as error:
+            raise InputError(
+                f"The checkpoint {path} is damaged: {first_line(error)}. Name another."
+            ) from error
+    # A run that was killed before it wrote its model may still have a checkpoint.
+    newest = checkpoint.newest_whole(path / "checkpoints", needed)
+    if newest is None and checkpoint.listed(path / "checkpoints"):
+        raise InputError(f"{path} has no model, and each of its checkpoints is damaged.")
+    return newest
+
+
+def _warn_if_unfinished(path: Path, training: dict[str, Any]) -> None:
+    if training.get("step", 0) < training.get("steps", 0):
+        console.warn(f"{path} is unfinished: step {training['step']:,} of {training['steps']:,}.")
 
 
 def read_folder(path: Path) -> tuple[NetworkSpec, dict[str, Tensor]]:
-    """`path` is a model folder, a run folder that holds one, or one of a run's checkpoints."""
-    folder = _holder(path)
-    if (folder / _STATE_FILE).is_file():
-        return _read_checkpoint(folder)
+    """Read the architecture and the weights from a model folder, a run's folder or a checkpoint."""
+    if stored := _checkpoint_of(path):
+        _warn_if_unfinished(stored.folder, stored.training)
+        weights = network_weights(stored.weights())
+        return _with_true_bias(stored.network, weights, stored.training), weights
+    folder = _model_folder(path)
     if (folder / "open_clip_config.json").is_file():
         raise InputError(f"{path} is an open_clip folder. Write open_clip:local-dir:{path}.")
     if not (folder / CONFIG_FILE).is_file():
@@ -95,11 +124,11 @@ def read_folder(path: Path) -> tuple[NetworkSpec, dict[str, Tensor]]:
         )
     config = _config(folder)
     training = config.pop("training", {})
-    if training.get("step", 0) < training.get("steps", 0):
-        console.warn(f"{path} is unfinished: step {training['step']:,} of {training['steps']:,}.")
+    _warn_if_unfinished(path, training)
     try:
         for part in filter(config.get, TOKENIZED_PARTS):
-            tokenizer, below = config[part]["tokenizer"], folder / f"{part}-tokenizer"
+            tokenizer = config[part]["tokenizer"]
+            below = folder / f"{part}-tokenizer"
             tokenizer["files"] = {
                 n: (below / Path(n).name).read_bytes() for n in tokenizer["files"]
             }
@@ -109,28 +138,12 @@ def read_folder(path: Path) -> tuple[NetworkSpec, dict[str, Tensor]]:
         raise InputError(
             f"The model in {folder} is damaged: {first_line(error)}. Restore it from a copy, or "
             "run its training command again to rewrite it."
-        ) from None
+        ) from error
 
 
 def network_weights(weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """The model's part of all that an objective holds."""
+    """Select the network's tensors from those of a whole objective."""
     return {k.removeprefix(_NETWORK): v for k, v in weights.items() if k.startswith(_NETWORK)}
-
-
-def _state(checkpoint: Path) -> dict[str, Any]:
-    return files.read_json(checkpoint / _STATE_FILE, "vlp-checkpoint", CHECKPOINT_VERSION)
-
-
-def _read_checkpoint(folder: Path) -> tuple[NetworkSpec, dict[str, Tensor]]:
-    stored, name = _state(folder), "weights.safetensors"
-    digest = stored.pop("digest", None)
-    if digest != files.digest(stored) or files.file_digest(folder / name) != stored["sha256"][name]:
-        raise InputError(f"The checkpoint {folder} is damaged. Name another.")
-    if (step := stored["state"]["step"]) < stored["run"]["steps"]:
-        console.warn(f"{folder} is unfinished: step {step:,} of {stored['run']['steps']:,}.")
-    spec = NetworkSpec.model_validate_json(json.dumps(stored["run"]["network"]))
-    weights = network_weights(load_file(folder / name))
-    return _with_true_bias(spec, weights, training_of(folder)), weights
 
 
 def _with_true_bias(
@@ -147,14 +160,7 @@ def _with_true_bias(
 
 
 def training_of(path: Path) -> dict[str, Any]:
-    """The `training_record` of any folder that `read_folder` opens; nothing for another MODEL."""
-    folder = _holder(path)
-    if not (folder / _STATE_FILE).is_file():
-        return training_record(folder) if folder.is_dir() else {}
-    stored = _state(folder)
-    return {
-        "objective": stored["run"]["recipe"]["objective"]["name"],
-        "step": stored["state"]["step"],
-        "steps": stored["run"]["steps"],
-        "batch_size": stored["run"]["recipe"]["train"]["batch_size"],
-    }
+    """Return the training record of any folder that `read_folder` opens, or else an empty one."""
+    if stored := _checkpoint_of(path):
+        return stored.training
+    return training_record(_model_folder(path)) if path.is_dir() else {}

@@ -1,6 +1,8 @@
-"""Checkpoints: whole tensors by name, so that any number of ranks at any ZeRO stage resumes."""
+"""Write, prune and resume from a run's checkpoints, which `vlp.models.io.checkpoint` reads.
 
-import re
+A checkpoint holds whole tensors by name, so any number of ranks at any ZeRO stage can resume.
+"""
+
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,23 +10,21 @@ from typing import Any
 from safetensors.torch import load_file
 from torch import Tensor
 
-from vlp.errors import InputError, first_line
-from vlp.models.io.model_folder import CHECKPOINT_VERSION
+from vlp.models.io import checkpoint
+from vlp.models.io.checkpoint import STATE_FILE, TENSOR_FILES, listed, step_of
 from vlp.models.io.weights import save_weights
 from vlp.train.optim.optimizers import LossScale
-from vlp.utils import console, files
+from vlp.utils import files
 
-STATE_FILE = "state.json"
-TENSOR_FILES = ("weights.safetensors", "optimizer.safetensors")
-NAME = re.compile(r"step-(\d+)")
+NAME = checkpoint.NAME
 
 
 @dataclass
 class State:
-    """All of a run's state that is not a tensor. The stream's position is `step` x the batch."""
+    """The part of a run's state that is not tensors. `step` also fixes the stream's position."""
 
     step: int = 0
-    updates: int = 0  # steps that were not skipped
+    updates: int = 0  # This counts the steps that were not skipped.
     skipped_in_a_row: int = 0
     damaged: int = 0
     captions_cut: int = 0
@@ -34,9 +34,11 @@ class State:
 
 @dataclass
 class Checkpoint:
+    """A checkpoint that has passed its checksums, and from which a run can resume."""
+
     folder: Path
     state: State
-    run: dict[str, Any]  # the recipe, network, length and shards that it was made with
+    run: dict[str, Any]  # This holds the recipe, the network, the length and the shards.
     digest: str
 
     def is_here(self) -> bool:
@@ -45,6 +47,7 @@ class Checkpoint:
         return state.exists() and self.digest in state.read_text("utf-8", "replace")
 
     def tensors(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """Read the objective's weights and the optimiser's state."""
         weights, optimizer = (load_file(self.folder / name) for name in TENSOR_FILES)
         return weights, optimizer
 
@@ -55,6 +58,7 @@ def save(
     run: dict[str, Any],
     tensors: tuple[dict[str, Tensor], dict[str, Tensor]],
 ) -> Path:
+    """Write a checkpoint under `root`, whole or not at all, and return its folder."""
     folder = root / f"step-{state.step:08d}"
     with files.atomic(folder) as scratch:
         scratch.mkdir()
@@ -63,22 +67,12 @@ def save(
         checksums = {name: files.file_digest(scratch / name) for name in TENSOR_FILES}
         content: dict[str, Any] = {"state": asdict(state), "run": run, "sha256": checksums}
         content |= {"digest": files.digest(content)}
-        files.write_json(scratch / STATE_FILE, "vlp-checkpoint", CHECKPOINT_VERSION, content)
+        files.write_json(scratch / STATE_FILE, checkpoint.KIND, checkpoint.VERSION, content)
     return folder
 
 
-def listed(root: Path) -> list[Path]:
-    """Newest first."""
-    found = [path for path in root.glob("step-*") if NAME.fullmatch(path.name)]
-    return sorted(found, key=lambda path: step_of(path.name), reverse=True)
-
-
-def step_of(name: str) -> int:
-    return int(name.removeprefix("step-"))
-
-
 def set_aside(root: Path, after_step: int) -> None:
-    """Later checkpoints than the one resumed from are damaged, and must not count as kept ones."""
+    """Rename the checkpoints after this step. They are damaged, and must not count as kept."""
     for path in listed(root):
         if step_of(path.name) > after_step:
             files.remove(root / f"damaged-{path.name}")
@@ -86,31 +80,23 @@ def set_aside(root: Path, after_step: int) -> None:
 
 
 def prune(root: Path, keep: int) -> None:
+    """Remove all but the newest `keep` checkpoints."""
     for path in listed(root)[keep:]:
-        # Renamed first, so that a kill cannot leave half a checkpoint under its name.
+        # It is renamed first, so that a kill cannot leave half a checkpoint under its name.
         files.remove(path.rename(path.with_name(f".{path.name}{files.PARTIAL}")))
 
 
 def read(folder: Path) -> Checkpoint:
-    """Raises InputError or OSError if any byte is not as it was written."""
-    content = files.read_json(folder / STATE_FILE, "vlp-checkpoint", CHECKPOINT_VERSION)
-    if (digest := content.pop("digest", None)) != files.digest(content):
-        raise InputError(f"{STATE_FILE} does not match its checksum")
-    for name in TENSOR_FILES:
-        if files.file_digest(folder / name) != content["sha256"][name]:
-            raise InputError(f"{name} does not match its checksum")
-    state = content["state"] | {"loss_scale": LossScale(**content["state"]["loss_scale"])}
-    return Checkpoint(folder, State(**state), content["run"], digest)
+    """Read a checkpoint. It raises `InputError` or `OSError` if any byte is not as written."""
+    return _resumable(checkpoint.read(folder))
 
 
 def newest_whole(root: Path) -> Checkpoint | None:
-    for folder in listed(root):
-        try:
-            return read(folder)
-        except files.NewerFormat:
-            raise
-        except (InputError, OSError) as error:
-            console.warn(
-                f"The checkpoint {folder} is damaged and is passed over: {first_line(error)}."
-            )
-    return None
+    """Read the newest checkpoint that is not damaged, if there is one."""
+    stored = checkpoint.newest_whole(root)
+    return _resumable(stored) if stored else None
+
+
+def _resumable(stored: checkpoint.StoredCheckpoint) -> Checkpoint:
+    state = stored.state | {"loss_scale": LossScale(**stored.state["loss_scale"])}
+    return Checkpoint(stored.folder, State(**state), stored.run, stored.digest)
