@@ -24,6 +24,7 @@ from vlp.models.heads.contrastive import JointSpace
 from vlp.models.heads.llava import patch_features
 from vlp.models.heads.token_head import TokenHead
 from vlp.models.image.encoder import ImageSettings
+from vlp.models.imports import module_names
 from vlp.models.io.load import open_network
 from vlp.models.network import Network
 from vlp.text.tokens import TextForm, Tokens
@@ -64,7 +65,8 @@ def load(
     if image_size is not None and image_size < 8:
         raise InputError(f"An image size of {image_size} is too small. Give 8 or more.")
     chosen = distributed.pick_device(device)  # A wrong device is refused before any download.
-    network = open_network(os.fspath(model), ImageSettings(size=image_size, arch=arch))
+    settings = ImageSettings(size=image_size, arch=arch, allow_import=module_names(allow_import))
+    network = open_network(os.fspath(model), settings)
     return Model(network, chosen, os.fspath(model))
 
 

@@ -15,7 +15,7 @@ from vlp import distributed
 from vlp.config.settings import Settings
 from vlp.data.batch import Batch, Inputs
 from vlp.data.corpus import Corpus
-from vlp.errors import InputError
+from vlp.errors import InputError, options_spelled
 from vlp.models.image.encoder import ImageEncoder, ImageSettings, from_library, is_library_name
 from vlp.models.io.load import open_network
 from vlp.models.network import Network, NetworkSpec
@@ -64,13 +64,16 @@ class Context:
         """Return the tower of `init_from`, or a new one as `model.image` describes it."""
         return self.start(text=False).image
 
+    @options_spelled("model.image.")
     def start(self, text: bool) -> Network:
         """Return the network to start from. With `text`, it includes `init_from`'s text tower."""
         if self.shared:
             return self.shared
         if self.resumed:  # The checkpoint has the weights, and `init_from` may have changed.
             joint = self.resumed.joint if text and self.init_from else None
-            return Network(ImageEncoder(self.resumed.image), joint=joint)
+            return Network(
+                ImageEncoder(self.resumed.image, self.model.image.allowed_modules), joint=joint
+            )
         settings = self.model.image
         if self.init_from is None:
             if settings.name is None:

@@ -21,6 +21,7 @@ FREE_KEYS = (
     "data.train",  # The shards are compared by their content, so they may move.
     "data.workers",
     "data.max_damaged",
+    "model.image.allow_import",
     "train.micro_batch_size",
     "train.activation_checkpointing",
     "train.log_every",

@@ -64,7 +64,8 @@ def check_and_join(recipe: Recipe) -> tuple[Recipe, torch.device]:
     engine.check(recipe)
     acceleration.compiles(recipe.engine, device)
     check_dashboards(recipe.log)
-    acceleration.reuse_freed_memory()
+    if host.owns_process():
+        acceleration.reuse_freed_memory()
     if place.local_world > 1:
         torch.set_num_threads(place.cores)
     if place.world > 1:
@@ -111,9 +112,18 @@ def build_objective(
         context = replace(context, resumed=NetworkSpec(**checkpoint.run["network"]))
     devices.seed_generators(rng.key(recipe.train.seed, "weights"))
     objective = objective_class(recipe.objective.name)(recipe.objective, context).train()
+    _warn_if_unloadable(objective)
     if recipe.init_from and objective.continues and not checkpoint:
         _continue_run(objective, Path(recipe.init_from).expanduser())
     return objective
+
+
+def _warn_if_unloadable(objective: Objective) -> None:
+    """Try an outside objective's model now, and not after training. Tests cover the others."""
+    methods = [type(each) for each in objective.modules() if isinstance(each, Objective)]
+    is_outside = any(not method.__module__.startswith("vlp.") for method in methods)
+    if is_outside and (problem := objective.network.loading_problem()):
+        console.warn(f"The model of this run will not load. {problem}")
 
 
 def context_of(recipe: Recipe, corpus: Corpus, device: torch.device, usual_workers: int) -> Context:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vlp.config.settings import Settings
+from vlp.models.image import kernels
 from vlp.models.image.encoder import ImageEncoder
 from vlp.models.image.readout import outputs_of
 from vlp.models.text import language_models
@@ -50,6 +51,12 @@ class LlavaModel(nn.Module):
 
     def checkpoint_activations(self) -> None:
         self.language.gradient_checkpointing_enable({"use_reentrant": False})
+
+    def tune_kernels(self, tuner: kernels.Tuner) -> None:
+        """Move the language model's linear layers to oneDNN, on a CPU whose BLAS is slower."""
+        if tuner.device.type == "cpu" and kernels.blas_lags():
+            layers = [each for each in self.language.modules() if type(each) is nn.Linear]
+            kernels.tune_each(layers, kernels.on_onednn)
 
     def forward(self, patches: Tensor, ids: Tensor, places: Tensor) -> Tensor:
         """The loss of each token at the flat `places` of `ids`, which are padded at the end."""

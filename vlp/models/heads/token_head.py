@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from vlp.config.settings import Settings
 from vlp.losses import multilabel
 from vlp.losses.bag_softmax import SparseTargets, bag_softmax_loss, chunk_softmax
+from vlp.models.image.kernels import Tuner
 from vlp.models.text.vocabulary import Vocabulary
 from vlp.text.idf import Idf
 from vlp.text.stop_words import StopWords
@@ -59,7 +60,12 @@ class TokenHead(nn.Module):
         self.norm = nn.LayerNorm(width)
         self.weight = nn.Parameter(width**-0.5 * torch.randn(self.vocabulary.size, width))
         self.bias = nn.Parameter(torch.zeros(self.vocabulary.size))
-        self.softmax = chunk_softmax  # a run may put a compiled one here
+        self.softmax = chunk_softmax
+
+    def tune_kernels(self, tuner: Tuner) -> None:
+        """Compile the softmax over each chunk of logits, in a run that is compiled."""
+        if tuner.compile:
+            self.softmax = tuner.compile(self.softmax)
 
     def forward(self, features: Tensor, bags: Tokens, own: slice = slice(None)) -> Tensor:
         """The loss, summed over the batch. Two-way gives the part of the `own` rows."""

@@ -2,6 +2,7 @@
 
 import platform
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,18 @@ from torch.autograd.function import once_differentiable
 from torch.overrides import TorchFunctionMode
 
 Tuning = Callable[[Callable[..., Any]], Callable[..., Any]]
-"""From a function to a faster one with the same result, as `torch.compile` is."""
+"""A map from a function to a faster one with the same result, such as `torch.compile`."""
+
+
+@dataclass(frozen=True)
+class Tuner:
+    """What a run offers to each module that has a method `tune_kernels(tuner)`."""
+
+    device: torch.device
+    compile: Tuning | None = None
+    """The compiler for a function. It is None where the run is not compiled."""
+    compile_block: Tuning | None = None
+    """The compiler for a block that activation checkpointing may run a second time."""
 
 
 def has_onednn() -> bool:

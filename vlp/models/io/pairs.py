@@ -6,6 +6,7 @@ from torch import Tensor
 
 from vlp.errors import InputError
 from vlp.models.heads.contrastive import JointSpec
+from vlp.models.hf_configs import stored
 from vlp.models.image.towers.base import Published
 from vlp.models.text.encoder import TextSettings
 from vlp.models.text.pretrained import LibraryTextSpec
@@ -30,8 +31,6 @@ def _prefixed(prefix: str, weights: Weights) -> Weights:
 
 
 def _from_transformers(published: Published) -> tuple[JointSpec, Weights]:
-    from vlp.models.image.towers.from_transformers import stored
-
     pair, name = published.pair, published.spec.name
     config, projects = pair.config.text_config, hasattr(pair, "text_projection")
     weights = _prefixed("text.net.", pair.text_model.state_dict())

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from vlp.errors import InputError, first_line
+from vlp.models import hf_configs
 from vlp.text.chat import IMAGE
 from vlp.text.tokenizers import TokenizerSpec, from_transformers
 from vlp.utils import console
@@ -24,8 +25,6 @@ def describe(name: str) -> LanguageModel:
     """`hf:NAME`, or `tiny`: two random blocks that read bytes."""
     import transformers
 
-    from vlp.models.image.towers.from_transformers import stored
-
     net, tokenizer = _tiny(transformers) if name == TINY else _published(transformers, name)
     if not getattr(tokenizer, "is_fast", False):
         raise InputError(f"The tokenizer of {name} cannot say where its tokens lie. Use another.")
@@ -33,18 +32,20 @@ def describe(name: str) -> LanguageModel:
         console.note(f"{name} has no chat template, so turns are written as USER: and ASSISTANT:.")
     tokenizer.add_tokens([IMAGE], special_tokens=True)
     spec = from_transformers.stored(tokenizer, name)
-    return LanguageModel(stored(net.config), spec, net.float().state_dict())
+    return LanguageModel(hf_configs.stored(net.config), spec, net.float().state_dict())
 
 
 def _published(transformers: Any, name: str) -> tuple[Any, Any]:
     try:
-        config = transformers.AutoConfig.from_pretrained(name[3:], trust_remote_code=False)
+        config = hf_configs.published_config(name[3:])
         # BERT has a causal class too, which looks ahead unless it is told that it is a decoder.
         is_masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
         if is_masked or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             raise ValueError(f"it is a {config.model_type} model")
         loader = transformers.AutoModelForCausalLM
-        net, report = loader.from_pretrained(name[3:], output_loading_info=True)
+        net, report = loader.from_pretrained(
+            name[3:], output_loading_info=True, trust_remote_code=False
+        )
     except Exception as error:  # hubs and their HTTP clients raise many kinds
         raise InputError(f"Cannot load {name} as a causal model: {first_line(error)}.") from None
     if report["missing_keys"]:
@@ -81,7 +82,7 @@ def empty(args: dict[str, Any]) -> Any:
 
     with no_init_weights():
         net = transformers.AutoModelForCausalLM.from_config(
-            transformers.AutoConfig.for_model(**args)
+            hf_configs.rebuild_config(args), trust_remote_code=False
         )
     net.tie_weights()
     return net.float()

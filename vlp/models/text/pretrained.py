@@ -4,19 +4,24 @@ import math
 from typing import Any, Literal
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 
 from vlp.config.settings import Settings
 from vlp.errors import InputError, first_line
+from vlp.models import hf_configs
 from vlp.text.tokens import Tokens
 from vlp.utils.quiet import quiet_transformers
 
 
 class LibraryTextSpec(Settings):
     library: Literal["hf", "open_clip"]
-    args: dict[str, Any]  # the library's config
-    half_of_pair: str | None = None  # its class in transformers; it then pools in its own way
-    reads_padding: bool = False  # trained on rows padded to the context, with no mask
+    args: dict[str, Any]
+    """The library's config."""
+    half_of_pair: str | None = Field(default=None, pattern=r"^(CLIP|Siglip)Text[A-Za-z]+$")
+    """The class in transformers of a dual encoder's text tower, which pools in its own way."""
+    reads_padding: bool = False
+    """Whether it was trained on rows padded to the context length, with no mask."""
     projection: bool = True
 
 
@@ -44,20 +49,18 @@ def positions(net: Any) -> float:
 
 @quiet_transformers()
 def published_encoder(name: str, dropout: float) -> tuple[LibraryTextSpec, dict[str, Tensor]]:
-    import transformers
-
-    from vlp.models.image.towers.from_transformers import stored
-
     try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = hf_configs.published_config(name)
         if hasattr(config, "vision_config") or not hasattr(config, "vocab_size"):
             raise ValueError(f"it is a {config.model_type} model; a pair goes in init_from")
-        net, report = _transformers_class(config).from_pretrained(name, output_loading_info=True)
+        net, report = _transformers_class(config).from_pretrained(
+            name, output_loading_info=True, trust_remote_code=False
+        )
     except Exception as error:  # hubs and their HTTP clients raise many kinds
         raise InputError(f"Cannot load hf:{name} as a text encoder: {first_line(error)}.") from None
     if missing := [key for key in report["missing_keys"] if not key.startswith("pooler.")]:
         raise InputError(f"hf:{name} has no weights for {min(missing)}.")
-    args = stored(config)
+    args = hf_configs.stored(config)
     rates = [
         k for k, v in args.items() if "drop" in k and "layer" not in k and isinstance(v, float)
     ]
@@ -76,15 +79,17 @@ class LibraryText(nn.Module):
 
             config = spec.args | {"hf_model_pretrained": False, "output_tokens": False}
             quick_gelu = config.pop("quick_gelu")
+            hf_configs.check_open_clip_text(config)
             self.net = _build_text_tower(embed_dim, config, quick_gelu)
             return
         import transformers
 
-        described = transformers.AutoConfig.for_model(**spec.args)
+        described = hf_configs.rebuild_config(spec.args)
         if spec.half_of_pair:
             self.net = getattr(transformers, spec.half_of_pair)(described).float()
         else:
-            self.net = _without_pooler(_transformers_class(described).from_config(described))
+            net = _transformers_class(described).from_config(described, trust_remote_code=False)
+            self.net = _without_pooler(net)
         if spec.projection:
             self.text_projection = nn.Linear(described.hidden_size, embed_dim, bias=False)
 

@@ -7,23 +7,25 @@ from functools import partial
 import torch
 
 from vlp.errors import InputError
-from vlp.models.heads.llava import LlavaModel
-from vlp.models.heads.token_head import TokenHead
 from vlp.models.image import kernels
-from vlp.models.image.encoder import ImageEncoder
 from vlp.objectives.base import Objective
 from vlp.train.recipe import EngineSettings
 from vlp.train.step import toolchain
-from vlp.utils import console
+from vlp.utils import console, host
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # of glibc's mallopt
+# These are parameters of glibc's mallopt.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 
 
 def reuse_freed_memory() -> None:
-    """glibc gives each large block back to the kernel, and pays a fault for each page next step."""
+    """Make glibc keep freed blocks, so that the next step pays no page faults for them.
+
+    This cannot be undone, so training calls it only in a process that vlp owns.
+    """
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)  # the most that it allows
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)  # This is the most that glibc allows.
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
@@ -53,37 +55,27 @@ def _wants_compiling(settings: EngineSettings, device: torch.device) -> bool:
 
 
 def _block_compiler() -> kernels.Tuning:
-    """`torch.compile`, set up so that a checkpointed block is recomputed by the graph it ran."""
+    """Return `torch.compile`, set up to recompute a checkpointed block by the graph it ran."""
     # Dynamo's LRU cache can pick another graph once a block has met two sizes, so turn it off.
     if set_lru_cache := getattr(torch._C._dynamo.eval_frame, "_set_lru_cache", None):
         set_lru_cache(False)
+        host.undo_later(set_lru_cache, True)  # It has no getter, and is on by default.
         return torch.compile
     # torch 2.9 has no such switch. With static shapes, only one graph fits each size.
     return partial(torch.compile, dynamic=False)
 
 
-def _has_matrix(module: torch.nn.Module) -> bool:
-    return any(each.ndim == 2 for each in module.parameters())
-
-
 def accelerate(objective: Objective, settings: EngineSettings) -> None:
+    """Let each module of the objective that has a `tune_kernels` method make itself faster."""
     device = objective.context.device
     compiled = compiles(settings, device)
     if not compiled and _wants_compiling(settings, device):
         console.note(
             f"The run is not compiled, and so is slower: {toolchain.problem(device.type)}."
         )
+    tuner = kernels.Tuner(device)
+    if compiled:
+        tuner = kernels.Tuner(device, torch.compile, _block_compiler())
     for module in objective.modules():
-        if isinstance(module, ImageEncoder):
-            trunk = module.tower.trunk()
-            if trunk and compiled:
-                kernels.tune_each(trunk.blocks, _block_compiler())
-            elif trunk and device.type == "cpu" and kernels.has_onednn():
-                # transformers recomputes from inside a block's `forward`, and would miss a wrapper.
-                parts = [part for block in trunk.blocks for part in block.children()]
-                kernels.tune_each(filter(_has_matrix, parts), kernels.on_onednn)
-        elif isinstance(module, LlavaModel) and device.type == "cpu" and kernels.blas_lags():
-            layers = [each for each in module.language.modules() if type(each) is torch.nn.Linear]
-            kernels.tune_each(layers, kernels.on_onednn)
-        elif isinstance(module, TokenHead) and compiled:
-            module.softmax = torch.compile(module.softmax)
+        if tune_kernels := getattr(module, "tune_kernels", None):
+            tune_kernels(tuner)

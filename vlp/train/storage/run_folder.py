@@ -23,11 +23,11 @@ from vlp.models.network import NetworkSpec
 from vlp.train.monitor import metrics
 from vlp.train.monitor.metrics import Metrics
 from vlp.train.recipe import Recipe
-from vlp.train.resolve import from_tree
 from vlp.train.storage import checkpoints
 from vlp.train.storage.checkpoints import Checkpoint, State
 from vlp.train.storage.lease import Lease
 from vlp.train.storage.mirror import Mirror
+from vlp.train.storage.stored_recipe import earlier_recipe
 from vlp.utils import console, files
 
 CONFIG_FILE = "config.yaml"
@@ -55,7 +55,9 @@ class RunFolder:
             raise InputError(f"run_dir={self.path} is a file. Name a folder.")
         if (self.path / CONFIG_FILE).exists():
             try:
-                stored = from_tree(recipe_files.read(str(self.path / CONFIG_FILE)))
+                stored = earlier_recipe(
+                    recipe_files.read(str(self.path / CONFIG_FILE)), self.recipe
+                )
             except files.NewerFormat:
                 raise
             except InputError as error:
@@ -97,7 +99,9 @@ class RunFolder:
         if self.mirror and fetch:
             if mirrored := self.mirror.newest():
                 self._mirrored_step, run = mirrored
-                self._refuse_other_recipe(from_tree(run["recipe"]), self.mirror.url)
+                self._refuse_other_recipe(
+                    earlier_recipe(run["recipe"], self.recipe), self.mirror.url
+                )
                 self._refuse_other_shards(run["shards"], self.mirror.url)
             self.mirror.check_writable()
             scratch = self.path / _FETCHED
@@ -119,7 +123,7 @@ class RunFolder:
                 )
             return None
         where = self.mirror.url if self.mirror and self._fetched else self.path
-        self._refuse_other_recipe(from_tree(newest.run["recipe"]), where)
+        self._refuse_other_recipe(earlier_recipe(newest.run["recipe"], self.recipe), where)
         self._refuse_other_shards(newest.run["shards"], where)
         before = newest.run["steps"]
         if steps < before or (steps > before and not self.recipe.train.lengthen):

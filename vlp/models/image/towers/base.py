@@ -9,8 +9,14 @@ from torch import Tensor, nn
 from vlp.config.settings import Settings
 
 Pooling = Literal["own", "mean", "class", "class+mean"]
-Library = Literal["open_clip", "timm", "hf"]
+Library = Literal["open_clip", "timm", "hf", "module"]
 Triple = tuple[float, float, float]
+
+# With these arguments, a library reads weights from a file or the hub while it builds a tower.
+_FIRST_WEIGHTS = {
+    "timm": ("pretrained", "checkpoint_path"),
+    "open_clip": ("timm_model_pretrained",),
+}
 
 
 class ImageSpec(Settings):
@@ -26,6 +32,17 @@ class ImageSpec(Settings):
     crop_fraction: float = Field(default=1.0, gt=0, le=1)
     resize: Literal["shortest", "squash"] = "shortest"
     interpolation: Literal["bicubic", "bilinear"] = "bicubic"
+
+    @property
+    def label(self) -> str:
+        """The tower's name as a recipe writes it."""
+        return self.name if self.library == "module" else f"{self.library}:{self.name}"
+
+    def without_first_weights(self) -> "ImageSpec":
+        """Return the spec for a tower whose weights are stored, which must read no others."""
+        sources = _FIRST_WEIGHTS.get(self.library, ())
+        args = {key: value for key, value in self.args.items() if not (key in sources and value)}
+        return self if args == self.args else self.model_copy(update={"args": args})
 
 
 class Encoding(NamedTuple):

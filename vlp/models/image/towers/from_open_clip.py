@@ -11,6 +11,7 @@ from timm.layers import resample_abs_pos_embed
 from torch import Tensor, nn
 
 from vlp.errors import InputError, did_you_mean
+from vlp.models.hf_configs import check_open_clip_text
 from vlp.models.image.towers.base import Encoding, ImageSpec, Published, Tower, Trunk, Vit, cells
 from vlp.models.image.towers.from_timm import allow_any_size, patch_tokens, pooled_alone, trunk_of
 
@@ -107,6 +108,7 @@ class OpenClipTower(Tower):
             return published(name, config, {}, None)
         if open_clip.get_pretrained_cfg(architecture, tag).get("quick_gelu"):
             config["quick_gelu"] = True
+        check_open_clip_text(config.get("text_cfg") or {})
         pair = open_clip.create_model(
             architecture,
             tag or None,

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoImageProcessor, AutoModel
+from transformers import AutoImageProcessor, AutoModel
 
 from vlp.errors import InputError
+from vlp.models.hf_configs import published_config, rebuild_config, stored
 from vlp.models.image.towers.base import Encoding, ImageSpec, Published, Tower, Trunk, Vit, cells
 from vlp.utils.quiet import quiet_transformers
 
@@ -27,8 +28,10 @@ def _options(config: Any) -> dict[str, Any]:
 class TransformersTower(Tower):
     def __init__(self, spec: ImageSpec) -> None:
         super().__init__(spec)
-        config = AutoConfig.for_model(**spec.args)
-        self.net = AutoModel.from_config(config, **_options(config)).float()
+        config = rebuild_config(spec.args)
+        self.net = AutoModel.from_config(
+            config, trust_remote_code=False, **_options(config)
+        ).float()
         takes = inspect.signature(self.net.forward).parameters
         self._interpolates = "interpolate_pos_encoding" in takes
         self._prefix: int | None = None
@@ -87,7 +90,7 @@ class TransformersTower(Tower):
     @classmethod
     @quiet_transformers()
     def load_published(cls, name: str, pretrained: bool) -> Published:
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = published_config(name)
         is_pair = config.model_type in _PAIRS
         config = getattr(config, "vision_config", None) or config
         if not hasattr(config, "num_channels"):
@@ -97,7 +100,9 @@ class TransformersTower(Tower):
         weights = pair = None
         if pretrained:
             options = {} if is_pair else {"config": config, **_options(config)}
-            net, report = AutoModel.from_pretrained(name, output_loading_info=True, **options)
+            net, report = AutoModel.from_pretrained(
+                name, output_loading_info=True, trust_remote_code=False, **options
+            )
             pair, net = (net.float(), net.vision_model) if is_pair else (None, net)
             if missing := [k for k in report["missing_keys"] if not _DISPENSABLE.search(k)]:
                 raise InputError(f"hf:{name} has no weights for {min(missing)}.")
@@ -105,12 +110,6 @@ class TransformersTower(Tower):
         processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=False).to_dict()
         spec = ImageSpec(library="hf", name=name, args=stored(config), **_preprocessing(processor))
         return Published(spec, weights, pair)
-
-
-def stored(config: Any) -> dict[str, Any]:
-    """A config as a model folder keeps it."""
-    of_a_task = ("id2label", "label2id", "_name_or_path", "dtype")
-    return {key: value for key, value in config.to_dict().items() if key not in of_a_task}
 
 
 def _preprocessing(processor: dict[str, Any]) -> dict[str, Any]:
