@@ -19,9 +19,9 @@ from PIL import Image
 from torch import Tensor
 from transformers import AutoModel, AutoProcessor
 
-from vlp import cli
 from vlp.cli.scripts import run_script, script_parser
 from vlp.errors import VlpError
+from vlp.evaluate import evaluate
 from vlp.utils import tables
 
 MODEL = "google/siglip-base-patch16-224"
@@ -30,13 +30,14 @@ Rows = list[tuple[Path, str]]
 
 
 class Plain:
+    """The two evaluations written with plain transformers code, and nothing of vlp's."""
+
     def __init__(self) -> None:
-        self.model, self.processor = (
-            AutoModel.from_pretrained(MODEL),
-            AutoProcessor.from_pretrained(MODEL),
-        )
+        self.model = AutoModel.from_pretrained(MODEL)
+        self.processor = AutoProcessor.from_pretrained(MODEL)
 
     def images(self, paths: list[Path]) -> Tensor:
+        """Return a unit vector for each image."""
         inputs = self.processor(
             images=[Image.open(p).convert("RGB") for p in paths], return_tensors="pt"
         )
@@ -44,6 +45,7 @@ class Plain:
         return F.normalize(torch.cat([self.model.vision_model(p).pooler_output for p in parts]))
 
     def texts(self, texts: list[str]) -> Tensor:
+        """Return a unit vector for each text."""
         inputs = self.processor(
             text=texts, padding="max_length", truncation=True, return_tensors="pt"
         )
@@ -51,6 +53,7 @@ class Plain:
         return F.normalize(torch.cat([self.model.text_model(p).pooler_output for p in parts]))
 
     def zeroshot(self, rows: Rows) -> dict[str, Tensor]:
+        """Return, for top-1 and top-5, whether each image is classified rightly."""
         names = sorted({name for _, name in rows})
         prompts = self.texts([template.format(name) for name in names for template in TEMPLATES])
         classes = F.normalize(prompts.view(len(names), len(TEMPLATES), -1).mean(1))
@@ -59,9 +62,10 @@ class Plain:
         return {f"top{k}": right[:, :k].any(1) for k in (1, 5)}
 
     def retrieval(self, rows: Rows) -> dict[str, Tensor]:
+        """Return, for each direction and depth, whether each query finds a right answer."""
         paths = sorted({path for path, _ in rows})
         scores = self.texts([caption for _, caption in rows]) @ self.images(paths).T
-        right = torch.tensor([[own == path for path in paths] for own, _ in rows])
+        right = torch.tensor([[owner == path for path in paths] for owner, _ in rows])
         ways = {"text_to_image": (scores, right), "image_to_text": (scores.T, right.T)}
         return {
             f"{way}_r{k}": truth.gather(1, values.topk(k).indices).any(1)
@@ -70,17 +74,17 @@ class Plain:
         }
 
 
-def ours(task: str, rows: Rows, column: str, *flags: str) -> dict[str, Any]:
+def ours(task: str, rows: Rows, column: str, **options: Any) -> dict[str, float]:
+    """Return vlp's metrics for the same images and texts."""
     with tempfile.TemporaryDirectory() as folder:
         with (table := Path(folder, "rows.csv")).open("w", newline="", encoding="utf-8") as file:
             csv.writer(file).writerows([("image", column), *rows])
-        return cli.run(["eval", task, f"hf:{MODEL}", str(table), "--no-cache", *flags]).data[
-            "metrics"
-        ]
+        return evaluate(task, f"hf:{MODEL}", table, no_cache=True, **options).metrics
 
 
 @torch.no_grad()
 def compare(options: argparse.Namespace) -> None:
+    """Print both counts of right answers, and raise an error if they differ by more than one."""
     root = options.folder.absolute()
     folders = sorted((root / "cifar10/test").iterdir())
     labelled = [(path, folder.name) for folder in folders for path in sorted(folder.iterdir())[:20]]
@@ -89,15 +93,16 @@ def compare(options: argparse.Namespace) -> None:
         (root / "flickr8k/images" / line.partition("#")[0], line.partition("\t")[2])
         for line in lines
     ]
-    found = ours("zeroshot", labelled, "label", "--template", *TEMPLATES) | ours(
-        "retrieval", captioned, "caption"
-    )
+    scores = ours("zeroshot", labelled, "label", templates=TEMPLATES)
+    scores |= ours("retrieval", captioned, "caption")
     plain = Plain()
     hits = plain.zeroshot(labelled) | plain.retrieval(captioned)
-    counts = {name: (round(found[name] * len(h)), int(h.sum()), len(h)) for name, h in hits.items()}
+    counts = {
+        name: (round(scores[name] * len(h)), int(h.sum()), len(h)) for name, h in hits.items()
+    }
     rows = [[name, *map(str, row)] for name, row in counts.items()]
     print(tables.markdown([["right answers", "vlp", "transformers", "of"], *rows]), end="")
-    if any(abs(own - theirs) > 1 for own, theirs, _ in counts.values()):
+    if any(abs(by_vlp - by_transformers) > 1 for by_vlp, by_transformers, _ in counts.values()):
         raise VlpError("A score differs by more than one sample.")
 
 

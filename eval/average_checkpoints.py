@@ -13,6 +13,7 @@ from vlp.train.storage import checkpoints
 
 
 def average(options: argparse.Namespace) -> None:
+    """Write the mean of the run's checkpoints as a model folder."""
     if len(kept := checkpoints.listed(options.run / "checkpoints")) < 2:
         raise InputError(f"{options.run} has under two checkpoints. Raise train.keep_checkpoints.")
     if options.out.exists():
@@ -20,12 +21,13 @@ def average(options: argparse.Namespace) -> None:
     spec, weights = read_folder(kept[0])
     for count, folder in enumerate(kept[1:], 2):
         for name, tensor in read_folder(folder)[1].items():
-            if tensor.is_floating_point():  # counters stay the newest's
+            if tensor.is_floating_point():  # Counters keep the newest checkpoint's values.
                 weights[name] = torch.lerp(weights[name], tensor, 1 / count)
     save_folder(options.out, spec, weights, {})
 
 
 def main(arguments: list[str] | None = None) -> int:
+    """Run the script, and return its exit code."""
     parser = script_parser(__doc__)
     parser.add_argument("run", type=Path, metavar="RUN")
     parser.add_argument("--out", type=Path, required=True, help="a new model folder")

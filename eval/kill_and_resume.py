@@ -22,6 +22,7 @@ HALTED = (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE)
 
 
 def main() -> int:
+    """Run both trainings, print what was compared, and return the exit code."""
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("shards")
     parser.add_argument("overrides", nargs="*")
@@ -32,7 +33,8 @@ def main() -> int:
     parser.add_argument("--ranks", type=int, default=1)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_intermixed_args()
-    unbroken, killed = options.out / "unbroken", options.out / "killed"
+    unbroken = options.out / "unbroken"
+    killed = options.out / "killed"
     if unbroken.exists() or killed.exists():
         parser.error(f"{options.out} holds an earlier trial; choose another --out")
 
@@ -46,7 +48,8 @@ def main() -> int:
         return [*launcher(options.ranks), options.recipe, *keys]
 
     subprocess.run(command(unbroken), check=True, stdout=sys.stderr)
-    generator, during_a_save = random.Random(options.seed), 0
+    generator = random.Random(options.seed)
+    during_a_save = 0
     moments = sorted(generator.sample(range(1, options.steps - 6), options.kills))
     for number, step in enumerate(moments):
         began = time.time()
@@ -71,6 +74,7 @@ def main() -> int:
 
 
 def launcher(ranks: int) -> list[str]:
+    """Return the command that starts `vlp.train` on so many ranks."""
     if ranks == 1:
         return [sys.executable, "-m", "vlp.train"]
     with socket.socket() as probe:
@@ -80,22 +84,27 @@ def launcher(ranks: int) -> list[str]:
 
 
 def log(run_dir: Path) -> list[tuple[int, float]]:
+    """Return the step and the loss of each whole line of a run's log."""
     lines = map(json.loads, (run_dir / "metrics.jsonl").read_text().split("\n")[:-1])
     return [(line["step"], line["loss"]) for line in lines]
 
 
 def reached(run_dir: Path, step: int, began: float) -> bool:
-    """By the job that `began` then, and not by an earlier one."""
+    """Return whether the job that `began` at that time, and no earlier one, has logged `step`."""
     path = run_dir / "metrics.jsonl"
     return path.exists() and path.stat().st_mtime > began and len(log(run_dir)) >= step
 
 
 def is_saving(run_dir: Path) -> bool:
+    """Return whether a checkpoint or the model is half written."""
     return any(run_dir.glob("checkpoints/.step-*")) or any(run_dir.glob(".model.*"))
 
 
 def is_frozen_in_a_save(job: list[psutil.Process], run_dir: Path, delay: float) -> bool:
-    """Stops the job `delay` into a save. On a busy machine that can be too late, and it goes on."""
+    """Suspend the job `delay` seconds into a save, and return whether that caught the save.
+
+    On a busy machine the save may be over by then, and the job is resumed.
+    """
     if not is_saving(run_dir):
         return False
     time.sleep(delay)
@@ -111,6 +120,7 @@ def is_frozen_in_a_save(job: list[psutil.Process], run_dir: Path, delay: float) 
 
 
 def wait_until(condition: Callable[[], bool], process: subprocess.Popen[bytes]) -> None:
+    """Wait for a condition, and exit if the process ends first."""
     while not condition():
         if process.poll() is not None:
             sys.exit(f"The run ended by itself, with code {process.returncode}.")

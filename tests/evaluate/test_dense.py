@@ -135,7 +135,7 @@ def test_bad_masks_are_counted_or_refused(colours, tmp_path):
     assert vlp(*zeroshot_seg(colours, tmp_path))["rejected_by_reason"] == dict.fromkeys(reasons, 1)
     write(tmp_path / "masks/004.png", encoded(mask(np.full((4, 4), 9)), "PNG"))
     assert "004.png holds the value 9" in refused(*zeroshot_seg(colours, tmp_path))
-    assert "--masks DIR" in refused("eval", "discovery", colours, tmp_path / "images")
+    assert "as --masks" in refused("eval", "discovery", colours, tmp_path / "images")
     assert "--classnames" in refused(
         "eval", "zeroshot-seg", colours, tmp_path / "images", "--masks", tmp_path / "masks"
     )

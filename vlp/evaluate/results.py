@@ -49,9 +49,6 @@ class EvalResult(TypedResult):
     """The hyperparameters of a trained probe, including those that were tuned."""
 
 
-Result = EvalResult  # The name that the last release gave it.
-
-
 def write(path: Path, result: Mapping[str, Any]) -> None:
     """Write a result as JSON, atomically."""
     files.write_json(path, KIND, VERSION, dict(result))

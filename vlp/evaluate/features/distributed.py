@@ -1,4 +1,4 @@
-"""Under a launcher, rank 0 evaluates and deals out the images; each rank encodes its share."""
+"""Encoding on several ranks: rank 0 evaluates and deals out the images, and all encode them."""
 
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -16,9 +16,9 @@ from vlp.utils.devices import Precision
 
 T = TypeVar("T")
 EncodeJob = Callable[[Model, Sequence[T]], list[Any]]
-"""Gives a result, or an `BadSample`, for each item. It is pickled on its way to other ranks."""
+"""A picklable function that returns a result, or a `BadSample`, for each item."""
 
-_ITEMS_IN_A_ROUND = 256  # for each rank
+_ITEMS_IN_A_ROUND = 256  # This many go to each rank.
 # Rank 0 holds all of a round's results at once, and an image's patches can take half a megabyte.
 _MOST_IN_A_ROUND = 8192
 
@@ -29,10 +29,10 @@ class _Share:
 
     job: EncodeJob[Any]
     items: Sequence[Any]
-    precision: Precision  # rank 0's, so that ranks on other kinds of device do not mix features
+    precision: Precision  # It is rank 0's, so that unlike devices do not mix precisions.
 
     def run(self, model: Model) -> list[Any] | Exception:
-        """An error is returned, since the other ranks wait for this one's answer."""
+        """Run the job. An error is returned and not raised, since rank 0 waits for an answer."""
         try:
             with torch.no_grad(), model.in_precision(self.precision):
                 return self.job(model, self.items)
@@ -41,13 +41,16 @@ class _Share:
 
 
 class DistributedExtractor:
+    """Rank 0's handle for running a job on every rank. Without `helped`, it works alone."""
+
     def __init__(self, model: Model, helped: bool = False) -> None:
-        self.model, self.size = model, distributed.world() if helped else 1
+        self.model = model
+        self.size = distributed.world() if helped else 1
         self.is_mid_round = False
         """It stays true after a failed collective, when no other rank can be reached any more."""
 
     def map(self, job: EncodeJob[T], items: Sequence[T]) -> Iterator[tuple[int, list[Any]]]:
-        """Runs of results in the items' order, each with the index of its first."""
+        """Yield the job's results in order, in lists that come with the index of their first."""
         step = min(_ITEMS_IN_A_ROUND * self.size, _MOST_IN_A_ROUND)
         for start in range(0, len(items), step):
             part = items[start : start + step]
@@ -56,9 +59,9 @@ class DistributedExtractor:
                 continue
             results = self._round(job, part)
             # A file may exist on this machine alone.
-            if again := [i for i, each in enumerate(results) if _is_out_of_reach(each)]:
+            if unread := [i for i, each in enumerate(results) if _is_out_of_reach(each)]:
                 for index, each in zip(
-                    again, job(self.model, [part[i] for i in again]), strict=True
+                    unread, job(self.model, [part[i] for i in unread]), strict=True
                 ):
                     results[index] = each
             yield start, results
@@ -69,14 +72,14 @@ class DistributedExtractor:
             distributed.scatter_objects([None] * self.size)
 
     def _round(self, job: EncodeJob[T], items: Sequence[T]) -> list[Any]:
-        """Any rank's error is raised on rank 0 alone, so the others are ready for what follows."""
+        """Run a job once on all ranks. Errors are raised on rank 0 alone, so the others go on."""
         shares = [
             _Share(job, items[distributed.share(len(items), self.size, rank)], self.model.precision)
             for rank in range(self.size)
         ]
         self.is_mid_round = True
-        own = distributed.scatter_objects(shares).run(self.model)
-        answers: list[Any] = [own, *distributed.collect_objects(None)[1:]]
+        local_answer = distributed.scatter_objects(shares).run(self.model)
+        answers: list[Any] = [local_answer, *distributed.collect_objects(None)[1:]]
         self.is_mid_round = False
         for answer in answers:
             if isinstance(answer, Exception):
@@ -89,7 +92,7 @@ def _is_out_of_reach(result: object) -> bool:
 
 
 def portable(error: Exception) -> VlpError | OSError:
-    """An error that can be sent to another rank, since not every library's can be pickled."""
+    """Return an error that can be sent to another rank, since not every error can be pickled."""
     if isinstance(error, VlpError | OSError):
         return error
     sent = VlpError(f"{type(error).__name__} on rank {distributed.rank()}: {first_line(error)}.")
@@ -98,7 +101,7 @@ def portable(error: Exception) -> VlpError | OSError:
 
 
 def serve(model: Model) -> None:
-    """What every rank but the first does, until that one leaves its `leading`."""
+    """Encode for rank 0 until it leaves its `leading` block. Every other rank calls this."""
     while (share := distributed.scatter_objects(None)) is not None:
         answer = share.run(model)
         distributed.collect_objects(portable(answer) if isinstance(answer, Exception) else answer)
@@ -106,7 +109,7 @@ def serve(model: Model) -> None:
 
 @contextmanager
 def leading(model: Model) -> Iterator[DistributedExtractor]:
-    """Rank 0's team, whose other ranks are dismissed when the block ends, by an error too."""
+    """Yield rank 0's extractor, and dismiss the other ranks when the block ends or fails."""
     team = DistributedExtractor(model, helped=True)
     try:
         yield team

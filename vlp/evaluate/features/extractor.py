@@ -1,4 +1,4 @@
-"""The features of a data set, each computed once. An unreadable image is counted, never hidden."""
+"""Compute a data set's features once, and count the images that cannot be read."""
 
 import tempfile
 from collections import Counter
@@ -33,10 +33,11 @@ _HALF_MAX = torch.finfo(torch.float16).max
 
 
 class Selection:
-    """The entries of a data set that a task uses, and an account of all others."""
+    """The entries of a data set that a task uses, with the reason why each other one is not."""
 
     def __init__(self, examples: Block) -> None:
-        self.examples, self.rejections = examples, list(examples.rejections)
+        self.examples = examples
+        self.rejections = list(examples.rejections)
         self.indices = np.arange(len(examples.entries))
 
     def __len__(self) -> int:
@@ -44,16 +45,20 @@ class Selection:
 
     @property
     def entries(self) -> list[Entry]:
+        """The selected entries, in order."""
         return [self.examples.entries[index] for index in self.indices]
 
     def only(self, places: np.ndarray) -> "Selection":
+        """Return the selection of the entries at these positions."""
         chosen = Selection(self.examples)
-        chosen.indices, chosen.rejections = self.indices[places], self.rejections
+        chosen.indices = self.indices[places]
+        chosen.rejections = self.rejections
         return chosen
 
     def without(self, problems: dict[int, BadSample]) -> "Selection":
-        """`problems` are by place in this selection."""
-        entries, places = self.entries, np.arange(len(self))
+        """Return the selection with these entries rejected. `problems` is keyed by position."""
+        entries = self.entries
+        places = np.arange(len(self))
         lost = [
             Rejected(entries[place].lines[0], entries[place].name, each.reason, each.detail)
             for place, each in sorted(problems.items())
@@ -64,14 +69,14 @@ class Selection:
         return rest
 
     def having(self, field: str) -> "Selection":
-        """Those with a `label`, or with `captions`."""
+        """Return the selection of the entries that have a `label`, or that have `captions`."""
         lacking = BadSample(f"no {field.removesuffix('s')}")
         return self.without(
             {i: lacking for i, e in enumerate(self.entries) if not getattr(e, field)}
         )
 
     def counts(self, prefix: str = "") -> dict[str, Any]:
-        """For a result. What was left out is also said."""
+        """Return the counts for a result, and warn about the entries that were rejected."""
         return {
             prefix + k: v
             for k, v in account(self.examples.source, len(self), self.rejections).items()
@@ -79,6 +84,7 @@ class Selection:
 
 
 def account(source: str, samples: int, rejections: list[Rejected]) -> dict[str, Any]:
+    """Count the samples and the rejections by reason, and warn about the rejections."""
     if rejections:
         listed = abbreviated(f"{row.source} ({row.reason})" for row in rejections)
         console.warn(f"Left out of {source}, and counted as rejected: {listed}.")
@@ -88,44 +94,57 @@ def account(source: str, samples: int, rejections: list[Rejected]) -> dict[str, 
 
 @dataclass
 class Encoded:
-    selection: Selection  # without the images that could not be read
+    """The features of a selection's readable images."""
+
+    selection: Selection
+    """The selection without the images that could not be read."""
     rows: Rows
-    kept: np.ndarray  # their places in the selection that was asked for
+    kept: np.ndarray
+    """The positions of those images in the selection that was encoded."""
 
 
 class Extractor:
+    """An extractor runs a model on images, and caches the features on disk.
+
+    Without `cached`, the features go to a temporary folder and not to `VLP_CACHE`.
+    """
+
     def __init__(self, team: DistributedExtractor, cached: bool = True) -> None:
-        self.team, self.model = team, team.model
-        self.encoded = 0  # images that were not in the cache
+        self.team = team
+        self.model = team.model
+        self.encoded = 0  # This counts the images that were not in the cache.
         self._stores: dict[str, FeatureStore] = {}
         self._scratch = None if cached else tempfile.TemporaryDirectory(prefix="vlp-")
 
     @cached_property
     def tower_digest(self) -> str:
+        """The digest of the image encoder's weights, which names its cache."""
         return self.model.network.image.digest()
 
     def encode(
         self, selection: Selection, readout: Readout = POOLED, view: CentreView | None = None
     ) -> Encoded:
-        view, keys = view or self.model.view, selection.examples.keys[selection.indices]
-        wanted = self._store(readout, view)
+        """Return the features of a selection, and compute those that are not cached yet."""
+        view = view or self.model.view
+        keys = selection.examples.keys[selection.indices]
+        cache = self._store(readout, view)
         _, firsts = np.unique(keys, return_index=True)
-        missing = np.sort(firsts[~wanted.holds(keys[firsts])])
+        missing = np.sort(firsts[~cache.holds(keys[firsts])])
         entries = selection.entries
         failed = self._fill(keys[missing], [entries[i].image for i in missing], readout, view)
         problems = {i: failed[key] for i, key in enumerate(keys.tolist()) if key in failed}
         kept = np.flatnonzero(~np.isin(keys, list(failed)))
-        return Encoded(selection.without(problems), wanted.rows(keys[kept]), kept)
+        return Encoded(selection.without(problems), cache.rows(keys[kept]), kept)
 
     def measure(
         self, job: EncodeJob[T], selection: Selection, entries: list[T]
     ) -> tuple[Selection, list[Any]]:
-        """For work that no other task can use: the usable entries, and each one's result."""
+        """Run a job whose results are not cached. Return the usable entries and their results."""
         results: list[Any] = []
         with console.progress("scoring images", len(entries)) as bar:
-            for _, found in self.team.map(job, entries):
-                results += found
-                bar.advance(len(found))
+            for _, part in self.team.map(job, entries):
+                results += part
+                bar.advance(len(part))
         self.encoded += len(results)
         problems = {i: each for i, each in enumerate(results) if isinstance(each, BadSample)}
         return selection.without(problems), [r for r in results if not isinstance(r, BadSample)]
@@ -133,10 +152,10 @@ class Extractor:
     def _fill(
         self, keys: np.ndarray, images: list[FileSlice], readout: Readout, view: CentreView
     ) -> dict[int, BadSample]:
-        """Returns the problems by key."""
-        # Whatever is asked for, the pooled features are kept too: the next task may want them.
+        """Encode these images into the cache, and return the problem of each bad one by key."""
+        # The pooled features are always kept too, because the next task may want them.
         stores = {each: self._store(each, view) for each in (readout, POOLED)}
-        is_new = {each: ~kept.holds(keys) for each, kept in stores.items()}
+        is_new = {each: ~cache.holds(keys) for each, cache in stores.items()}
         failed: dict[int, BadSample] = {}
         try:
             with console.progress("encoding images", len(images)) as bar:
@@ -145,23 +164,23 @@ class Extractor:
                     failed |= {
                         int(keys[i]): r for i, r in numbered.items() if isinstance(r, BadSample)
                     }
-                    for each, kept in stores.items():
+                    for each, cache in stores.items():
                         new = [i for i in numbered if is_new[each][i] and keys[i] not in failed]
                         if new:
                             values = torch.from_numpy(np.stack([numbered[i][each] for i in new]))
-                            kept.check_room(values[0].nbytes * (len(images) - start))
-                            kept.add(keys[new], values)
+                            cache.check_room(values[0].nbytes * (len(images) - start))
+                            cache.add(keys[new], values)
                     self.encoded += len(results)
                     bar.advance(len(results))
         finally:
-            for kept in stores.values():
-                kept.flush()
+            for cache in stores.values():
+                cache.flush()
         return failed
 
     def _store(self, readout: Readout, view: CentreView) -> FeatureStore:
         # A scratch folder serves one model, so it needs no digest.
         tower = None if self._scratch else self.tower_digest
-        # fp32 adds nothing to the name, so that caches from before there was a choice still serve.
+        # fp32 adds nothing to the name, so that the caches of earlier releases stay valid.
         precision = [] if self.model.precision == "fp32" else [self.model.precision]
         name = files.digest(store.VERSION, tower, repr(view), str(readout), *precision)
         if name not in self._stores:
@@ -171,7 +190,10 @@ class Extractor:
 
 
 def each_or_problem(work: Callable[[Model, T], Any], model: Model, items: Sequence[T]) -> list[Any]:
-    """With its first argument given, a job that takes one item at a time."""
+    """Apply `work` to each item, and return a `BadSample` in place of each result that fails.
+
+    `partial(each_or_problem, work)` is an `EncodeJob`.
+    """
     results = []
     for item in items:
         try:
@@ -182,6 +204,7 @@ def each_or_problem(work: Callable[[Model, T], Any], model: Model, items: Sequen
 
 
 def check_finite(model: Model, *features: Tensor) -> None:
+    """Refuse a model whose features hold NaN or infinity."""
     if not all(each.isfinite().all() for each in features):
         raise InputError(
             f"{model.name} gives features that are not finite. It has diverged: use an earlier "
@@ -205,11 +228,12 @@ def _encode(
     for batch in model.decode(range(len(images)), pixels):
         with model.autocast():
             values, pooled = readout(model.network.image, batch.to(model.device))
-        values, pooled = values.float(), pooled.float()
+        values = values.float()
+        pooled = pooled.float()
         check_finite(model, values, pooled)
-        if values.ndim == 3 and values.abs().max() < _HALF_MAX:  # patches fill disks
+        if values.ndim == 3 and values.abs().max() < _HALF_MAX:  # Patches would fill a disk.
             values = values.half()
         pairs = zip(values.cpu().numpy(), pooled.cpu().numpy(), strict=True)
-        rows += [{POOLED: own_pooled, readout: own} for own, own_pooled in pairs]
+        rows += [{POOLED: pooled_row, readout: row} for row, pooled_row in pairs]
     in_order = iter(rows)
     return [result or next(in_order) for result in results]

@@ -1,4 +1,4 @@
-"""From class scores to a result: accuracies, their intervals, each class's, and the confusions."""
+"""Classification metrics: top-1, top-5, each class's recall, and the commonest confusions."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -15,24 +15,31 @@ _CONFUSIONS = 20
 
 
 def guesses(scores: Scores, labels: Tensor) -> tuple[np.ndarray, np.ndarray]:
-    """Each sample's best class, and its own class's rank from 0. The earlier class wins a tie."""
-    best, ranks, order = [], [], torch.arange(scores.width)
+    """Return each sample's predicted class, and the rank of its true class from 0.
+
+    The earlier class wins a tie.
+    """
+    best = []
+    ranks = []
+    order = torch.arange(scores.width)
     for part, values in scores.chunks():
         label = labels[part, None]
-        own = values.gather(1, label)
-        beaten = (values < own) | ((values == own) & (order > label))
+        true_score = values.gather(1, label)
+        beaten = (values < true_score) | ((values == true_score) & (order > label))
         best.append(values.argmax(1))
         ranks.append(scores.width - 1 - beaten.sum(1))
     return torch.cat(best).numpy(), torch.cat(ranks).numpy()
 
 
 def report(runs: Sequence[Scores], labels: Tensor, names: Sequence[str]) -> dict[str, Any]:
-    """Several runs, as from several seeds, are averaged."""
+    """Return the accuracies and their intervals, averaged over `runs`, such as several seeds."""
     best, ranks = map(np.stack, zip(*(guesses(run, labels) for run in runs), strict=True))
-    truth, hits = labels.numpy(), (ranks == 0).mean(0)
+    truth = labels.numpy()
+    hits = (ranks == 0).mean(0)
     sizes = np.bincount(truth, minlength=len(names))
     present = np.flatnonzero(sizes).tolist()
-    counts, right = sizes[present], np.bincount(truth, hits, len(names))[present]
+    counts = sizes[present]
+    right = np.bincount(truth, hits, len(names))[present]
     metrics = {"top1": float(hits.mean()), "top5": float((ranks < 5).mean())}
     bounds = {name: intervals.wilson(share, len(truth)) for name, share in metrics.items()}
 
@@ -53,7 +60,11 @@ def report(runs: Sequence[Scores], labels: Tensor, names: Sequence[str]) -> dict
         "per_class": {names[c]: float(r) for c, r in zip(present, right / counts, strict=True)},
         "per_class_samples": {names[c]: int(sizes[c]) for c in present},
         "confusions": [
-            {"true": names[own], "predicted": names[other], "count": count / len(runs)}
-            for (own, other), count in pairs.most_common(_CONFUSIONS)
+            {
+                "true": names[true_class],
+                "predicted": names[predicted_class],
+                "count": count / len(runs),
+            }
+            for (true_class, predicted_class), count in pairs.most_common(_CONFUSIONS)
         ],
     }

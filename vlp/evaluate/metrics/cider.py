@@ -7,45 +7,61 @@ from collections.abc import Sequence
 import numpy as np
 import regex
 
-_ORDERS, _SIGMA = 4, 6.0
+_ORDERS = 4
+_SIGMA = 6.0
 MOST = 10.0
-# Near to the Penn Treebank's words, less its punctuation: "isn't" gives "is" and "n't".
+# This approximates the Penn Treebank tokenizer without punctuation: "isn't" is "is" and "n't".
 _WORDS = regex.compile(
     r"\w+(?=n't\b)|n't\b|'(?:s|re|ve|d|ll|m)\b|\w+(?:(?:-|(?<=\d)[.,](?=\d))\w+)*"
 )
 
-Grams = list[Counter[tuple[str, ...]]]  # by their length
+Grams = list[Counter[tuple[str, ...]]]
+"""A text's n-gram counts, with one counter for each length."""
 
 
 def words(text: str) -> list[str]:
+    """Split a text into lower-case words, without its punctuation."""
     return _WORDS.findall(text.lower())
 
 
 def _grams(text: str) -> Grams:
-    own = words(text)
+    tokens = words(text)
     return [
-        Counter(tuple(own[at : at + order]) for at in range(len(own) - order + 1))
+        Counter(tuple(tokens[at : at + order]) for at in range(len(tokens) - order + 1))
         for order in range(1, _ORDERS + 1)
     ]
 
 
 def cider(captions: Sequence[str], references: Sequence[Sequence[str]]) -> np.ndarray:
-    """Each image's score. An n-gram weighs more the fewer images of this very set have it."""
-    known = [[_grams(text) for text in texts] for texts in references]
-    images = Counter(g for own in known for g in {g for text in own for each in text for g in each})
+    """Return each image's CIDEr-D. The n-grams' IDF weights come from these very references."""
+    reference_grams = [[_grams(text) for text in texts] for texts in references]
+    document_frequency = Counter(
+        gram
+        for texts in reference_grams
+        for gram in {gram for text in texts for counts in text for gram in counts}
+    )
 
     def weighted(counts: Counter[tuple[str, ...]]) -> dict[tuple[str, ...], float]:
-        return {g: n * math.log(len(known) / max(1, images[g])) for g, n in counts.items()}
+        return {
+            g: n * math.log(len(reference_grams) / max(1, document_frequency[g]))
+            for g, n in counts.items()
+        }
 
     def similarity(ours: Grams, theirs: Grams) -> float:
-        total, longer = 0.0, ours[1].total() - theirs[1].total()
-        for own, other in zip(map(weighted, ours), map(weighted, theirs), strict=True):
-            # Clipped, so that repeating a good word gains nothing.
-            shared = sum(min(own[g], other[g]) * other[g] for g in own.keys() & other.keys())
-            total += shared and shared / (math.hypot(*own.values()) * math.hypot(*other.values()))
-        return total / _ORDERS * math.exp(-(longer**2) / (2 * _SIGMA**2))
+        total = 0.0
+        length_gap = ours[1].total() - theirs[1].total()
+        for candidate, reference in zip(map(weighted, ours), map(weighted, theirs), strict=True):
+            # The weights are clipped, so that repeating a good word gains nothing.
+            shared = sum(
+                min(candidate[g], reference[g]) * reference[g]
+                for g in candidate.keys() & reference.keys()
+            )
+            total += shared and shared / (
+                math.hypot(*candidate.values()) * math.hypot(*reference.values())
+            )
+        return total / _ORDERS * math.exp(-(length_gap**2) / (2 * _SIGMA**2))
 
-    pairs = zip(map(_grams, captions), known, strict=True)
+    pairs = zip(map(_grams, captions), reference_grams, strict=True)
     return MOST * np.array(
-        [np.mean([similarity(own, each) for each in texts]) for own, texts in pairs]
+        [np.mean([similarity(caption, text) for text in texts]) for caption, texts in pairs]
     )

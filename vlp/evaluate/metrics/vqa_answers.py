@@ -8,7 +8,7 @@ _PUNCTUATION = r""";/[]"{}()=+\_-><@`,?!"""
 _NUMBERS = "zero one two three four five six seven eight nine ten".split()  # noqa: SIM905
 _DIGITS = {word: str(number) for number, word in enumerate(_NUMBERS)} | {"none": "0"}
 _ARTICLES = ("a", "an", "the")
-# Not those, such as "well" and "its", that are other words without their apostrophe.
+# Contractions that are other words without their apostrophe, like "well" and "its", are left out.
 _STEMS = {
     "n't": "ai are ca could did does do had has have is might must need ought sha should was were "
     "wo would",
@@ -28,8 +28,10 @@ _CONTRACTIONS = {
 
 
 def normalised(answer: str) -> str:
+    """Normalise an answer's case, punctuation, numbers, articles and contractions, as VQA does."""
     text = " ".join(answer.lower().split())
-    has_thousands, cleaned = re.search(r"\d,\d", text), text
+    has_thousands = re.search(r"\d,\d", text)
+    cleaned = text
     for mark in _PUNCTUATION:
         stands_apart = has_thousands or f"{mark} " in text or f" {mark}" in text
         cleaned = cleaned.replace(mark, "" if stands_apart else " ")
@@ -38,23 +40,27 @@ def normalised(answer: str) -> str:
 
 
 def vqa_accuracy(answer: str, peoples: Sequence[str]) -> float:
-    """min(1, matches / 3), averaged over leaving each person out."""
+    """Return min(1, matches / 3), averaged over leaving out each of the reference answers."""
     matches = [normalised(each) == normalised(answer) for each in peoples]
-    return sum(min(1.0, (sum(matches) - own) / 3) for own in matches) / len(matches)
+    return sum(min(1.0, (sum(matches) - left_out) / 3) for left_out in matches) / len(matches)
 
 
 def chosen_letter(answer: str, choices: Sequence[str]) -> str | None:
-    """Of "B", "(B) a cat", "The answer is B." or "a cat". The A of "A dog runs" is none."""
+    """Return the letter that an answer chooses, or None.
+
+    "B", "(B) a cat", "The answer is B." and "a cat" all choose B. The A of "A dog runs" does not
+    count as a letter.
+    """
     by_letter = dict(zip(ascii_uppercase, choices, strict=False))
     if len(bare := answer.strip(" .()").upper()) == 1 and bare in by_letter:
         return bare
     for letter, choice in by_letter.items():
         if normalised(choice) == normalised(answer) != "":
             return letter
-    found = re.search(r"(?:^|\(|(?i:answer is|answer:) )([A-Z])(?:[.):,\n]|$)", answer.strip())
-    return found[1] if found and found[1] in by_letter else None
+    match = re.search(r"(?:^|\(|(?i:answer is|answer:) )([A-Z])(?:[.):,\n]|$)", answer.strip())
+    return match[1] if match and match[1] in by_letter else None
 
 
 def says_yes(answer: str) -> bool:
-    """POPE's rule: whatever has no "no" or "not" in its first sentence."""
+    """Apply POPE's rule: an answer is yes unless its first sentence has "no" or "not"."""
     return not {"no", "not"} & set(normalised(answer.partition(".")[0]).split())

@@ -1,4 +1,4 @@
-"""CAPI's attentive probe on cached patches. A grid trains at once, and the best is scored."""
+"""CAPI's attentive probe on cached patches. A grid of probes trains, and the best is scored."""
 
 import math
 from itertools import chain, count, islice, product
@@ -17,31 +17,39 @@ from vlp.evaluate.tasks.shared.probe import Probe, numbers
 from vlp.utils import console
 from vlp.utils.schedules import cosine
 
-_EPOCHS, _LEAST_STEPS, _MOST_STEPS = 10, 100, 12_500
+_EPOCHS = 10
+_LEAST_STEPS = 100
+_MOST_STEPS = 12_500
 _BASE_RATES = (1e-5, 2e-5, 5e-5, 1e-4, 2e-4, 5e-4, 1e-3, 2e-3, 5e-3, 1e-2)
 _DECAYS = (5e-4, 1e-3, 5e-2)
 _SHORT_RUN_RATES = (3e-4, 1e-3, 3e-3, 1e-2, 3e-2)
 
 
 class Plan(NamedTuple):
+    """The schedule of the probes' training, and the grid of their hyperparameters."""
+
     steps: int
     batch_size: int
-    grid: list[tuple[float, float]]  # learning rates and weight decays
+    grid: list[tuple[float, float]]
+    """The learning rate and the weight decay of each probe."""
 
     @classmethod
     def for_data(cls, samples: int) -> "Plan":
-        """The published steps and grid on ImageNet, and ten epochs of smaller batches on less."""
+        """Return the published plan at ImageNet's size, and ten epochs on smaller data."""
         batch_size = min(samples, 1024, max(32, 2 ** round(math.log2(samples / 128))))
         steps = min(_MOST_STEPS, max(_LEAST_STEPS, math.ceil(_EPOCHS * samples / batch_size)))
         if samples > 1_000_000:
             steps = _MOST_STEPS
-        if steps < _MOST_STEPS / 4:  # too few for the low rates to learn, or for a decay to matter
+        # A short run is too short for the low rates to learn, or for the decay to matter.
+        if steps < _MOST_STEPS / 4:
             return cls(steps, batch_size, [(rate, _DECAYS[-1]) for rate in _SHORT_RUN_RATES])
         rates = [rate * batch_size / 256 for rate in _BASE_RATES]
         return cls(steps, batch_size, list(product(rates, _DECAYS)))
 
 
 class AttentiveProbe(nn.Module):
+    """Attention pooling with one learned query, followed by a linear classifier."""
+
     def __init__(self, width: int, classes: int, generator: torch.Generator) -> None:
         super().__init__()
         heads = next(n for n in range(max(1, width // 64), 0, -1) if width % n == 0)
@@ -53,51 +61,55 @@ class AttentiveProbe(nn.Module):
         # A bias on the keys would add the same to all of a head's logits.
         self.keys, self.values = (drawn(heads, width // heads, width) for _ in range(2))
         self.value_bias = nn.Parameter(torch.zeros(width))
-        self.weight, self.bias = drawn(classes, width), nn.Parameter(torch.zeros(classes))
+        self.weight = drawn(classes, width)
+        self.bias = nn.Parameter(torch.zeros(classes))
 
     def directions(self) -> Tensor:
-        """(heads, width): a patch's logit for a head is its product with that head's row."""
+        """Return (heads, width) rows. A patch's attention logit is its product with a row."""
         return torch.einsum("hk,hkd->hd", self.query, self.keys) / self.query.shape[1] ** 0.5
 
     def forward(self, attended: Tensor) -> Tensor:
-        """From (batch, heads, width) weighted means of the patches."""
+        """Return class logits from each head's weighted mean of patches, (batch, heads, width)."""
         pooled = torch.einsum("bhd,hkd->bhk", attended, self.values).flatten(1) + self.value_bias
         return F.linear(pooled, self.weight, self.bias)
 
 
 def logits(probes: list[AttentiveProbe], patches: Tensor) -> Tensor:
-    """(probes, batch, classes).
+    """Return the logits of all probes, as (probes, batch, classes).
 
-    With one query, the maps to keys and values can be applied once for each head, not each patch.
+    With one query, the key and value maps can be applied once for each head and not to each patch.
     """
     attention = (patches @ torch.cat([probe.directions() for probe in probes]).T).softmax(1)
     means = (attention.mT @ patches).chunk(len(probes), 1)
-    return torch.stack([probe(own) for probe, own in zip(probes, means, strict=True)])
+    return torch.stack([probe(attended) for probe, attended in zip(probes, means, strict=True)])
 
 
 def fit(
     rows: Rows, labels: Tensor, classes: int, plan: Plan, device: torch.device
 ) -> list[AttentiveProbe]:
-    generator, shuffler = torch.Generator().manual_seed(0), np.random.default_rng(0)
+    """Train one probe for each point of the plan's grid, all on the same batches."""
+    generator = torch.Generator().manual_seed(0)
+    shuffler = np.random.default_rng(0)
     probes = [AttentiveProbe(rows.shape[-1], classes, generator).to(device) for _ in plan.grid]
     groups = [
         {"params": [p], "peak": rate, "weight_decay": 0 if "bias" in name else decay}
         for probe, (rate, decay) in zip(probes, plan.grid, strict=True)
         for name, p in probe.named_parameters()
     ]
-    optimizer, warmup = torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True), plan.steps // 10
+    optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True)
+    warmup = plan.steps // 10
     order = chain.from_iterable(shuffler.permutation(len(rows)) for _ in count())
     with torch.enable_grad(), console.progress("training probes", plan.steps) as bar:
         for step in range(plan.steps):
-            after = (step - warmup) / (plan.steps - warmup)
+            progress = (step - warmup) / (plan.steps - warmup)
             for group in optimizer.param_groups:
                 group["lr"] = group["peak"] * (
-                    cosine(1, 0, after) if after >= 0 else (step + 1) / warmup
+                    cosine(1, 0, progress) if progress >= 0 else (step + 1) / warmup
                 )
             chosen = np.fromiter(islice(order, plan.batch_size), int)
-            found = logits(probes, rows[chosen].to(device))
-            wanted = labels[chosen].to(device).repeat(len(probes))
-            (F.cross_entropy(found.flatten(0, 1), wanted) * len(probes)).backward()
+            predicted = logits(probes, rows[chosen].to(device))
+            targets = labels[chosen].to(device).repeat(len(probes))
+            (F.cross_entropy(predicted.flatten(0, 1), targets) * len(probes)).backward()
             optimizer.step()
             optimizer.zero_grad()
             bar.advance()
@@ -106,21 +118,30 @@ def fit(
 
 @torch.no_grad()
 def predict(probes: list[AttentiveProbe], rows: Rows, device: torch.device) -> Tensor:
+    """Return the logits of all probes for all rows, as (probes, rows, classes)."""
     parts = (rows[start : start + 128].to(device) for start in range(0, len(rows), 128))
     return torch.cat([logits(probes, part).cpu() for part in parts], 1)
 
 
 class Attentive(Probe, PatchTask):
+    """The `attentive` task, which scores an attention-pooling classifier on frozen patches."""
+
     def run(self, extractor: Extractor) -> dict[str, Any]:
-        readout, device = self.readout(self.settings), extractor.model.device
-        train, test = (extractor.encode(each, readout) for each in (self.taught, self.asked))
+        """Train the grid, choose a probe on the validation images, and score it on the test set."""
+        readout = self.readout(self.settings)
+        device = extractor.model.device
+        train, test = (
+            extractor.encode(each, readout) for each in (self.train_samples, self.test_samples)
+        )
         labels = numbers(train.selection, self.train_index)
-        fitted, held = validation_split(len(labels), self.taught.examples.source)
+        fitted, held = validation_split(len(labels), self.train_samples.examples.source)
         plan = Plan.for_data(len(fitted))
         probes = fit(train.rows.subset(fitted), labels[fitted], len(self.names), plan, device)
-        found = predict(probes, train.rows.subset(held), device).nan_to_num(0).log_softmax(2)
-        right = (found.argmax(2) == labels[held]).double().mean(1).tolist()
-        likelihood = found[:, torch.arange(len(held)), labels[held]].mean(1).tolist()
+        log_probabilities = (
+            predict(probes, train.rows.subset(held), device).nan_to_num(0).log_softmax(2)
+        )
+        right = (log_probabilities.argmax(2) == labels[held]).double().mean(1).tolist()
+        likelihood = log_probabilities[:, torch.arange(len(held)), labels[held]].mean(1).tolist()
         best = max(range(len(probes)), key=lambda index: (right[index], likelihood[index]))
         scores = Scores(predict([probes[best]], test.rows, device)[0])
         grid = [

@@ -1,4 +1,4 @@
-"""Captions: their CIDEr, and whether a true one is likelier with its image than with another."""
+"""Captioning: CIDEr, and whether a true caption is likelier with its image than with another."""
 
 from functools import partial
 from typing import Any
@@ -21,39 +21,48 @@ _TOKENS = 40
 
 
 class Caption(writing.WritingTask):
+    """The `caption` task, which scores a LLaVA model's greedy captions."""
+
     def __init__(self, settings: EvalSettings, opener: Opener) -> None:
         super().__init__(settings, opener)
         if sum(bool(entry.captions) for entry in self.test.entries) < 2:
             raise InputError(f"{self.test.source} needs two captioned images or more. Give others.")
-        self.asked = Selection(self.test).having("captions")
+        self.test_samples = Selection(self.test).having("captions")
 
     def run(self, extractor: Extractor) -> dict[str, Any]:
-        most = self.settings.max_tokens or _TOKENS
+        """Generate a caption for each image, and compare it with the image's true captions."""
+        max_tokens = self.settings.max_tokens or _TOKENS
         opens = partial(each_or_problem, _opens)
-        readable, _ = extractor.measure(opens, self.asked, [e.image for e in self.asked.entries])
-        extractor.encoded -= len(self.asked)
+        readable, _ = extractor.measure(
+            opens, self.test_samples, [e.image for e in self.test_samples.entries]
+        )
+        extractor.encoded -= len(self.test_samples)
         entries = readable.entries
-        # From the other half of the set, since neighbours in a file are often alike.
+        # The wrong image comes from the set's other half, since neighbours are often alike.
         others = entries[len(entries) // 2 :] + entries[: len(entries) // 2]
         items = [(e.image, (e.captions[0], o.image)) for e, o in zip(entries, others, strict=True)]
-        job = partial(writing.in_batches, partial(_described, most))
-        scored, found = extractor.measure(job, readable, items)
-        (said, ended, own, other), entries = zip(*found, strict=True), scored.entries
-        scores = cider.cider(said, [entry.captions for entry in entries])
-        share = float(np.less(own, other).mean())
+        job = partial(writing.in_batches, partial(_described, max_tokens))
+        scored, outcomes = extractor.measure(job, readable, items)
+        (captions, ended, right_losses, wrong_losses) = zip(*outcomes, strict=True)
+        entries = scored.entries
+        scores = cider.cider(captions, [entry.captions for entry in entries])
+        share = float(np.less(right_losses, wrong_losses).mean())
         return {
             "protocol": "greedy",
             "metrics": {"cider": float(scores.mean()), "right_image": share},
             "intervals": {
                 "cider": intervals.of_mean(scores, cider.MOST),
-                "right_image": intervals.wilson(share, len(own)),
+                "right_image": intervals.wilson(share, len(right_losses)),
             },
-            "loss": {"right_image": float(np.mean(own)), "another_image": float(np.mean(other))},
+            "loss": {
+                "right_image": float(np.mean(right_losses)),
+                "another_image": float(np.mean(wrong_losses)),
+            },
             **scored.counts(),
-            **writing.unfinished(ended, most),
+            **writing.unfinished(ended, max_tokens),
             "written": [
                 {"image": entry.name, "asked": "", "said": text, "right": entry.captions[:1]}
-                for entry, text in zip(entries[: writing.SAMPLES_SHOWN], said, strict=False)
+                for entry, text in zip(entries[: writing.SAMPLES_SHOWN], captions, strict=False)
             ],
         }
 
@@ -63,19 +72,24 @@ def _opens(model: Model, image: FileSlice) -> None:
 
 
 def _described(
-    most: int, model: Model, patches: Tensor, told: list[tuple[str, FileSlice]]
+    max_tokens: int, model: Model, patches: Tensor, inputs: list[tuple[str, FileSlice]]
 ) -> list[Any]:
-    """A caption, whether it ended, and the first true caption's mean loss with either image."""
-    assistant, reading = model.network.assistant, model.conversations
+    """Return each caption, whether it ended, and the true caption's loss with both images."""
+    assistant = model.network.assistant
+    reading = model.conversations
     assert assistant is not None
-    rows = padded([reading.fitted(reading.of_caption(text))[0] for text, _ in told])
-    ids, places = rows["ids"].to(model.device), rows["places"].to(model.device)
-    owners, others = places // ids.shape[1], [writing.pixels_of(model, image) for _, image in told]
+    rows = padded([reading.fitted(reading.of_caption(text))[0] for text, _ in inputs])
+    ids = rows["ids"].to(model.device)
+    places = rows["places"].to(model.device)
+    owners = places // ids.shape[1]
+    others = [writing.pixels_of(model, image) for _, image in inputs]
     images = patches, writing.patches_of(model, others)
     with model.autocast():
         by_token = [assistant(each, ids, places) for each in images]
-        written = assistant.generate(patches, [None] * len(told), most)
-    own, other = (
+        written = assistant.generate(patches, [None] * len(inputs), max_tokens)
+    right_losses, wrong_losses = (
         (torch.bincount(owners, each) / torch.bincount(owners)).tolist() for each in by_token
     )
-    return [(*text, *losses) for text, *losses in zip(written, own, other, strict=True)]
+    return [
+        (*text, *losses) for text, *losses in zip(written, right_losses, wrong_losses, strict=True)
+    ]

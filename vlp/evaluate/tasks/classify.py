@@ -15,12 +15,15 @@ from vlp.models.network import Network
 
 
 class Classify(Task):
+    """The `classify` task, which scores the classifier that a model was trained with."""
+
     def __init__(self, settings: EvalSettings, opener: Opener) -> None:
         super().__init__(settings, opener)
-        self.asked = labelled(self.test)
+        self.test_samples = labelled(self.test)
 
     @classmethod
     def check(cls, settings: EvalSettings, network: Network, name: str) -> None:
+        """Refuse a model that has no classifier."""
         if not network.classifier:
             raise InputError(
                 f"{name} has no classifier. Use `vlp eval linear`, or train one with "
@@ -28,12 +31,16 @@ class Classify(Task):
             )
 
     def run(self, extractor: Extractor) -> dict[str, Any]:
-        model, classifier = extractor.model, extractor.model.network.classifier
+        """Classify the test images, whose labels are matched with the model's classes by name."""
+        model = extractor.model
+        classifier = extractor.model.network.classifier
         assert classifier is not None
         names = classifier.spec.classes
         known = {name: name.replace("_", " ") for name in names}
         index = matched(self.test, None, known, f"The training data of {model.name}")
-        test = extractor.encode(self.asked)
+        test = extractor.encode(self.test_samples)
         logits = [classifier(part.to(model.device)).cpu() for part in test.rows[:].split(1024)]
-        found = accuracy.report([Scores(torch.cat(logits))], numbers(test.selection, index), names)
-        return {"protocol": "own-classifier", **found, **test.selection.counts()}
+        accuracies = accuracy.report(
+            [Scores(torch.cat(logits))], numbers(test.selection, index), names
+        )
+        return {"protocol": "own-classifier", **accuracies, **test.selection.counts()}

@@ -14,7 +14,7 @@ from vlp.data.labels import segmentation_maps
 from vlp.data.limits import BadSample
 from vlp.data.sources.annotations import has_instances, refuse_boxes_alone
 from vlp.data.sources.catalog import Entry
-from vlp.errors import InputError, abbreviated
+from vlp.errors import InputError, abbreviated, option
 from vlp.evaluate.features.extractor import Extractor, Selection, each_or_problem
 from vlp.evaluate.settings import EvalSettings
 from vlp.evaluate.tasks.shared.base import Opener, Task
@@ -23,10 +23,12 @@ from vlp.models.network import Network
 from vlp.utils import console
 
 Objects = list[dict[str, Any]]
-"""In COCO's form, with a `category` by name, and a `score` where they are predicted."""
+"""An image's objects in COCO's form, with a `category` name and, if predicted, a `score`."""
 
 
 class Detect(Task):
+    """The `detect` task, which scores the Mask R-CNN that a model was trained with."""
+
     def __init__(self, settings: EvalSettings, opener: Opener) -> None:
         segmentation_maps.coco_masks()
         super().__init__(settings, opener)
@@ -36,14 +38,19 @@ class Detect(Task):
         if len(lacking) == len(self.test.entries):
             raise InputError(f"{self.test.source} has no boxes. Give COCO's instances JSON.")
         refuse_boxes_alone((entry.extras for entry in self.test.entries), self.test.source)
-        self.asked = Selection(self.test).without(dict.fromkeys(lacking, BadSample("no instances")))
+        self.test_samples = Selection(self.test).without(
+            dict.fromkeys(lacking, BadSample("no instances"))
+        )
 
     @classmethod
     def check(cls, settings: EvalSettings, network: Network, name: str) -> None:
+        """Refuse a model that has no detector."""
         needed_part(network, name, "detector", "maskrcnn")
 
     def run(self, extractor: Extractor) -> dict[str, Any]:
-        model, entries = extractor.model, self.asked.entries
+        """Detect the objects in each image, and return COCO's box and mask AP."""
+        model = extractor.model
+        entries = self.test_samples.entries
         known = needed_part(model.network, model.name, "detector", "maskrcnn").spec.classes
         present = {each["category"] for entry in entries for each in entry.extras["instances"]}
         if present and present.isdisjoint(known):
@@ -53,8 +60,10 @@ class Detect(Task):
             )
         if unknown := sorted(present.difference(known)):
             console.warn(f"{model.name} does not know, and scores 0 on: {abbreviated(unknown)}.")
-        scored, found = extractor.measure(partial(each_or_problem, _compared), self.asked, entries)
-        truths, predictions = zip(*found, strict=True)
+        scored, pairs = extractor.measure(
+            partial(each_or_problem, _compared), self.test_samples, entries
+        )
+        truths, predictions = zip(*pairs, strict=True)
         return {"protocol": "coco", **report(list(truths), list(predictions)), **scored.counts()}
 
 
@@ -63,11 +72,12 @@ def _run_lengths(mask: np.ndarray) -> dict[str, Any]:
 
 
 def true_objects(entry: Entry, frame: tuple[int, int]) -> Objects:
-    found = []
+    """Return an image's annotated objects, in a frame of this size."""
+    objects = []
     for each in entry.extras["instances"]:
         inside = segmentation_maps.outline(each, *frame)
         area = each.get("area")
-        found.append(
+        objects.append(
             {
                 "category": each["category"],
                 "bbox": segmentation_maps.box(each, *frame),
@@ -76,31 +86,33 @@ def true_objects(entry: Entry, frame: tuple[int, int]) -> Objects:
                 "iscrowd": int(bool(each.get("iscrowd"))),
             }
         )
-    return found
+    return objects
 
 
 def _compared(model: Model, entry: Entry) -> tuple[Objects, Objects]:
     frame = segmentation_maps.frame(entry.extras, picture := Picture(entry.image.read()))
     truth = true_objects(entry, frame)
     with model.autocast():
-        found = prediction.detect(model.network, picture, frame, model.device)
+        detections = prediction.detect(model.network, picture, frame, model.device)
     return truth, [
         {
-            "category": found.names[index],
-            "score": found.scores[index].item(),
+            "category": detections.names[index],
+            "score": detections.scores[index].item(),
             "bbox": [left, top, right - left, bottom - top],
-            "segmentation": _run_lengths(found.mask(index).numpy()),
+            "segmentation": _run_lengths(detections.mask(index).numpy()),
             "area": (right - left) * (bottom - top),
         }
-        for index, (left, top, right, bottom) in enumerate(found.boxes.tolist())
+        for index, (left, top, right, bottom) in enumerate(detections.boxes.tolist())
     ]
 
 
 def report(truths: list[Objects], predictions: list[Objects]) -> dict[str, Any]:
-    """From each image's objects. AP is over IoU 0.50 to 0.95, with 100 detections at most."""
+    """Return COCO's AP over IoU 0.50 to 0.95, with at most 100 detections in an image."""
     names = sorted({o["category"] for objects in truths for o in objects if not o["iscrowd"]})
     if not names:
-        raise InputError("The images hold no object to find. Give others, or raise --limit.")
+        raise InputError(
+            f"The images hold no object to find. Give others, or raise {option('limit')}."
+        )
     metrics: dict[str, float] = {}
     for kind, measure in (("box", "bbox"), ("mask", "segm")):
         precision = _precision(_as_coco(truths, names), _as_coco(predictions, names), measure)
@@ -117,12 +129,13 @@ def report(truths: list[Objects], predictions: list[Objects]) -> dict[str, Any]:
 def _as_coco(images: list[Objects], names: list[str]) -> Any:
     from pycocotools.coco import COCO
 
-    numbers, made = {name: number for number, name in enumerate(names)}, COCO()
+    numbers = {name: number for number, name in enumerate(names)}
+    coco = COCO()
     listed = [
         (i, o) for i, objects in enumerate(images) for o in objects if o["category"] in numbers
     ]
-    made.dataset = {
-        # It reads an image's size only to draw polygons, and these outlines are run lengths.
+    coco.dataset = {
+        # pycocotools needs an image's size only for polygons, and these masks are run lengths.
         "images": [{"id": image, "height": 0, "width": 0} for image in range(len(images))],
         "categories": [{"id": number} for number in numbers.values()],
         "annotations": [
@@ -130,18 +143,19 @@ def _as_coco(images: list[Objects], names: list[str]) -> Any:
             for n, (image, each) in enumerate(listed, 1)
         ],
     }
-    return made
+    return coco
 
 
 def _precision(truth: Any, predicted: Any, measure: str) -> np.ndarray:
-    """(IoU thresholds, recalls, categories), over objects of every size."""
+    """Return the precision as (IoU thresholds, recalls, categories), for objects of any size."""
     from pycocotools.cocoeval import COCOeval
 
     with redirect_stdout(io.StringIO()):
         truth.createIndex()
         predicted.createIndex()
         scorer = COCOeval(truth, predicted, measure)
-        scorer.params.areaRng, scorer.params.maxDets = scorer.params.areaRng[:1], [100]
+        scorer.params.areaRng = scorer.params.areaRng[:1]
+        scorer.params.maxDets = [100]
         scorer.evaluate()
         scorer.accumulate()
     return scorer.eval["precision"][..., 0, 0]

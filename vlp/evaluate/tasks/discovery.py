@@ -14,7 +14,7 @@ from vlp.data.labels.segmentation_maps import CLASS_MEMBER, CROWD, INSTANCE_MEMB
 from vlp.data.limits import BadSample
 from vlp.data.sources.catalog import Entry
 from vlp.data.sources.entry_masks import from_outlines, read_mask
-from vlp.errors import InputError
+from vlp.errors import InputError, option
 from vlp.evaluate.features.extractor import Extractor, Selection
 from vlp.evaluate.metrics import intervals
 from vlp.evaluate.settings import METRICS, EvalSettings
@@ -25,20 +25,23 @@ from vlp.models.network import Network
 from vlp.utils import console
 
 CLUSTERS = 6
-_ROUNDS, _MASS = 50, 0.99
+_ROUNDS = 50
+_MASS = 0.99
 _NO_OBJECT = BadSample("no object", "its mask holds nothing but background and void")
 
 
 def k_means(patches: Tensor, clusters: int) -> Tensor:
-    """(cells, clusters) of 0 and 1: spherical k-means, from a seeded k-means++ start."""
-    x, generator = F.normalize(patches, dim=1), torch.Generator().manual_seed(0)
+    """Cluster patches by spherical k-means from a seeded k-means++ start, as one-hot rows."""
+    x = F.normalize(patches, dim=1)
+    generator = torch.Generator().manual_seed(0)
     centres = x[torch.randint(len(x), (1,), generator=generator)]
     for _ in range(clusters - 1):
         far = (1 - x @ centres.T).amin(1).clamp_min(1e-12)
         centres = torch.cat([centres, x[torch.multinomial(far, 1, generator=generator)]])
     members = torch.zeros(len(x), clusters)
     for _ in range(_ROUNDS):
-        before, members = members, F.one_hot((x @ centres.T).argmax(1), clusters).float()
+        before = members
+        members = F.one_hot((x @ centres.T).argmax(1), clusters).float()
         if torch.equal(before, members):
             break
         centres = F.normalize(members.T @ x, dim=1)
@@ -46,7 +49,7 @@ def k_means(patches: Tensor, clusters: int) -> Tensor:
 
 
 def _table(truth: np.ndarray, predicted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The true values, and how many pixels each shares with each predicted one."""
+    """Return the true values, and the contingency table of true against predicted values."""
     (values, rows), (others, columns) = (
         np.unique(e, return_inverse=True) for e in (truth, predicted)
     )
@@ -55,31 +58,33 @@ def _table(truth: np.ndarray, predicted: np.ndarray) -> tuple[np.ndarray, np.nda
 
 
 def object_ious(truth: np.ndarray, predicted: np.ndarray, background: int | None) -> np.ndarray:
-    """(objects, predicted masks), from the pixels that are not void."""
+    """Return the IoU of each true object with each predicted mask. Pass no void pixels."""
     values, shared = _table(truth, predicted)
     ious = shared / (shared.sum(1, keepdims=True) + shared.sum(0) - shared)
     return ious[values != background]
 
 
 def matched_iou(ious: np.ndarray) -> float:
-    """One to one; an object that is left over scores 0."""
+    """Return the mean IoU under a one-to-one matching. An object that is left over scores 0."""
     return float(ious[linear_sum_assignment(ious, maximize=True)].sum() / len(ious))
 
 
 def adjusted_rand_index(truth: np.ndarray, predicted: np.ndarray) -> float:
+    """Return the adjusted Rand index (ARI) of two labellings of the same pixels."""
     shared = _table(truth, predicted)[1]
     both, rows, columns, every = (
         (each * (each - 1) / 2).sum()
         for each in (shared, shared.sum(1), shared.sum(0), shared.sum())
     )
     expected = rows * columns / max(1.0, every)
-    room = (rows + columns) / 2 - expected
-    return float((both - expected) / room) if abs(room) > 1e-9 * every else 1.0
+    denominator = (rows + columns) / 2 - expected
+    return float((both - expected) / denominator) if abs(denominator) > 1e-9 * every else 1.0
 
 
 def jaccard(shares: Tensor, objects: np.ndarray) -> float:
-    """SlotMIM's score of (cells, masks) shares against (objects, height, width) booleans."""
-    side, shares = round(len(shares) ** 0.5), shares[:, shares.sum(0) > 1].T
+    """Return SlotMIM's Jaccard index of (cells, masks) shares and (objects, H, W) booleans."""
+    side = round(len(shares) ** 0.5)
+    shares = shares[:, shares.sum(0) > 1].T
     if not len(shares):
         return 0.0
     rising, order = (shares / shares.sum(1, keepdim=True)).sort(1)
@@ -100,7 +105,7 @@ def score_image(
     void: set[int],
     background: int | None,
 ) -> list[float]:
-    """In the order of the task's metrics."""
+    """Return one image's scores, in the order of the task's metrics."""
     valid = ~np.isin(classes, list(void)) & ~np.isin(instances, [VOID, CROWD])
     inside = valid & (classes != background) & (instances != background)
     if not inside.any():
@@ -120,16 +125,18 @@ def score_image(
 
 
 class Discovery(PatchTask):
+    """The `discovery` task, which scores how well groups of patches match the true objects."""
+
     def __init__(self, settings: EvalSettings, opener: Opener) -> None:
         super().__init__(settings, opener)
-        entries = masks.with_masks(self.test.entries, settings.masks, "--masks", CLASS_MEMBER)
+        entries = masks.with_masks(self.test.entries, settings.masks, option("masks"), CLASS_MEMBER)
         self.entries = masks.with_masks(
-            entries, settings.instance_masks, "--instance-masks", INSTANCE_MEMBER
+            entries, settings.instance_masks, option("instance_masks"), INSTANCE_MEMBER
         )
         has_files = settings.masks or settings.instance_masks
         self.outlined = not has_files and all("instances" in e.extras for e in self.entries)
         if not self.outlined:
-            masks.need_masks(self.entries, self.test.source, settings.masks, "--masks")
+            masks.need_masks(self.entries, self.test.source, settings.masks, option("masks"))
         self.has_instances = self.outlined or any(
             INSTANCE_MEMBER in e.members for e in self.entries
         )
@@ -139,9 +146,12 @@ class Discovery(PatchTask):
 
     @classmethod
     def check(cls, settings: EvalSettings, network: Network, name: str) -> None:
+        """Refuse `last_blocks` for slots or concepts, which read one block."""
         super().check(settings, network, name)
         if settings.last_blocks and not settings.clusters and (network.slots or network.concepts):
-            raise InputError(f"The slots or concepts of {name} read one block. Add --clusters N.")
+            raise InputError(
+                f"The slots or concepts of {name} read one block. Add {option('clusters', 'N')}."
+            )
 
     def _truth(self, entry: Entry, size: int) -> list[np.ndarray]:
         if self.outlined:
@@ -155,35 +165,39 @@ class Discovery(PatchTask):
         return [segmentation_maps.resized(each, size) for each in maps]
 
     def run(self, extractor: Extractor) -> dict[str, Any]:
-        model, clusters = extractor.model, self.settings.clusters
-        own = None if clusters else model.network.slots or model.network.concepts
+        """Group each image's patches, and return the mean of the images' scores."""
+        model = extractor.model
+        clusters = self.settings.clusters
+        learned_groups = None if clusters else model.network.slots or model.network.concepts
         view, side = self.square_view(model)
         clusters = min(clusters or CLUSTERS, side * side)
         test = extractor.encode(Selection(self.test), self.readout(self.settings), view)
-        void, found, problems = masks.ignored_values(self.settings), [], {}
+        void = masks.ignored_values(self.settings)
+        by_image = []
+        problems = {}
         with console.progress("scoring images", len(test.rows)) as bar:
             for place, index in enumerate(test.selection.indices):
                 patches = test.rows[place : place + 1]
                 shares = (
-                    own.assignments(patches.to(model.device))[0].cpu()
-                    if own
+                    learned_groups.assignments(patches.to(model.device))[0].cpu()
+                    if learned_groups
                     else k_means(patches[0], clusters)
                 )
                 try:
                     classes, instances = self._truth(self.entries[index], view.size)
-                    found.append(score_image(shares, classes, instances, void, self.background))
+                    by_image.append(score_image(shares, classes, instances, void, self.background))
                 except BadSample as problem:
                     problems[place] = problem
                 bar.advance()
         selection = test.selection.without(problems)
-        by_metric = dict(zip(METRICS["discovery"], np.transpose(found), strict=True))
+        by_metric = dict(zip(METRICS["discovery"], np.transpose(by_image), strict=True))
         grouping = "slots" if model.network.slots else "concepts"
         return {
-            "protocol": "k-means" if own is None else grouping,
+            "protocol": "k-means" if learned_groups is None else grouping,
             "metrics": {name: float(values.mean()) for name, values in by_metric.items()},
             "intervals": {name: intervals.of_mean(values) for name, values in by_metric.items()},
             **selection.counts(),
-            **({"clusters": clusters} if own is None else {}),
+            **({"clusters": clusters} if learned_groups is None else {}),
             "objects": "instances" if self.has_instances else "classes",
             "background": self.background,
             "ignored_values": sorted(void),

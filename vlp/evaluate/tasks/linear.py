@@ -17,12 +17,14 @@ from vlp.evaluate.tasks.shared.base import placed, validation_split
 from vlp.evaluate.tasks.shared.probe import Probe, numbers
 from vlp.utils.schedules import cosine
 
-EPOCHS, BATCH_SIZE, LEARNING_RATE = 10, 64, 0.1
+EPOCHS = 10
+BATCH_SIZE = 64
+LEARNING_RATE = 0.1
 DECAYS = np.logspace(-6, 2, 97).tolist()
 
 
 def inputs(features: Tensor) -> Tensor:
-    """Of unit norm, and then a 1 for the bias."""
+    """Normalise features to unit length, and append a 1 for the bias."""
     return F.pad(F.normalize(features, dim=1), (0, 1), value=1.0)
 
 
@@ -30,11 +32,12 @@ def inputs(features: Tensor) -> Tensor:
 def fit(
     x: Tensor, targets: Tensor, classes: int, decays: Sequence[float], device: torch.device
 ) -> Tensor:
-    """(decays, classes, width) weights, trained side by side from one start on the same batches.
+    """Train (decays, classes, width) weights side by side, from one start on the same batches.
 
     `targets` are class numbers for a softmax, or rows of 0 and 1 for a sigmoid on each class.
     """
-    generator, bound = torch.Generator().manual_seed(0), (x.shape[1] - 1) ** -0.5
+    generator = torch.Generator().manual_seed(0)
+    bound = (x.shape[1] - 1) ** -0.5
     start = torch.empty(classes, x.shape[1]).uniform_(-bound, bound, generator=generator)
     weights = start.repeat(len(decays), 1, 1).to(device)
     gradients = torch.zeros_like(weights)
@@ -43,16 +46,20 @@ def fit(
     ]
     for group, gradient in zip(groups, gradients, strict=True):
         group["params"][0].grad = gradient
-    optimizer, x, targets = torch.optim.AdamW(groups), placed(x, device), targets.to(device)
-    steps, step = EPOCHS * math.ceil(len(x) / BATCH_SIZE), 0
+    optimizer = torch.optim.AdamW(groups)
+    x = placed(x, device)
+    targets = targets.to(device)
+    steps = EPOCHS * math.ceil(len(x) / BATCH_SIZE)
+    step = 0
     for _ in range(EPOCHS):
         for rows in torch.randperm(len(x), generator=generator).to(x.device).split(BATCH_SIZE):
-            batch, wanted = x[rows].to(device), targets[rows]
+            batch = x[rows].to(device)
+            batch_targets = targets[rows]
             logits = batch @ weights.mT
-            if wanted.ndim == 1:
-                errors = logits.softmax(2) - F.one_hot(wanted, classes)
+            if batch_targets.ndim == 1:
+                errors = logits.softmax(2) - F.one_hot(batch_targets, classes)
             else:
-                errors = (logits.sigmoid() - wanted) / classes
+                errors = (logits.sigmoid() - batch_targets) / classes
             torch.matmul(errors.mT / len(rows), batch, out=gradients)
             for group in optimizer.param_groups:
                 group["lr"] = cosine(LEARNING_RATE, 0.0, step / steps)
@@ -62,7 +69,10 @@ def fit(
 
 
 def search(scores_of: Callable[[list[float]], list[float]]) -> float:
-    """The best of 97 decays, from 7 coarse ones and then steps that halve. The least wins a tie."""
+    """Find the best of 97 weight decays, from 7 coarse ones and then in halving steps.
+
+    The smallest decay wins a tie.
+    """
     known: dict[int, float] = {}
 
     def peak(places: list[int]) -> int:
@@ -85,19 +95,22 @@ def probe(
     score: Callable[[Scores, Tensor], float],
     device: torch.device,
 ) -> tuple[Tensor, dict[str, Any]]:
-    """The weights, and what a result records of their training."""
-    decay, record = settings.weight_decay or 0.0, {}
+    """Train a linear probe, and return its weights and the hyperparameters for the result."""
+    decay = settings.weight_decay or 0.0
+    record = {}
     if decay == "search":
         fitted, held = validation_split(len(x), train.examples.source)
-        x_fitted, x_held = x[fitted], x[held]
+        x_fitted = x[fitted]
+        x_held = x[held]
 
         def scores_of(decays: list[float]) -> list[float]:
             trained = fit(x_fitted, targets[fitted], classes, decays, device)
             return [score(Scores(x_held, each), targets[held]) for each in trained]
 
-        decay, record = search(scores_of), {"validation_samples": len(held)}
-    usual = {"epochs": EPOCHS, "batch_size": BATCH_SIZE, "lr": LEARNING_RATE}
-    return fit(x, targets, classes, [decay], device)[0], usual | {"weight_decay": decay} | record
+        decay = search(scores_of)
+        record = {"validation_samples": len(held)}
+    fixed = {"epochs": EPOCHS, "batch_size": BATCH_SIZE, "lr": LEARNING_RATE}
+    return fit(x, targets, classes, [decay], device)[0], fixed | {"weight_decay": decay} | record
 
 
 def _top1(scores: Scores, labels: Tensor) -> float:
@@ -105,15 +118,18 @@ def _top1(scores: Scores, labels: Tensor) -> float:
 
 
 class Linear(Probe):
+    """The `linear` task, which fits a linear classifier to frozen features."""
+
     def run(self, extractor: Extractor) -> dict[str, Any]:
-        (train, known), (test, unknown) = (
-            self.vectors(extractor, s) for s in (self.taught, self.asked)
-        )
-        labels, model = numbers(train.selection, self.train_index), extractor.model
+        """Train the probe on the training images, and score it on the test images."""
+        train, train_features = self.vectors(extractor, self.train_samples)
+        test, test_features = self.vectors(extractor, self.test_samples)
+        labels = numbers(train.selection, self.train_index)
+        model = extractor.model
         weights, record = probe(
             self.settings,
             train.selection,
-            inputs(known),
+            inputs(train_features),
             labels,
             len(self.names),
             _top1,
@@ -121,7 +137,9 @@ class Linear(Probe):
         )
         return {
             "protocol": "clip-benchmark",
-            **self.report([Scores(inputs(unknown), weights)], test.selection, train.selection),
+            **self.report(
+                [Scores(inputs(test_features), weights)], test.selection, train.selection
+            ),
             **self.described_features(model),
             "probe": record,
         }

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vlp.data.labels import segmentation_maps
 from vlp.data.sources.entry_masks import read_mask
-from vlp.errors import InputError
+from vlp.errors import InputError, option
 from vlp.evaluate.features.extractor import Extractor
 from vlp.evaluate.features.store import Rows
 from vlp.evaluate.metrics.iou import miou, overlaps
@@ -22,22 +22,31 @@ from vlp.utils import console
 
 STRENGTHS = np.logspace(-6, 5, 8).tolist()
 NEIGHBOURS = (1, 3, 10, 30)
-_IMAGES, _PATCHES = 64, 256  # at a time
+# So many images, or patches, are processed at a time.
+_IMAGES = 64
+_PATCHES = 256
 
 
 @dataclass
 class Patches:
-    rows: Rows  # (images, cells, width)
-    pixels: Tensor  # (images, cells, pixels in a cell) class numbers
-    classes: int  # also the number of a void pixel
+    """The patch features of some images, with the true classes of each patch's pixels."""
+
+    rows: Rows
+    """The features, as (images, cells, width)."""
+    pixels: Tensor
+    """The class numbers, as (images, cells, pixels in a cell)."""
+    classes: int
+    """The number of classes, which is also the number that marks a void pixel."""
 
     def subset(self, images: np.ndarray) -> "Patches":
+        """Return the patches of some of the images."""
         return Patches(self.rows.subset(images), self.pixels[images], self.classes)
 
     def standardised(self, moments: tuple[Tensor, Tensor], chosen: Tensor | None = None) -> Tensor:
-        """(patches, width), of all patches or of the (images, cells) chosen ones."""
+        """Return standardised (patches, width) features, of all patches or the `chosen` ones."""
         chosen = torch.ones(self.pixels.shape[:2], dtype=torch.bool) if chosen is None else chosen
-        x, filled = torch.empty(int(chosen.sum()), self.rows.shape[-1]), 0
+        x = torch.empty(int(chosen.sum()), self.rows.shape[-1])
+        filled = 0
         for start in range(0, len(self.rows), _IMAGES):
             part = self.rows[start : start + _IMAGES][chosen[start : start + _IMAGES]]
             x[filled : filled + len(part)] = (part - moments[0]) / moments[1]
@@ -45,6 +54,7 @@ class Patches:
         return x
 
     def moments(self) -> tuple[Tensor, Tensor]:
+        """Return the mean and the standard deviation of each feature."""
         sums = torch.zeros(2, self.rows.shape[-1], dtype=torch.float64)
         for start in range(0, len(self.rows), _IMAGES):
             part = self.rows[start : start + _IMAGES].flatten(0, 1).double()
@@ -54,41 +64,46 @@ class Patches:
         return mean.float(), deviation.where(deviation > 1e-6, 1.0).float()
 
     def overlaps(self, predicted: Tensor) -> np.ndarray:
-        """Of each image, from (patches, 1) classes or a class for each pixel."""
+        """Return each image's `overlaps`, from a predicted class for each patch or each pixel."""
         guessed = predicted.unflatten(0, self.pixels.shape[:2]).expand_as(self.pixels).numpy()
         pairs = zip(guessed, self.pixels.numpy(), strict=True)
         return np.stack([overlaps(*pair, self.classes) for pair in pairs])
 
 
 def commonest(labels: Tensor, classes: int) -> Tensor:
-    """Along the last axis. A tie goes to the lower class, and void is the highest."""
-    found = []
+    """Return the commonest label along the last axis. Ties go to the lower, and void is last."""
+    modes = []
     for part in labels.split(_PATCHES):
         counts = torch.zeros(*part.shape[:-1], classes + 1, dtype=torch.int16)
         counts.scatter_add_(-1, part.long(), torch.ones_like(part, dtype=torch.int16))
-        found.append(counts.argmax(-1).short())
-    return torch.cat(found)
+        modes.append(counts.argmax(-1).short())
+    return torch.cat(modes)
 
 
 class Probes:
-    """Both probes' view of the training patches: those whose commonest label is no void."""
+    """The two probes over the training patches, leaving out those that are mostly void."""
 
     def __init__(self, train: Patches, device: torch.device) -> None:
-        self.classes, self.device, self.moments = train.classes, device, train.moments()
+        self.classes = train.classes
+        self.device = device
+        self.moments = train.moments()
         labels = commonest(train.pixels.flatten(0, 1), train.classes).view(train.pixels.shape[:2])
         if not (chosen := labels < train.classes).any():
             raise InputError(
-                "Nearly all training pixels are ignored. Check the masks and --ignore."
+                f"Nearly all training pixels are ignored. Check the masks and {option('ignore')}."
             )
         self.x = placed(train.standardised(self.moments, chosen), device)
-        self.labels, self.pixels = labels[chosen].long(), train.pixels[chosen]
+        self.labels = labels[chosen].long()
+        self.pixels = train.pixels[chosen]
 
     def linear(self, test: Patches, strength: float, start: Tensor) -> tuple[np.ndarray, Tensor]:
+        """Fit a logistic regression, and return its `overlaps` on `test` and its weights."""
         weights = logistic.fit(self.x, self.labels, strength, start.to(self.device))
         predicted = logistic.predict(test.standardised(self.moments), weights)
         return test.overlaps(predicted[:, None]), weights
 
     def neighbours(self, test: Patches, ks: tuple[int, ...], cosine: bool) -> list[np.ndarray]:
+        """Return the `overlaps` on `test` of a pixel-wise kNN vote, for each of `ks`."""
         queries = test.standardised(self.moments).to(self.device)
         rows = knn.nearest(queries, self.x, max(ks), cosine)[1].split(_PATCHES)
         voted = ([commonest(self.pixels[r[:, :k]].mT, self.classes) for r in rows] for k in ks)
@@ -96,42 +111,49 @@ class Probes:
 
 
 def choose(train: Patches, held: Patches, device: torch.device) -> tuple[dict[str, Any], Tensor]:
-    """The settings that score best on the held-out images, and the linear probe's weights there."""
-    probes, weights = Probes(train, device), torch.zeros(train.classes, train.rows.shape[-1] + 1)
-    linear, near = {}, {}
+    """Return the settings that score best on held-out images, and those linear weights."""
+    probes = Probes(train, device)
+    weights = torch.zeros(train.classes, train.rows.shape[-1] + 1)
+    linear = {}
+    near = {}
     with console.progress("choosing probes", len(STRENGTHS) + 2) as bar:
-        for strength in STRENGTHS:  # each starts where the one before ended
-            found, weights = probes.linear(held, strength, weights)
-            linear[strength] = np.nan_to_num(miou(found.sum(0))), weights
+        for strength in STRENGTHS:  # Each fit starts where the last one ended.
+            counts, weights = probes.linear(held, strength, weights)
+            linear[strength] = np.nan_to_num(miou(counts.sum(0))), weights
             bar.advance()
         for distance in ("cosine", "euclidean"):
-            each = probes.neighbours(held, NEIGHBOURS, distance == "cosine")
-            for k, found in zip(NEIGHBOURS, each, strict=True):
-                near[k, distance] = np.nan_to_num(miou(found.sum(0)))
+            by_k = probes.neighbours(held, NEIGHBOURS, distance == "cosine")
+            for k, counts in zip(NEIGHBOURS, by_k, strict=True):
+                near[k, distance] = np.nan_to_num(miou(counts.sum(0)))
             bar.advance()
-    strength, (k, distance) = (
-        max(linear, key=lambda c: linear[c][0]),
-        max(near, key=near.__getitem__),
-    )
+    strength = max(linear, key=lambda c: linear[c][0])
+    (k, distance) = max(near, key=near.__getitem__)
     return {"C": strength, "k": k, "distance": distance}, linear[strength][1]
 
 
 class LinearSeg(PatchTask):
+    """The `linear-seg` task, which segments images with probes on frozen patches."""
+
     def __init__(self, settings: EvalSettings, opener: Opener) -> None:
         super().__init__(settings, opener)
         train = self.open_train()
-        self.asked = Masked(self.test, settings.masks, "--masks")
-        self.taught = Masked(train, settings.train_masks, "--train-masks")
-        self.legend = masks.legend_of(settings, [self.asked, self.taught])
+        self.test_samples = Masked(self.test, settings.masks, option("masks"))
+        self.train_samples = Masked(train, settings.train_masks, option("train_masks"))
+        self.legend = masks.legend_of(settings, [self.test_samples, self.train_samples])
 
     def classes_as_read(self) -> object:
+        """Return the legend of the masks."""
         return self.legend
 
     def run(self, extractor: Extractor) -> dict[str, Any]:
-        (view, side), device = self.square_view(extractor.model), extractor.model.device
-        readout, cell, sets = self.readout(self.settings), round(view.size / side), []
+        """Tune both probes on a tenth of the training images, refit them on all, and score them."""
+        (view, side) = self.square_view(extractor.model)
+        device = extractor.model.device
+        readout = self.readout(self.settings)
+        cell = round(view.size / side)
+        sets = []
         counts: dict[str, Any] = {}
-        for prefix, masked in (("train_", self.taught), ("", self.asked)):
+        for prefix, masked in (("train_", self.train_samples), ("", self.test_samples)):
             encoded = extractor.encode(masked.selection, readout, view)
             maps = (
                 segmentation_maps.resized(read_mask(e), side * cell)
@@ -144,19 +166,21 @@ class LinearSeg(PatchTask):
             sets.append(Patches(encoded.rows, pixels, len(self.legend)))
             counts |= encoded.selection.counts(prefix)
         train, test = sets
-        fitted, held = validation_split(len(train.rows), self.taught.selection.examples.source)
+        fitted, held = validation_split(
+            len(train.rows), self.train_samples.selection.examples.source
+        )
         chosen, start = choose(train.subset(fitted), train.subset(held), device)
 
         probes = Probes(train, device)
-        found = masks.report(probes.linear(test, chosen["C"], start)[0], self.legend)
+        result = masks.report(probes.linear(test, chosen["C"], start)[0], self.legend)
         (voted,) = probes.neighbours(test, (chosen["k"],), chosen["distance"] == "cosine")
-        near = masks.report(voted, self.legend)
+        by_knn = masks.report(voted, self.legend)
         for part in ("metrics", "intervals"):
-            found[part] |= {f"knn_{name}": value for name, value in near[part].items()}
+            result[part] |= {f"knn_{name}": value for name, value in by_knn[part].items()}
         return {
             "protocol": "capi",
-            **found,
-            "knn_per_class": near["per_class"],
+            **result,
+            "knn_per_class": by_knn["per_class"],
             **counts,
             "features": str(readout),
             "image_size": view.size,

@@ -13,7 +13,7 @@ from vlp.data.limits import BadSample
 from vlp.data.sources.catalog import Entry
 from vlp.data.sources.eval_dataset import EvalDataset
 from vlp.data.sources.tables import cell_texts
-from vlp.errors import InputError, abbreviated
+from vlp.errors import InputError, abbreviated, option
 from vlp.evaluate.features.extractor import Extractor, Selection
 from vlp.evaluate.metrics import intervals
 from vlp.evaluate.metrics.ranking import Scores
@@ -36,22 +36,22 @@ _RESAMPLES = 200
 
 
 class _Ranked:
-    """One class's samples, from the highest score down. Equal scores are one step of the curve."""
+    """One class's samples, sorted by falling score. Equal scores are one step of the curve."""
 
     def __init__(self, scores: np.ndarray, truth: np.ndarray) -> None:
         self.order = np.argsort(-scores, kind="stable")
         falling = -scores[self.order]
         self.positives = np.flatnonzero(truth[self.order])
-        own = falling[self.positives]
-        self.last = np.searchsorted(falling, own, "right") - 1
-        self.last_positive = np.searchsorted(own, own, "right") - 1
+        positive_scores = falling[self.positives]
+        self.last = np.searchsorted(falling, positive_scores, "right") - 1
+        self.last_positive = np.searchsorted(positive_scores, positive_scores, "right") - 1
 
     def average_precision(self, weights: np.ndarray) -> float:
-        """NaN without a positive."""
+        """Return the average precision with these sample weights, or NaN without a positive."""
         weights = weights[self.order]
-        own = weights[self.positives]
-        precision = own.cumsum()[self.last_positive] / weights.cumsum()[self.last].clip(min=1)
-        return float(precision @ own / own.sum()) if own.any() else np.nan
+        hits = weights[self.positives]
+        precision = hits.cumsum()[self.last_positive] / weights.cumsum()[self.last].clip(min=1)
+        return float(precision @ hits / hits.sum()) if hits.any() else np.nan
 
 
 def _ranked(scores: Scores, truth: Tensor) -> list[_Ranked]:
@@ -60,6 +60,7 @@ def _ranked(scores: Scores, truth: Tensor) -> list[_Ranked]:
 
 
 def average_precisions(scores: Scores, truth: Tensor) -> np.ndarray:
+    """Return each class's average precision, or NaN for a class with no positive."""
     return np.array(
         [each.average_precision(np.ones(len(truth))) for each in _ranked(scores, truth)]
     )
@@ -70,7 +71,9 @@ def _mean(precisions: Sequence[float] | np.ndarray) -> float:
 
 
 def report(scores: Scores, truth: Tensor, names: Sequence[str]) -> dict[str, Any]:
-    precisions, ranked = average_precisions(scores, truth), _ranked(scores, truth)
+    """Return the mean average precision (mAP), with its bootstrap interval and each class's AP."""
+    precisions = average_precisions(scores, truth)
+    ranked = _ranked(scores, truth)
     present = np.flatnonzero(np.isfinite(precisions)).tolist()
     if absent := [name for index, name in enumerate(names) if np.isnan(precisions[index])]:
         console.note(
@@ -79,10 +82,11 @@ def report(scores: Scores, truth: Tensor, names: Sequence[str]) -> dict[str, Any
         )
     drawn = intervals.resamples(len(truth), _RESAMPLES)
     draws = [_mean([each.average_precision(weights) for each in ranked]) for weights in drawn]
-    found, share = _mean(precisions), len(present) / len(names)
-    low, high = intervals.around(found, draws)
+    mean_ap = _mean(precisions)
+    share = len(present) / len(names)
+    low, high = intervals.around(mean_ap, draws)
     return {
-        "metrics": {"map": found, "map_all_classes": found * share},
+        "metrics": {"map": mean_ap, "map_all_classes": mean_ap * share},
         "intervals": {"map": (low, high), "map_all_classes": (low * share, high * share)},
         "classes": len(names),
         "classes_without_positives": len(absent),
@@ -93,14 +97,14 @@ def report(scores: Scores, truth: Tensor, names: Sequence[str]) -> dict[str, Any
 
 def _labels(entry: Entry, listed: list[str]) -> list[str]:
     for field in ("objects", "labels"):
-        if isinstance(found := entry.extras.get(field), list):
-            return [str(label) for label in found if label is not None]
-    if "npy" in entry.members:  # CLIP_benchmark's row of 0 and 1
+        if isinstance(values := entry.extras.get(field), list):
+            return [str(label) for label in values if label is not None]
+    if "npy" in entry.members:  # CLIP_benchmark stores a row of 0 and 1.
         try:
             row = np.load(io.BytesIO(entry.members["npy"].read()), allow_pickle=False)
             return [name for name, value in zip(listed, row, strict=True) if value > 0]
-        except (ValueError, TypeError, EOFError):
-            raise BadSample("bad label", "its .npy is not a number for each class name") from None
+        except (ValueError, TypeError, EOFError) as error:
+            raise BadSample("bad label", "its .npy is not a number for each class name") from error
     if entry.label is None:
         raise BadSample("no label")
     cells = cell_texts(entry.label)
@@ -113,8 +117,9 @@ def _labels(entry: Entry, listed: list[str]) -> list[str]:
 
 
 def _labelled(examples: EvalDataset) -> tuple[Selection, dict[int, list[str]]]:
-    """The usable entries, and their labels by index."""
-    labels, problems = {}, {}
+    """Return the usable entries, and their labels by index."""
+    labels = {}
+    problems = {}
     for index, entry in enumerate(examples.entries):
         try:
             labels[index] = _labels(entry, examples.listed_classes or [])
@@ -123,20 +128,22 @@ def _labelled(examples: EvalDataset) -> tuple[Selection, dict[int, list[str]]]:
     if not any(labels.values()):
         raise InputError(
             f"{examples.source} has no labels. Give COCO's instance JSON, or a table whose "
-            "--label-column lists an image's labels."
+            f"{option('label_column')} lists an image's labels."
         )
     if all(len(each) < 2 for each in labels.values()):
-        console.warn(f"No image of {examples.source} has two labels. Part a cell's with ; or |.")
+        console.warn(f"No image of {examples.source} has two labels. Separate them with ; or |.")
     return Selection(examples).without(problems), labels
 
 
 class MultiLabel(Task):
+    """The `multilabel` task, which scores images that have several labels each."""
+
     def __init__(self, settings: EvalSettings, opener: Opener) -> None:
         super().__init__(settings, opener)
-        self.asked, self.labels = _labelled(self.test)
+        self.test_samples, self.labels = _labelled(self.test)
         used = {label for labels in self.labels.values() for label in labels}
         if settings.train:
-            self.taught, self.train_labels = _labelled(train := self.open_train())
+            self.train_samples, self.train_labels = _labelled(train := self.open_train())
             known = {label for labels in self.train_labels.values() for label in labels}
             if unseen := sorted(used - known - set(train.listed_classes or [])):
                 raise InputError(
@@ -146,31 +153,35 @@ class MultiLabel(Task):
                 console.warn(
                     f"{train.source} has no image with {abbreviated(unseen)}, which still count."
                 )
-            self.untaught, used = len(unseen), used | known
+            self.classes_not_in_training = len(unseen)
+            used = used | known
         listed = self.test.listed_classes or []
         self.classes = [*listed, *sorted(used - set(listed))]
         self.templates = None if settings.train else prompts.given_templates(settings, self.test)
         names = names_of(self.classes, used, self.test, settings.classnames)
         if names is None and not settings.train:
             raise InputError(
-                f"The labels of {self.test.source} are numbers. Add --classnames FILE."
+                f"The labels of {self.test.source} are numbers. Add {option('classnames', 'FILE')}."
             )
         self.names = [(names or {}).get(label, label) for label in self.classes]
 
     def classes_as_read(self) -> object:
+        """Return the class names."""
         return self.names
 
     @classmethod
     def check(cls, settings: EvalSettings, network: Network, name: str) -> None:
+        """Refuse a mix of zero-shot and probe options, and zero-shot without a text side."""
         super().check(settings, network, name)
         if settings.train:
-            needless, way = {"templates", "template_file"}, "a probe takes no prompts"
+            needless = {"templates", "template_file"}
+            way = "a probe takes no prompts"
         else:
             need_text(network, name)
             needless = {"features", "weight_decay", "train_images", "train_split", "train_limit"}
-            way = "a probe needs --train"
+            way = f"a probe needs {option('train')}"
         if needless & settings.given().keys():
-            raise InputError(f"The flags mix zero-shot scoring with a probe: {way}.")
+            raise InputError(f"The options mix zero-shot scoring with a probe: {way}.")
 
     def _truth(self, selection: Selection, labels: dict[int, list[str]]) -> Tensor:
         columns = {label: number for number, label in enumerate(self.classes)}
@@ -180,27 +191,33 @@ class MultiLabel(Task):
         return truth
 
     def run(self, extractor: Extractor) -> dict[str, Any]:
+        """Score each class by a probe if there are training images, and otherwise by prompts."""
         model = extractor.model
         if self.settings.train:
-            (train, known), (test, unknown) = (
-                self.vectors(extractor, s) for s in (self.taught, self.asked)
-            )
+            train, train_features = self.vectors(extractor, self.train_samples)
+            test, test_features = self.vectors(extractor, self.test_samples)
             weights, record = linear.probe(
                 self.settings,
                 train.selection,
-                linear.inputs(known),
+                linear.inputs(train_features),
                 self._truth(train.selection, self.train_labels),
                 len(self.classes),
                 lambda scores, truth: _mean(average_precisions(scores, truth)),
                 model.device,
             )
-            scores = Scores(linear.inputs(unknown), weights)
-            told = {"protocol": "linear", "probe": record, "classes_not_in_training": self.untaught}
-            told |= train.selection.counts("train_") | self.described_features(model)
+            scores = Scores(linear.inputs(test_features), weights)
+            metadata = {
+                "protocol": "linear",
+                "probe": record,
+                "classes_not_in_training": self.classes_not_in_training,
+            }
+            metadata |= train.selection.counts("train_") | self.described_features(model)
         else:
             templates = self.templates or prompts.default_templates(model)
-            test = encode_for_texts(extractor, self.asked)
+            test = encode_for_texts(extractor, self.test_samples)
             scores = class_scores(model, test, self.names, templates)
-            told = {"protocol": way_of_matching(model), "templates": len(templates)}
+            metadata = {"protocol": way_of_matching(model), "templates": len(templates)}
         truth = self._truth(test.selection, self.labels)
-        return report(scores, truth, distinct_classes(self.names)) | test.selection.counts() | told
+        return (
+            report(scores, truth, distinct_classes(self.names)) | test.selection.counts() | metadata
+        )

@@ -10,7 +10,7 @@ from vlp.data.build.output import built_with
 from vlp.data.sources.catalog import Entry
 from vlp.data.sources.columns import simplified
 from vlp.data.sources.eval_dataset import EvalDataset
-from vlp.errors import InputError, did_you_mean
+from vlp.errors import InputError, did_you_mean, option
 from vlp.evaluate.features.extractor import Extractor, Selection
 from vlp.evaluate.metrics import intervals
 from vlp.evaluate.metrics.ranking import Scores, ranks_of_truth
@@ -27,14 +27,16 @@ from vlp.models.network import Network
 from vlp.utils import console
 
 DEPTHS = (1, 5, 10)
-_EXAMPLES, _SHOWN = 4, 5
+_EXAMPLES = 4
+_SHOWN = 5
 
 
 def ranks(scores: Scores, owners: Tensor, texts: Tensor, groups: Tensor) -> dict[str, np.ndarray]:
-    """Of each caption's best right image, and of each image's best right text.
+    """Return the rank of each caption's best right image, and of each image's best right text.
 
-    `scores` are of images for distinct texts. Each caption has an image in `owners`, and a text in
-    `texts`. The images of one of `groups`, and their captions, are right for each other.
+    `scores` are those of the images for the distinct texts. Each caption has an image in `owners`,
+    and a text in `texts`. Images with the same number in `groups`, and their captions, are right
+    for each other.
     """
 
     def right_texts(images: slice) -> Tensor:
@@ -54,7 +56,10 @@ def ranks(scores: Scores, owners: Tensor, texts: Tensor, groups: Tensor) -> dict
 
 
 def recalls(found: dict[str, np.ndarray], owners: np.ndarray) -> dict[str, Any]:
-    metrics, bounds, sums = {}, {}, []
+    """Return the recalls at 1, 5 and 10 with their intervals, from the result of `ranks`."""
+    metrics = {}
+    bounds = {}
+    sums = []
     for way, clusters in (("text_to_image", owners), ("image_to_text", np.unique(owners))):
         for k in DEPTHS:
             hits = found[way] < k
@@ -67,11 +72,13 @@ def recalls(found: dict[str, np.ndarray], owners: np.ndarray) -> dict[str, Any]:
 
 
 class Retrieval(Task):
+    """The `retrieval` task, which ranks all images for each caption and the reverse."""
+
     def __init__(self, settings: EvalSettings, opener: Opener) -> None:
         super().__init__(settings, opener)
         if not any(entry.captions for entry in self.test.entries):
             raise InputError(f"{settings.data} has no captions to retrieve. Give captioned images.")
-        self.asked = Selection(self.test).having("captions")
+        self.test_samples = Selection(self.test).having("captions")
         self.column = settings.group_column or built_with(self.test.folder).get("group_column")
         if self.column:
             _check_column(self.test, self.column)
@@ -80,34 +87,37 @@ class Retrieval(Task):
 
     @classmethod
     def check(cls, settings: EvalSettings, network: Network, name: str) -> None:
+        """Refuse a model that cannot score texts."""
         need_text(network, name)
 
     def run(self, extractor: Extractor) -> dict[str, Any]:
-        test = encode_for_texts(extractor, self.asked)
-        selection, entries = test.selection, test.selection.entries
+        """Return the recalls in both directions, with some hits and misses as examples."""
+        test = encode_for_texts(extractor, self.test_samples)
+        selection = test.selection
+        entries = test.selection.entries
         distinct = _numbered([caption for entry in entries for caption in entry.captions])
         scores = text_scores(extractor.model, test, list(distinct))
         texts = torch.tensor([distinct[caption] for entry in entries for caption in entry.captions])
         owners = torch.repeat_interleave(torch.tensor([len(entry.captions) for entry in entries]))
         named = [_group(entry, self.column) or place for place, entry in enumerate(entries)]
         groups = _numbered(named)
-        found = ranks(scores, owners, texts, torch.tensor([groups[name] for name in named]))
+        by_direction = ranks(scores, owners, texts, torch.tensor([groups[name] for name in named]))
 
         def example(caption: int) -> dict[str, Any]:
             best = scores.transposed().rows(texts[[caption]])[0].topk(min(_SHOWN, len(entries)))
             return {
                 "caption": list(distinct)[texts[caption]],
                 "image": entries[owners[caption]].name,
-                "rank": int(found["text_to_image"][caption]) + 1,
+                "rank": int(by_direction["text_to_image"][caption]) + 1,
                 "best": [entries[place].name for place in best.indices],
             }
 
         order = np.random.default_rng(0).permutation(len(texts))
-        rank = found["text_to_image"][order]
+        rank = by_direction["text_to_image"][order]
         shown = [*order[rank == 0][:_EXAMPLES], *order[rank > 0][:_EXAMPLES]]
         return {
             "protocol": way_of_matching(extractor.model),
-            **recalls(found, owners.numpy()),
+            **recalls(by_direction, owners.numpy()),
             **selection.counts(),
             "captions": len(texts),
             "distinct_captions": len(distinct),
@@ -135,4 +145,6 @@ def _check_column(examples: EvalDataset, column: str) -> None:
     if not any(_group(entry, column) for entry in examples.entries):
         known = examples.entries[0].extras
         hint = did_you_mean(column, known) if known else "It has no other columns."
-        raise InputError(f"{examples.source} has no '{column}' for --group-column. {hint}")
+        raise InputError(
+            f"{examples.source} has no '{column}' for {option('group_column')}. {hint}"
+        )

@@ -18,10 +18,12 @@ from vlp.evaluate.tasks.shared.base import Opener
 from vlp.inference import Model
 
 _TOKENS = 16
-_LEAST_PEOPLE = 4  # with fewer answers, no prediction could score 1
+_LEAST_PEOPLE = 4  # With fewer answers, no prediction could score 1.
 
 
 class Vqa(writing.WritingTask):
+    """The `vqa` task, which scores a LLaVA model's greedy answers to questions."""
+
     def __init__(self, settings: EvalSettings, opener: Opener) -> None:
         super().__init__(settings, opener)
         if not any(is_dialogue(entry.extras) for entry in self.test.entries):
@@ -35,62 +37,70 @@ class Vqa(writing.WritingTask):
                 question(entry.extras)
             except BadSample as problem:
                 problems[place] = problem
-        self.asked = Selection(self.test).without(problems)
+        self.test_samples = Selection(self.test).without(problems)
 
     def run(self, extractor: Extractor) -> dict[str, Any]:
-        most = self.settings.max_tokens or _TOKENS
-        items = [(entry.image, question(entry.extras).prompt) for entry in self.asked.entries]
-        job = partial(writing.in_batches, partial(_answered, most))
-        scored, found = extractor.measure(job, self.asked, items)
-        (said, ended), entries = zip(*found, strict=True), scored.entries
+        """Answer each question, and return the scores with some answers as examples."""
+        max_tokens = self.settings.max_tokens or _TOKENS
+        items = [
+            (entry.image, question(entry.extras).prompt) for entry in self.test_samples.entries
+        ]
+        job = partial(writing.in_batches, partial(_answered, max_tokens))
+        scored, outcomes = extractor.measure(job, self.test_samples, items)
+        (predictions, ended) = zip(*outcomes, strict=True)
+        entries = scored.entries
         questions = [question(entry.extras) for entry in entries]
         samples = [
-            {"image": entry.name, "asked": asked.prompt, "said": text, "right": asked.answers}
-            for entry, asked, text in zip(
-                entries[: writing.SAMPLES_SHOWN], questions, said, strict=False
+            {"image": entry.name, "asked": item.prompt, "said": text, "right": item.answers}
+            for entry, item, text in zip(
+                entries[: writing.SAMPLES_SHOWN], questions, predictions, strict=False
             )
         ]
-        counts = scored.counts() | writing.unfinished(ended, most)
-        return {"protocol": "greedy", **report(questions, said), **counts, "written": samples}
+        counts = scored.counts() | writing.unfinished(ended, max_tokens)
+        return {
+            "protocol": "greedy",
+            **report(questions, predictions),
+            **counts,
+            "written": samples,
+        }
 
 
-def _answered(most: int, model: Model, patches: Tensor, prompts: list[str]) -> list[Any]:
+def _answered(max_tokens: int, model: Model, patches: Tensor, prompts: list[str]) -> list[Any]:
     assert model.network.assistant is not None
     with model.autocast():
-        return model.network.assistant.generate(patches, prompts, most)
+        return model.network.assistant.generate(patches, prompts, max_tokens)
 
 
 def _f1(counts: np.ndarray) -> float:
-    """From the numbers of right yeses, of predicted ones and of true ones."""
+    """Return F1 from the counts of right yeses, predicted yeses and true yeses."""
     return float(2 * counts[0] / (counts[1] + counts[2])) if counts[1:].any() else np.nan
 
 
 def report(questions: Sequence[Question], said: Sequence[str]) -> dict[str, Any]:
-    """Each metric is over the questions of its kind, and `questions` says how many those are."""
+    """Score the predicted answers `said`. Each metric covers the questions of its own kind."""
     scores: dict[str, list[float]] = {"exact_match": [], "vqa_accuracy": [], "multiple_choice": []}
     yeses = []
-    for asked, text in zip(questions, said, strict=True):
-        if asked.choices:
-            is_right = vqa_answers.chosen_letter(text, asked.choices) == asked.answers[0]
+    for item, text in zip(questions, said, strict=True):
+        if item.choices:
+            is_right = vqa_answers.chosen_letter(text, item.choices) == item.answers[0]
             scores["multiple_choice"].append(is_right)
             scores["exact_match"].append(is_right)
             continue
-        truths = set(map(vqa_answers.normalised, asked.answers))
+        truths = set(map(vqa_answers.normalised, item.answers))
         scores["exact_match"].append(vqa_answers.normalised(text) in truths)
-        if len(asked.answers) >= _LEAST_PEOPLE:
-            scores["vqa_accuracy"].append(vqa_answers.vqa_accuracy(text, asked.answers))
+        if len(item.answers) >= _LEAST_PEOPLE:
+            scores["vqa_accuracy"].append(vqa_answers.vqa_accuracy(text, item.answers))
         if truths in ({"yes"}, {"no"}):
-            predicted, is_true = vqa_answers.says_yes(text), truths == {"yes"}
+            predicted = vqa_answers.says_yes(text)
+            is_true = truths == {"yes"}
             yeses.append([predicted and is_true, predicted, is_true])
     rows = {name: np.array(each, float) for name, each in scores.items() if each}
     metrics = {name: float(each.mean()) for name, each in rows.items()}
     bounds = {name: intervals.wilson(metrics[name], len(each)) for name, each in rows.items()}
     if np.any(yeses):
         rows["yes_no_f1"] = counts = np.array(yeses, float)
-        metrics["yes_no_f1"], bounds["yes_no_f1"] = (
-            _f1(counts.sum(0)),
-            intervals.bootstrap(counts, _f1),
-        )
+        metrics["yes_no_f1"] = _f1(counts.sum(0))
+        bounds["yes_no_f1"] = intervals.bootstrap(counts, _f1)
     return {
         "metrics": metrics,
         "intervals": bounds,

@@ -3,7 +3,7 @@
 from typing import Any
 
 from vlp.data.labels.class_names import distinct_classes
-from vlp.errors import InputError, abbreviated
+from vlp.errors import InputError, abbreviated, option
 from vlp.evaluate.features.extractor import Extractor
 from vlp.evaluate.metrics import accuracy
 from vlp.evaluate.settings import EvalSettings
@@ -22,29 +22,34 @@ from vlp.models.network import Network
 
 
 class ZeroShot(Task):
+    """The `zeroshot` task, which classifies images by the prompts of their class names."""
+
     def __init__(self, settings: EvalSettings, opener: Opener) -> None:
         super().__init__(settings, opener)
-        self.asked = labelled(self.test)
+        self.test_samples = labelled(self.test)
         self.templates = prompts.given_templates(settings, self.test)
         if (names := class_names(self.test, settings.classnames)) is None:
             raise InputError(
                 f"The classes of {self.test.source} are numbers "
                 f"({abbreviated(self.test.classes)}), which make no prompts. "
-                "Add --classnames FILE, or --classnames imagenet."
+                f"Add {option('classnames', 'FILE')}, or {option('classnames', 'imagenet')}."
             )
         self.names = list(names.values())
         self.index = {label: number for number, label in enumerate(names)}
 
     def classes_as_read(self) -> object:
+        """Return the class names, and the class number of each label."""
         return self.names, self.index
 
     @classmethod
     def check(cls, settings: EvalSettings, network: Network, name: str) -> None:
+        """Refuse a model that cannot score texts."""
         need_text(network, name)
 
     def run(self, extractor: Extractor) -> dict[str, Any]:
+        """Classify each image as the class whose prompts it matches best."""
         templates = self.templates or prompts.default_templates(extractor.model)
-        test = encode_for_texts(extractor, self.asked)
+        test = encode_for_texts(extractor, self.test_samples)
         scores = class_scores(extractor.model, test, self.names, templates)
         labels = numbers(test.selection, self.index)
         return {

@@ -1,4 +1,4 @@
-"""MaskCLIP: each patch of the whole image is matched against the classes' prompts."""
+"""Zero-shot segmentation by MaskCLIP, which matches each patch against the classes' prompts."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -17,7 +17,7 @@ from vlp.data.labels.legend import Legend
 from vlp.data.limits import BadSample
 from vlp.data.sources.catalog import Entry
 from vlp.data.sources.entry_masks import read_mask
-from vlp.errors import InputError, first_line
+from vlp.errors import InputError, first_line, option
 from vlp.evaluate.features.extractor import Extractor, check_finite
 from vlp.evaluate.metrics.iou import overlaps
 from vlp.evaluate.settings import EvalSettings
@@ -38,52 +38,65 @@ _CHUNK_SCORES = 2**24
 
 
 class WholeImage:
-    """An image at the tower's size on its shorter side, as near its own shape as cells allow."""
+    """A view of a whole image, with the tower's size as its shorter side.
+
+    The image keeps its aspect ratio as nearly as whole patches allow. For a tower that takes only
+    squares, it is squashed.
+    """
 
     def __init__(self, model: Model) -> None:
-        encoder, self.size = model.network.image, model.view.size
+        encoder = model.network.image
+        self.size = model.view.size
         if (grid := encoder.grid(self.size, self.size)) is None or grid[0] != grid[1]:
             raise InputError(f"{model.name} gives no map of patches at {self.size} px.")
-        self.side, self.cell = grid[0], self.size // grid[0]
+        self.side = grid[0]
+        self.cell = self.size // grid[0]
         wider = encoder.grid(self.side * self.cell, (self.side + 1) * self.cell)
-        self.keeps_shape = wider == (self.side, self.side + 1)  # else it is squashed to a square
+        self.keeps_shape = wider == (self.side, self.side + 1)
 
     def __call__(self, picture: Picture) -> tuple[Tensor, tuple[int, int]]:
-        """(1, height, width, 3) pixels, and their rows and columns of cells."""
-        image, grid, size = picture.decode(), (self.side, self.side), (self.size, self.size)
+        """Return (1, height, width, 3) pixels, and the rows and columns of their patch grid."""
+        image = picture.decode()
+        grid = (self.side, self.side)
+        size = (self.size, self.size)
         if self.keeps_shape:
             ratios = (min(_LONGEST_RATIO, length / min(image.size)) for length in image.size)
             columns, rows = (round(self.side * ratio) for ratio in ratios)
-            grid, size = (rows, columns), (columns * self.cell, rows * self.cell)
+            grid = (rows, columns)
+            size = (columns * self.cell, rows * self.cell)
         return torch.from_numpy(np.array(image.resize(size, Image.Resampling.BICUBIC)))[None], grid
 
 
 def refined(logits: Tensor, keys: Tensor | None, denoising: bool) -> Tensor:
-    """MaskCLIP's two refinements of (cells, classes) logits."""
+    """Apply MaskCLIP's prompt denoising and key smoothing to (cells, classes) logits."""
     if denoising:
         unsure = logits.softmax(1).amax(0) < _LEAST_CONFIDENCE
-        # Finite, so that it can be interpolated: the reference's -100 on a cosine.
+        # This is the reference's -100 on a cosine. It is finite, so it can be interpolated.
         logits = logits if unsure.all() else logits.masked_fill(unsure, -1e4)
     if keys is not None:
-        keys, shares = F.normalize(keys, dim=0), logits.softmax(1)  # along the tokens, as published
+        keys = F.normalize(keys, dim=0)  # The published code normalises along the tokens.
+        shares = logits.softmax(1)
         logits = torch.where(shares.amax(1, keepdim=True) < 1, keys @ (keys.T @ shares), shares)
     return logits
 
 
 def upsampled_best(scores: Tensor, shape: tuple[int, ...]) -> np.ndarray:
-    """The best of (channels, rows, columns) scores at each pixel, after bilinear upsampling."""
-    best, where = scores.new_full(shape, -torch.inf), scores.new_zeros(shape, dtype=torch.int64)
+    """Upsample (channels, rows, columns) scores, and return the best channel at each pixel."""
+    best = scores.new_full(shape, -torch.inf)
+    where = scores.new_zeros(shape, dtype=torch.int64)
     step = max(1, _CHUNK_SCORES // best.numel())
     for start in range(0, len(scores), step):
-        top, at = F.interpolate(scores[None, start : start + step], shape, mode="bilinear")[0].max(
-            0
-        )
-        best, where = torch.maximum(best, top), torch.where(top > best, at + start, where)
+        upsampled = F.interpolate(scores[None, start : start + step], shape, mode="bilinear")[0]
+        top, at = upsampled.max(0)
+        where = torch.where(top > best, at + start, where)
+        best = torch.maximum(best, top)
     return where.cpu().numpy()
 
 
 @dataclass
 class _Segment:
+    """The job that segments images and counts their `overlaps` with the true masks."""
+
     view: WholeImage
     classes: Tensor
     legend: Legend
@@ -98,14 +111,17 @@ class _Segment:
             pixels, grid = self.view(Picture(entry.image.read()))
         except BadSample as problem:
             return problem
-        encoder, trunk = model.network.image, model.network.image.tower.trunk()
+        encoder = model.network.image
+        trunk = model.network.image.tower.trunk()
         with ExitStack() as stack, model.autocast():
             smooths = self.settings.key_smoothing
-            found = stack.enter_context(readout.last_keys(trunk)) if smooths and trunk else []
+            recorded_keys = (
+                stack.enter_context(readout.last_keys(trunk)) if smooths and trunk else []
+            )
             features = readout.maskclip_features(encoder, pixels.to(model.device))[0].float()
         check_finite(model, features)
         logits = model.matcher.image_vectors(features) @ self.classes.to(model.device).T
-        keys = found[0].float().reshape(len(features), -1) if found else None
+        keys = recorded_keys[0].float().reshape(len(features), -1) if recorded_keys else None
         logits = refined(
             logits * (100 if model.network.joint else 1), keys, self.settings.prompt_denoising
         )
@@ -114,27 +130,34 @@ class _Segment:
 
 
 class ZeroShotSeg(Task):
+    """The `zeroshot-seg` task, which segments images by the prompts of their class names."""
+
     def __init__(self, settings: EvalSettings, opener: Opener) -> None:
         super().__init__(settings, opener)
         self.templates = prompts.given_templates(settings, self.test)
-        self.asked = Masked(self.test, settings.masks, "--masks")
-        self.legend = masks.legend_of(settings, [self.asked])
+        self.test_samples = Masked(self.test, settings.masks, option("masks"))
+        self.legend = masks.legend_of(settings, [self.test_samples])
         if self.legend.names is None:
             raise InputError(
-                "Mask values make no prompts. Give their names with --classnames FILE."
+                "Mask values make no prompts. Give their names with "
+                f"{option('classnames', 'FILE')}."
             )
         self.names = self.legend.names
 
     def classes_as_read(self) -> object:
+        """Return the legend of the masks."""
         return self.legend
 
     @classmethod
     def check(cls, settings: EvalSettings, network: Network, name: str) -> None:
+        """Refuse a model that cannot score a single patch against a text."""
         need_text(network, name)
         if not (network.joint or network.head):
             raise InputError(f"{name} scores whole images alone. Give it a text encoder with LiT.")
         if settings.key_smoothing and network.image.tower.trunk() is None:
-            raise InputError(f"{name} is no plain transformer. Leave out --key-smoothing.")
+            raise InputError(
+                f"{name} is no plain transformer. Leave out {option('key_smoothing')}."
+            )
         size = network.image.spec.size
         blank = torch.zeros(
             1, size, size, 3, dtype=torch.uint8, device=next(network.parameters()).device
@@ -146,21 +169,26 @@ class ZeroShotSeg(Task):
             raise InputError(
                 f"The last block of {name} cannot take each patch alone, as MaskCLIP needs: "
                 f"{first_line(error)}."
-            ) from None
+            ) from error
 
     def run(self, extractor: Extractor) -> dict[str, Any]:
-        model, names = extractor.model, [plain_class_name(n) for n in self.names]
-        usual = prompts.default_templates(model) + (_SCENE_TEMPLATES if model.network.joint else [])
-        templates, view = self.templates or usual, WholeImage(model)
+        """Segment each image, and return the mIoU and the pixel accuracy."""
+        model = extractor.model
+        names = [plain_class_name(n) for n in self.names]
+        defaults = prompts.default_templates(model) + (
+            _SCENE_TEMPLATES if model.network.joint else []
+        )
+        templates = self.templates or defaults
+        view = WholeImage(model)
         job = _Segment(
             view, prompts.class_vectors(model, names, templates), self.legend, self.settings
         )
-        selection, found = extractor.measure(
-            job, self.asked.selection, self.asked.of(self.asked.selection)
+        selection, by_image = extractor.measure(
+            job, self.test_samples.selection, self.test_samples.of(self.test_samples.selection)
         )
         return {
             "protocol": f"maskclip-{way_of_matching(model)}",
-            **masks.report(np.stack(found), self.legend),
+            **masks.report(np.stack(by_image), self.legend),
             **selection.counts(),
             "templates": len(templates),
             "resize": "shortest" if view.keeps_shape else "squash",

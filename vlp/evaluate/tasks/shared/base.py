@@ -29,13 +29,16 @@ _ROWS = 64
 
 
 class Task:
-    """A protocol on its data. It is made once, and then scores any number of models."""
+    """The base class of the protocols. A task opens its data once, and then scores any model."""
 
-    features: ClassVar[Features] = "embedding"  # by default
-    templates: Sequence[str] | None = None  # that the user or the data gave
+    features: ClassVar[Features] = "embedding"
+    """What the task's probe reads by default."""
+    templates: Sequence[str] | None = None
+    """The prompt templates that the user or the data gave."""
 
     def __init__(self, settings: EvalSettings, opener: Opener) -> None:
-        self.settings, self._open = settings, opener
+        self.settings = settings
+        self._open = opener
         source = benchmark_split(settings.data, "test", "val") or settings.data
         self.test = opener(source, self._reading(source, settings.train), settings.limit)
         self.train: EvalDataset | None = None
@@ -45,24 +48,25 @@ class Task:
         """Refuse a model that lacks what the task needs, before any data is read."""
         cls.readout(settings).check(network.image, name)
         if settings.features == "projector" and not (network.joint or network.projector):
-            raise InputError(f"{name} has no projector. Use --features pooled.")
+            raise InputError(f"{name} has no projector. Use {option('features', 'pooled')}.")
 
     def run(self, extractor: Extractor) -> dict[str, Any]:
-        """A result's `protocol`, `metrics`, `intervals` and counts."""
+        """Score the extractor's model, and return `protocol`, `metrics`, `intervals` and counts."""
         raise NotImplementedError
 
     def classes_as_read(self) -> object:
-        """What files of class names gave, for telling whether a kept result still holds."""
+        """Return the class names as they were read, so that a suite notices when they change."""
         return None
 
     def _reading(self, source: str, other: str | None) -> SourceOptions:
-        """Where only one of two sources is a table, the flags are for that one."""
+        """Return how to read a source. If only one of two is a table, the options are its alone."""
         reading = self.settings.reading()
         if other and is_table(other) and not is_table(source):
             return SourceOptions(encoding=reading.encoding)
         return reading
 
     def open_train(self) -> EvalDataset:
+        """Open the training images, and warn if any of them are test images too."""
         settings = self.settings
         source = benchmark_split(settings.train or settings.data, "train") or settings.train
         if source is None:
@@ -79,21 +83,25 @@ class Task:
         if shared := int(np.isin(self.test.keys, self.train.keys).sum()):
             console.warn(
                 f"{shared:,} of the {len(self.test.keys):,} test images are training images too, "
-                "which raises the score. Check --train, --train-split and --train-images."
+                f"which raises the score. Check {option('train')}, {option('train_split')} and "
+                f"{option('train_images')}."
             )
         return self.train
 
     @classmethod
     def readout(cls, settings: EvalSettings) -> Readout:
+        """Return what the task reads from the image encoder under these settings."""
         kind = settings.features or cls.features
         if kind in ("class", "mean", "class+mean"):
             return Readout(kind, settings.last_blocks or 1)
         return POOLED
 
     def vectors(self, extractor: Extractor, selection: Selection) -> tuple[Encoded, Tensor]:
-        """A row of the chosen features for each image."""
+        """Encode a selection, and return it with one row of the chosen features for each image."""
         encoded = extractor.encode(selection, self.readout(self.settings))
-        model, features, kind = extractor.model, encoded.rows[:], self.settings.features
+        model = extractor.model
+        features = encoded.rows[:]
+        kind = self.settings.features
         if (kind or self.features) in ("embedding", "projector") and model.network.joint:
             return encoded, model.image_vectors(features)
         if kind == "projector" and (projector := model.network.projector):
@@ -102,53 +110,66 @@ class Task:
         return encoded, features
 
     def described_features(self, model: Model) -> dict[str, str]:
-        kind, readout = self.settings.features or self.features, self.readout(self.settings)
+        """Name the features that the task used, for its result."""
+        kind = self.settings.features or self.features
+        readout = self.readout(self.settings)
         is_projected = kind == "projector" or (kind == "embedding" and model.network.joint)
         return {"features": kind if is_projected else str(readout)}
 
 
 class PatchTask(Task):
+    """The base class of the tasks that read patch features."""
+
     @classmethod
     def readout(cls, settings: EvalSettings) -> Readout:
         return Readout("patches", settings.last_blocks or 1)
 
     def square_view(self, model: Model) -> tuple[CentreView, int]:
-        """The whole image, at the protocols' 224 px if the tower takes that; and the map's side."""
-        own = model.view.size
-        for size in (own,) if self.settings.image_size else (_PATCH_PROBE_SIZE, own):
+        """Return a view of the whole image as a square, and the side of its grid of patches.
+
+        The size is the protocols' 224 px if the tower takes that and no other size was given.
+        """
+        model_size = model.view.size
+        for size in (model_size,) if self.settings.image_size else (_PATCH_PROBE_SIZE, model_size):
             if (grid := model.network.image.grid(size, size)) and grid[0] == grid[1] > 1:
                 return CentreView(size, resize="squash"), grid[0]
-        raise InputError(f"{model.name} gives no map of patches at {own} px. Try --image-size.")
+        raise InputError(
+            f"{model.name} gives no map of patches at {model_size} px. Try {option('image_size')}."
+        )
 
 
 def need_text(network: Network, name: str) -> None:
+    """Refuse a network that cannot score texts."""
     if not any(getattr(network, part) for part in TEXT_PARTS):
         raise no_text_error(name)
 
 
 def way_of_matching(model: Model) -> str:
+    """Name the way in which a model scores texts, for a result's `protocol`."""
     if model.scores_by_likelihood:
         return "likelihood"
     return "text-encoder" if model.network.joint else "superclass-head"
 
 
 def encode_for_texts(extractor: Extractor, selection: Selection) -> Encoded:
+    """Encode the features that texts are scored against, which are patches for a captioner."""
     reads_patches = extractor.model.scores_by_likelihood
     return extractor.encode(selection, Readout("patches") if reads_patches else POOLED)
 
 
 def text_scores(model: Model, images: Encoded, texts: Sequence[str]) -> Scores:
-    """Each image's score for each text."""
+    """Return each image's score for each text."""
     if not model.scores_by_likelihood:
         return Scores(model.image_vectors(images.rows[:]), model.text_vectors(texts))
-    rows, score = images.rows, model.likelihoods(texts)
+    rows = images.rows
+    score = model.likelihoods(texts)
     return Scores(torch.cat([score(rows[i : i + _ROWS]) for i in range(0, len(rows), _ROWS)]))
 
 
 def class_scores(
     model: Model, images: Encoded, names: Sequence[str], templates: Sequence[str]
 ) -> Scores:
-    """Each image's score for each class, by its ensemble of prompts."""
+    """Return each image's score for each class, by the class's ensemble of prompts."""
     if model.scores_by_likelihood:
         scores = text_scores(model, images, prompts.prompts(names, templates)).queries
         return Scores(scores.unflatten(1, (len(names), -1)).mean(2))
@@ -157,17 +178,15 @@ def class_scores(
 
 
 def validation_split(count: int, source: str) -> tuple[np.ndarray, np.ndarray]:
-    """The places of the training images to fit on, and of the seeded tenth to choose by."""
+    """Split the training images into those to fit on, and a seeded tenth for validation."""
     if count < 2:
         raise InputError(f"{source} has one image, too few to choose a probe's settings by.")
-    order, held = (
-        np.random.default_rng(0).permutation(count),
-        max(1, round(count * _VALIDATION_SHARE)),
-    )
+    order = np.random.default_rng(0).permutation(count)
+    held = max(1, round(count * _VALIDATION_SHARE))
     return np.sort(order[held:]), np.sort(order[:held])
 
 
 def placed(tensor: Tensor, device: torch.device) -> Tensor:
-    """On the device, if that has room to spare. Users of the result move each piece there."""
+    """Move a tensor to the device if it fits. If not, the caller moves one piece at a time."""
     fits = device.type != "cuda" or tensor.nbytes < 0.6 * torch.cuda.mem_get_info(device)[0]
     return tensor.to(device) if fits else tensor

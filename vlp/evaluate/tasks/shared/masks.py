@@ -1,4 +1,4 @@
-"""A data set's masks: where they are, which values are classes, and the scores against them."""
+"""Find a data set's segmentation masks and their classes, and score predictions against them."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,7 +14,7 @@ from vlp.data.sources.catalog import Entry
 from vlp.data.sources.entry_masks import read_mask
 from vlp.data.sources.eval_dataset import EvalDataset
 from vlp.data.sources.from_shards import LEGEND_FILE
-from vlp.errors import InputError, abbreviated
+from vlp.errors import InputError, abbreviated, option
 from vlp.evaluate.features.extractor import Selection
 from vlp.evaluate.metrics import intervals
 from vlp.evaluate.metrics.iou import ious, miou
@@ -23,10 +23,11 @@ from vlp.utils import console
 
 
 def with_masks(entries: list[Entry], folder: str | None, flag: str, member: str) -> list[Entry]:
-    """Each entry with its file of `folder` as that member, where it has one."""
+    """Attach each entry's mask from `folder` as its `member`. `flag` names the folder in errors."""
     if folder is None:
         return entries
-    masks, joined = MaskFolder(folder, flag).find([entry.name for entry in entries]), []
+    masks = MaskFolder(folder, flag).find([entry.name for entry in entries])
+    joined = []
     for entry, mask in zip(entries, masks, strict=True):
         members = {name: each for name, each in entry.members.items() if name != member}
         joined.append(replace(entry, members=members | ({member: mask} if mask else {})))
@@ -34,14 +35,16 @@ def with_masks(entries: list[Entry], folder: str | None, flag: str, member: str)
 
 
 class Masked:
-    """The images of a data set that have a readable mask, and the values that those hold."""
+    """The images of a data set that have a readable mask, and the values that the masks hold."""
 
     def __init__(self, examples: EvalDataset, folder: str | None, flag: str) -> None:
         self.folder = examples.folder
-        self._examples, self._masks = examples, (folder, flag)
+        self._examples = examples
+        self._masks = (folder, flag)
         self.entries = with_masks(examples.entries, folder, flag, CLASS_MEMBER)
         need_masks(self.entries, examples.source, folder, flag)
-        self.first_with: dict[int, str] = {}  # a value, and the first image whose mask has it
+        self.first_with: dict[int, str] = {}
+        """For each mask value, the first image whose mask holds it."""
         problems = {}
         with console.progress("reading masks", len(self.entries)) as bar:
             for index, entry in enumerate(self.entries):
@@ -54,52 +57,61 @@ class Masked:
         self.selection = Selection(examples).without(problems)
 
     def of(self, selection: Selection) -> list[Entry]:
+        """Return a selection's entries, with their masks attached."""
         return [self.entries[index] for index in selection.indices]
 
     def unlimited(self) -> "Masked":
+        """Return the masks of the whole data set, even if a `limit` chose a subset."""
         whole = self._examples.unlimited()
         return self if whole is self._examples else Masked(whole, *self._masks)
 
 
 def need_masks(entries: list[Entry], source: str, folder: str | None, flag: str) -> None:
+    """Refuse a data set in which no image has a mask."""
     if not any(CLASS_MEMBER in entry.members for entry in entries):
         stem = Path(entries[0].name).stem
-        mend = f"{folder} has no {stem}.png" if folder else f"Add {flag} DIR"
-        raise InputError(f"The images of {source} have no masks. {mend}.")
+        hint = f"{folder} has no {stem}.png" if folder else f"Give their folder as {flag}"
+        raise InputError(f"The images of {source} have no masks. {hint}.")
 
 
 def given_ignore(settings: EvalSettings) -> list[int] | None:
+    """Return the `ignore` setting as a list, or None if it was not given."""
     return [settings.ignore] if isinstance(settings.ignore, int) else settings.ignore
 
 
 def ignored_values(settings: EvalSettings) -> set[int]:
+    """Return the mask values that are left out of the scores, including void."""
     return {VOID, *(given_ignore(settings) or ())}
 
 
 def legend_of(settings: EvalSettings, sets: Sequence[Masked]) -> Legend:
-    """By the flags; else as a build stored it with its shards; else by the names nearby."""
-    met = {value: name for each in sets for value, name in each.first_with.items()}
-    ignore, stored = given_ignore(settings), sets[0].folder / LEGEND_FILE
+    """Return the masks' classes: from the settings, the shards' build, or a nearby file."""
+    first_with = {value: name for each in sets for value, name in each.first_with.items()}
+    ignore = given_ignore(settings)
+    stored = sets[0].folder / LEGEND_FILE
     if stored.is_file() and not (settings.classnames or settings.masks):
-        found = Legend.parse(stored.read_bytes(), stored).ignoring(ignore or ())
-        return refuse_strays(found, met, stored)
+        legend = Legend.parse(stored.read_bytes(), stored).ignoring(ignore or ())
+        return refuse_strays(legend, first_with, stored)
     file = settings.classnames or (
         names_of_masks(settings.masks) if settings.masks else names_near(sets[0].folder)
     )
 
-    def met_in_all() -> dict[int, str]:
-        met.update(sets[0].unlimited().first_with)
-        return met
+    def values_of_all() -> dict[int, str]:
+        first_with.update(sets[0].unlimited().first_with)
+        return first_with
 
-    return refuse_strays(Legend.of(met, file, ignore, met_in_all), met, file)
+    return refuse_strays(Legend.of(first_with, file, ignore, values_of_all), first_with, file)
 
 
 def refuse_strays(legend: Legend, met: dict[int, str], source: object) -> Legend:
-    """`met` gives an image for each value, and `source` is where the legend comes from."""
+    """Return the legend, unless a mask holds a value that is none of its classes.
+
+    `met` gives an image for each value, and `source` is where the legend comes from.
+    """
     for value in legend.strays(met):
         raise InputError(
             f"The mask of {met[value]} holds the value {value}, and {source} names "
-            f"{len(legend):,} classes. Add names, or --ignore {value}."
+            f"{len(legend):,} classes. Add names, or {option('ignore', value)}."
         )
     return legend
 
@@ -109,8 +121,9 @@ def _pixel_accuracy(counts: np.ndarray) -> float:
 
 
 def report(by_image: np.ndarray, legend: Legend) -> dict[str, Any]:
-    """From each image's `overlaps`."""
-    total, names = by_image.sum(0), legend.labels
+    """Return mIoU, pixel accuracy and each class's IoU, from each image's `overlaps`."""
+    total = by_image.sum(0)
+    names = legend.labels
     if not total[2].any():
         raise InputError(
             f"The test masks hold nothing but the ignored {abbreviated(legend.ignored)}."

@@ -1,4 +1,4 @@
-"""Prompt ensembles: from class names to a vector, or to a score, for each class."""
+"""Prompt ensembles, which turn class names into one text vector for each class."""
 
 import re
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vlp.data.labels.class_names import read_text_list
 from vlp.data.sources.eval_dataset import EvalDataset
-from vlp.errors import InputError, abbreviated
+from vlp.errors import InputError, abbreviated, option
 from vlp.evaluate.settings import EvalSettings
 from vlp.inference import Model
 from vlp.utils import console
@@ -19,10 +19,11 @@ _BENCHMARK_FILE = "zeroshot_classification_templates.txt"
 
 
 def given_templates(settings: EvalSettings, examples: EvalDataset) -> list[str] | None:
-    """From the flags, or from the file that CLIP_benchmark keeps beside its shards."""
-    templates, file = settings.templates, settings.template_file or examples.beside(_BENCHMARK_FILE)
+    """Return the templates of the settings, or those that CLIP_benchmark keeps with its shards."""
+    templates = settings.templates
+    file = settings.template_file or examples.beside(_BENCHMARK_FILE)
     if file and not templates:
-        templates = read_text_list(file, "--template-file")
+        templates = read_text_list(file, option("template_file"))
     for template in templates or []:
         if not _SLOT.search(template):
             raise InputError(f"The template '{template}' has no {{}} for the class name. Add one.")
@@ -30,7 +31,10 @@ def given_templates(settings: EvalSettings, examples: EvalDataset) -> list[str] 
 
 
 def default_templates(model: Model) -> list[str]:
-    """CLIP's 80 for a text encoder. A head sees a bag of tokens, so it gets the bare name."""
+    """Return CLIP's 80 templates for a text encoder, and a single one for any other model.
+
+    A SuperClass head reads a bag of tokens, so it gets the bare class name.
+    """
     if model.network.joint is None:
         return ["a photo of a {}." if model.scores_by_likelihood else "{}"]
     from open_clip import OPENAI_IMAGENET_TEMPLATES
@@ -39,10 +43,12 @@ def default_templates(model: Model) -> list[str]:
 
 
 def prompts(names: Sequence[str], templates: Sequence[str]) -> list[str]:
+    """Fill every template with every name, class by class."""
     return [name.join(_SLOT.split(template)) for name in names for template in templates]
 
 
 def class_vectors(model: Model, names: Sequence[str], templates: Sequence[str]) -> Tensor:
+    """Return the mean of each class's prompt vectors, normalised if they come from an encoder."""
     vectors = model.text_vectors(prompts(names, templates))
     means = vectors.view(len(names), len(templates), -1).mean(1)
     if model.network.joint:

@@ -1,4 +1,4 @@
-"""What the tasks share in which a model writes: its batches, and the count of unfinished texts."""
+"""What the tasks that generate text share: batching, and the count of unfinished texts."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from vlp.data.images.file_slice import FileSlice
 from vlp.data.images.picture import Picture
+from vlp.errors import option
 from vlp.evaluate.features.extractor import check_finite, each_or_problem
 from vlp.evaluate.settings import EvalSettings
 from vlp.evaluate.tasks.shared.base import Task
@@ -22,8 +23,11 @@ _BATCH = 16
 
 
 class WritingTask(Task):
+    """The base class of the tasks in which a LLaVA model generates text."""
+
     @classmethod
     def check(cls, settings: EvalSettings, network: Network, name: str) -> None:
+        """Refuse a model that has no language model."""
         needed_part(network, name, "assistant", "llava")
 
 
@@ -32,26 +36,31 @@ def in_batches(
     model: Model,
     items: Sequence[tuple[FileSlice, T]],
 ) -> list[Any]:
-    """With its first argument given, a job. `work` gets the patches of the images that open."""
+    """Call `work` on batches of the readable images' patches and their items' other halves.
+
+    `partial(in_batches, work)` is an `EncodeJob`.
+    """
     results: list[Any] = []
     for start in range(0, len(items), _BATCH):
-        images, told = zip(*items[start : start + _BATCH], strict=True)
-        found = each_or_problem(pixels_of, model, images)
-        if usable := [index for index, each in enumerate(found) if isinstance(each, Tensor)]:
-            patches = patches_of(model, [found[index] for index in usable])
+        images, inputs = zip(*items[start : start + _BATCH], strict=True)
+        outcomes = each_or_problem(pixels_of, model, images)
+        if usable := [index for index, each in enumerate(outcomes) if isinstance(each, Tensor)]:
+            patches = patches_of(model, [outcomes[index] for index in usable])
             for index, each in zip(
-                usable, work(model, patches, [told[i] for i in usable]), strict=True
+                usable, work(model, patches, [inputs[i] for i in usable]), strict=True
             ):
-                found[index] = each
-        results += found
+                outcomes[index] = each
+        results += outcomes
     return results
 
 
 def pixels_of(model: Model, image: FileSlice) -> Tensor:
+    """Decode an image as the language model's training did."""
     return model.conversations.view(Picture(image.read()))
 
 
 def patches_of(model: Model, pixels: list[Tensor]) -> Tensor:
+    """Encode images into the patch features that the language model reads."""
     with model.autocast():
         patches = patch_features(model.network.image, torch.stack(pixels).to(model.device)).float()
     check_finite(model, patches)
@@ -59,6 +68,9 @@ def patches_of(model: Model, pixels: list[Tensor]) -> Tensor:
 
 
 def unfinished(ended: Sequence[bool], most: int) -> dict[str, int]:
+    """Count the texts that reached the token limit, and warn about them."""
     if count := len(ended) - sum(ended):
-        console.warn(f"{count:,} of {len(ended):,} texts were cut at {most} tokens (--max-tokens).")
+        console.warn(
+            f"{count:,} of {len(ended):,} texts were cut at {most} tokens ({option('max_tokens')})."
+        )
     return {"max_tokens": most, "unfinished": count}
