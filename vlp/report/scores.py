@@ -38,7 +38,7 @@ def sections(runs: list[Run], pictures: bool) -> list[dict[str, Any]]:
         if (count := uses[first.task, name]) > 1:
             name += f" ({count})"
         described.append({"task": first.task, "data": name} | _section(group, runs, pictures))
-    return described
+    return sorted(described, key=lambda section: section["data"])
 
 
 def by_task(data_sections: list[dict[str, Any]]) -> list[dict[str, Any]]:
