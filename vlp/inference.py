@@ -1,4 +1,4 @@
-"""A model ready to use: `vlp.load(MODEL)`."""
+"""`vlp.load`, and the `Model` that it returns for encoding, scoring and prediction."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -34,7 +34,8 @@ T = TypeVar("T")
 ImageLike = str | os.PathLike[str] | bytes | Image.Image
 Images = ImageLike | Iterable[ImageLike]
 
-_IMAGE_BATCH, _TEXT_BATCH = 64, 512
+_IMAGE_BATCH = 64
+_TEXT_BATCH = 512
 
 
 class LoadOptions(TypedDict, total=False):
@@ -57,8 +58,9 @@ def load(
     """Open a run, a model folder, a checkpoint file, or a `timm:`, `open_clip:` or `hf:` name.
 
     `device` is `auto`, a name such as `cuda:1`, or a `torch.device`. `arch` describes a checkpoint
-    file that has no config beside it. `allow_import` names the Python modules that may be imported
-    to rebuild a tower or a head of one's own.
+    file that has no config beside it. `image_size` replaces the side in pixels that the model was
+    trained at. `allow_import` names the Python modules that may be imported to rebuild a tower or a
+    head of one's own.
     """
     if not isinstance(model, str | os.PathLike):
         raise InputError(f"A model is a path or a published name, not a {type(model).__name__}.")
@@ -71,34 +73,43 @@ def load(
 
 
 class Model:
-    """Results are float32 tensors on the CPU, with a row for each input."""
+    """A trained network on a device, ready to encode and score images and texts.
+
+    An image is a path, the bytes of a file or a PIL image. Results are float32 tensors on the CPU,
+    with a row for each input.
+    """
 
     def __init__(self, network: Network, device: torch.device, name: str = "The model") -> None:
         self.network = network.eval().requires_grad_(False).to(device)
-        self.device, self.name = device, name
+        self.device = device
+        self.name = name
         self.view = CentreView.of(network.spec.image)
         self.precision: devices.Precision = "fp32"
 
     @contextmanager
     def in_precision(self, precision: devices.Precision) -> Iterator[None]:
         """Run the towers and decoders at `precision` within the block. Results stay float32."""
-        before, self.precision = self.precision, precision
+        before = self.precision
+        self.precision = precision
         try:
             yield
         finally:
             self.precision = before
 
     def autocast(self) -> AbstractContextManager[object]:
-        """The context for one pass through a tower or a decoder, and for nothing after it."""
+        """Return the context for one pass through a tower or a decoder at the model's precision."""
         return devices.autocast(self.device, self.precision)
 
     def encode_images(self, images: Images) -> Tensor:
-        """Unit vectors in the space of `encode_texts`; without a text encoder, pooled features."""
+        """Embed images as unit vectors in the space of `encode_texts`.
+
+        A model with no text encoder gives its pooled features, which are not normalised.
+        """
         features = self.image_features(images)
         return self.image_vectors(features) if self.network.joint else features
 
     def encode_texts(self, texts: Iterable[str]) -> Tensor:
-        """Unit vectors, whose dot product with those of `encode_images` is a cosine."""
+        """Embed texts as unit vectors, whose dot product with `encode_images` is a cosine."""
         if not self.network.joint and (self.network.head or self.network.captioner):
             raise InputError(
                 f"{self.name} has no text encoder. `model.score(images, texts)` works from its "
@@ -107,7 +118,10 @@ class Model:
         return self.text_vectors(texts)
 
     def score(self, images: Images, texts: Iterable[str]) -> Tensor:
-        """(images, texts): cosines, a SuperClass head's scores, or a captioner's likelihoods."""
+        """Score every text against every image, as an (images, texts) tensor.
+
+        The scores are cosines, a SuperClass head's scores, or a captioner's log-likelihoods.
+        """
         if self.scores_by_likelihood:
             texts = [texts] if isinstance(texts, str) else list(texts)
             scores = map(self.likelihoods(texts), map(self._patches, self.decoded(images)))
@@ -116,22 +130,23 @@ class Model:
         return self.image_vectors(self.image_features(images)) @ by_text.T
 
     def image_features(self, images: Images) -> Tensor:
-        """The tower's pooled features, before any head or projection."""
+        """Return the tower's pooled features, before any head or projection."""
         return self.encode_pixels(self.decoded(images))
 
     def decoded(self, images: Images) -> Iterator[Tensor]:
-        """Batches of uint8 pixels, as the tower takes them."""
+        """Decode and crop images, and yield batches of the uint8 pixels that the tower takes."""
         if isinstance(images, str | os.PathLike | bytes | Image.Image):
             images = [images]
         return self.decode(images, self._pixels)
 
     @property
     def scores_by_likelihood(self) -> bool:
+        """Whether a captioner is the model's only way to score a text."""
         network = self.network
         return bool(network.captioner) and not (network.joint or network.head)
 
     def likelihoods(self, texts: Sequence[str]) -> Callable[[Tensor], Tensor]:
-        """A function from a batch of patch tokens to each text's log-likelihood for each image."""
+        """Return a function from patch tokens to the (images, texts) log-likelihoods."""
         captioner = self.network.captioner
         assert captioner is not None
         batches = self._tokens(captioner.spec.text_form(), texts)
@@ -147,7 +162,7 @@ class Model:
     def decode(
         self, items: Iterable[T], to_pixels: Callable[[T], Tensor | None]
     ) -> Iterator[Tensor]:
-        """Batches of pixels, decoded by threads. An item that gives None is left out."""
+        """Yield batches of pixels, which threads decode. An item that gives None is left out."""
         with ThreadPoolExecutor(min(16, torch.get_num_threads())) as pool:
             # A PIL image that is not loaded yet is not safe in two threads, so load it here.
             ready = (_loaded(item) for item in items)
@@ -159,6 +174,7 @@ class Model:
                     yield torch.stack(batch)
 
     def encode_pixels(self, batches: Iterable[Tensor]) -> Tensor:
+        """Return the pooled features of batches of (batch, size, size, 3) uint8 pixels."""
         empty = torch.empty(0, self.network.image.width)
         with self.autocast():
             pooled = [self.network.image(batch.to(self.device)).float().cpu() for batch in batches]
@@ -170,19 +186,21 @@ class Model:
 
     @property
     def matcher(self) -> JointSpace | TokenHead:
-        """What scores a text against an image."""
-        found = self.network.joint or self.network.head
-        if found is None:
+        """The head that scores a text against an image by a dot product."""
+        head = self.network.joint or self.network.head
+        if head is None:
             raise no_text_error(self.name)
-        return found
+        return head
 
     def image_vectors(self, features: Tensor) -> Tensor:
-        """From pooled features to vectors whose dot product with `text_vectors` is the score."""
+        """Map pooled features to vectors whose dot product with `text_vectors` is the score."""
         parts = features.split(_TEXT_BATCH)
         return torch.cat([self.matcher.image_vectors(p.to(self.device)).cpu() for p in parts])
 
     def text_vectors(self, texts: Iterable[str]) -> Tensor:
-        matcher, texts = self.matcher, [texts] if isinstance(texts, str) else list(texts)
+        """Map texts to vectors whose dot product with `image_vectors` is the score."""
+        matcher = self.matcher
+        texts = [texts] if isinstance(texts, str) else list(texts)
         batches = self._tokens(matcher.spec.text_form(), texts)
         with self.autocast():
             vectors = [matcher.text_vectors(tokens.to(self.device)).cpu() for tokens in batches]
@@ -198,20 +216,21 @@ class Model:
         return batches
 
     def segment(self, image: ImageLike) -> Tensor:
-        """(height, width): the value that a training mask would have at each pixel."""
+        """Predict a (height, width) mask, with the class values of the training masks."""
         values = torch.tensor(self._part("segmenter", "upernet").spec.values)
         with _opened(image) as picture, self.autocast():
             shape = picture.height, picture.width
             return values[prediction.segment(self.network, picture, shape, self.device)]
 
     def detect(self, image: ImageLike) -> prediction.Detections:
+        """Detect the objects in an image, with their boxes and masks."""
         self._part("detector", "maskrcnn")
         with _opened(image) as picture, self.autocast():
             frame = picture.height, picture.width
             return prediction.detect(self.network, picture, frame, self.device)
 
     def answer(self, image: ImageLike, question: str | None = None, tokens: int = 128) -> str:
-        """Greedily, in so many tokens at most. With no question, it gives a caption."""
+        """Answer a question greedily, in at most `tokens` tokens. None asks for a caption."""
         assistant = self._part("assistant", "llava")
         with _opened(image) as picture:
             pixels = self.conversations.view(picture)[None].to(self.device)
@@ -224,8 +243,9 @@ class Model:
 
     @cached_property
     def conversations(self) -> Conversations:
-        """How its assistant reads images and texts."""
-        encoder, spec = self.network.image, self._part("assistant", "llava").spec
+        """The preprocessing of images and texts for the model's LLaVA assistant."""
+        encoder = self.network.image
+        spec = self._part("assistant", "llava").spec
         return Conversations.of(spec, encoder.spec, encoder.cells, CaptionChoice())
 
     def _part(self, name: str, recipe: str) -> Any:
@@ -266,21 +286,24 @@ def _opened(image: ImageLike) -> Iterator[Picture]:
     name = "An image"
     try:
         if not isinstance(image, bytes | Image.Image):
-            name, image = os.fspath(image), Path(image).read_bytes()
+            name = os.fspath(image)
+            image = Path(image).read_bytes()
         yield Picture(image)
     except BadSample as problem:
-        raise InputError(f"{name} cannot be used: {problem}.") from None
+        raise InputError(f"{name} cannot be used: {problem}.") from problem
 
 
 def needed_part(network: Network, name: str, part: str, recipe: str) -> Any:
-    if (found := getattr(network, part)) is None:
+    """Return a network's head, or raise an error that names the recipe which trains one."""
+    if (head := getattr(network, part)) is None:
         raise InputError(
             f"{name} has no {part}. Train one with `vlp train cpu/{recipe} init_from=MODEL`."
         )
-    return found
+    return head
 
 
 def no_text_error(name: str) -> InputError:
+    """Return the error for a model that is asked to score texts and has no head for them."""
     return InputError(
         f"{name} is loaded as an image encoder alone, and cannot score texts. Give it a text "
         "encoder with `vlp train cpu/lit init_from=MODEL`, or use `vlp eval fewshot`."

@@ -1,4 +1,4 @@
-"""What a fine-tuned network finds in one picture: each pixel's class, or its objects."""
+"""Run a fine-tuned network on one picture, for semantic segmentation or object detection."""
 
 import math
 from typing import NamedTuple
@@ -12,42 +12,43 @@ from vlp.data.annotators.placement import Placement, fitted
 from vlp.data.images.picture import Picture
 from vlp.models.network import Network
 
-_WINDOWS_AT_ONCE, _LOGITS_AT_ONCE = 4, 2**26
+_WINDOWS_AT_ONCE = 4
+_LOGITS_AT_ONCE = 2**26
 
 
 class Detections(NamedTuple):
-    """The surest first."""
+    """The objects in one picture, with the highest score first."""
 
     names: list[str]
     scores: Tensor  # (count,)
-    boxes: Tensor  # (count, 4): left, top, right and bottom
-    shapes: Tensor  # (count, 28, 28): the chance of each place in the box that is not clipped
-    unclipped: Tensor  # (count, 4): those boxes, which may reach past the picture
-    frame: tuple[int, int]  # the height and width that the boxes refer to
+    boxes: Tensor  # (count, 4). Each row is left, top, right and bottom.
+    shapes: Tensor  # (count, 28, 28). These are mask probabilities over the unclipped box.
+    unclipped: Tensor  # (count, 4). These boxes may reach past the picture.
+    frame: tuple[int, int]  # This is the height and the width that the boxes refer to.
 
     def mask(self, index: int) -> Tensor:
-        """(height, width) booleans."""
+        """Return one object's mask as (height, width) booleans."""
         from torchvision.models.detection.roi_heads import paste_masks_in_image
 
-        own = slice(index, index + 1)
-        return (
-            paste_masks_in_image(self.shapes[own, None], self.unclipped[own], self.frame)[0, 0]
-            > 0.5
-        )
+        row = slice(index, index + 1)
+        pasted = paste_masks_in_image(self.shapes[row, None], self.unclipped[row], self.frame)
+        return pasted[0, 0] > 0.5
 
 
 def window_starts(length: int, window: int) -> list[int]:
-    """Two thirds of a window apart, as 341 is of 512. The last ends at the edge."""
+    """Place sliding windows two thirds of a window apart, with the last one at the edge."""
     return [*range(0, length - window, max(1, window * 2 // 3)), max(0, length - window)]
 
 
 def segment(
     network: Network, picture: Picture, shape: tuple[int, ...], device: torch.device
 ) -> np.ndarray:
-    """A class number for each pixel of `shape`, from the mean logits of a sliding window."""
+    """Return a class number for each pixel of `shape`, from a sliding window's mean logits."""
     assert network.segmenter is not None
-    spec, classes = network.image.spec, len(network.segmenter.spec.values)
-    scaled, size = Placement.scaled(picture, fitted(picture, spec.size), spec.size), spec.size
+    spec = network.image.spec
+    classes = len(network.segmenter.spec.values)
+    size = spec.size
+    scaled = Placement.scaled(picture, fitted(picture, size), size)
     height, width = max(size, scaled.height), max(size, scaled.width)
     canvas = (255 * torch.tensor(spec.mean)).round().byte().repeat(height, width, 1)
     canvas[: scaled.height, : scaled.width] = scaled.whole(picture)
@@ -56,7 +57,7 @@ def segment(
         for top in window_starts(height, size)
         for left in window_starts(width, size)
     ]
-    sums = torch.zeros(classes + 1, height, width, device=device)  # the last counts the windows
+    sums = torch.zeros(classes + 1, height, width, device=device)  # The last counts the windows.
     for start in range(0, len(windows), _WINDOWS_AT_ONCE):
         some = windows[start : start + _WINDOWS_AT_ONCE]
         (logits,) = network.segmenter(
@@ -68,28 +69,33 @@ def segment(
 
 
 def _best(logits: Tensor, shape: tuple[int, ...]) -> np.ndarray:
-    """A few classes at a time, since 150 of them at a photo's size would take gigabytes."""
-    highest, step = logits.new_full(shape, -torch.inf), max(1, _LOGITS_AT_ONCE // math.prod(shape))
+    """Resize the logits and take their argmax, a few classes at a time to save memory."""
+    highest = logits.new_full(shape, -torch.inf)
+    step = max(1, _LOGITS_AT_ONCE // math.prod(shape))
     best = torch.zeros_like(highest, dtype=torch.int64)
     for start in range(0, len(logits), step):
-        found = F.interpolate(logits[None, start : start + step], shape, mode="bilinear")[0].max(0)
-        best = best.where(highest >= found.values, start + found.indices)
-        highest = highest.maximum(found.values)
+        top = F.interpolate(logits[None, start : start + step], shape, mode="bilinear")[0].max(0)
+        best = best.where(highest >= top.values, start + top.indices)
+        highest = highest.maximum(top.values)
     return best.cpu().numpy()
 
 
 def detect(
     network: Network, picture: Picture, frame: tuple[int, int], device: torch.device
 ) -> Detections:
-    """The picture's longer side is scaled to the tower's size."""
+    """Detect objects, with the picture's longer side scaled to the tower's size.
+
+    The boxes refer to a `frame` of that height and width.
+    """
     assert network.detector is not None
-    spec, (height, width) = network.image.spec, frame
+    spec = network.image.spec
+    height, width = frame
     placed = Placement.scaled(picture, spec.size / max(picture.width, picture.height), spec.size)
-    (found,) = network.detector(network.image, placed.pixels(picture, spec.mean)[None].to(device))
+    (objects,) = network.detector(network.image, placed.pixels(picture, spec.mean)[None].to(device))
     zoom = torch.tensor([width / placed.width, height / placed.height] * 2)
-    unclipped = found["boxes"].cpu() * zoom
+    unclipped = objects["boxes"].cpu() * zoom
     boxes = unclipped.minimum(torch.tensor([width, height] * 2))
-    inside = (boxes[:, 2:] > boxes[:, :2]).all(1)  # the others lie in the padding
-    scores, labels, masks = (found[key].cpu()[inside] for key in ("scores", "labels", "masks"))
+    inside = (boxes[:, 2:] > boxes[:, :2]).all(1)  # The other boxes lie in the padding.
+    scores, labels, masks = (objects[key].cpu()[inside] for key in ("scores", "labels", "masks"))
     names = [network.detector.spec.classes[label - 1] for label in labels.tolist()]
     return Detections(names, scores, boxes[inside], masks[:, 0], unclipped[inside], frame)

@@ -70,7 +70,7 @@ def test_a_checkpoint_gives_its_sources_outputs(vision, more, tmp_path):
         as_trained(peer, tmp_path / "epoch_3.pt"),
         pixels(vision["image_size"], **preprocessing),
     )
-    with pytest.raises(vlp.InputError, match="--arch"):
+    with pytest.raises(vlp.InputError, match="Add arch with"):
         vlp.load(path)
     assert_same_outputs(
         vlp.load(path, arch=str(write(tmp_path / "a.json", document))), peer, images
@@ -239,7 +239,7 @@ def test_a_trainer_that_began_from_a_release_keeps_its_own_activation(tmp_path):
     assert found.config["quick_gelu"] is False
     found = described(tmp_path, "params.txt", "model: ViT-L-14\npretrained: laion2b_s32b_b82k\n")
     assert found.preprocess["mean"] == (0.5, 0.5, 0.5)
-    with pytest.raises(vlp.InputError, match="--arch ViT-B-32/openai"):
+    with pytest.raises(vlp.InputError, match="arch=ViT-B-32/openai"):
         described(tmp_path, "params.txt", "model: ViT-B-32\npretrained: openai\n")
-    with pytest.raises(vlp.InputError, match=r"params\.txt names no model .* Add --arch"):
+    with pytest.raises(vlp.InputError, match=r"params\.txt names no model .* Add arch"):
         described(tmp_path, "params.txt", "model: ViT-B-16-avg\n")

@@ -19,25 +19,31 @@ _DEVICES = "auto, cpu, cuda, cuda:N, mps"
 
 @dataclass
 class CommandOutput:
-    data: dict[str, Any]  # for --json
-    text: str  # for people
+    """A command's result, as `data` for `--json` and as `text` for people."""
+
+    data: dict[str, Any]
+    text: str
     exit_code: int = 0
 
 
 class Parser(argparse.ArgumentParser):
+    """An argument parser that raises `InputError`, and takes overrides in any position."""
+
     def error(self, message: str) -> NoReturn:
+        """Raise an `InputError` where argparse would print its usage and exit."""
         raise InputError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
 
     def parse(self, arguments: Sequence[str]) -> Options:
+        """Parse a command line, and refuse any word that is left over."""
         # A launcher adds this flag wherever it likes, and the environment says the same.
-        own = [w for w in arguments if not w.startswith(("--local_rank=", "--local-rank="))]
-        options, rest = self.parse_known_args(own)
+        words = [w for w in arguments if not w.startswith(("--local_rank=", "--local-rank="))]
+        options, rest = self.parse_known_args(words)
         # Overrides may stand after a flag, where argparse has stopped collecting them.
         if hasattr(options, "overrides"):
             options.overrides = [*options.overrides, *(w for w in rest if not w.startswith("-"))]
             rest = [word for word in rest if word.startswith("-")]
         if getattr(options, "text", "") is None and rest and not rest[0].startswith("-"):
-            options.text = rest.pop(0)  # so may a search's text
+            options.text = rest.pop(0)  # A search's text may stand there too.
         if rest:
             options.parser.error(f"unrecognized arguments: {' '.join(rest)}")
         return options
@@ -46,6 +52,7 @@ class Parser(argparse.ArgumentParser):
 def command(
     commands: Any, name: str, run: Callable[[Options], CommandOutput], about: str
 ) -> Parser:
+    """Add a subcommand that `run` carries out, and return its parser."""
     parser = commands.add_parser(name, help=about, description=f"{about[0].upper()}{about[1:]}.")
     parser.add_argument(
         "--json",
@@ -58,12 +65,14 @@ def command(
 
 
 def positive(text: str) -> int:
+    """Parse an argument that is a whole number from 1."""
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"'{text}' is not a whole number from 1")
     return int(text)
 
 
 def share(text: str) -> float:
+    """Parse an argument that is a number from 0 to 1."""
     if not 0 <= float(text) <= 1:
         raise argparse.ArgumentTypeError(f"'{text}' is not a share from 0 to 1")
     return float(text)
@@ -76,11 +85,13 @@ def _device_name(text: str) -> str:
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:
+    """Add the flag `--device`."""
     about = f"{_DEVICES} (default: auto)"
     parser.add_argument("--device", type=_device_name, default="auto", metavar="D", help=about)
 
 
 def add_model(parser: Parser, name: str = "model", device: bool = True, **more: Any) -> None:
+    """Add the MODEL argument, and the flags of every command that opens a model."""
     forms = "a run, a model folder, a checkpoint file, timm:NAME, hf:NAME or open_clip:NAME/TAG"
     add = parser.add_argument
     add(name, metavar="MODEL", help=forms, **more)
@@ -100,7 +111,7 @@ def add_model(parser: Parser, name: str = "model", device: bool = True, **more: 
 
 
 def load_options(options: Options) -> "LoadOptions":
-    """The keyword arguments for `vlp.load`, from the flags that `add_model` added."""
+    """Return the keyword arguments for `vlp.load`, from the flags that `add_model` added."""
     return {
         "device": options.device,
         "image_size": options.image_size,
@@ -117,6 +128,7 @@ def load_model(options: Options) -> "Model":
 
 
 def add_source_flags(parser: Parser) -> Any:
+    """Add the flags that say how to read a data source, and return their group."""
     group = parser.add_argument_group("reading the source")
     add = group.add_argument
     add("--images", metavar="DIR", help="the folder that image names refer to")
@@ -135,6 +147,7 @@ def add_source_flags(parser: Parser) -> Any:
 
 
 def source_options(options: Options) -> "SourceOptions":
+    """Collect the values of the flags that `add_source_flags` added."""
     from vlp.data.sources import SourceOptions
 
     given = {field.name: getattr(options, field.name, None) for field in fields(SourceOptions)}
@@ -142,7 +155,7 @@ def source_options(options: Options) -> "SourceOptions":
 
 
 def table(rows: Sequence[Sequence[str]], left: int = 1) -> str:
-    """Aligned columns: the first `left` to the left, the rest to the right."""
+    """Format rows as columns. The first `left` are aligned left, and the others right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join(
         "  ".join(
@@ -154,6 +167,6 @@ def table(rows: Sequence[Sequence[str]], left: int = 1) -> str:
 
 
 def with_counts(found: dict[str, Any], text: str, **labels: str) -> CommandOutput:
-    """A line of text, and a line for each labelled count that is not 0."""
+    """Build an output from a line of text, and a line for each labelled count that is not 0."""
     notes = [f"{label}: {found[key]:,}" for key, label in labels.items() if found[key]]
     return CommandOutput(found, "\n".join([text, *notes]))

@@ -111,8 +111,8 @@ class Network(nn.Module):
     ) -> None:
         super().__init__()
         self.image = encoder
-        specs = [head, joint, captioner, slots, concepts, projector, classifier]
-        specs += [segmenter, detector, assistant]  # type: ignore[list-item]
+        specs: list[Any] = [head, joint, captioner, slots, concepts, projector, classifier]
+        specs += [segmenter, detector, assistant]
         for (role, build), spec in zip(_BUILT_IN.items(), specs, strict=True):
             setattr(self, role, build(spec, encoder) if spec else None)
 

@@ -12,10 +12,11 @@ from vlp.models.image.towers.base import Encoding, Vit
 
 
 def plain_vit(encoder: ImageEncoder, needed_by: str) -> Vit:
+    """Return the parts of a plain ViT, or refuse the tower for the method `needed_by`."""
     if (vit := encoder.tower.vit()) is None:
         raise InputError(
-            f"{needed_by} works on the patches of a plain ViT, and {encoder.spec.library}:"
-            f"{encoder.spec.name} is none. Set model.image to one, such as "
+            f"{needed_by} works on the patches of a plain ViT, and "
+            f"{encoder.spec.label} is none. Set model.image to one, such as "
             "timm:vit_small_patch16_224."
         )
     if any(type(m).__name__.startswith("PatchDropout") and m.prob for m in encoder.modules()):
@@ -24,6 +25,7 @@ def plain_vit(encoder: ImageEncoder, needed_by: str) -> Vit:
 
 
 def grid_side(encoder: ImageEncoder, needed_by: str) -> int:
+    """Return the side of a tower's square map of cells, or refuse one smaller than 2 x 2."""
     side = math.isqrt(encoder.cells)
     if side < 2 or side * side != encoder.cells:
         raise InputError(
@@ -34,7 +36,7 @@ def grid_side(encoder: ImageEncoder, needed_by: str) -> int:
 
 
 class MaskToken(nn.Module):
-    """Stands in for the embeddings of hidden patches, before their positions are added."""
+    """A learned token that replaces hidden patches' embeddings before positions are added."""
 
     def __init__(self, encoder: ImageEncoder, needed_by: str) -> None:
         super().__init__()
@@ -42,7 +44,7 @@ class MaskToken(nn.Module):
         self.token = nn.Parameter(torch.zeros(width))
 
     def forward(self, encoder: ImageEncoder, images: Tensor, hidden: Tensor) -> Encoding:
-        """`hidden` is (batch, cells)."""
+        """Encode images with the patches replaced for which `hidden`, (batch, cells), is true."""
 
         def hide(_: nn.Module, __: Any, grid: Tensor) -> Tensor:
             chosen = hidden.view(len(grid), *grid.shape[2:], 1)
@@ -56,7 +58,10 @@ class MaskToken(nn.Module):
 
 
 def encode_sets(encoder: ImageEncoder, images: Tensor, kept: Tensor) -> Encoding:
-    """Encode each of (sets, batch, size) sets of patches as an image of its own, set after set."""
+    """Encode each set of patches in `kept`, (sets, batch, size), as an image of its own.
+
+    The result holds the whole batch for the first set, then for the second, and so on.
+    """
     vit = encoder.tower.vit()
     assert vit is not None
 
@@ -72,7 +77,7 @@ def encode_sets(encoder: ImageEncoder, images: Tensor, kept: Tensor) -> Encoding
 
 
 def sin_cos(side: int, width: int) -> Tensor:
-    """(side x side, width) fixed positions: the sines and cosines of the column, then the row."""
+    """Return (side x side, width) fixed sine and cosine positions of the column, then the row."""
     if width % 4:
         raise InputError(f"Sin-cos positions need a width that is a multiple of 4, not {width}.")
     frequencies = 10_000 ** (-torch.arange(width // 4) * 4 / width)
@@ -83,6 +88,7 @@ def sin_cos(side: int, width: int) -> Tensor:
 
 @torch.no_grad()
 def xavier(module: nn.Module) -> None:
+    """Give a module's linear and convolutional layers Xavier-uniform weights and zero biases."""
     for layer in module.modules():
         if isinstance(layer, nn.Linear | nn.Conv2d):
             nn.init.xavier_uniform_(layer.weight.view(len(layer.weight), -1))
@@ -92,6 +98,7 @@ def xavier(module: nn.Module) -> None:
 
 @torch.no_grad()
 def start_like_mae(encoder: ImageEncoder, vit: Vit) -> None:
+    """Initialise a ViT as MAE does, with Xavier weights and sine and cosine positions."""
     xavier(encoder)
     for name, parameter in encoder.named_parameters():
         if name.endswith(("cls_token", "class_embedding")):

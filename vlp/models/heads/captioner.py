@@ -17,23 +17,30 @@ _CHUNK_LOGITS = 2**25
 
 
 class CaptionerSpec(Settings):
+    """The architecture and the tokenizer of a `Captioner`."""
+
     layers: int
     heads: int
     context_length: int
-    rows: int | None = None  # where it covers only the tokens that occur
+    rows: int | None = None  # It is set where only the tokens that occur have a row.
     tokenizer: TokenizerSpec = CLIP
 
     def text_form(self) -> TextForm:
+        """Return the way in which captions are tokenized for this decoder."""
         return TextForm("sequence", self.context_length, tokenizer=self.tokenizer)
 
 
 class Captioner(nn.Module):
+    """A transformer decoder that predicts a caption's tokens and attends to the image's patches."""
+
     def __init__(self, spec: CaptionerSpec, width: int) -> None:
         super().__init__()
-        self.spec, tokenizer = spec, open_tokenizer(spec.tokenizer)
-        self._given = len(tokenizer.start)  # tokens that are not predicted
+        self.spec = spec
+        tokenizer = open_tokenizer(spec.tokenizer)
+        self._given = len(tokenizer.start)  # The start tokens are not predicted.
         self.vocabulary = Vocabulary(tokenizer.size, spec.rows)
-        self.embedding = nn.Embedding(self.vocabulary.size + 2, width)  # then `begin` and `mask`
+        # The two extra rows are the `begin` and the `mask` token.
+        self.embedding = nn.Embedding(self.vocabulary.size + 2, width)
         nn.init.normal_(self.embedding.weight, std=0.02)
         self.positions = nn.Parameter(0.02 * torch.randn(spec.context_length - self._given, width))
         self.blocks = nn.ModuleList(
@@ -43,7 +50,11 @@ class Captioner(nn.Module):
         self.weight = nn.Parameter(0.02 * torch.randn(self.vocabulary.size, width))
 
     def forward(self, patches: Tensor, captions: Tokens, parallel: Tensor) -> tuple[Tensor, Tensor]:
-        """The summed loss, and its count of tokens. A `parallel` caption sees none of itself."""
+        """Return the summed loss and its count of tokens.
+
+        A caption for which `parallel` is true is predicted from mask tokens, and sees none of
+        itself.
+        """
         # Every place takes part, or the mask tokens would give away the caption's length.
         targets, real = self._targets(captions, self.spec.context_length)
         known = real & (targets < self.vocabulary.size)
@@ -62,14 +73,17 @@ class Captioner(nn.Module):
         return bag_softmax_loss(hidden, self.weight, no_bias, one_hot), known.sum()
 
     def predicted_tokens(self, captions: Tokens) -> Tensor:
-        """The count that `forward` gives, from the captions alone."""
+        """Count the tokens that `forward` will predict, from the captions alone."""
         targets, real = self._targets(captions, None)
         return (real & (targets < self.vocabulary.size)).sum()
 
     def log_likelihoods(self, patches: Tensor, texts: Tokens) -> Tensor:
-        """(images, texts). A token outside the vocabulary is as likely as the least likely one."""
+        """Return the (images, texts) log-likelihoods.
+
+        A token outside the vocabulary counts as the least likely one.
+        """
         targets, real = self._targets(texts, None)
-        widest = max(len(self.weight), 4 * patches.shape[-1])  # of the logits and the MLP
+        widest = max(len(self.weight), 4 * patches.shape[-1])  # The logits or the MLP are widest.
         pairs = max(1, _CHUNK_LOGITS // max(1, targets.shape[1] * widest))
         scores = patches.new_empty(len(patches), len(texts))
         for first in range(0, len(texts), pairs):
@@ -87,13 +101,14 @@ class Captioner(nn.Module):
         return scores
 
     def _targets(self, captions: Tokens, length: int | None) -> tuple[Tensor, Tensor]:
-        """Each place's row, or `mask` for a token that has none; and which places are real."""
+        """Return each place's row, or `mask` for an unknown token, and which places are real."""
         ids, real = (each[:, self._given :].contiguous() for each in captions.padded(0, length))
         rows, known = self.vocabulary.rows(ids)
         return rows.where(known, self.vocabulary.size + 1), real
 
     def _hidden(self, patches: Tensor, targets: Tensor, parallel: Tensor | None) -> Tensor:
-        begin, length = self.vocabulary.size, targets.shape[1]
+        begin = self.vocabulary.size
+        length = targets.shape[1]
         inputs = F.pad(targets[:, :-1], (1, 0), value=begin)
         allowed = torch.ones(length, length, dtype=torch.bool, device=targets.device).tril()
         if parallel is not None:

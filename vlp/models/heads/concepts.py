@@ -1,4 +1,4 @@
-"""CG-SSL's concept tokens and their decoder. A reconstruction: the authors released no code."""
+"""CG-SSL's concept tokens and their decoder, built from the paper because it has no public code."""
 
 import math
 
@@ -12,6 +12,8 @@ from vlp.models.patches import sin_cos
 
 
 class ConceptsSpec(Settings):
+    """The architecture of `Concepts`."""
+
     count: int
     layers: int
     heads: int
@@ -56,34 +58,38 @@ class _Decoder(nn.Module):
     def __init__(self, spec: ConceptsSpec, width: int) -> None:
         super().__init__()
         hidden = spec.decoder_width
-        self.first, self.middle = nn.Linear(width, hidden), nn.Linear(hidden, hidden)
+        self.first = nn.Linear(width, hidden)
+        self.middle = nn.Linear(hidden, hidden)
         self.positions = nn.Parameter(sin_cos(math.isqrt(spec.cells), hidden))
-        self.logit, self.feature = nn.Linear(hidden, 1, bias=False), nn.Linear(hidden, width)
+        self.logit = nn.Linear(hidden, 1, bias=False)
+        self.feature = nn.Linear(hidden, width)
 
     def forward(self, concepts: Tensor, cells: int) -> tuple[Tensor, Tensor]:
-        """(batch, cells, concepts) log-shares, and (batch, concepts, width) features."""
+        """Return (batch, cells, concepts) log-shares and (batch, concepts, width) features."""
         positions = self.positions
         if cells != len(positions):
             from timm.layers import resample_abs_pos_embed
 
             positions = resample_abs_pos_embed(positions[None], [math.isqrt(cells)] * 2, None, 0)[0]
         hidden = F.gelu(self.middle(F.gelu(self.first(concepts)[:, None] + positions[:, None])))
-        return self.logit(hidden)[..., 0].float().log_softmax(2), self.feature(
-            hidden.mean(1)
-        ).float()
+        log_shares = self.logit(hidden)[..., 0].float().log_softmax(2)
+        return log_shares, self.feature(hidden.mean(1)).float()
 
 
 class Concepts(nn.Module):
+    """CG-SSL's head, which groups patches into a few concept tokens and decodes a mask for each."""
+
     def __init__(self, spec: ConceptsSpec, width: int) -> None:
         super().__init__()
         self.spec = spec
-        self.clustering, self.decoder = _Clustering(spec, width), _Decoder(spec, width)
+        self.clustering = _Clustering(spec, width)
+        self.decoder = _Decoder(spec, width)
 
     def forward(self, patches: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The concept tokens, the logarithms of their masks, and the feature of each."""
+        """Return the concept tokens, the logarithms of their masks, and the feature of each."""
         tokens = self.clustering(patches)
         return tokens, *self.decoder(tokens, patches.shape[1])
 
     def assignments(self, patches: Tensor) -> Tensor:
-        """(batch, cells, concepts) shares that sum to 1 for each cell."""
+        """Return (batch, cells, concepts) shares that sum to 1 for each cell."""
         return self(patches)[1].exp()

@@ -1,4 +1,4 @@
-"""The space that images and texts share: a text tower, a projection and a temperature."""
+"""The embedding space that images and texts share, as in CLIP and SigLIP."""
 
 import math
 
@@ -14,20 +14,26 @@ from vlp.text.tokens import TextForm, Tokens
 
 
 class JointSpec(Settings):
+    """The architecture and the tokenizer of a `JointSpace`."""
+
     text: TextSettings
     embed_dim: int
-    rows: int | None = None  # where only the tokens that occur have an embedding
+    rows: int | None = None  # It is set where only the tokens that occur have an embedding.
     tokenizer: TokenizerSpec = CLIP
-    library: LibraryTextSpec | None = None  # in place of the tower that `text` describes
-    projection: bool = True  # of the image's features
-    sigmoid: bool = False  # the logits have a bias, as in SigLIP
+    library: LibraryTextSpec | None = None  # It replaces the tower that `text` describes.
+    projection: bool = True  # Whether the image's features are projected.
+    sigmoid: bool = False  # Whether the logits have a bias, as in SigLIP.
 
     def text_form(self) -> TextForm:
+        """Return the way in which captions are tokenized for the text tower."""
         return TextForm("sequence", self.text.context_length, tokenizer=self.tokenizer)
 
 
 class Temperature(nn.Module):
-    """A module of its own, so that ZeRO-3 gathers the parameters when it is called."""
+    """The learned scale of the logits, and SigLIP's bias.
+
+    It is a module of its own, so that ZeRO-3 gathers the parameters when it is called.
+    """
 
     def __init__(self, sigmoid: bool) -> None:
         super().__init__()
@@ -35,13 +41,17 @@ class Temperature(nn.Module):
         self.bias = nn.Parameter(torch.tensor([-10.0])) if sigmoid else None
 
     def forward(self) -> tuple[Tensor, Tensor | None]:
+        """Return the scale, and the bias if there is one."""
         return self.log_scale.exp(), None if self.bias is None else self.bias.clone()
 
 
 class JointSpace(nn.Module):
+    """A text tower, a projection of the image's features and a temperature."""
+
     def __init__(self, spec: JointSpec, image_width: int) -> None:
         super().__init__()
-        self.spec, tokenizer = spec, open_tokenizer(spec.tokenizer)
+        self.spec = spec
+        tokenizer = open_tokenizer(spec.tokenizer)
         self.projection: nn.Module = nn.Identity()
         if spec.projection:
             self.projection = nn.Linear(image_width, spec.embed_dim, bias=False)
@@ -54,7 +64,9 @@ class JointSpace(nn.Module):
         self.temperature = Temperature(spec.sigmoid)
 
     def image_vectors(self, features: Tensor) -> Tensor:
+        """Project pooled image features to (batch, embed_dim) unit vectors."""
         return F.normalize(self.projection(features).float(), dim=1)
 
     def text_vectors(self, tokens: Tokens) -> Tensor:
+        """Encode captions as (captions, embed_dim) unit vectors."""
         return F.normalize(self.text(tokens).float(), dim=1)

@@ -13,10 +13,13 @@ from vlp.models.image.windows import windowed
 
 _STRIDES = (4, 8, 16, 32)
 _LEVELS = ["0", "1", "2", "3"]
-_USUAL_ANCHOR, _USUAL_BOX = 32, 224  # pixels: the smallest anchor, and a box read at stride 16
+_USUAL_ANCHOR = 32  # This is the side in pixels of Mask R-CNN's smallest anchor.
+_USUAL_BOX = 224  # A box with this side in pixels is read at stride 16.
 
 
 class DetectorSpec(Settings):
+    """The class names and the architecture of a `Detector`."""
+
     classes: list[str]
     width: int
     box_width: int
@@ -28,6 +31,8 @@ class DetectorSpec(Settings):
 
 
 class Detector(nn.Module):
+    """Mask R-CNN's feature pyramid, region proposal network and RoI heads."""
+
     def __init__(self, spec: DetectorSpec, encoder: ImageEncoder) -> None:
         from timm.layers import LayerNorm2d
         from torchvision.ops import Conv2dNormActivation, FeaturePyramidNetwork
@@ -35,10 +40,12 @@ class Detector(nn.Module):
         from vlp.models.image.pyramid import Rescaled, Taps
 
         super().__init__()
-        self.spec, self.taps, width = spec, Taps(encoder, last_only=True), spec.width
+        self.spec = spec
+        self.taps = Taps(encoder, last_only=True)
+        width = spec.width
         self.rescaled = Rescaled(self.taps, narrows=True)
         linear: dict[str, Any] = {"norm_layer": LayerNorm2d, "activation_layer": None}
-        if self.taps.is_flat:  # each level comes from the last map, and needs nothing from above
+        if self.taps.is_flat:  # Each level comes from the last map, with no top-down path.
             self.levels: Any = nn.ModuleList(
                 nn.Sequential(
                     Conv2dNormActivation(each, width, 1, **linear),
@@ -59,10 +66,14 @@ class Detector(nn.Module):
         targets: list[dict[str, Tensor]] | None = None,
         seeds: list[int] | None = None,
     ) -> Any:
-        """Each image's detections; or with targets, and a seed for each image, the losses."""
+        """Return each image's detections.
+
+        With `targets`, and a seed for each image, it returns each loss's sum and count instead.
+        """
         from torchvision.models.detection.image_list import ImageList
 
-        levels, side = self._pyramid(encoder, images), images.shape[1]
+        levels = self._pyramid(encoder, images)
+        side = images.shape[1]
         anchors, regions = self.rpn.fg_bg_sampler, self.roi_heads.fg_bg_sampler
         anchors.seeds = regions.seeds = seeds
         canvas = ImageList(images.permute(0, 3, 1, 2), [(side, side)] * len(images))
@@ -70,9 +81,9 @@ class Detector(nn.Module):
         with torch.autocast(images.device.type, enabled=False):
             levels = {name: each.float() for name, each in levels.items()}
             proposals, first = self.rpn(canvas, levels, targets)
-            found, second = self.roi_heads(levels, proposals, canvas.image_sizes, targets)
+            detections, second = self.roi_heads(levels, proposals, canvas.image_sizes, targets)
         if targets is None:
-            return found
+            return detections
         # torchvision gives means over this pass, and the loop needs them over the global batch.
         means = {
             "objectness": (first["loss_objectness"], anchors.chosen),
@@ -85,7 +96,8 @@ class Detector(nn.Module):
 
     def _pyramid(self, encoder: ImageEncoder, images: Tensor) -> dict[str, Tensor]:
         with windowed(encoder, self.spec.window):
-            maps, side = self.taps(encoder, images), images.shape[1]
+            maps = self.taps(encoder, images)
+        side = images.shape[1]
         # torchvision takes every stride for a power of two, which a patch of 14 is not.
         if self.taps.is_flat:
             maps = self.rescaled([_at(maps[-1], side // 16)] * len(_STRIDES))
@@ -104,7 +116,9 @@ def _heads(spec: DetectorSpec, norm: type[nn.Module]) -> tuple[Any, Any]:
     from torchvision.models import detection
     from torchvision.ops import MultiScaleRoIAlign
 
-    width, classes, backbone = spec.width, 1 + len(spec.classes), nn.Module()
+    width = spec.width
+    classes = 1 + len(spec.classes)  # The first is the background.
+    backbone = nn.Module()
     vars(backbone)["out_channels"] = width
     sizes = tuple((spec.smallest_anchor * 2**level,) for level in range(5))
     read = {"canonical_scale": _USUAL_BOX * spec.smallest_anchor // _USUAL_ANCHOR}
@@ -131,7 +145,7 @@ def _heads(spec: DetectorSpec, norm: type[nn.Module]) -> tuple[Any, Any]:
 
 
 class _Sampler:
-    """torchvision's, with each image's draws from that image's seed, and counting its choices."""
+    """A wrapper of torchvision's sampler that seeds it for each image and counts its choices."""
 
     def __init__(self, inner: Any) -> None:
         self.inner = inner
@@ -140,9 +154,9 @@ class _Sampler:
 
     def __call__(self, labels: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         positives, negatives = [], []
-        for own, seed in zip(labels, self.seeds or (), strict=True):
-            (torch.cuda if own.is_cuda else torch.default_generator).manual_seed(seed)
-            (positive,), (negative,) = self.inner([own])
+        for image_labels, seed in zip(labels, self.seeds or (), strict=True):
+            (torch.cuda if image_labels.is_cuda else torch.default_generator).manual_seed(seed)
+            (positive,), (negative,) = self.inner([image_labels])
             positives.append(positive)
             negatives.append(negative)
         self.positive = torch.cat(positives).sum()

@@ -1,4 +1,4 @@
-"""UperNet, from transformers' two heads, on any tower's maps."""
+"""UperNet on any tower's feature maps, built from the two heads in transformers."""
 
 from types import SimpleNamespace
 
@@ -12,7 +12,9 @@ _AUXILIARY_MAP = 2
 
 
 class SegmenterSpec(Settings):
-    values: list[int]  # of each class, in the masks
+    """The classes and the architecture of a `Segmenter`."""
+
+    values: list[int]  # These are the values that the classes have in the masks.
     names: list[str] | None
     ignored: list[int]
     width: int
@@ -22,13 +24,16 @@ class SegmenterSpec(Settings):
 
 
 class Segmenter(nn.Module):
+    """UperNet's decoder and its auxiliary head, which give a class to each pixel."""
+
     def __init__(self, spec: SegmenterSpec, encoder: ImageEncoder) -> None:
         from transformers.models.upernet.modeling_upernet import UperNetFCNHead, UperNetHead
 
         from vlp.models.image.pyramid import Rescaled, Taps
 
         super().__init__()
-        self.spec, self.taps = spec, Taps(encoder)
+        self.spec = spec
+        self.taps = Taps(encoder)
         self.rescaled = Rescaled(self.taps, narrows=False)
         config = SimpleNamespace(
             num_labels=len(spec.values),
@@ -50,7 +55,7 @@ class Segmenter(nn.Module):
                 part.batch_norm = nn.GroupNorm(1, norm.num_features)
 
     def forward(self, encoder: ImageEncoder, images: Tensor) -> list[Tensor]:
-        """(batch, classes, size, size) logits; in training, the auxiliary head's too."""
+        """Return (batch, classes, size, size) logits, and in training the auxiliary head's too."""
         maps = self.rescaled(self.taps(encoder, images))
         heads = (self.head, self.auxiliary) if self.training else (self.head,)
         return [F.interpolate(head(maps), images.shape[1], mode="bilinear") for head in heads]

@@ -1,4 +1,4 @@
-"""SuperClass's head: from pooled image features to a logit for each subword."""
+"""SuperClass's head, which maps pooled image features to a logit for each subword."""
 
 from typing import Literal
 
@@ -21,19 +21,22 @@ Loss = Literal["softmax", "bce", "soft_margin", "asl", "two_way"]
 
 
 class HeadSpec(Settings):
-    rows: int | None = None  # where the head covers only the tokens that occur
+    """The architecture, the tokenizer and the loss of a `TokenHead`."""
+
+    rows: int | None = None  # It is set where only the tokens that occur have a row.
     context_length: int | None = CONTEXT_LENGTH
     stop_words: list[str] | None = None
     tokenizer: TokenizerSpec = CLIP
     markers: bool = False
     depth: int = 0
     loss: Loss = "softmax"
-    weighted: bool = True  # by the IDF, in training
+    weighted: bool = True  # Whether training weights the targets by their IDF.
     asl: tuple[float, float, float] = (0.0, 4.0, 0.05)
     two_way: tuple[float, float] = (4.0, 1.0)
     reads: Literal["pooled", "patch mean"] = "pooled"
 
     def text_form(self) -> TextForm:
+        """Return the way in which a caption becomes a bag of tokens for this head."""
         removed = None if self.stop_words is None else StopWords(frozenset(self.stop_words))
         return TextForm("bag", self.context_length, removed, self.tokenizer, self.markers)
 
@@ -42,7 +45,8 @@ class _Residual(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.c_norm = nn.LayerNorm(width)
-        self.c_fc, self.c_proj = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+        self.c_fc = nn.Linear(width, 4 * width)
+        self.c_proj = nn.Linear(4 * width, width)
         for layer in (self.c_fc, self.c_proj):
             nn.init.normal_(layer.weight, std=(2 * width) ** -0.5)
 
@@ -51,9 +55,12 @@ class _Residual(nn.Module):
 
 
 class TokenHead(nn.Module):
+    """A linear classifier over a tokenizer's vocabulary, with the captions' IDF statistics."""
+
     def __init__(self, spec: HeadSpec, width: int) -> None:
         super().__init__()
-        self.spec, tokens = spec, spec.text_form().size
+        self.spec = spec
+        tokens = spec.text_form().size
         self.vocabulary = Vocabulary(tokens, spec.rows)
         self.idf = Idf(tokens)
         self.mlps = nn.Sequential(*(_Residual(width) for _ in range(spec.depth)))
@@ -68,8 +75,9 @@ class TokenHead(nn.Module):
             self.softmax = tuner.compile(self.softmax)
 
     def forward(self, features: Tensor, bags: Tokens, own: slice = slice(None)) -> Tensor:
-        """The loss, summed over the batch. Two-way gives the part of the `own` rows."""
-        spec, layer = self.spec, (self._hidden(features), self.weight, self.bias)
+        """Return the loss summed over the batch. The two-way loss gives the `own` rows' part."""
+        spec = self.spec
+        layer = self._hidden(features), self.weight, self.bias
         columns, known = self.vocabulary.rows(bags.ids)
         if spec.loss == "softmax":
             weights = self.idf.targets(bags, spec.weighted, known_only=False) * known
@@ -87,16 +95,17 @@ class TokenHead(nn.Module):
         return self.norm(self.mlps(features))
 
     def logits(self, features: Tensor) -> Tensor:
+        """Map (batch, width) features to (batch, rows) logits."""
         return F.linear(self._hidden(features), self.weight, self.bias)
 
     def log_prior(self) -> Tensor:
-        """(rows,) of the targets that training saw."""
-        if self.spec.loss == "asl":  # its logits of rare tokens lie far above their frequency
+        """Return the (rows,) log-frequency of each token among the targets of training."""
+        if self.spec.loss == "asl":  # Its logits of rare tokens lie far above their frequency.
             return self.usual_logits().log_softmax(0)
         return self.vocabulary.select(self.idf.log_prior(self.spec.weighted))
 
     def usual_logits(self) -> Tensor:
-        """(rows,) what a head with a sigmoid would give without seeing the image."""
+        """Return the (rows,) logits that a sigmoid head would give without seeing the image."""
         odds = self.vocabulary.select(self.idf.log_odds())
         return (
             multilabel.asymmetric_prior(odds, *self.spec.asl) if self.spec.loss == "asl" else odds
@@ -106,14 +115,16 @@ class TokenHead(nn.Module):
     # features and its log-partition, so it is the dot product of these two (width + 2)-vectors.
 
     def image_vectors(self, features: Tensor) -> Tensor:
+        """Return (batch, width + 2) vectors whose dot product with `text_vectors` is the score."""
         x = self._hidden(features)
         partition = F.linear(x, self.weight, self.bias).logsumexp(1, keepdim=True)
         return torch.cat([x, torch.ones_like(partition), -partition], 1)
 
     def text_vectors(self, bags: Tokens) -> Tensor:
+        """Return the (texts, width + 2) IDF-weighted mean of each bag's rows of the head."""
         columns, known = self.vocabulary.rows(bags.ids)
-        rows, weights = bags.rows, self.idf.targets(bags) * known
+        weights = self.idf.targets(bags) * known
         offsets = (self.bias - self.log_prior())[columns, None]
         tokens = torch.cat([self.weight[columns], offsets, torch.ones_like(offsets)], 1)
         vectors = tokens.new_zeros(len(bags), tokens.shape[1])
-        return vectors.index_add_(0, rows, tokens * weights[:, None])
+        return vectors.index_add_(0, bags.rows, tokens * weights[:, None])

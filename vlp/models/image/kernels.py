@@ -1,4 +1,4 @@
-"""Faster ways to compute what a tower computes. They change rounding, and nothing else."""
+"""Faster kernels for a tower's layers, which change the rounding and nothing else."""
 
 import platform
 from collections.abc import Callable, Iterable
@@ -29,20 +29,21 @@ class Tuner:
 
 
 def has_onednn() -> bool:
+    """Whether torch has oneDNN's linear kernel on this processor."""
     is_x86 = platform.machine().lower() in ("x86_64", "amd64")
     return is_x86 and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
 @cache
 def blas_lags() -> bool:
-    """torch's BLAS is Intel's, which leaves AVX-512 unused on AMD's processors."""
+    """Whether this is an AMD processor with AVX-512, which torch's Intel BLAS leaves unused."""
     about = Path("/proc/cpuinfo")
     is_amd = about.exists() and "AuthenticAMD" in about.read_text()
     return is_amd and has_onednn() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def on_onednn(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Its fp32 linear layers run on oneDNN, which beats torch's BLAS on a tower's tall matrices."""
+    """Wrap a function so that its fp32 linear layers run on oneDNN, which is faster than BLAS."""
 
     def rerouted(*arguments: Any, **options: Any) -> Any:
         with _LinearOnOneDnn():
@@ -66,12 +67,12 @@ def _suits(x: Tensor, weight: Tensor) -> bool:
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """x @ weight.T + bias, on oneDNN."""
+    """Compute `x @ weight.T + bias` on oneDNN."""
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
 def _weight_gradient(upstream: Tensor, x: Tensor) -> Tensor:
-    """oneDNN must first transpose one side, the narrower, which pays only where BLAS lags."""
+    """Compute the weight's gradient. oneDNN needs a transpose, which pays only where BLAS lags."""
     if not blas_lags():
         return upstream.T @ x
     if upstream.shape[1] <= x.shape[1]:
@@ -88,7 +89,8 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), (for_x, for_weight, for_bias) = ctx.saved_tensors, ctx.needs_input_grad
+        x, weight = ctx.saved_tensors
+        for_x, for_weight, for_bias = ctx.needs_input_grad
         rows = upstream.flatten(0, -2)
         return (
             product(upstream, weight.T) if for_x else None,
@@ -98,6 +100,9 @@ class _Linear(torch.autograd.Function):
 
 
 def tune_each(modules: Iterable[nn.Module], tuning: Tuning) -> None:
-    """One by one: equal blocks compile once, hooks still fire, and recomputing is tuned too."""
+    """Replace the `forward` of each module by its tuned form.
+
+    Tuned one by one, equal blocks compile once, hooks still fire, and recomputation is tuned too.
+    """
     for module in modules:
         module.forward = tuning(module.forward)

@@ -1,4 +1,4 @@
-"""Four feature maps, fine to coarse, from any tower: a ViT's blocks or a ConvNet's stages."""
+"""Read four feature maps, from fine to coarse, from a ViT's blocks or a ConvNet's stages."""
 
 import math
 from contextlib import ExitStack
@@ -14,22 +14,24 @@ from vlp.errors import InputError
 from vlp.models.image.encoder import ImageEncoder
 from vlp.models.image.readout import first_of, outputs_of
 
-_DEPTHS = (1 / 3, 1 / 2, 2 / 3, 1)  # blocks 4, 6, 8 and 12 of 12
+_DEPTHS = (1 / 3, 1 / 2, 2 / 3, 1)  # Of 12 blocks, these are 4, 6, 8 and 12.
 
 
 class Taps:
-    """Where a tower's maps are read. It keeps names, so it serves the tower at any size."""
+    """The places at which a tower's maps are read. They are names, so they hold at any size."""
 
     def __init__(self, encoder: ImageEncoder, last_only: bool = False) -> None:
         """With `last_only`, a ViT gives its last map four times."""
-        tower, trunk = encoder.tower, encoder.tower.trunk()
+        tower = encoder.tower
+        trunk = tower.trunk()
         blank = torch.zeros(1, 3, encoder.spec.size, encoder.spec.size)
-        was_training, self.prefix = tower.training, trunk.prefix if trunk else 0
+        was_training = tower.training
+        self.prefix = trunk.prefix if trunk else 0
         with torch.no_grad():
             if trunk:
                 names = {module: name for name, module in tower.named_modules()}
                 depths = [math.ceil(share * len(trunk.blocks)) for share in _DEPTHS]
-                depths = [1, 2, 3, 4] if len(trunk.blocks) == 4 else depths  # they may be stages
+                depths = [1, 2, 3, 4] if len(trunk.blocks) == 4 else depths  # They may be stages.
                 self.names = [names[trunk.blocks[depth - 1]] for depth in depths]
             else:
                 self.names = _stages(tower.eval(), blank, math.isqrt(encoder.cells))
@@ -46,7 +48,7 @@ class Taps:
             self.names = self.names[-1:] * len(_DEPTHS)
 
     def __call__(self, encoder: ImageEncoder, images: Tensor) -> list[Tensor]:
-        """Each (batch, width, side, side), and each over the whole of the square images."""
+        """Return four (batch, width, side, side) maps, each of which covers the whole image."""
         pixels = encoder.normalised(images)
         if (vit := encoder.tower.vit()) and pixels.shape[2] % (
             patch := vit.patch_embedding.stride[0]
@@ -72,13 +74,14 @@ class Taps:
 
 
 def _stages(tower: nn.Module, blank: Tensor, coarsest: int) -> list[str]:
-    """For each of the four coarsest sizes, the largest module whose output has that size."""
+    """Name the largest module whose output has each of the four coarsest sizes."""
     best: dict[int, tuple[int, str]] = {}
 
     def note(name: str, module: nn.Module, _: Any, output: Any) -> None:
         output = first_of(output)
         if isinstance(output, Tensor) and output.ndim == 4 and len(output) == 1:
-            side, weight = output.shape[2], sum(each.numel() for each in module.parameters())
+            side = output.shape[2]
+            weight = sum(each.numel() for each in module.parameters())
             is_square = side in (output.shape[1], output.shape[3])
             if is_square and side >= coarsest and weight > best.get(side, (0, ""))[0]:
                 best[side] = weight, name
@@ -91,19 +94,20 @@ def _stages(tower: nn.Module, blank: Tensor, coarsest: int) -> list[str]:
 
 
 def _last_part(tower: nn.Module, name: str) -> str:
-    """With checkpointed activations, timm calls a sequence's parts and never the sequence."""
+    """Name a sequence's last part, since timm's checkpointing never calls the sequence itself."""
     while isinstance(module := tower.get_submodule(name), nn.Sequential):
-        name += "." + [own for own, _ in module.named_children()][-1]
+        name += "." + [child for child, _ in module.named_children()][-1]
     return name
 
 
 class Rescaled(nn.ModuleList):
-    """A ViT's four maps at 4, 2, 1 and 1/2 times their size. A ConvNet's stay as they are."""
+    """The layers that scale a ViT's four maps by 4, 2, 1 and 1/2. A ConvNet needs none."""
 
     def __init__(self, taps: Taps, narrows: bool) -> None:
         """With `narrows`, each doubling halves the width, as in ViTDet."""
         super().__init__()
-        self.widths, width = taps.widths, taps.widths[-1]
+        self.widths = taps.widths
+        width = taps.widths[-1]
         if taps.is_flat:
             half, quarter = (width // 2, width // 4) if narrows else (width, width)
             doubled = partial(nn.ConvTranspose2d, kernel_size=2, stride=2)
@@ -113,4 +117,5 @@ class Rescaled(nn.ModuleList):
             self.widths = [quarter, half, width, width]
 
     def forward(self, maps: list[Tensor]) -> list[Tensor]:
+        """Turn the four maps of `Taps` into a pyramid."""
         return [layer(each) for layer, each in zip(self, maps, strict=True)] if self else maps

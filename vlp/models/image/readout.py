@@ -1,4 +1,4 @@
-"""Other features than a tower's pooled ones: a token, the last blocks, or each patch by itself."""
+"""Read other features than a tower's pooled ones, such as a token or the last few blocks."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -9,39 +9,46 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vlp.errors import InputError
+from vlp.errors import InputError, option
 from vlp.models.image.encoder import ImageEncoder
 from vlp.models.image.towers.base import Trunk
 
 
 @dataclass(frozen=True)
 class Readout:
+    """A choice of features. Several `blocks` are concatenated, each after the tower's last norm."""
+
     kind: Literal["pooled", "class", "mean", "class+mean", "patches"] = "pooled"
-    blocks: int = 1  # the last ones, side by side, each through the tower's last norm
+    blocks: int = 1
 
     def __str__(self) -> str:
         return self.kind + (f" of {self.blocks} blocks" if self.blocks > 1 else "")
 
     def check(self, encoder: ImageEncoder, name: str) -> None:
+        """Refuse a tower that does not have these features."""
         trunk = encoder.tower.trunk()
         if "class" in self.kind and not (trunk and trunk.prefix):
-            raise InputError(f"{name} has no class token. Use --features mean.")
+            raise InputError(f"{name} has no class token. Use {option('features', 'mean')}.")
         if self.blocks > 1 and trunk is None:
-            raise InputError(f"{name} is no plain transformer. Leave out --last-blocks.")
+            raise InputError(f"{name} is no plain transformer. Leave out {option('last_blocks')}.")
         if trunk and self.blocks > len(trunk.blocks):
-            raise InputError(f"{name} has {len(trunk.blocks)} blocks. Lower --last-blocks.")
+            raise InputError(
+                f"{name} has {len(trunk.blocks)} blocks. Lower {option('last_blocks')}."
+            )
 
     def __call__(self, encoder: ImageEncoder, images: Tensor) -> tuple[Tensor, Tensor]:
-        """These features, and the pooled ones, which cost nothing more."""
+        """Return these features, and also the pooled ones, which cost nothing more."""
         trunk = encoder.tower.trunk()
         if trunk is None or (self.blocks == 1 and "class" not in self.kind):
             pooled, patches = encoder.encode(images)
-            firsts, layers = [], [patches]
+            firsts = []
+            layers = [patches]
         else:
             with outputs_of(trunk.blocks[-self.blocks :]) as outputs:
                 pooled = encoder(images)
             tokens = [trunk.norm(each) for each in outputs]
-            firsts, layers = [t[:, 0] for t in tokens], [t[:, trunk.prefix :] for t in tokens]
+            firsts = [each[:, 0] for each in tokens]
+            layers = [each[:, trunk.prefix :] for each in tokens]
         match self.kind:
             case "pooled":
                 return pooled, pooled
@@ -49,7 +56,7 @@ class Readout:
                 parts = firsts
             case "mean":
                 parts = [each.mean(1) for each in layers]
-            case "class+mean":  # as DINO's probe reads a ViT: the mean is the last block's alone
+            case "class+mean":  # As in DINO's probe, the mean is the last block's alone.
                 parts = [*firsts, layers[-1].mean(1)]
             case "patches":
                 parts = layers
@@ -60,21 +67,23 @@ POOLED = Readout()
 
 
 def first_of(output: Any) -> Tensor:
+    """Return a module's output, or its first item where that is a tuple."""
     return output[0] if isinstance(output, tuple) else output
 
 
 @contextmanager
 def outputs_of(modules: list[nn.Module]) -> Iterator[list[Tensor]]:
-    found: list[Tensor] = []
+    """Collect the outputs of these modules inside the block, in the order in which they run."""
+    outputs: list[Tensor] = []
     with ExitStack() as stack:
         for module in modules:
-            hook = module.register_forward_hook(lambda _, __, out: found.append(first_of(out)))
+            hook = module.register_forward_hook(lambda _, __, out: outputs.append(first_of(out)))
             stack.enter_context(hook)
-        yield found
+        yield outputs
 
 
 def maskclip_features(encoder: ImageEncoder, images: Tensor) -> Tensor:
-    """(batch, cells, width): MaskCLIP's features, which lie in the space of the pooled ones.
+    """Return MaskCLIP's (batch, cells, width) features, which lie in the pooled ones' space.
 
     From the last block on, each patch is an image that holds nothing else. Attention among equal
     tokens returns their value, so this skips the token mixing and keeps all the rest.
@@ -98,23 +107,25 @@ def maskclip_features(encoder: ImageEncoder, images: Tensor) -> Tensor:
 
 @contextmanager
 def last_keys(trunk: Trunk) -> Iterator[list[Tensor]]:
-    """Collects the last block's attention keys of each pass, with the width as their last axis."""
-    found: list[Tensor] = []
+    """Collect the last block's attention keys of each pass, with the width as their last axis."""
+    keys: list[Tensor] = []
     for name, layer in trunk.blocks[-1].named_modules():
         if hasattr(layer, "in_proj_weight"):
 
-            def project(own: Any, arguments: tuple) -> None:
-                fused = F.linear(arguments[0], own.in_proj_weight, own.in_proj_bias)
-                found.append(fused.chunk(3, -1)[1])
+            def project(attention: Any, arguments: tuple) -> None:
+                fused = F.linear(arguments[0], attention.in_proj_weight, attention.in_proj_bias)
+                keys.append(fused.chunk(3, -1)[1])
 
             hook = layer.register_forward_pre_hook(project)
         elif name.endswith("qkv"):
-            hook = layer.register_forward_hook(lambda _, __, y: found.append(y.chunk(3, -1)[1]))
+            hook = layer.register_forward_hook(lambda _, __, y: keys.append(y.chunk(3, -1)[1]))
         elif name.endswith(("k_proj", ".key")):
-            hook = layer.register_forward_hook(lambda _, __, y: found.append(y))
+            hook = layer.register_forward_hook(lambda _, __, y: keys.append(y))
         else:
             continue
         with hook:
-            yield found
+            yield keys
         return
-    raise InputError("The tower's attention has no keys that vlp can find. Drop --key-smoothing.")
+    raise InputError(
+        f"The tower's attention has no keys that vlp can find. Drop {option('key_smoothing')}."
+    )

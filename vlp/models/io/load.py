@@ -1,4 +1,4 @@
-"""From any form of MODEL to a network."""
+"""Open a network from any of the forms in which a user can name a model."""
 
 from pathlib import Path
 
@@ -17,11 +17,13 @@ from vlp.utils import console, devices
 def open_network(
     name: str | Path, settings: ImageSettings | None = None, text: bool = True
 ) -> Network:
-    """From a run folder, a model folder, a checkpoint file, or a library's published weights.
+    """Open a run's folder, a model folder, a checkpoint or a library's published weights.
 
-    Without `text`, a published pair's text tower is not built.
+    Without `text`, a published pair's text tower is not built. A stored class of one's own is
+    imported only if `settings` allows its module.
     """
-    path, settings = Path(name).expanduser(), settings or ImageSettings()
+    path = Path(name).expanduser()
+    settings = settings or ImageSettings()
     with devices.kept_generators():
         if path.is_file():
             return _from_file(path, settings, text)
@@ -58,7 +60,7 @@ def _built(name: str, published: Published, settings: ImageSettings, text: bool)
     try:
         network = Network(encoder, joint=spec)
     except (TypeError, ValueError, AssertionError, RuntimeError, OSError) as error:
-        raise InputError(f"Cannot build the text tower of {name}: {first_line(error)}.") from None
+        raise InputError(f"Cannot build the text tower of {name}: {first_line(error)}.") from error
     assert network.joint is not None
     load_exactly(network.joint, weights, f"the text tower of {name}", _as_published)
     return network

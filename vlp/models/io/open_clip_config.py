@@ -1,4 +1,4 @@
-"""What a bare weight file does not say: its architecture, activation, pooling and preprocessing."""
+"""Find the architecture, activation, pooling and preprocessing that a bare weight file lacks."""
 
 import ast
 import difflib
@@ -11,7 +11,7 @@ import open_clip
 from open_clip.model import CLIPTextCfg, CLIPVisionCfg
 from pydantic import BeforeValidator, Field, FiniteFloat, PositiveInt, TypeAdapter, ValidationError
 
-from vlp.errors import InputError, abbreviated, did_you_mean, first_line
+from vlp.errors import InputError, abbreviated, did_you_mean, first_line, option
 from vlp.utils import console
 
 _SUPERCLASS_PREFIX = "CLS-"
@@ -29,7 +29,7 @@ _PREPROCESSING: dict[str, Any] = {
         tuple[FiniteFloat, FiniteFloat, FiniteFloat], BeforeValidator(_for_each_channel)
     ],
     "std": Annotated[tuple[_Deviation, _Deviation, _Deviation], BeforeValidator(_for_each_channel)],
-    "interpolation": Literal["bicubic", "bilinear", "random"],  # evaluation's random is bicubic
+    "interpolation": Literal["bicubic", "bilinear", "random"],  # Evaluation's random is bicubic.
     "resize_mode": Literal["shortest", "squash", "longest"],
 }
 _SIZE = PositiveInt | list[PositiveInt]
@@ -45,19 +45,22 @@ _FLAGS |= dict.fromkeys(("batch_size", "world_size", "accum_freq"), PositiveInt)
 
 
 class Described(NamedTuple):
+    """An open_clip model config with its preprocessing."""
+
     name: str
-    config: dict[str, Any]  # open_clip's
+    config: dict[str, Any]
     preprocess: dict[str, Any]
-    batch_size: int | None = None  # of the run, where its log gives that
+    batch_size: int | None = None  # This is the training run's, where its log gives it.
 
 
 def describe(path: Path, arch: str | None) -> Described:
+    """Describe a weight file by `arch`, by a config beside it, or by its trainer's log."""
     if arch:
         named = Path(arch).expanduser()
         is_file = named.suffix.lower() == ".json" or named.is_file()
         return _from_json(named) if is_file else _from_name(arch)
-    if (own := path.with_suffix(".json")).is_file() and "vision_cfg" in _text_of(own):
-        return _from_json(own)
+    if (beside := path.with_suffix(".json")).is_file() and "vision_cfg" in _text_of(beside):
+        return _from_json(beside)
     if (shared := path.with_name("open_clip_config.json")).is_file():
         return _from_json(shared)
     for log in (path.with_name(_TRAINER_LOG), path.absolute().parent.with_name(_TRAINER_LOG)):
@@ -65,20 +68,21 @@ def describe(path: Path, arch: str | None) -> Described:
             return _from_trainer_log(log)
     raise InputError(
         f"{path} does not say its activation, pooling or preprocessing, and a wrong guess would "
-        "lower every score. Add --arch (in a recipe, model.image.arch) with open_clip's name, such "
-        "as ViT-B-16, ViT-B-32-quickgelu or CLS-ViT-B-16 for SuperClass's, or with a config file."
+        f"lower every score. Add {option('arch')} with open_clip's name, such as "
+        "ViT-B-16, ViT-B-32-quickgelu or CLS-ViT-B-16 for SuperClass's, or with a config file."
     )
 
 
 def _from_name(name: str, says_preprocessing: bool = False) -> Described:
-    """`NAME/TAG` takes that release's activation and preprocessing."""
+    """Describe a built-in model. `NAME/TAG` takes that release's activation and preprocessing."""
     architecture, _, tag = name.removeprefix("open_clip:").partition("/")
     base = architecture.removeprefix(_SUPERCLASS_PREFIX)
     if base not in open_clip.list_models():
         raise InputError(
             f"open_clip has no model '{base}'. {did_you_mean(base, open_clip.list_models())}"
         )
-    config, tags = open_clip.get_model_config(base), open_clip.list_pretrained_tags_by_model(base)
+    config = open_clip.get_model_config(base)
+    tags = open_clip.list_pretrained_tags_by_model(base)
     if base != architecture:
         config["vision_cfg"]["pool_type"] = "avg"
     if tag and tag not in tags:
@@ -92,8 +96,8 @@ def _from_name(name: str, says_preprocessing: bool = False) -> Described:
     unusual = [tag for tag in tags if _departs(open_clip.get_pretrained_cfg(base, tag), config)]
     if unusual and base == architecture and not says_preprocessing:
         console.warn(
-            f"--arch {base} takes the defaults of open_clip's trainer. Weights from the releases "
-            f"{abbreviated(unusual)} need their own: write {base}/{unusual[0]}."
+            f"{option('arch', base)} takes the defaults of open_clip's trainer. Weights from the "
+            f"releases {abbreviated(unusual)} need their own: write {base}/{unusual[0]}."
         )
     return Described(name, config, {})
 
@@ -111,20 +115,20 @@ def _text_of(path: Path) -> str:
 
 
 def _typed(values: dict[str, Any], kinds: dict[str, Any], path: Path) -> dict[str, Any]:
-    """Each value as its kind, or refused: to Python, the text "false" is true."""
-    found = dict(values)
+    """Convert each value to its type or refuse it, since the text "false" is true in Python."""
+    converted = dict(values)
     for key, value in values.items():
         try:
             if key in kinds and value is not None:
-                found[key] = TypeAdapter(kinds[key]).validate_python(value)
+                converted[key] = TypeAdapter(kinds[key]).validate_python(value)
         except ValidationError as invalid:
             cause = invalid.errors()[0]["msg"].replace("Input should", "it should")
-            raise InputError(f"{path} has a bad {key}, {value!r:.80}: {cause}.") from None
-    return found
+            raise InputError(f"{path} has a bad {key}, {value!r:.80}: {cause}.") from invalid
+    return converted
 
 
 def _refuse_misspelt(values: dict[str, Any], kinds: dict[str, Any], path: Path) -> None:
-    """Forks add keys of their own, but a slip in one of these would leave its default in force."""
+    """Refuse a key that is close to a known one. Other unknown keys may belong to a fork."""
     for key in values.keys() - kinds.keys():
         if close := difflib.get_close_matches(key.lower(), kinds.keys() - values.keys(), 1, 0.85):
             raise InputError(f"{path} has the unknown key '{key}'. Did you mean '{close[0]}'?")
@@ -138,18 +142,18 @@ def _side(size: int | list[int], path: Path) -> int:
 
 
 def _from_json(path: Path) -> Described:
-    """open_clip's `open_clip_config.json`, or a bare model config."""
+    """Read open_clip's `open_clip_config.json`, or a bare model config."""
     try:
         document = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
-        raise InputError(f"Cannot read the config {path}: {first_line(error)}.") from None
+        raise InputError(f"Cannot read the config {path}: {first_line(error)}.") from error
     sections = {"model_cfg": dict, "preprocess_cfg": dict, "batch_size": PositiveInt}
     document = _typed(document if isinstance(document, dict) else {}, sections, path)
     config = _typed(document.get("model_cfg") or document, _MODEL, path)
     if "embed_dim" not in config or not config.get("vision_cfg"):
         raise InputError(f"{path} is no open_clip config: it needs embed_dim and vision_cfg.")
     _refuse_misspelt(config, _MODEL, path)
-    config["embed_dim"] = config["embed_dim"] or 0  # a classifier has none
+    config["embed_dim"] = config["embed_dim"] or 0  # A classifier has none.
     vision = config["vision_cfg"] = _typed(config["vision_cfg"], _VISION, path)
     vision["image_size"] = _side(vision.get("image_size") or 224, path)
     if text := config.pop("text_cfg", None):
@@ -160,7 +164,7 @@ def _from_json(path: Path) -> Described:
 
 
 def _trainer_flags(path: Path) -> dict[str, Any]:
-    """open_clip's trainer writes each flag as `name: value`. Those that are unset are left out."""
+    """Read the `name: value` lines of open_clip's trainer, and leave out the unset flags."""
     flags: dict[str, Any] = {}
     for line in _text_of(path).splitlines():
         key, _, text = (part.strip() for part in line.partition(":"))
@@ -172,18 +176,20 @@ def _trainer_flags(path: Path) -> dict[str, Any]:
 
 def _from_trainer_log(path: Path) -> Described:
     flags = _trainer_flags(path)
-    name, start = str(flags.get("model", "")).replace("/", "-"), flags.get("pretrained")
+    name = str(flags.get("model", "")).replace("/", "-")
+    start = flags.get("pretrained")
     if name.removeprefix(_SUPERCLASS_PREFIX) not in open_clip.list_models():
         raise InputError(
             f"{path} names no model that open_clip has built in ('{flags.get('model', '')}'). "
-            "Add --arch with its name or its config file."
+            f"Add {option('arch')} with its name or its config file."
         )
     config = _from_name(name, says_preprocessing=True).config
     config["quick_gelu"] = bool(config.get("quick_gelu") or flags.get("force_quick_gelu"))
     if start == "openai" and not config["quick_gelu"]:
         raise InputError(
             f"{path} began from OpenAI's weights, which only older versions of open_clip go on "
-            f"training with QuickGELU. Add --arch {name}/openai for those, or else --arch {name}."
+            f"training with QuickGELU. Add {option('arch', f'{name}/openai')} for those, or else "
+            f"{option('arch', name)}."
         )
     if size := flags.get("force_image_size"):
         config["vision_cfg"]["image_size"] = _side(size, path)

@@ -1,4 +1,4 @@
-"""A weight file of open_clip or of the SuperClass authors' code. No code in it is ever run."""
+"""Read a weight file of open_clip or of the SuperClass authors' code, without running any code."""
 
 import math
 import pickle
@@ -24,40 +24,41 @@ from vlp.utils import console
 Weights = dict[str, Tensor]
 
 _WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_checkpoint_wrapped_module)\.")
-_DERIVED = ("position_ids", "attn_mask")  # buffers that older versions stored
+_DERIVED = ("position_ids", "attn_mask")  # Older versions stored these buffers.
 _IDF = ("cap_fq", "num_samples")
 _HEAD_NAMES = {"ln_mlp.": "norm.", "text_projection.": "", "mlps.": "mlps."}
 _PUBLISHED_BATCH = 16_384
 
 
 def read_weights(path: Path) -> Weights:
+    """Read the tensors of a safetensors or a pickled file, without wrappers' name prefixes."""
     with path.open("rb") as file:
         is_safetensors = file.read(9)[8:] == b"{"
     try:
         with warnings.catch_warnings(action="ignore"):
-            found = load_file(path) if is_safetensors else _unpickled(path)
+            content = load_file(path) if is_safetensors else _unpickled(path)
     except pickle.UnpicklingError as error:
         if named := re.search(r"GLOBAL (\S+)", str(error)):
             raise InputError(
                 f"{path} holds code ({named[1]}), and is refused. If you trust it, load it "
                 "and save its state_dict alone."
-            ) from None
-        raise InputError(f"{path} is no checkpoint file, or is damaged. Check the path.") from None
+            ) from error
+        raise InputError(f"{path} is no checkpoint file, or is damaged. Check the path.") from error
     except InputError:
         raise
-    except Exception as error:  # both readers raise many kinds on damaged bytes
+    except Exception as error:  # Both readers raise many kinds of error on damaged bytes.
         raise InputError(
             f"{path} is no checkpoint file, or is damaged: {first_line(error)}."
-        ) from None
-    if isinstance(found, dict) and isinstance(found.get("state_dict"), dict):
-        found = found["state_dict"]
-    items = found.items() if isinstance(found, dict) else []
+        ) from error
+    if isinstance(content, dict) and isinstance(content.get("state_dict"), dict):
+        content = content["state_dict"]
+    items = content.items() if isinstance(content, dict) else []
     weights = {_WRAPPERS.sub("", str(k)): v for k, v in items if isinstance(v, Tensor)}
     if not any(name.startswith("visual.") for name in weights):
-        mend = (
+        hint = (
             "For vlp's own, name the folder" if path.suffix == ".safetensors" else "Check the path"
         )
-        raise InputError(f"{path} has no `visual.` tensors, as open_clip's files do. {mend}.")
+        raise InputError(f"{path} has no `visual.` tensors, as open_clip's files do. {hint}.")
     return {name: tensor for name, tensor in weights.items() if not name.endswith(_DERIVED)}
 
 
@@ -74,11 +75,14 @@ def _unpickled(path: Path) -> object:
 
 
 def read(path: Path, arch: str | None) -> tuple[Published, "StoredHead | None"]:
-    weights, described = read_weights(path), open_clip_config.describe(path, arch)
-    config, head = described.config, None
+    """Read a weight file as a published tower, with SuperClass's head if the file has one."""
+    weights = read_weights(path)
+    described = open_clip_config.describe(path, arch)
+    config = described.config
+    head = None
     if "text_decoder.ln_mlp.weight" in weights or "cap_fq" in weights:
-        own = {k: weights.pop(k) for k in [*weights] if k.startswith("text_decoder.") or k in _IDF}
-        head = StoredHead(own, described.batch_size)
+        names = [name for name in weights if name.startswith("text_decoder.") or name in _IDF]
+        head = StoredHead({name: weights.pop(name) for name in names}, described.batch_size)
         config["vision_cfg"].setdefault("pool_type", "avg")
     if "logit_scale" not in weights:
         if others := [name for name in weights if not name.startswith("visual.")]:
@@ -93,7 +97,7 @@ def read(path: Path, arch: str | None) -> tuple[Published, "StoredHead | None"]:
 
 
 def _follow_positions(vision: dict[str, Any], positions: Tensor | None, path: Path) -> None:
-    """A ViT's image size is the one that it was trained at, whatever its config says."""
+    """Set a ViT's image size to the one that its position table was trained at."""
     if positions is None or positions.ndim != 2 or not (patch := vision.get("patch_size", 16)):
         return
     cells = max(1, len(positions) - 1)
@@ -108,12 +112,14 @@ def _follow_positions(vision: dict[str, Any], positions: Tensor | None, path: Pa
 
 
 class StoredHead:
-    """SuperClass's head and IDF state, by the authors' names."""
+    """SuperClass's head and IDF state, under the names that the authors' code gives them."""
 
     def __init__(self, weights: Weights, batch_size: int | None) -> None:
-        self.weights, self.batch_size = weights, batch_size
+        self.weights = weights
+        self.batch_size = batch_size
 
     def built(self, width: int, what: str) -> TokenHead:
+        """Build a `TokenHead` with these weights. `what` names it in an error."""
         depth = len({name.split(".")[2] for name in self.weights if ".mlps." in name})
         head = TokenHead(HeadSpec(depth=depth), width)
         their_names = {
@@ -122,13 +128,14 @@ class StoredHead:
             for theirs, ours in _HEAD_NAMES.items()
             if (name.startswith(ours) if ours else "." not in name)
         }
-        tokens, own = len(head.weight), head.state_dict()
-        shapes = {theirs: own[ours].shape for theirs, ours in their_names.items()}
+        tokens = len(head.weight)
+        state = head.state_dict()
+        shapes = {theirs: state[ours].shape for theirs, ours in their_names.items()}
         check_names(shapes | {"cap_fq": (1, tokens), "num_samples": (1, 1)}, self.weights, what)
         head.load_state_dict(
             {ours: self.weights[theirs] for theirs, ours in their_names.items()}, False
         )
-        # They count batches: the shares of each that held a token, and how many there were.
+        # The authors store each token's summed share of a batch, and the number of batches.
         shares, batches = (self.weights[name].double().flatten().numpy() for name in _IDF)
         size = self.batch_size or _batch_size(shares)
         head.idf.assign(round(batches[0] * size), np.rint(shares * size))
@@ -136,7 +143,7 @@ class StoredHead:
 
 
 def _batch_size(shares: np.ndarray) -> int:
-    """Each sum of shares is a count over the batch size, and rare tokens' counts differ by 1."""
+    """Infer the batch size, from rare tokens whose sums of shares differ by 1 / size."""
     gaps = np.diff(smallest := np.unique(np.append(shares, 0))[:2000])
     if (gaps := gaps[gaps > 5e-7]).size:
         size = max(1, round(1 / gaps.min()))

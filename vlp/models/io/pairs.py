@@ -1,4 +1,4 @@
-"""The text half of a published pair of towers, in this project's terms."""
+"""Convert the text half of a published dual encoder to a `JointSpace`."""
 
 from typing import Any
 
@@ -16,13 +16,17 @@ Weights = dict[str, Tensor]
 
 
 def joint_of(published: Published) -> tuple[JointSpec, Weights]:
+    """Return the spec and the weights of the `JointSpace` that a published pair amounts to."""
     if published.spec.library == "hf":
-        (spec, weights), state = _from_transformers(published), published.pair.state_dict()
+        spec, weights = _from_transformers(published)
+        state = published.pair.state_dict()
     else:
-        (spec, weights), state = _from_open_clip(published), published.pair.weights
+        spec, weights = _from_open_clip(published)
+        state = published.pair.weights
     weights["temperature.log_scale"] = state["logit_scale"].flatten()
     if "logit_bias" in state:
-        spec.sigmoid, weights["temperature.bias"] = True, state["logit_bias"].flatten()
+        spec.sigmoid = True
+        weights["temperature.bias"] = state["logit_bias"].flatten()
     return spec, weights
 
 
@@ -31,13 +35,16 @@ def _prefixed(prefix: str, weights: Weights) -> Weights:
 
 
 def _from_transformers(published: Published) -> tuple[JointSpec, Weights]:
-    pair, name = published.pair, published.spec.name
-    config, projects = pair.config.text_config, hasattr(pair, "text_projection")
+    pair = published.pair
+    name = published.spec.name
+    config = pair.config.text_config
+    projects = hasattr(pair, "text_projection")
     weights = _prefixed("text.net.", pair.text_model.state_dict())
     if projects:
         weights["text.text_projection.weight"] = pair.text_projection.weight.detach()
         weights["projection.weight"] = pair.visual_projection.weight.detach()
-    tokenizer, is_siglip = tokenizers.describe(f"hf:{name}"), pair.config.model_type == "siglip"
+    tokenizer = tokenizers.describe(f"hf:{name}")
+    is_siglip = pair.config.model_type == "siglip"
     library = LibraryTextSpec(
         library="hf",
         args=stored(config),
@@ -56,14 +63,16 @@ def _from_transformers(published: Published) -> tuple[JointSpec, Weights]:
 
 
 def _from_open_clip(published: Published) -> tuple[JointSpec, Weights]:
-    (config, state), name = published.pair, published.spec.name
+    config, state = published.pair
+    name = published.spec.name
     if "text_cfg" not in config:
         raise InputError("its config describes no text tower")
     tokenizer = _open_clip_tokenizer(config["text_cfg"], name)
-    # Where it also writes captions, that decoder is no part of the pair.
+    # A model such as CoCa also has a caption decoder, which is no part of the pair.
     others = ("visual.", "logit_", *(["text_decoder."] if "multimodal_cfg" in config else []))
     text = {k.removeprefix("text."): v for k, v in state.items() if not k.startswith(others)}
-    weights, projection = _prefixed("text.net.", text), state.get("visual.proj")
+    weights = _prefixed("text.net.", text)
+    projection = state.get("visual.proj")
     if projection is not None:
         weights["projection.weight"] = projection.T.contiguous()
     args = config["text_cfg"] | {"quick_gelu": published.spec.args["quick_gelu"]}
@@ -78,7 +87,8 @@ def _from_open_clip(published: Published) -> tuple[JointSpec, Weights]:
 
 
 def _open_clip_tokenizer(config: dict[str, Any], name: str) -> tokenizers.TokenizerSpec:
-    options, source = config.get("tokenizer_kwargs") or {}, config.get("hf_tokenizer_name")
+    options = config.get("tokenizer_kwargs") or {}
+    source = config.get("hf_tokenizer_name")
     is_unusual = config.get("tokenizer_type") or config.get("tokenizer_mode")
     if is_unusual or options.keys() - ({"clean"} if source else set()):
         raise InputError("its tokenizer has settings that vlp cannot repeat")

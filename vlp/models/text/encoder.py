@@ -1,7 +1,7 @@
-"""CLIP's text tower, computed on real tokens alone. Its weights have open_clip's names and shapes.
+"""CLIP's text tower, computed without padding. Its weights have open_clip's names and shapes.
 
-Captions lie end to end, and linear layers see that one long row. Attention alone meets padding: it
-sees the captions in a few buckets of similar length.
+Captions are packed end to end, and the linear layers see that one long row. Only attention meets
+padding, because it sees the captions in a few buckets of similar length.
 """
 
 from collections import OrderedDict
@@ -22,17 +22,22 @@ from vlp.utils import devices
 
 
 class TextSettings(Settings):
+    """The `model.text` section, which chooses the text tower."""
+
     name: str | None = None
     """`hf:NAME` starts from that pretrained encoder, with its own sizes and tokenizer."""
     tokenizer: str = "clip"
-    """Of a tower from scratch: `clip` or `hf:NAME`."""
+    """The tokenizer of a tower from scratch: `clip` or `hf:NAME`."""
     width: int = Field(default=512, gt=0)
+    """The hidden size of a tower from scratch."""
     heads: int = Field(default=8, gt=0)
+    """The number of attention heads of a tower from scratch. It must divide the width."""
     layers: int = Field(default=12, gt=0)
+    """The number of transformer blocks of a tower from scratch."""
     context_length: int = Field(default=CONTEXT_LENGTH, ge=3)
     """Longer captions are cut, and counted. It includes the start and end tokens."""
     dropout: float = Field(default=0.0, ge=0, lt=1)
-    """Element-wise, on the embeddings and on each block's two branches."""
+    """The rate of element-wise dropout on the embeddings and on each block's two branches."""
 
     @model_validator(mode="before")
     @classmethod
@@ -53,6 +58,8 @@ class TextSettings(Settings):
 
 
 class TextEncoder(nn.Module):
+    """A causal transformer that encodes packed captions, as CLIP's text tower does."""
+
     def __init__(
         self,
         settings: TextSettings,
@@ -62,7 +69,8 @@ class TextEncoder(nn.Module):
     ) -> None:
         """With `rows`, only so many tokens get an embedding, and all others share a zero one."""
         super().__init__()
-        self.settings, width = settings, settings.width
+        self.settings = settings
+        width = settings.width
         self.vocabulary = Vocabulary(tokens, rows)
         self.token_embedding = nn.Embedding(self.vocabulary.size, width)
         self.positional_embedding = nn.Parameter(0.01 * torch.randn(settings.context_length, width))
@@ -74,10 +82,11 @@ class TextEncoder(nn.Module):
         self._recompute = False
 
     def checkpoint_activations(self) -> None:
+        """Recompute each block's activations in the backward pass."""
         self._recompute = True
 
     def forward(self, tokens: Tokens) -> Tensor:
-        """(captions, embed_dim), read at each caption's last token."""
+        """Return (captions, embed_dim) features, read at each caption's last token."""
         buckets = LengthBuckets.of(tokens.sizes, tokens.ids.device)
         ends = tokens.lengths.cumsum(0)
         places = torch.arange(len(tokens.ids), device=ends.device)
@@ -102,9 +111,11 @@ class _Block(nn.Module):
     def __init__(self, settings: TextSettings) -> None:
         super().__init__()
         width = settings.width
-        self.ln_1, self.ln_2 = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.ln_1 = nn.LayerNorm(width)
+        self.ln_2 = nn.LayerNorm(width)
         self.attn = _Attention(width, settings.heads)
-        widen, narrow = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+        widen = nn.Linear(width, 4 * width)
+        narrow = nn.Linear(4 * width, width)
         self.mlp = nn.Sequential(OrderedDict(c_fc=widen, gelu=nn.GELU(), c_proj=narrow))
         self.dropout = nn.Dropout(settings.dropout)
         nn.init.normal_(widen.weight, std=(2 * width) ** -0.5)

@@ -15,14 +15,16 @@ TINY = "tiny"
 
 
 class LanguageModel(NamedTuple):
-    args: dict[str, Any]  # its config
+    """A causal language model's config, tokenizer and weights."""
+
+    args: dict[str, Any]
     tokenizer: TokenizerSpec
     weights: dict[str, Tensor]
 
 
 @quiet_transformers()
 def describe(name: str) -> LanguageModel:
-    """`hf:NAME`, or `tiny`: two random blocks that read bytes."""
+    """Load the language model `hf:NAME`, or build `tiny`, two random blocks that read bytes."""
     import transformers
 
     net, tokenizer = _tiny(transformers) if name == TINY else _published(transformers, name)
@@ -46,8 +48,8 @@ def _published(transformers: Any, name: str) -> tuple[Any, Any]:
         net, report = loader.from_pretrained(
             name[3:], output_loading_info=True, trust_remote_code=False
         )
-    except Exception as error:  # hubs and their HTTP clients raise many kinds
-        raise InputError(f"Cannot load {name} as a causal model: {first_line(error)}.") from None
+    except Exception as error:  # Hubs and their HTTP clients raise many kinds of error.
+        raise InputError(f"Cannot load {name} as a causal model: {first_line(error)}.") from error
     if report["missing_keys"]:
         raise InputError(f"{name} has no weights for {min(report['missing_keys'])}.")
     return net, from_transformers.load(name[3:], name)
@@ -76,7 +78,7 @@ def _tiny(transformers: Any) -> tuple[Any, Any]:
 
 @quiet_transformers()
 def empty(args: dict[str, Any]) -> Any:
-    """For weights that are about to be loaded: drawing billions of others would take minutes."""
+    """Build a language model with uninitialised weights, since drawing billions takes minutes."""
     import transformers
     from transformers.initialization import no_init_weights
 

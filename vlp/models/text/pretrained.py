@@ -15,6 +15,8 @@ from vlp.utils.quiet import quiet_transformers
 
 
 class LibraryTextSpec(Settings):
+    """The architecture of a text tower that transformers or open_clip builds."""
+
     library: Literal["hf", "open_clip"]
     args: dict[str, Any]
     """The library's config."""
@@ -35,20 +37,21 @@ def _transformers_class(config: Any) -> Any:
 
 def _without_pooler(net: Any) -> Any:
     if getattr(net, "pooler", None) is not None:
-        net.pooler = None  # the mean of the tokens is used
+        net.pooler = None  # The mean of the tokens is used instead.
     return net.float()
 
 
 def positions(net: Any) -> float:
-    """The most tokens that a transformers encoder can read."""
+    """Return the most tokens that a transformers encoder can read."""
     table = getattr(getattr(net, "embeddings", None), "position_embeddings", None)
-    padding = getattr(table, "padding_idx", None)  # RoBERTa and MPNet count from after it
+    padding = getattr(table, "padding_idx", None)  # RoBERTa and MPNet count from after it.
     most = getattr(net.config, "max_position_embeddings", math.inf)
     return most if padding is None else most - padding - 1
 
 
 @quiet_transformers()
 def published_encoder(name: str, dropout: float) -> tuple[LibraryTextSpec, dict[str, Tensor]]:
+    """Download a text encoder of transformers, and set all of its dropout rates to `dropout`."""
     try:
         config = hf_configs.published_config(name)
         if hasattr(config, "vision_config") or not hasattr(config, "vocab_size"):
@@ -56,8 +59,10 @@ def published_encoder(name: str, dropout: float) -> tuple[LibraryTextSpec, dict[
         net, report = _transformers_class(config).from_pretrained(
             name, output_loading_info=True, trust_remote_code=False
         )
-    except Exception as error:  # hubs and their HTTP clients raise many kinds
-        raise InputError(f"Cannot load hf:{name} as a text encoder: {first_line(error)}.") from None
+    except Exception as error:  # Hubs and their HTTP clients raise many kinds of error.
+        raise InputError(
+            f"Cannot load hf:{name} as a text encoder: {first_line(error)}."
+        ) from error
     if missing := [key for key in report["missing_keys"] if not key.startswith("pooler.")]:
         raise InputError(f"hf:{name} has no weights for {min(missing)}.")
     args = hf_configs.stored(config)
@@ -69,9 +74,13 @@ def published_encoder(name: str, dropout: float) -> tuple[LibraryTextSpec, dict[
 
 
 class LibraryText(nn.Module):
+    """A text tower of transformers or open_clip, with its pooling and projection."""
+
     def __init__(self, spec: LibraryTextSpec, embed_dim: int, context: int, pad: int) -> None:
         super().__init__()
-        self.spec, self.context, self.pad = spec, context, pad
+        self.spec = spec
+        self.context = context
+        self.pad = pad
         self.net: Any
         self.text_projection: nn.Module = nn.Identity()
         if spec.library == "open_clip":
@@ -94,13 +103,14 @@ class LibraryText(nn.Module):
             self.text_projection = nn.Linear(described.hidden_size, embed_dim, bias=False)
 
     def checkpoint_activations(self) -> None:
+        """Turn on the library's activation checkpointing."""
         if self.spec.library == "hf":
             self.net.gradient_checkpointing_enable({"use_reentrant": False})
         else:
             self.net.set_grad_checkpointing(True)
 
     def forward(self, tokens: Tokens) -> Tensor:
-        """(captions, embed_dim)."""
+        """Return (captions, embed_dim) features."""
         spec = self.spec
         ids, real = tokens.padded(self.pad, self.context if spec.reads_padding else None)
         if spec.library == "open_clip":

@@ -1,13 +1,13 @@
-"""Which tokens have a row in a head or an embedding table."""
+"""The mapping from a tokenizer's ids to the rows of a head or an embedding table."""
 
 import torch
 from torch import Tensor, nn
 
 
 class Vocabulary(nn.Module):
-    """All tokens, or `size` chosen ones."""
+    """The tokens that have a row, which are all of them or `size` chosen ones."""
 
-    ids: Tensor | None  # (size,) ascending
+    ids: Tensor | None  # (size,). The ids ascend.
 
     def __init__(self, tokens: int, size: int | None = None) -> None:
         super().__init__()
@@ -15,16 +15,17 @@ class Vocabulary(nn.Module):
         self.register_buffer("ids", None if size is None else torch.arange(size))
 
     def choose(self, ids: Tensor) -> None:
+        """Set the ascending ids of the tokens that have a row."""
         assert self.ids is not None
         self.ids.copy_(ids)
 
     def rows(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        """The row of each id, and whether it has one. Where it has none, the row is arbitrary."""
+        """Return each id's row, and whether it has one. The row of an unknown id is arbitrary."""
         if self.ids is None:
             return ids, torch.ones_like(ids, dtype=torch.bool)
         rows = torch.searchsorted(self.ids, ids).clamp_(max=self.size - 1)
         return rows, self.ids[rows] == ids
 
     def select(self, values: Tensor) -> Tensor:
-        """From one value for each token to one for each row."""
+        """Reduce one value for each token to one value for each row."""
         return values if self.ids is None else values[self.ids]

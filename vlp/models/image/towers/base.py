@@ -20,7 +20,7 @@ _FIRST_WEIGHTS = {
 
 
 class ImageSpec(Settings):
-    """All that is needed, beside the weights and with no download, to rebuild and feed a tower."""
+    """All that is needed beside the weights to rebuild a tower and prepare its images."""
 
     library: Library
     name: str
@@ -46,35 +46,39 @@ class ImageSpec(Settings):
 
 
 class Encoding(NamedTuple):
+    """A tower's output for a batch of images."""
+
     pooled: Tensor  # (batch, width)
-    patches: Tensor  # (batch, cells, width) the last tokens or feature map, row by row
+    patches: Tensor  # (batch, cells, width). These are the last tokens or map, row by row.
 
 
 class Published(NamedTuple):
+    """A library's description of a tower, with its published weights if they were wanted."""
+
     spec: ImageSpec
     weights: dict[str, Tensor] | None
-    pair: Any = None  # the library's whole model, where that has a text tower too
+    pair: Any = None  # This is the library's whole model, where that has a text tower too.
 
 
 class Vit(NamedTuple):
     """The parts of a plain ViT by which patches are hidden or left out."""
 
     patch_embedding: nn.Conv2d
-    entry: nn.Module  # gives the tokens that the first block gets
-    positions: nn.Parameter  # (..., tokens, width), the patches' last
-    prefix: int  # class and register tokens
+    entry: nn.Module  # Its output is the tokens that the first block gets.
+    positions: nn.Parameter  # (..., tokens, width). The patches' positions come last.
+    prefix: int  # This counts the class and register tokens.
 
 
 class Trunk(NamedTuple):
-    """A transformer's blocks, which all work on (batch, tokens, width), and the norm after them."""
+    """A transformer's blocks, which work on (batch, tokens, width), and the norm after them."""
 
     blocks: list[nn.Module]
     norm: nn.Module
-    prefix: int  # class and register tokens
+    prefix: int  # This counts the class and register tokens.
 
 
 class Tower(nn.Module):
-    """Normalised (batch, 3, size, size) pixels to an `Encoding`."""
+    """The base of the adapters, which encode normalised (batch, 3, size, size) pixels."""
 
     net: Any
 
@@ -84,27 +88,30 @@ class Tower(nn.Module):
 
     @classmethod
     def load_published(cls, name: str, pretrained: bool) -> Published:
-        """The library's own settings for `name`, and its published weights if they are wanted."""
+        """Look up the library's settings for `name`, and with `pretrained` download its weights."""
         raise NotImplementedError
 
     def vit(self) -> Vit | None:
+        """Return the parts of a plain ViT, or None for any other tower."""
         return None
 
     def trunk(self) -> Trunk | None:
+        """Return a transformer's blocks, or None for a tower that has no such stack."""
         return None
 
     def pool_each(self, patches: Tensor) -> Tensor:
-        """For a tower with no trunk: (rows, width) cells, each pooled as a map of its own."""
+        """Pool each of (rows, width) cells as a map of its own, in a tower with no trunk."""
         return patches
 
     def skip_last_block_patches(self) -> None:
-        """From now on only the pooled features are read, so the last block may skip the rest."""
+        """Let the last block skip the patch tokens, because only pooled features will be read."""
 
     def checkpoint_activations(self) -> None:
+        """Recompute activations in the backward pass, to save memory."""
         raise NotImplementedError
 
     def pool(self, tokens: Tensor, prefix: int) -> Tensor:
-        """From (batch, prefix + patches, width), where the class token comes first."""
+        """Pool (batch, prefix + patches, width) tokens, of which the class token is the first."""
         if "class" in self.pooling and not prefix:
             raise ValueError("it has no class token; set model.image.pooling=mean")
         if self.pooling == "class":
@@ -114,5 +121,5 @@ class Tower(nn.Module):
 
 
 def cells(feature_map: Tensor, channels_last: bool = False) -> Tensor:
-    """A map as (batch, cells, width)."""
+    """Flatten a feature map to (batch, cells, width), row by row."""
     return (feature_map if channels_last else feature_map.permute(0, 2, 3, 1)).flatten(1, 2)

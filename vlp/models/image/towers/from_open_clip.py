@@ -17,7 +17,7 @@ from vlp.models.image.towers.from_timm import allow_any_size, patch_tokens, pool
 
 
 def _embed_at_any_size(net: Any, pixels: Tensor) -> Tensor:
-    """In place of the ViT's `_embeds`, which takes one size only."""
+    """Embed patches at any image size. It replaces the ViT's `_embeds`, which takes only one."""
     grid = net.conv1(pixels)
     positions = resample_abs_pos_embed(
         net.positional_embedding[None], list(grid.shape[2:]), list(net.grid_size)
@@ -28,31 +28,36 @@ def _embed_at_any_size(net: Any, pixels: Tensor) -> Tensor:
 
 
 def _class_token_alone(block: Any, x: Tensor, attn_mask: None = None) -> Tensor:
-    """In place of a block's `forward`. The patches give their keys and values, and no more."""
+    """Run a block for the class token alone. The patches give only their keys and values."""
     normed = block.ln_1(x)
     first = x[:, :1] + block.ls_1(block.attn(normed[:, :1], normed, normed))
     return first + block.ls_2(block.mlp(block.ln_2(first)))
 
 
 class OpenClipTower(Tower):
+    """The adapter for open_clip's ViTs, ResNets and timm wrappers."""
+
     def __init__(self, spec: ImageSpec) -> None:
         super().__init__(spec)
         config = spec.args | {"image_size": spec.size}
-        embed_dim, quick_gelu = config.pop("embed_dim"), config.pop("quick_gelu")
+        embed_dim = config.pop("embed_dim")
+        quick_gelu = config.pop("quick_gelu")
         self.net = _build_vision_tower(embed_dim, config, quick_gelu)
         self._pools_tokens = False
         if isinstance(self.net, VisionTransformer):
-            self.net.proj = None  # it belongs to the space that is shared with a text tower
+            self.net.proj = None  # The projection belongs to `JointSpace`.
             self.net.output_tokens = True
             self.net._embeds = partial(_embed_at_any_size, self.net)
             if spec.pooling != "own" and self.net.attn_pool is None:
-                self.net.pool_type, self._pools_tokens = "none", True
+                self.net.pool_type = "none"
+                self._pools_tokens = True
         elif hasattr(self.net, "trunk"):
             allow_any_size(self.net.trunk)
         if "class" in spec.pooling and not self._pools_tokens:
             raise ValueError("it pools in its own way; set model.image.pooling=own")
 
     def forward(self, pixels: Tensor) -> Encoding:
+        """Map normalised pixels to pooled features and patch tokens."""
         net = self.net
         if isinstance(net, VisionTransformer):
             pooled, tokens = net(pixels)
@@ -68,12 +73,14 @@ class OpenClipTower(Tower):
             return Encoding(net(pixels), cells(maps[0]))
 
     def vit(self) -> Vit | None:
+        """Return the parts of a plain ViT, or None for any other tower."""
         net = self.net
         if not isinstance(net, VisionTransformer) or net.attn_pool is not None:
             return None
         return Vit(net.conv1, net.ln_pre, net.positional_embedding, 1)
 
     def trunk(self) -> Trunk | None:
+        """Return a transformer's blocks, or None for a ConvNet."""
         net = self.net
         if not isinstance(net, VisionTransformer):
             return trunk_of(getattr(net, "trunk", None))
@@ -82,22 +89,26 @@ class OpenClipTower(Tower):
         return Trunk(list(net.transformer.resblocks), norm, 1)
 
     def pool_each(self, patches: Tensor) -> Tensor:
+        """Pool each of (rows, width) cells as if it were a whole feature map."""
         net = self.net
         if hasattr(net, "trunk"):
             return net.head(pooled_alone(net.trunk, patches))
         return net.attnpool.c_proj(net.attnpool.v_proj(patches))
 
     def skip_last_block_patches(self) -> None:
+        """Compute only the class token in the last block, if that is all that pooling reads."""
         if self.vit() and (self.pooling == "class" or self.net.pool_type == "tok"):
             last = self.net.transformer.resblocks[-1]
             if type(last) is ResidualAttentionBlock:
                 last.forward = partial(_class_token_alone, last)
 
     def checkpoint_activations(self) -> None:
+        """Turn on the library's activation checkpointing."""
         self.net.set_grad_checkpointing(True)
 
     @classmethod
     def load_published(cls, name: str, pretrained: bool) -> Published:
+        """Look up a model's settings, and with `pretrained` download its weights."""
         has_schema = name.startswith(("hf-hub:", "local-dir:"))
         architecture, _, tag = (name, "", "") if has_schema else name.partition("/")
         config = open_clip.get_model_config(architecture)
@@ -120,14 +131,16 @@ class OpenClipTower(Tower):
 
 
 class Pair(NamedTuple):
+    """The config and the weights of a whole open_clip model, with both of its towers."""
+
     config: dict[str, Any]
-    weights: dict[str, Tensor]  # by open_clip's names
+    weights: dict[str, Tensor]  # They have open_clip's names.
 
 
 def published(
     name: str, config: dict[str, Any], preprocess: dict[str, Any], state: dict[str, Tensor] | None
 ) -> Published:
-    """From open_clip's model config, its preprocessing config and its weights."""
+    """Describe a tower from open_clip's model config, preprocessing config and weights."""
     args = config["vision_cfg"] | {"timm_model_pretrained": False}
     args |= {"embed_dim": config["embed_dim"], "quick_gelu": config.get("quick_gelu", False)}
     size = args.pop("image_size", 224)

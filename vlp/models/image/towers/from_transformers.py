@@ -14,9 +14,9 @@ from vlp.models.image.towers.base import Encoding, ImageSpec, Published, Tower, 
 from vlp.utils.quiet import quiet_transformers
 
 _BILINEAR = 2
-_UNTRAINED_POOLER = ("vit", "deit")  # a dense layer that their checkpoints do not hold
+_UNTRAINED_POOLER = ("vit", "deit")  # Their checkpoints do not hold the pooler's dense layer.
 _PLAIN_VITS = ("vit", "deit", "dinov2", "ijepa", "clip_vision_model", "siglip_vision_model")
-# BatchNorm's step counter, which is never read, and a plain norm that BEiT gets when fine-tuned.
+# A checkpoint may lack BatchNorm's step counter, and the norm that BEiT gets when it is fine-tuned.
 _DISPENSABLE = re.compile(r"num_batches_tracked|pooler\.layernorm\.")
 _PAIRS = ("clip", "siglip")
 
@@ -26,6 +26,8 @@ def _options(config: Any) -> dict[str, Any]:
 
 
 class TransformersTower(Tower):
+    """The adapter for a vision model of transformers."""
+
     def __init__(self, spec: ImageSpec) -> None:
         super().__init__(spec)
         config = rebuild_config(spec.args)
@@ -37,20 +39,23 @@ class TransformersTower(Tower):
         self._prefix: int | None = None
 
     def forward(self, pixels: Tensor) -> Encoding:
-        config, side = self.net.config, pixels.shape[-1]
+        """Map normalised pixels to pooled features and patch tokens."""
+        config = self.net.config
+        side = pixels.shape[-1]
         options: dict[str, Any] = {}
         if self._interpolates and {*pixels.shape[2:]} != {getattr(config, "image_size", None)}:
             options["interpolate_pos_encoding"] = True
-        if config.model_type == "vit_mae":  # it sorts its patches by this, and else by chance
+        if config.model_type == "vit_mae":  # Without this noise it would shuffle its patches.
             count = (pixels.shape[2] // config.patch_size) * (side // config.patch_size)
             options["noise"] = torch.arange(count, device=pixels.device).expand(len(pixels), -1)
         output = self.net(pixel_values=pixels, **options)
-        tokens, pooled = output.last_hidden_state, getattr(output, "pooler_output", None)
-        if config.model_type == "clip_vision_model":  # it has normalised the class token alone
+        tokens = output.last_hidden_state
+        pooled = getattr(output, "pooler_output", None)
+        if config.model_type == "clip_vision_model":  # It normalises only the class token.
             tokens = self.net.post_layernorm(tokens)
         if tokens.ndim == 4:
             tokens = cells(tokens)
-        if self._prefix is None:  # the first image is a whole one
+        if self._prefix is None:  # The first image has all of its patches.
             patch = getattr(config, "patch_size", None)
             patches = (side // patch) ** 2 if isinstance(patch, int) else tokens.shape[1]
             self._prefix = max(0, tokens.shape[1] - patches)
@@ -61,6 +66,7 @@ class TransformersTower(Tower):
         return Encoding(pooled.flatten(1), tokens[:, self._prefix :])
 
     def vit(self) -> Vit | None:
+        """Return the parts of a plain ViT, or None for any other tower."""
         if self.net.config.model_type not in _PLAIN_VITS:
             return None
         entry = self.net.embeddings
@@ -69,7 +75,9 @@ class TransformersTower(Tower):
         return Vit(convolution, entry, positions, self._prefix or 0)
 
     def trunk(self) -> Trunk | None:
-        net, config = self.net, self.net.config
+        """Return a transformer's blocks, or None for a ConvNet."""
+        net = self.net
+        config = net.config
         depth = getattr(config, "num_hidden_layers", None)
         lists = [m for m in net.modules() if isinstance(m, nn.ModuleList) and len(m) == depth]
         norms = [
@@ -80,23 +88,26 @@ class TransformersTower(Tower):
         return Trunk(list(lists[0]), norms[0], self._prefix or 0)
 
     def pool_each(self, patches: Tensor) -> Tensor:
+        """Pool each of (rows, width) cells as if it were a whole feature map."""
         # ConvNeXt normalises after its mean, and Swin before.
         is_after = self.net.config.model_type.startswith("convnext") and self.pooling == "own"
         return self.net.layernorm(patches) if is_after else patches
 
     def checkpoint_activations(self) -> None:
+        """Turn on the library's activation checkpointing."""
         self.net.gradient_checkpointing_enable({"use_reentrant": False})
 
     @classmethod
     @quiet_transformers()
     def load_published(cls, name: str, pretrained: bool) -> Published:
+        """Look up a model's settings, and with `pretrained` download its weights."""
         config = published_config(name)
         is_pair = config.model_type in _PAIRS
         config = getattr(config, "vision_config", None) or config
         if not hasattr(config, "num_channels"):
             raise InputError(f"hf:{name} is a {config.model_type} model, not an image encoder.")
         if hasattr(config, "mask_ratio"):
-            config.mask_ratio = 0.0  # MAE would hide patches from its features too
+            config.mask_ratio = 0.0  # MAE would hide patches from its features too.
         weights = pair = None
         if pretrained:
             options = {} if is_pair else {"config": config, **_options(config)}
@@ -115,8 +126,9 @@ class TransformersTower(Tower):
 def _preprocessing(processor: dict[str, Any]) -> dict[str, Any]:
     sizes = dict(processor["size"])
     side = size = sizes.get("shortest_edge") or sizes["height"]
-    squash, fraction = not sizes.get("shortest_edge"), 1.0
-    if processor.get("crop_pct"):  # ConvNeXt's rule, which ResNets share
+    squash = not sizes.get("shortest_edge")
+    fraction = 1.0
+    if processor.get("crop_pct"):  # This is ConvNeXt's rule, which ResNets share.
         squash = size >= 384
         fraction = 1.0 if squash else processor["crop_pct"]
     elif processor.get("do_center_crop") and processor.get("crop_size"):
