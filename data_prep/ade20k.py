@@ -11,6 +11,7 @@ from vlp.data.sources import Source
 
 
 def splits(options: Namespace) -> Splits:
+    """Yield the training and validation images, each with its mask."""
     for split, folder in (("train", "training"), ("val", "validation")):
         masks = options.root / "annotations" / folder
         images = sorted((options.root / "images" / folder).glob("*.jpg"))

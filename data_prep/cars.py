@@ -11,6 +11,8 @@ LABELS = {"train": "devkit/cars_train_annos.mat", "test": "cars_test_annos_withl
 
 
 def splits(options: Namespace) -> Splits:
+    """Yield the training and test images, labelled from the devkit's MATLAB files."""
+
     def read(name: str, variable: str) -> list:
         with (options.root / name).open("rb") as file:
             return list(loadmat(file, simplify_cells=True)[variable])

@@ -12,12 +12,15 @@ from vlp.data.sources import Source
 
 
 def splits(options: Namespace) -> Splits:
+    """Yield the training and test images. CIFAR-100 gets its fine labels."""
     root = options.root
     if (root / "fine_label_names.txt").exists():
-        names, label_bytes = "fine_label_names.txt", 2  # the coarse label comes first
+        names = "fine_label_names.txt"
+        label_bytes = 2  # The coarse label comes first.
         files = {"train": ["train.bin"], "test": ["test.bin"]}
     else:
-        names, label_bytes = "batches.meta.txt", 1
+        names = "batches.meta.txt"
+        label_bytes = 1
         files = {"train": [f"data_batch_{n}.bin" for n in range(1, 6)], "test": ["test_batch.bin"]}
     classes = (root / names).read_text().split()
     for split, parts in files.items():

@@ -13,6 +13,7 @@ KARPATHY = {"train": "train,restval", "val": "val", "test": "test"}
 
 
 def splits(options: Namespace) -> Splits:
+    """Yield Karpathy's splits if his file is there, and otherwise COCO's own."""
     if (karpathy := options.root / "dataset_coco.json").exists():
         for split, parts in KARPATHY.items():
             yield split, open_source(str(karpathy), SourceOptions(split=parts))

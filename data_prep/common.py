@@ -12,8 +12,7 @@ from PIL import Image
 
 from vlp.cli.parsing import positive
 from vlp.cli.shards import build_text
-from vlp.data.build.build import BuildOptions, build_shards
-from vlp.data.build.encode import ImageOptions
+from vlp.data import build_shards
 from vlp.data.images.file_slice import FileSlice
 from vlp.data.sources import Record, Rejected, Source
 from vlp.errors import InputError, VlpError
@@ -22,6 +21,7 @@ Splits = Iterator[tuple[str, Source]]
 
 
 def parser(about: str | None, resizes: bool = True) -> argparse.ArgumentParser:
+    """Make a script's parser, with the data set's root, `--out` and any `--shortest-side`."""
     result = argparse.ArgumentParser(
         description=about, formatter_class=argparse.RawTextHelpFormatter
     )
@@ -33,14 +33,16 @@ def parser(about: str | None, resizes: bool = True) -> argparse.ArgumentParser:
 
 
 def run(arguments: argparse.ArgumentParser, splits: Callable[[argparse.Namespace], Splits]) -> None:
+    """Parse the command line, and build shards of each split that `splits` yields."""
     options = arguments.parse_args()
-    build = BuildOptions(ImageOptions(shortest_side=getattr(options, "shortest_side", None)))
+    shortest_side = getattr(options, "shortest_side", None)
     try:
-        found = list(splits(options))
-        if not found:
+        sources = list(splits(options))
+        if not sources:
             raise InputError(f"{options.root} does not have the layout that --help shows.")
-        for name, source in found:
-            print(build_text(build_shards(source, options.out / name, build), options.out / name))
+        for name, source in sources:
+            built = build_shards(source, options.out / name, shortest_side=shortest_side)
+            print(build_text(built, options.out / name))
     except FileNotFoundError as error:
         print(f"{error.filename} is missing. --help shows the layout.", file=sys.stderr)
         sys.exit(InputError.exit_code)
@@ -52,7 +54,7 @@ def run(arguments: argparse.ArgumentParser, splits: Callable[[argparse.Namespace
 def file_record(
     path: Path, label: str | None = None, masks: dict[str, Path] | None = None, **extras: Any
 ) -> Record | Rejected:
-    """Each mask is stored unchanged, as the member `KEY.NAME.png`."""
+    """Make a record of an image file. Each mask is stored unchanged, as `KEY.NAME.png`."""
     files = {"image": path} | {f"{name}.png": mask for name, mask in (masks or {}).items()}
     if missing := [kind for kind, file in files.items() if not file.is_file()]:
         return Rejected(None, path.name, f"missing {missing[0].removesuffix('.png')}")
@@ -61,7 +63,7 @@ def file_record(
 
 
 def pixel_record(name: str, pixels: np.ndarray, label: str | None) -> Record:
-    """From (height, width, 3) pixels, without loss. Equal images stay separate samples."""
+    """Make a lossless record of (height, width, 3) pixels. Equal images stay separate samples."""
     png = io.BytesIO()
     Image.fromarray(pixels).save(png, "PNG")
     return Record(name, png.getvalue(), label=label, identity=name)

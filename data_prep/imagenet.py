@@ -19,7 +19,7 @@ IMAGENET_100 = Path(__file__).with_name("imagenet100.txt")
 
 
 def flat_labels(root: Path) -> dict[str, str]:
-    """Image stem -> WordNet id."""
+    """Map each validation image's stem to its WordNet id."""
     if (root / "LOC_val_solution.csv").exists():
         with (root / "LOC_val_solution.csv").open() as file:
             return {r["ImageId"]: r["PredictionString"].split()[0] for r in csv.DictReader(file)}
@@ -33,6 +33,7 @@ def flat_labels(root: Path) -> dict[str, str]:
 
 
 def splits(options: Namespace) -> Splits:
+    """Yield the training and validation images of all classes, or of the subset."""
     from open_clip import IMAGENET_CLASSNAMES
     from timm.data import ImageNetInfo
 

@@ -16,6 +16,7 @@ MASKS = {"mask": "SegmentationClass", "instances": "SegmentationObject"}
 
 
 def record(root: Path, stem: str) -> Record | Rejected:
+    """Make the record of one image, with its two masks and the classes of its objects."""
     names = ElementTree.parse(root / f"Annotations/{stem}.xml").findall("object/name")
     masks = {name: root / folder / f"{stem}.png" for name, folder in MASKS.items()}
     objects = sorted({name.text or "" for name in names})
@@ -23,6 +24,7 @@ def record(root: Path, stem: str) -> Record | Rejected:
 
 
 def splits(options: Namespace) -> Splits:
+    """Yield the segmentation task's training and validation images."""
     for split in ("train", "val"):
         stems = (options.root / f"ImageSets/Segmentation/{split}.txt").read_text().split()
         yield split, Source("Pascal VOC", iter([record(options.root, stem) for stem in stems]))

@@ -8,6 +8,7 @@ from vlp.data.sources import Source
 
 
 def splits(options: Namespace) -> Splits:
+    """Yield the training and test images, labelled with their breeds."""
     for split, listing in (("train", "trainval.txt"), ("test", "test.txt")):
         lines = (options.root / "annotations" / listing).read_text().splitlines()
         numbers = {line.split()[0]: int(line.split()[1]) for line in lines if line.strip()}

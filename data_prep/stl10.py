@@ -10,6 +10,7 @@ from vlp.data.sources import Source
 
 
 def splits(options: Namespace) -> Splits:
+    """Yield those of the training, test and unlabelled splits whose files are there."""
     classes = (options.root / "class_names.txt").read_text().split()
     for split in ("train", "test", "unlabeled"):
         path = options.root / f"{split}_X.bin"

@@ -9,18 +9,17 @@ import json
 import sys
 from pathlib import Path
 
-from vlp.data.shards.index import write_index
+from vlp.data import index_shards
 from vlp.errors import VlpError
 
 
 def main(root: Path) -> None:
+    """Index the shards, and print how many samples they hold."""
     folder = root / "shards" if (root / "shards").is_dir() else root
-    found = write_index(str(folder))
+    indexed = index_shards(folder)
     stats = [json.loads(path.read_text()) for path in folder.glob("*_stats.json")]
     failed = sum(each["count"] - each["successes"] for each in stats)
-    print(
-        f"{found['samples']:,} samples in {found['shards']:,} shards; failed downloads: {failed:,}"
-    )
+    print(f"{indexed.samples:,} samples in {indexed.shards:,} shards; failed downloads: {failed:,}")
     print(f"Train with data.train={folder}")
 
 

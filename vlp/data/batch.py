@@ -18,17 +18,20 @@ from vlp.text.tokens import TextForm, Tokens
 
 @dataclass(frozen=True)
 class Inputs:
-    """What an objective wants of each sample."""
+    """The parts of each sample that an objective needs: views, forms of its caption, a label."""
 
     views: tuple[View, ...] = ()
-    texts: tuple[TextForm, ...] = ()  # forms of one caption
-    features: FeatureCache | None = None  # stands in for the image
-    classes: int = 0  # where it wants labels: how many there are
-    annotator: Annotator[Any] | None = None  # gives one view and `targets`, in place of all else
+    texts: tuple[TextForm, ...] = ()  # Each is a form of the same caption.
+    features: FeatureCache | None = None  # Cached features take the image's place.
+    classes: int = 0  # The number of classes, or 0 if no labels are wanted.
+    # An annotator gives one view and `targets`, and the other fields are then unused.
+    annotator: Annotator[Any] | None = None
 
 
 @dataclass(frozen=True)
 class Damage:
+    """A damaged sample that was replaced: its shard's number, its row, and the problem."""
+
     shard: int
     row: int
     problem: str
@@ -36,28 +39,36 @@ class Damage:
 
 @dataclass(frozen=True)
 class Batch:
+    """One micro-batch, with the parts of its samples that `Inputs` asked for."""
+
     positions: Integers  # (batch,) in the stream
-    views: list[Tensor] = field(default_factory=list)  # each (batch, size, size, 3) uint8
-    crops: list[np.ndarray] = field(default_factory=list)  # each (batch, 5): a `Crop` in a row
+    views: list[Tensor] = field(default_factory=list)  # Each is (batch, size, size, 3) uint8.
+    # Each is (batch, 5), with a `Crop` in each row.
+    crops: list[np.ndarray] = field(default_factory=list)
     texts: list[Tokens] = field(default_factory=list)
     features: Tensor | None = None  # (batch, width)
     labels: Tensor | None = None  # (batch,)
-    damage: list[Damage] = field(default_factory=list)  # one for each replaced sample
-    colours: dict[int, tuple[Colour, np.ndarray]] = field(default_factory=dict)  # to do, by view
-    targets: dict[str, Tensor] = field(default_factory=dict)  # an annotator's
-    cut: int = 0  # texts that lost tokens to a length limit
-    jpegs: Jpegs | None = None  # samples whose views are yet to be filled in
+    damage: list[Damage] = field(default_factory=list)  # There is one for each replaced sample.
+    # The colour changes that `to` has yet to make, with their random numbers, by view.
+    colours: dict[int, tuple[Colour, np.ndarray]] = field(default_factory=dict)
+    targets: dict[str, Tensor] = field(default_factory=dict)  # An annotator makes these.
+    cut: int = 0  # The number of texts that lost tokens to a length limit.
+    jpegs: Jpegs | None = None  # The samples whose views `to` has yet to decode.
 
     def __len__(self) -> int:
         return len(self.positions)
 
     @property
     def captions(self) -> Tokens:
+        """The first form of the captions."""
         assert self.texts, "the objective's inputs ask for no text"
         return self.texts[0]
 
     def to(self, device: torch.device) -> "Batch":
-        """Any JPEGs are decoded there, and the views' colours are changed there."""
+        """Move the batch to a device.
+
+        Any JPEGs are decoded there, and colours are changed there.
+        """
         views = [view.to(device, non_blocking=True) for view in self.views]
         if self.jpegs:
             self.jpegs.fill_in(views, self.crops)
@@ -75,6 +86,7 @@ class Batch:
         )
 
     def pin_memory(self) -> "Batch":
+        """Return a copy in pinned memory, from which a GPU can copy asynchronously."""
         return replace(
             self,
             views=[view.pin_memory() for view in self.views],
@@ -85,7 +97,7 @@ class Batch:
         )
 
     def tensors(self) -> list[Tensor]:
-        """Those that `to` moves."""
+        """Return the tensors that `to` moves."""
         texts = [part for each in self.texts for part in (each.ids, each.rows, each.lengths)]
         return [
             t

@@ -39,6 +39,8 @@ _SAMPLES_TO_FIND_A_KIND = 2000
 
 
 class DataSettings(Settings):
+    """The `data` section: the shards, their captions, the augmentation and the loader."""
+
     train: str | list[str] | None = None
     """Shards: a folder, a tar, a glob, a brace pattern or a URL; or a list of those."""
     weights: list[Annotated[float, Field(gt=0)]] | None = None
@@ -57,8 +59,11 @@ class DataSettings(Settings):
     jitter_share: Chance | None = None
     """The share of views that get that jitter."""
     grey_share: Chance | None = None
+    """The share of views that are turned grey."""
     blur_share: Chance | None = None
+    """The share of views that get a Gaussian blur."""
     solarise_share: Chance | None = None
+    """The share of views that are solarised: their bright values are inverted."""
     workers: int | None = Field(default=None, ge=0)
     """Loader processes for each rank. By default none on a CPU, and the rank's cores on a GPU."""
     decode: Literal["workers", "device"] = "workers"
@@ -72,6 +77,7 @@ class DataSettings(Settings):
 
     @property
     def sources(self) -> list[str]:
+        """The patterns of `train`, always as a list."""
         return [self.train] if isinstance(self.train, str) else self.train or []
 
     @model_validator(mode="after")
@@ -86,14 +92,15 @@ class DataSettings(Settings):
 
     @property
     def caption_choice(self) -> CaptionChoice:
+        """The rule that picks a sample's caption."""
         return CaptionChoice(self.caption_field, self.caption_weights)
 
     def training_view(self, size: int) -> RandomView:
-        """CLIP's light crop, with the recipe's changes."""
+        """Return CLIP's light random crop, with the recipe's changes."""
         return self.adjusted(RandomView(size))
 
     def adjusted(self, view: RandomView, area: bool = True) -> RandomView:
-        """A method's published view, with what the recipe sets in its place."""
+        """Return a method's published view, with the keys that the recipe sets changed."""
         colour = self.model_dump(include={f.name for f in fields(Colour)}, exclude_none=True)
         return replace(
             view,
@@ -105,7 +112,7 @@ class DataSettings(Settings):
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """A large index is a million small objects, which the collector would walk again and again."""
+    """Pause garbage collection, which would repeatedly walk a large index's many objects."""
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -117,6 +124,8 @@ def _collector_paused() -> Iterator[None]:
 
 @dataclass
 class Corpus:
+    """The indexed shards of a run, as one list for each source."""
+
     settings: DataSettings
     sources: list[list[Shard]]
 
@@ -155,10 +164,12 @@ class Corpus:
 
     @property
     def shards(self) -> list[Shard]:
+        """The shards of all sources, in order."""
         return [shard for source in self.sources for shard in source]
 
     @property
     def samples(self) -> int:
+        """The number of samples in all sources."""
         return sum(shard.contents.samples for shard in self.shards)
 
     def require_labels(self) -> None:
@@ -187,6 +198,7 @@ class Corpus:
         return {storage.split(shard.file.url)[0]: shard.file for shard in self.shards}
 
     def class_names(self) -> list[str] | None:
+        """Return the names in the shards' `classnames.txt`, on which all folders must agree."""
         names, *others = map(class_names, self._folders().values())
         if any(each != names for each in others):
             raise InputError(
@@ -195,12 +207,15 @@ class Corpus:
         return names
 
     def legend(self) -> Legend | None:
-        """Of the masks, where `shards build --masks` stored them."""
+        """Return the masks' legend, if the build stored one."""
         text = legend_text(self._folders())
         return Legend.parse(text, f"{min(self._folders())}/{LEGEND_FILE}") if text else None
 
     def require(self, holds: Callable[[Sample], object], what: str, mend: str) -> None:
-        """Refuse at once a source in whose first samples no `what` is found."""
+        """Refuse a source if `holds` is false for all of its first samples.
+
+        The message says that the source has no `what`, and ends with the hint `mend`.
+        """
         for pattern, shards in zip(self.settings.sources, self.sources, strict=True):
             reader = ShardReader(shards)
             for place in islice(reader.places(), _SAMPLES_TO_FIND_A_KIND):
@@ -211,19 +226,20 @@ class Corpus:
                 raise InputError(f"{pattern} has no {what}, and this job needs them. {mend}.")
 
     def order(self, seed: int) -> Mixture:
+        """Return the order in which a run with this seed reads the samples."""
         settings = self.settings
         groups = self.sources if settings.weights else [self.shards]
         sizes = [[shard.contents.samples for shard in group] for group in groups]
         return Mixture(sizes, seed, settings.weights or [1.0], settings.lanes, settings.open_shards)
 
     def token_counts(self, form: TextForm, complete: bool) -> tuple[int, np.ndarray]:
-        """How many captions there are, and how many hold each token; remembered in the cache.
+        """Return the number of captions, and how many hold each token. The result is cached.
 
         Unless the count must be `complete`, evenly spaced shards stand for a large data set.
         """
         shards = self.shards if complete else representatives(self.shards)
         choice = self.settings.caption_choice
-        path = self._remembered("token-counts", shards, form.identity()).with_suffix(".npy")
+        path = self._cache_path("token-counts", shards, form.identity()).with_suffix(".npy")
         try:
             stored = np.load(path)
         except (OSError, ValueError, EOFError):
@@ -237,13 +253,14 @@ class Corpus:
         return int(stored[-1]), stored[:-1]
 
     def word_vocabulary(self) -> Path:
-        """A file of the commonest WordNet nouns, as many as CatLIP has; remembered in the cache."""
-        path = self._remembered("words", self.shards, CATLIP_SIZE).with_suffix(".json")
+        """Return a cached file of the commonest WordNet nouns, as many as CatLIP has."""
+        path = self._cache_path("words", self.shards, CATLIP_SIZE).with_suffix(".json")
         if not path.exists():
             console.note("Counting the nouns of the captions")
             write_words(self.shards, path, self.settings.caption_choice, CATLIP_SIZE)
         return path
 
-    def _remembered(self, folder: str, shards: Sequence[Shard], how: object) -> Path:
-        identities, choice = [shard.identity for shard in shards], self.settings.caption_choice
+    def _cache_path(self, folder: str, shards: Sequence[Shard], how: object) -> Path:
+        identities = [shard.identity for shard in shards]
+        choice = self.settings.caption_choice
         return files.cache_dir(folder) / files.digest(_COUNTS_VERSION, identities, choice, how)

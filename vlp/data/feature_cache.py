@@ -25,25 +25,31 @@ from vlp.errors import VlpError
 from vlp.utils import console, files
 
 VERSION = 1
-_FILE_ROWS, _BATCH_ROWS = 2048, 64
+_FILE_ROWS = 2048
+_BATCH_ROWS = 64
 _MAX_OPEN_FILES = 384
-_UNUSABLE = np.finfo(np.float32).min.item()  # not NaN, which a tower can give by itself
+# This marks an image that does not decode. NaN would not do, since a tower can give it.
+_UNUSABLE = np.finfo(np.float32).min.item()
 _WORKER_TIMEOUT = 600
 
-Piece = tuple[int, int, int]  # one file: a shard, its first row, and a view
+Piece = tuple[int, int, int]  # A piece is one file: a shard, its first row, and a view.
 
 
 class FeatureCache:
+    """The float32 features of every view of every image, in memory-mapped files."""
+
     def __init__(self, weights_digest: str, views: FixedViews, width: int, precision: str) -> None:
         name = files.digest(VERSION, weights_digest, repr(views.centre), precision)
         self.folder = files.cache_dir("features", name)
-        self.views, self.width = views, width
+        self.views = views
+        self.width = width
         self._open: dict[tuple[str, int, int], np.ndarray] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_open": {}}
 
     def read(self, shard: Shard, row: int, view: int = 0) -> np.ndarray:
+        """Return one view's features. Raises `BadSample` if its image did not decode."""
         first = row - row % _FILE_ROWS
         key = shard.identity, first, view
         if key not in self._open:
@@ -56,6 +62,7 @@ class FeatureCache:
         return features
 
     def missing(self, shards: Sequence[Shard]) -> list[Piece]:
+        """List the files that are absent or incomplete."""
         return [
             (index, first, view)
             for index, shard in enumerate(shards)
@@ -65,16 +72,21 @@ class FeatureCache:
         ]
 
     def bytes_needed(self, shards: Sequence[Shard]) -> int:
+        """Return the disk space that the missing files will take."""
         rows = sum(len(_rows(shards[shard], first)) for shard, first, _ in self.missing(shards))
         return rows * self.width * 4
 
     def bytes_free(self) -> int:
+        """Return the free space on the cache's disk."""
         return shutil.disk_usage(self.folder).free
 
     def fill(
         self, shards: Sequence[Shard], encode: Callable[[Tensor], Tensor], workers: int
     ) -> None:
-        """All ranks share the work; machines with caches of their own then finish theirs."""
+        """Encode the images whose features are missing.
+
+        All ranks share the work first. Machines that do not share a cache then finish their own.
+        """
         place = distributed.RankInfo.from_environment()
         for member, members in ((place.rank, place.world), (place.local_rank, place.local_world)):
             with distributed.together():
@@ -109,7 +121,8 @@ class FeatureCache:
             console.progress("encoding images", sum(len(job[1]) for job in jobs)) as bar,
         ):
             for shard, rows, view in jobs:
-                features, intact = [], True
+                features = []
+                intact = True
                 for _ in range(0, len(rows), _BATCH_ROWS):
                     pixels, usable, as_indexed = next(batches)
                     features.append(encode(pixels).float().cpu().where(usable[:, None], _UNUSABLE))
@@ -119,7 +132,11 @@ class FeatureCache:
 
     @staticmethod
     def _store(path: Path, features: Tensor, intact: bool) -> None:
-        """A copy of a shard that has rotted shares its name, so its file serves one run only."""
+        """Write one file, and mark it for encoding again unless its samples were `intact`.
+
+        A corrupted copy of a shard has the same identity as a healthy one, so its features must
+        serve one run only.
+        """
         if not intact:
             path.with_suffix(".again").touch()
         with files.atomic(path) as scratch, scratch.open("wb") as file:
@@ -146,21 +163,24 @@ class _Decoder(Dataset):
     def __init__(
         self, reader: ShardReader, views: FixedViews, parts: list[tuple[int, range, int]]
     ) -> None:
-        self.reader, self.views, self.parts = reader, views, parts
+        self.reader = reader
+        self.views = views
+        self.parts = parts
 
     def __len__(self) -> int:
         return len(self.parts)
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor, bool] | Exception:
-        """Pixels, which of them are usable, and whether all bytes were those that were indexed."""
+        """Return pixels, which of them are usable, and whether all bytes matched the index."""
         shard, rows, view = self.parts[index]
         pixels = torch.zeros(len(rows), self.views.size, self.views.size, 3, dtype=torch.uint8)
-        usable, as_indexed = torch.ones(len(rows), dtype=torch.bool), True
+        usable = torch.ones(len(rows), dtype=torch.bool)
+        as_indexed = True
         for slot, row in enumerate(rows):
             try:
                 pixels[slot] = self.views.view(Picture(self.reader.read(shard, row).image), view)
             except BadSample as problem:
-                usable[slot] = False  # the stream counts and replaces it when its turn comes
+                usable[slot] = False  # The stream counts and replaces it when its turn comes.
                 as_indexed &= problem.reason != CHANGED.reason
             except (VlpError, OSError) as error:
                 return error

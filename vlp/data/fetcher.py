@@ -15,10 +15,10 @@ _LOOKS_IN_A_WINDOW = 8
 
 
 class Fetcher:
-    """Fetches a rank's shards and their spans, one shuffle window ahead of its workers.
+    """A downloader that keeps a rank's shards one shuffle window ahead of its workers.
 
-    `rows` are the rank's share of each batch. The workers read up to `lead` steps beyond the
-    step that is being drawn.
+    `rows` are the rank's share of each batch. The workers read up to `lead` steps beyond the step
+    that is being drawn.
     """
 
     def __init__(
@@ -37,7 +37,8 @@ class Fetcher:
         self._reach = lead + window
         self._stride = math.ceil(window / _LOOKS_IN_A_WINDOW)
         self._next_step = steps.start
-        self._wanted_until: dict[int, int] = {}  # the last step known to want each queued shard
+        # This is the last step that is known to need each queued shard.
+        self._wanted_until: dict[int, int] = {}
         self._queue: SimpleQueue[Shard | None] = SimpleQueue()
         self._threads = 0
         self._is_closed = False
@@ -59,6 +60,7 @@ class Fetcher:
         self._next_step = last + 1
 
     def close(self) -> None:
+        """Stop the threads once their current downloads have ended."""
         self._is_closed = True
         for _ in range(DOWNLOADS_AT_ONCE):
             self._queue.put(None)

@@ -14,11 +14,12 @@ UNREADABLE_FILE = "unreadable file"
 
 
 class BadSample(Exception):
-    """One sample cannot be used. `reason` is a short phrase that such samples are counted under."""
+    """The error for one unusable sample. Samples are counted by `reason`, a short phrase."""
 
     def __init__(self, reason: str, detail: str = "") -> None:
         super().__init__(reason, detail)
-        self.reason, self.detail = reason, detail
+        self.reason = reason
+        self.detail = detail
 
     def __str__(self) -> str:
         return f"{self.reason} ({self.detail})" if self.detail else self.reason
@@ -62,6 +63,7 @@ class RaisedLimit:
 
 
 def check_depth(value: object, room: int = MAX_JSON_DEPTH) -> None:
+    """Raise `BadSample` if a JSON value is nested more than `room` levels deep."""
     if isinstance(value, dict | list):
         if room == 0:
             raise BadSample("JSON too deep", f"the limit is {MAX_JSON_DEPTH} levels")

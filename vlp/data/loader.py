@@ -38,11 +38,12 @@ class Layout:
 
     @property
     def own(self) -> slice:
+        """This rank's rows of the global batch."""
         return distributed.share(self.batch_size, self.world, self.rank)
 
     @property
     def passes(self) -> int:
-        """The same on every rank, because each pass may hold collectives."""
+        """The number of micro-batches in a step. All ranks agree, as a pass may communicate."""
         largest = ceil_div(self.batch_size, self.world)
         return ceil_div(largest, self.micro_batch_size or largest)
 
@@ -53,29 +54,33 @@ class Layout:
 
     @property
     def real_passes(self) -> int:
-        """One fewer where micro-batches of 1 leave this rank without a sample for the last."""
+        """The number of this rank's passes that hold samples.
+
+        It is one fewer than `passes` where micro-batches of 1 leave this rank none for the last.
+        """
         return min(self.passes, self.own.stop - self.own.start)
 
     def rows(self, index: int) -> slice:
-        """The rows of the global batch that make up one of this rank's micro-batches."""
-        own = self.own
-        part = distributed.share(own.stop - own.start, self.real_passes, index)
-        return slice(own.start + part.start, own.start + part.stop)
+        """Return the rows of the global batch that make up one of this rank's micro-batches."""
+        local_rows = self.own
+        part = distributed.share(local_rows.stop - local_rows.start, self.real_passes, index)
+        return slice(local_rows.start + part.start, local_rows.start + part.stop)
 
     def micro_batch(self, positions: Integers, index: int) -> Integers:
+        """Return one micro-batch's share of the global batch's positions."""
         return positions[self.rows(index)]
 
 
 class Held(NamedTuple):
     """The most micro-batches that one rank's loader keeps alive at a time, by kind of memory."""
 
-    host: int  # pageable or shared
+    host: int  # This memory is pageable or shared.
     pinned: int
     device: int
 
 
 def batches_held(layout: Layout, workers: int, on_gpu: bool) -> Held:
-    """What `load_steps` holds for a loop that keeps each step until it gets the next."""
+    """Count the micro-batches that `load_steps` holds while a loop works on one step."""
     prefetched = workers * _prefetch_factor(layout, workers, on_gpu)
     # The step at work and the next are whole. Changing a micro-batch's colours copies it.
     steps = 2 * layout.real_passes + 1
@@ -85,7 +90,7 @@ def batches_held(layout: Layout, workers: int, on_gpu: bool) -> Held:
 
 
 def _prefetch_factor(layout: Layout, workers: int, on_gpu: bool) -> int:
-    """How many micro-batches each worker may have under way or waiting."""
+    """Return how many micro-batches each worker may have under way or waiting."""
     if not workers:
         return 0
     passes = layout.real_passes
@@ -98,7 +103,8 @@ def _prefetch_factor(layout: Layout, workers: int, on_gpu: bool) -> int:
 
 class _MicroBatches(Dataset):
     def __init__(self, stream: Stream, layout: Layout) -> None:
-        self.stream, self.layout = stream, layout
+        self.stream = stream
+        self.layout = layout
 
     def __getitem__(self, number: int) -> Batch | Exception:
         step, index = divmod(number, self.layout.real_passes)
@@ -123,7 +129,7 @@ def _as_it_is(batch: object) -> object:
 def load_steps(
     stream: Stream, layout: Layout, steps: range, device: torch.device, workers: int, timeout: float
 ) -> Iterator[Iterator[list[Batch]]]:
-    """For each 0-based step, this rank's micro-batches on the device."""
+    """Open an iterator over this rank's micro-batches, on the device, for each 0-based step."""
     passes = layout.real_passes
     on_gpu = device.type == "cuda"
     move = PinnedCopier(device) if on_gpu else methodcaller("to", device)

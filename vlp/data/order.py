@@ -17,7 +17,7 @@ from vlp.utils.arithmetic import ceil_div
 Integers = NDArray[np.int64]
 
 _MIN_SHARDS_PER_LANE = 8
-_CYCLE = 100_000  # sources take their shares of every so many positions
+_CYCLE = 100_000  # Each source takes its share of every so many positions.
 
 
 class Order:
@@ -39,21 +39,22 @@ class Order:
         self._shuffles: dict[tuple[int, int], Integers] = {}
 
     def lane(self, positions: Integers) -> Integers:
+        """Return the lane of each position."""
         return positions % self.samples % self.lanes
 
     def depths(self, position: int) -> Integers:
-        """How many samples each lane has given before this position, over all epochs."""
+        """Return how many samples each lane has given before this position, over all epochs."""
         epoch, place = divmod(position, self.samples)
         rounds, turn = divmod(place, self.lanes)
         return epoch * self._lane_lengths + rounds + (np.arange(self.lanes) < turn)
 
     def positions(self, lanes: Integers, depths: Integers) -> Integers:
-        """The position at which each of these lanes gives its sample of that depth."""
+        """Return the position at which each of these lanes gives its sample of that depth."""
         epochs, rounds = np.divmod(depths, self._lane_lengths[lanes])
         return epochs * self.samples + rounds * self.lanes + lanes
 
     def locate(self, positions: Integers) -> tuple[Integers, Integers]:
-        """The shard, and the row in it, of each position."""
+        """Return the shard, and the row in it, of each position."""
         shards, rows = np.empty_like(positions), np.empty_like(positions)
         for chosen, epoch, start, length, offsets in self._windows(positions):
             line, ends = self._line(epoch)
@@ -64,16 +65,16 @@ class Order:
         return shards, rows
 
     def shards_near(self, positions: Integers) -> list[int]:
-        """The shards of the windows that hold these positions."""
-        found: list[int] = []
+        """Return the shards of the shuffle windows that hold these positions."""
+        shards: list[int] = []
         for _, epoch, start, length, _ in self._windows(positions):
             line, ends = self._line(epoch)
             first, last = np.searchsorted(ends, [start, start + length - 1], side="right")
-            found += line[first : last + 1].tolist()
-        return found
+            shards += line[first : last + 1].tolist()
+        return shards
 
     def _windows(self, positions: Integers) -> Iterator[tuple[Integers, int, int, int, Integers]]:
-        """For each window: its positions' indices, the epoch, its start and length, and offsets."""
+        """Yield each window's indices into `positions`, its epoch, start, length and offsets."""
         epochs, places = np.divmod(positions, self.samples)
         depths, lanes = np.divmod(places, self.lanes)
         windows, offsets = np.divmod(depths, self.window)
@@ -87,7 +88,7 @@ class Order:
             yield chosen, int(epochs[one]), int(starts[one]), int(lengths[one]), offsets[chosen]
 
     def _line(self, epoch: int) -> tuple[Integers, Integers]:
-        """The epoch's shards in order, and where each ends."""
+        """Return the epoch's shards in order, and the place at which each ends."""
         if epoch not in self._lines:
             line = rng.permutation(rng.key(self.seed, "shards", epoch), len(self.sizes))
             self._lines = dict(list(self._lines.items())[-1:])
@@ -104,7 +105,10 @@ class Order:
 
 
 class Mixture:
-    """Sources that take turns in proportion to their weights. Each goes through its own epochs."""
+    """The order of several sources, which take turns in proportion to their weights.
+
+    Each source goes through its own epochs.
+    """
 
     def __init__(
         self,
@@ -126,7 +130,8 @@ class Mixture:
         turns = np.concatenate([np.arange(quota) for quota in self._quotas])
         sources = np.repeat(np.arange(len(sizes)), self._quotas)
         cycle = np.argsort((turns + 0.5) / self._quotas[sources], kind="stable")
-        self._sources, self._turns = sources[cycle], turns[cycle]
+        self._sources = sources[cycle]
+        self._turns = turns[cycle]
         self._slots = [np.flatnonzero(self._sources == index) for index in range(len(sizes))]
         # The lanes of all sources are numbered end to end. A batch is sorted by their groups,
         # and lanes at the same fraction of their sources share a group.
@@ -135,7 +140,7 @@ class Mixture:
         self._groups = np.unique(np.concatenate(fractions), return_inverse=True)[1]
 
     def batch(self, step: int, size: int, part: slice = slice(None)) -> Integers:
-        """The positions of a 0-based step, by lane, so that a rank's share spans few lanes.
+        """Return a 0-based step's positions, sorted by lane so that a rank reads few lanes.
 
         `part` is a run of consecutive rows. Only those are worked out, so the cost does not grow
         with the global batch.
@@ -152,22 +157,23 @@ class Mixture:
         return positions[np.lexsort((positions, self._groups[lanes]))]
 
     def locate(self, positions: Integers) -> tuple[Integers, Integers]:
-        """The shard, counted through all sources, and the row of each position."""
+        """Return the shard, counted through all sources, and the row of each position."""
         shards, rows = np.empty_like(positions), np.empty_like(positions)
-        for first, order, chosen, own in self._split(positions):
-            shards[chosen], rows[chosen] = order.locate(own)
+        for first, order, chosen, in_source in self._split(positions):
+            shards[chosen], rows[chosen] = order.locate(in_source)
             shards[chosen] += first
         return shards, rows
 
     def shards_near(self, positions: Integers) -> list[int]:
+        """Return the shards of the shuffle windows that hold these positions."""
         return [
             first + shard
-            for first, order, _, own in self._split(positions)
-            for shard in order.shards_near(own)
+            for first, order, _, in_source in self._split(positions)
+            for shard in order.shards_near(in_source)
         ]
 
     def _depths(self, position: int) -> Integers:
-        """How many samples each lane of each source has given before this position."""
+        """Return how many samples each lane of each source has given before this position."""
         cycle, slot = divmod(position, len(self._sources))
         return np.concatenate(
             [
@@ -177,7 +183,7 @@ class Mixture:
         )
 
     def _depths_at_row(self, span: range, row: int) -> Integers:
-        """Each lane's depth once the sorted batch of `span` has given its first `row` rows."""
+        """Return each lane's depth after the first `row` rows of the sorted batch of `span`."""
         before = self._depths(span.start)
         after = self._depths(span.stop)
         ends = np.bincount(self._groups, after - before).cumsum()
@@ -193,7 +199,7 @@ class Mixture:
         return np.where(tied, self._depths(end), depths)
 
     def _positions(self, lanes: Integers, depths: Integers) -> Integers:
-        """The position at which each of these ascending lanes gives its sample of that depth."""
+        """Return the position at which each of these ascending lanes reaches that depth."""
         bounds = lanes.searchsorted(self._first_lane)
         positions = np.empty_like(depths)
         for index, (order, slots) in enumerate(zip(self.orders, self._slots, strict=True)):
@@ -207,5 +213,5 @@ class Mixture:
         cycles, slots = np.divmod(positions, len(self._sources))
         for index, order in enumerate(self.orders):
             chosen = np.flatnonzero(self._sources[slots] == index)
-            own = cycles[chosen] * self._quotas[index] + self._turns[slots[chosen]]
-            yield int(self._first_shard[index]), order, chosen, own
+            in_source = cycles[chosen] * self._quotas[index] + self._turns[slots[chosen]]
+            yield int(self._first_shard[index]), order, chosen, in_source

@@ -6,11 +6,16 @@ from torch import Tensor
 
 
 class Overlap:
-    """It gives what RoIAlign and a flip give, as a matrix product that needs no atomic adds."""
+    """The region that two crops of each image share, and the resampling onto it.
+
+    It gives what RoIAlign and a flip give, as a matrix product that needs no atomic adds.
+    """
 
     def __init__(self, crops: list[np.ndarray], side: int, device: torch.device) -> None:
         both = np.stack(crops).astype(np.float64)  # (2, batch, 5)
-        starts, sizes, flipped = both[..., :2], both[..., 2:4], both[..., 4] > 0
+        starts = both[..., :2]
+        sizes = both[..., 2:4]
+        flipped = both[..., 4] > 0
         low, high = starts.max(0), (starts + sizes).min(0)
         points = low[..., None] + (high - low)[..., None] * (np.arange(side) + 0.5) / side
         fractions = (points - starts[..., None]) / sizes[..., None]  # (2, batch, x and y, side)
@@ -25,6 +30,6 @@ class Overlap:
         """(batch,) false where the crops miss each other, and the aligned maps mean nothing."""
 
     def align(self, maps: Tensor) -> Tensor:
-        """(2, batch, cells, channels) to the same, with equal cells showing the same point."""
+        """Resample (2, batch, cells, channels) maps so that equal cells show the same point."""
         with torch.autocast(maps.device.type, enabled=False):
             return self._matrices @ maps.float()

@@ -1,4 +1,4 @@
-"""From positions to batches. What a position gives depends on the seed and on nothing else."""
+"""The training stream, which turns positions into batches. Only the seed decides what they give."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -25,7 +25,7 @@ from vlp.data.views import Crop, RandomView, crops_of, render
 from vlp.errors import InputError
 from vlp.utils import rng
 
-__all__ = ["Batch", "Damage", "Inputs", "Stream"]  # users' objectives may import them here
+__all__ = ["Batch", "Damage", "Inputs", "Stream"]  # Users' objectives may import them here.
 
 T = TypeVar("T")
 
@@ -54,11 +54,11 @@ class _Sample:
     caption: str
     features: np.ndarray | None
     label: int | None
-    jpeg: bytes | None = None  # in place of the views
+    jpeg: bytes | None = None  # This takes the views' place where the device decodes.
 
 
 def _empty_pixels(count: int, size: int) -> Tensor:
-    """A worker's are in shared memory from the start, so that handing them over copies nothing."""
+    """Allocate a view's pixels. A worker uses shared memory, so handing them over is free."""
     shape = (count, size, size, 3)
     if torch.utils.data.get_worker_info() is None:
         return torch.empty(shape, dtype=torch.uint8)
@@ -67,11 +67,17 @@ def _empty_pixels(count: int, size: int) -> Tensor:
 
 
 class Stream:
+    """An endless sequence of samples, any of which can be read by its position.
+
+    Each of `first_sizes` is a position and the side that random views have before it.
+    """
+
     def __init__(
         self, corpus: Corpus, inputs: Inputs, seed: int, first_sizes: Sequence[tuple[int, int]] = ()
     ) -> None:
-        """Each of `first_sizes` is the side of the views before some position, and that side."""
-        self.inputs, self.seed, self.first_sizes = inputs, seed, first_sizes
+        self.inputs = inputs
+        self.seed = seed
+        self.first_sizes = first_sizes
         self.order = corpus.order(seed)
         self.shards = corpus.shards
         settings = corpus.settings
@@ -80,11 +86,14 @@ class Stream:
         self._reader = ShardReader(self.shards, 2 * settings.open_shards * len(self.order.orders))
 
     def size_at(self, position: int) -> int | None:
-        """None where the views have their own."""
+        """Return the side that `first_sizes` gives here, or None if the views keep theirs."""
         return next((size for end, size in self.first_sizes if position < end), None)
 
     def batch(self, positions: Integers, may_defer: bool = False) -> Batch:
-        """With `may_defer`, JPEGs are left for the device to decode, if the recipe asks for it."""
+        """Read, decode and crop the samples at these positions.
+
+        With `may_defer`, JPEGs are left for the device to decode, if the recipe asks for that.
+        """
         inputs = self.inputs
         if inputs.annotator:
             return self._annotated(inputs.annotator, positions)
@@ -109,7 +118,7 @@ class Stream:
             attempt = partial(read, choices[index], [crop[index] for crop in crops])
             sample = self._or_replacement(attempt, stored, positions[index], damage)
             for whole in pixels if sample.views else ():
-                whole[index] = sample.views.pop(0)  # at once, while it is in the cache
+                whole[index] = sample.views.pop(0)  # Copy it now, while it is in the CPU's cache.
             samples.append(sample)
         texts = [form([sample.caption for sample in samples]) for form in inputs.texts]
         features = [sample.features for sample in samples if sample.features is not None]
@@ -139,16 +148,18 @@ class Stream:
         def read(drawn: np.ndarray, stored: _Stored) -> Any:
             return annotator.sample(stored.sample, drawn)
 
-        found: dict[int, Any] = {}
+        by_position: dict[int, Any] = {}
         damage: list[Damage] = []
         for position, drawn, stored in zip(
             wanted.tolist(), numbers, self._read(wanted), strict=True
         ):
             # A partner's damage is counted when its own turn comes.
-            noted = damage if len(found) < len(positions) else []
-            found[position] = self._or_replacement(partial(read, drawn), stored, position, noted)
-        own = [found[position] for position in positions.tolist()]
-        made = annotator.collate(own, [found[position] for position in others], positions)
+            noted = damage if len(by_position) < len(positions) else []
+            by_position[position] = self._or_replacement(
+                partial(read, drawn), stored, position, noted
+            )
+        samples = [by_position[position] for position in positions.tolist()]
+        made = annotator.collate(samples, [by_position[position] for position in others], positions)
         colour = annotator.colour
         colours = {0: (colour, self._colour_draws(0, positions))} if colour else {}
         return Batch(
@@ -176,7 +187,7 @@ class Stream:
             yield self._or_replacement(partial(attempt, draw), stored, position, damage)
 
     def captions(self, batch: Batch) -> list[str]:
-        """The captions that a batch's samples drew, as text; none where any sample was replaced."""
+        """Return the captions that a batch drew, or empty ones if any sample was replaced."""
         if batch.damage or not self.inputs.texts:
             return [""] * len(batch)
         drawn = zip(self._read(batch.positions), self._caption_draws(batch.positions), strict=True)

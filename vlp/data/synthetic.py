@@ -33,16 +33,18 @@ UNSEEN = tuple(
 )
 SEEN = tuple(pair for pair in product(COLOURS, SHAPES) if pair not in UNSEEN)
 
-_SIZE, _OVERSAMPLE = 40, 3
+_SIZE = 40
+_OVERSAMPLE = 3
 _RECORD = "vlp-demo.json"
 
 
 def one_attribute_ceiling() -> float:
-    """The best top-1 on the held-out classes for a model that sees only colour, or only shape."""
+    """Return the best held-out top-1 of a model that sees only colour, or only shape."""
     return max(len(Counter(values)) for values in zip(*UNSEEN, strict=True)) / len(UNSEEN)
 
 
 def draw(colour: str, shape: str, generator: random.Random) -> Image.Image:
+    """Draw one shape at a random place, size and angle on a dark background."""
     side = _SIZE * _OVERSAMPLE
     background = tuple(generator.randint(10, 60) for _ in range(3))
     fill = tuple(min(255, value + generator.randint(-20, 20)) for value in COLOURS[colour])
@@ -74,7 +76,10 @@ def draw(colour: str, shape: str, generator: random.Random) -> Image.Image:
 
 
 def write_demo_data(folder: Path, per_pair: int = 160) -> None:
-    """`train.csv` has the seen pairs; `unseen/`, `shots/` and `retrieval.csv` have the others."""
+    """Write the demo's pictures and tables, unless the folder already holds them.
+
+    `train.csv` has the seen pairs. `unseen/`, `shots/` and `retrieval.csv` have the held-out ones.
+    """
     if (folder / _RECORD).exists():
         files.read_json(folder / _RECORD, "vlp-demo", VERSION)
         return
@@ -88,7 +93,8 @@ def write_demo_data(folder: Path, per_pair: int = 160) -> None:
             draw(colour, shape, generator).save(scratch / name, quality=92, subsampling=0)
             return name
 
-        train, retrieval = [], []
+        train = []
+        retrieval = []
         for number, (colour, shape) in enumerate(SEEN * per_pair):
             name = save(f"train/{number:05d}.jpg", colour, shape)
             train += [(name, template.format(f"{colour} {shape}")) for template in TEMPLATES]

@@ -12,7 +12,7 @@ PINNED_BATCHES = 2  # One is being copied to the GPU while the next is being pin
 
 
 class PinnedCopier:
-    """Moves batches to a GPU, with at most `PINNED_BATCHES` of them in pinned memory.
+    """A mover of batches to a GPU that keeps at most `PINNED_BATCHES` in pinned memory.
 
     A DataLoader's own pinning would hold all that its workers have prefetched, and torch never
     gives pinned memory back to the system.
@@ -33,7 +33,7 @@ class PinnedCopier:
 
 
 def a_step_ahead(steps: Iterator[list[Batch]], device: torch.device) -> Iterator[list[Batch]]:
-    """A thread draws each step on a side stream, while the step before it is at work."""
+    """Yield the steps, while a thread copies the next one to the GPU on a side stream."""
     streams = torch.get_device_module(device)
     index = streams.current_device() if device.index is None else device.index
 

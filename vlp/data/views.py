@@ -1,4 +1,4 @@
-"""From a picture to the square of uint8 pixels that a tower sees."""
+"""Views: the crops that turn a picture into the square of uint8 pixels that a tower sees."""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from vlp.data.images import jpeg
 from vlp.data.images.colour import Colour
 from vlp.data.images.picture import Picture
 from vlp.data.limits import BadSample
-from vlp.utils import rng as random
+from vlp.utils import rng
 
 _CROP_TRIES = _OVERLAP_TRIES = 10
 _CROP_DRAWS = 2 * _CROP_TRIES + 3
@@ -33,19 +33,19 @@ class CentreView:
     crop_fraction: float = 1.0
     resize: Literal["shortest", "squash"] = "shortest"
     interpolation: Literal["bicubic", "bilinear"] = "bicubic"
-    rounds_down: bool = False  # where the margin is odd, as transformers does
+    rounds_down: bool = False  # An odd margin is rounded down, as transformers does.
 
     draws = 0
 
     @classmethod
     def of(cls, spec: Any) -> "CentreView":
-        """The view that a tower's spec asks for."""
+        """Make the view that a tower's spec asks for."""
         return cls(
             spec.size, spec.crop_fraction, spec.resize, spec.interpolation, spec.library == "hf"
         )
 
     def __call__(self, picture: Picture, draws: NDArray[np.float64] | None = None) -> Tensor:
-        """(size, size, 3)."""
+        """Return (size, size, 3) pixels."""
         image = picture.decode()
         side = math.floor(self.size / self.crop_fraction + 1e-6)
         shorter = min(image.size)
@@ -69,14 +69,15 @@ class CentreView:
 
 @dataclass(frozen=True)
 class PaddedView:
-    """LLaVA 1.5's: the whole picture in the middle of a square of the mean colour."""
+    """LLaVA 1.5's view: the whole picture in the middle of a square of the mean colour."""
 
     view: CentreView
     mean: tuple[float, float, float]
 
     def __call__(self, picture: Picture) -> Tensor:
         image = picture.decode()
-        image.thumbnail((_LONGEST_PADDED, _LONGEST_PADDED))  # or a thin strip would take gigabytes
+        # A thin strip would otherwise take gigabytes once it is padded.
+        image.thumbnail((_LONGEST_PADDED, _LONGEST_PADDED))
         side = max(image.size)
         square = Image.new("RGB", (side, side), tuple(int(255 * each) for each in self.mean))
         square.paste(image, ((side - image.width) // 2, (side - image.height) // 2))
@@ -84,6 +85,8 @@ class PaddedView:
 
 
 class Crop(NamedTuple):
+    """A rectangle of the upright picture, in pixels, and whether it is mirrored."""
+
     left: int
     top: int
     width: int
@@ -91,13 +94,13 @@ class Crop(NamedTuple):
     flipped: bool
 
     def overlap(self, other: "Crop") -> float:
-        """The share of this crop's area that the other holds too."""
+        """Return the share of this crop's area that the other holds too."""
         across = min(self.left + self.width, other.left + other.width) - max(self.left, other.left)
         down = min(self.top + self.height, other.top + other.height) - max(self.top, other.top)
         return max(0, across) * max(0, down) / (self.width * self.height)
 
     def cut(self, pixels: Tensor, zoom: float, size: int) -> Tensor:
-        """(size, size, 3), from the picture decoded at `zoom` of its own size."""
+        """Cut (size, size, 3) pixels from the picture, decoded at `zoom` times its size."""
         x, y = int(self.left * zoom), int(self.top * zoom)
         width, height = (max(1, round(length * zoom)) for length in (self.width, self.height))
         square = jpeg.resized(pixels[y : y + height, x : x + width], size)
@@ -111,15 +114,16 @@ class RandomView:
     size: int
     area: tuple[float, float] = (0.9, 1.0)
     flip: bool = False
-    colour: Colour = field(default_factory=Colour)  # changed later, on the device
-    overlaps: bool = False  # drawn again until it meets the view before it
+    colour: Colour = field(default_factory=Colour)  # It is applied later, on the device.
+    overlaps: bool = False  # The crop is drawn again until it overlaps the view before it.
 
     @property
     def draws(self) -> int:
+        """The count of random numbers that one crop needs."""
         return _CROP_DRAWS * (1 + _OVERLAP_TRIES * self.overlaps)
 
     def box(self, width: int, height: int, draws: list[float]) -> tuple[int, int, int, int]:
-        """Left, top, width and height, distributed as in torchvision's RandomResizedCrop."""
+        """Return left, top, width and height, distributed as RandomResizedCrop's are."""
         low, high = self.area
         for attempt in range(_CROP_TRIES):
             area = width * height * (low + (high - low) * draws[3 + 2 * attempt])
@@ -131,6 +135,7 @@ class RandomView:
         return (width - w) // 2, (height - h) // 2, w, h
 
     def crop(self, picture: Picture, draws: NDArray[np.float64], before: Crop | None) -> Crop:
+        """Choose the crop. Given a crop `before`, try several times to overlap it."""
         flipped = bool(self.flip and draws[2] < 0.5)
         for attempt in draws.reshape(-1, _CROP_DRAWS):
             crop = Crop(*self.box(picture.width, picture.height, attempt.tolist()), flipped)
@@ -139,13 +144,13 @@ class RandomView:
         return crop
 
     def __call__(self, picture: Picture, draws: NDArray[np.float64]) -> Tensor:
-        """(size, size, 3)."""
+        """Return (size, size, 3) pixels."""
         return render(picture, [self], [draws])[0][0]
 
 
 @dataclass(frozen=True)
 class FixedViews:
-    """`count` views that an image keeps for good, so that their features can be stored.
+    """A set of `count` views that never change for an image, so features can be cached.
 
     The first is the centre crop. The others are random crops that the image's bytes decide.
     """
@@ -158,16 +163,19 @@ class FixedViews:
 
     @property
     def size(self) -> int:
+        """The side of every view."""
         return self.centre.size
 
     def index(self, draws: NDArray[np.float64]) -> int:
+        """Return which view a random number selects."""
         return int(draws[0] * self.count)
 
     def view(self, picture: Picture, index: int) -> Tensor:
+        """Return the (size, size, 3) pixels of one view."""
         if index == 0:
             return self.centre(picture)
-        stream = random.key("fixed view", picture.checksum())
-        return self.others(picture, random.uniform(stream, [index], self.others.draws)[0])
+        stream = rng.key("fixed view", picture.checksum())
+        return self.others(picture, rng.uniform(stream, [index], self.others.draws)[0])
 
     def __call__(self, picture: Picture, draws: NDArray[np.float64]) -> Tensor:
         return self.view(picture, self.index(draws))
@@ -179,7 +187,7 @@ View = CentreView | RandomView | FixedViews
 def crops_of(
     picture: Picture, views: Sequence[View], draws: Sequence[NDArray[np.float64]]
 ) -> list[Crop]:
-    """A view with no crop has the whole."""
+    """Choose each view's crop. A view that is not random gets the whole picture."""
     crops: list[Crop] = []
     for view, drawn in zip(views, draws, strict=True):
         if isinstance(view, RandomView):
@@ -192,7 +200,7 @@ def crops_of(
 def render(
     picture: Picture, views: Sequence[View], draws: Sequence[NDArray[np.float64]]
 ) -> tuple[list[Tensor], list[Crop]]:
-    """Each view's pixels and its crop, from one decoding."""
+    """Return each view's pixels and its crop. The random views share one decoding."""
     crops = crops_of(picture, views, draws)
     scales = [
         view.size / min(crop.width, crop.height) if isinstance(view, RandomView) else 1.0
@@ -210,8 +218,8 @@ def render(
 
 
 def decoded(picture: Picture, scale: float = 1.0) -> Tensor:
-    """(height, width, 3): the pixels of `Picture.decode`, with fewer copies where that can be."""
+    """Return what `Picture.decode` gives as a (height, width, 3) tensor, with fewer copies."""
     if scale > 0.5 and (data := picture.plain_jpeg()):
-        with suppress(BadSample):  # Pillow decides what is damaged
+        with suppress(BadSample):  # Pillow decides what counts as damaged.
             return jpeg.decode(data)
     return torch.from_numpy(np.array(picture.decode(scale)))

@@ -19,13 +19,16 @@ from torch.utils.data._utils.signal_handling import _remove_worker_pids
 from vlp.errors import VlpError
 
 _POLL_SECONDS = 0.2
-_SECONDS_TO_DIE = 2.0  # a worker's socket breaks a moment before its end can be seen
+_SECONDS_TO_DIE = 2.0  # A worker's socket breaks a moment before its end can be seen.
 _LIKELY_CAUSES = {"SIGKILL": "for lack of memory", "SIGBUS": "because /dev/shm is full"}
 
 
 @contextmanager
 def reading(loader: DataLoader) -> Iterator[Iterator[Any]]:
-    """The loader's items. A worker returns its errors, since torch would bury their messages."""
+    """Open an iterator over the loader's items, and raise any item that is an exception.
+
+    Workers return their errors, since torch would bury the messages of raised ones.
+    """
     if not loader.num_workers:
         yield map(_unless_error, loader)
         return
@@ -45,13 +48,14 @@ def _unless_error(item: Any) -> Any:
 class _Workers:
     def __init__(self, loader: DataLoader) -> None:
         self._items = cast(Any, iter(loader))
-        _remove_worker_pids(id(self._items))  # from torch's SIGCHLD handler
+        _remove_worker_pids(id(self._items))  # torch's SIGCHLD handler now ignores them.
         self._items._worker_pids_set = False
         self._by_sentinel = {process.sentinel: process for process in self._items._workers}
         self._at_rest = True
 
     def next_item(self) -> Any:
-        self._at_rest, answers = False, SimpleQueue[tuple[Any, Exception | None]]()
+        self._at_rest = False
+        answers = SimpleQueue[tuple[Any, Exception | None]]()
 
         def fetch() -> None:
             try:
@@ -75,11 +79,12 @@ class _Workers:
     def stop(self) -> None:
         if self._at_rest and not wait(self._by_sentinel, 0):
             self._items._shutdown_workers()
-        self._items._shutdown = True  # torch's orderly end could wait for a dead worker's lock
+        # torch's orderly shutdown could wait for a dead worker's lock.
+        self._items._shutdown = True
         if pinning_done := getattr(self._items, "_pin_memory_thread_done_event", None):
             pinning_done.set()
         for process in self._by_sentinel.values():
-            process.kill()  # torch ends a stuck worker with SIGTERM, which ours ignore
+            process.kill()  # torch ends a stuck worker with SIGTERM, which ours ignore.
 
     def _report_death(self, within: float) -> None:
         for sentinel in wait(self._by_sentinel, within):

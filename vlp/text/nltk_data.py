@@ -6,6 +6,7 @@ from vlp.errors import InputError
 
 
 def corpus(name: str) -> Any:
+    """Return a loaded nltk corpus, or raise an `InputError` that says how to install it."""
     import nltk.corpus
 
     reader = getattr(nltk.corpus, name)
@@ -19,5 +20,5 @@ def corpus(name: str) -> Any:
         raise InputError(
             f"nltk's '{name}' data {problem}. Run: python -m nltk.downloader {'--force ' * refused}"
             f"{name}, or set NLTK_DATA to a folder that holds a private corpora/{name}."
-        ) from None
+        ) from error
     return reader

@@ -16,10 +16,13 @@ _WORDS = regex.compile(r"[\p{L}\p{N}\p{M}]+(?:'\p{L}+)?|\S")
 
 @dataclass(frozen=True)
 class StopWords:
+    """A list of words that are removed from captions before they are tokenised."""
+
     words: frozenset[str]
 
     @classmethod
     def from_nltk(cls, language: str) -> "StopWords":
+        """Load nltk's list for a language, such as "english"."""
         stopwords = nltk_data.corpus("stopwords")
         languages = stopwords.fileids()
         if language not in languages:
@@ -29,5 +32,6 @@ class StopWords:
         return cls(frozenset(stopwords.words(language)))
 
     def remove(self, text: str) -> str:
+        """Return the cleaned text without its stop words and punctuation."""
         words = _WORDS.findall(clean(text))
         return " ".join(w for w in words if w not in self.words and w not in _PUNCTUATION)

@@ -37,18 +37,19 @@ def clean(text: str) -> str:
 
 @single_threaded()
 def encode(texts: Sequence[str]) -> list[list[int]]:
-    """The ids of each text, uncut and without start or end."""
+    """Return the ids of each text, uncut and without the start and end tokens."""
     pieces = [_PIECES.findall(clean(text)) for text in texts]
     encodings = _bpe().encode_batch_fast(pieces, is_pretokenized=True, add_special_tokens=False)
     return [encoding.ids for encoding in encodings]
 
 
 def decode(ids: Sequence[int]) -> str:
+    """Return the text of these ids."""
     return _bpe().decode(list(ids), skip_special_tokens=False).replace(_WORD_END, " ").strip()
 
 
 def tables() -> tuple[dict[str, int], list[tuple[str, str]]]:
-    """Each token's id, and the merges."""
+    """Return each token's id, and the BPE merges."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     merges = _merges(VOCABULARY_SIZE - 2 * len(alphabet) - len(_MARKERS))
     tokens = [*alphabet, *(c + _WORD_END for c in alphabet), *map("".join, merges), *_MARKERS]
@@ -65,7 +66,7 @@ def _bpe() -> tokenizers.Tokenizer:
 
 
 def _merges(count: int) -> list[tuple[str, str]]:
-    # Found without importing open_clip, which takes seconds and brings its models along.
+    # The file is found without importing open_clip, which takes seconds and loads its models.
     package = importlib.util.find_spec("open_clip")
     if package is None or package.origin is None:
         raise ModuleNotFoundError("open_clip_torch holds the tokenizer's vocabulary; install it.")

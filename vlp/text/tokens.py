@@ -16,14 +16,18 @@ from vlp.text.tokenizers import CLIP, TokenizerSpec, describe, open_tokenizer
 
 @dataclass(frozen=True)
 class Tokens:
+    """The token ids of several captions, packed into one flat tensor."""
+
     ids: Tensor  # (tokens,)
     rows: Tensor  # (tokens,) the caption that each id belongs to, ascending
     lengths: Tensor  # (captions,)
-    sizes: tuple[int, ...]  # the lengths again, where reading them does not wait for a device
-    cut: int = 0  # how many captions lost tokens to the context length
+    # These are the lengths again, on the host, where reading them does not wait for a GPU.
+    sizes: tuple[int, ...]
+    cut: int = 0  # The number of captions that lost tokens to the context length.
 
     @classmethod
     def pack(cls, rows: Sequence[Sequence[int]], cut: int = 0) -> "Tokens":
+        """Pack one list of ids for each caption."""
         lengths = np.array([len(row) for row in rows], dtype=np.int64)
         return cls(
             ids=torch.from_numpy(np.fromiter(chain.from_iterable(rows), np.int64)),
@@ -35,6 +39,7 @@ class Tokens:
 
     @classmethod
     def unpadded(cls, ids: Tensor, fill: int) -> "Tokens":
+        """Pack a (captions, length) tensor, leaving out the padding id `fill`."""
         real = ids != fill
         lengths = real.sum(1)
         return cls(ids[real], real.nonzero()[:, 0], lengths, tuple(lengths.tolist()))
@@ -43,7 +48,10 @@ class Tokens:
         return len(self.lengths)
 
     def padded(self, fill: int, length: int | None = None) -> tuple[Tensor, Tensor]:
-        """(captions, length) ids, and which of them are real. By default, the longest's length."""
+        """Return (captions, length) ids, and a mask of those that are not padding.
+
+        The length is by default that of the longest caption.
+        """
         length = length or max(self.sizes, default=0)
         starts = self.lengths.cumsum(0) - self.lengths
         places = torch.arange(len(self.ids), device=self.ids.device) - starts[self.rows]
@@ -51,12 +59,14 @@ class Tokens:
         return ids, torch.arange(length, device=ids.device) < self.lengths[:, None]
 
     def to(self, device: torch.device) -> "Tokens":
+        """Copy the tensors to a device without waiting."""
         ids, rows, lengths = (
             tensor.to(device, non_blocking=True) for tensor in (self.ids, self.rows, self.lengths)
         )
         return Tokens(ids, rows, lengths, self.sizes, self.cut)
 
     def pin_memory(self) -> "Tokens":
+        """Return a copy in pinned memory."""
         ids, rows, lengths = (each.pin_memory() for each in (self.ids, self.rows, self.lengths))
         return Tokens(ids, rows, lengths, self.sizes, self.cut)
 
@@ -66,10 +76,12 @@ class TextForm:
     """How captions become tokens: a `bag` of distinct ids, or a `sequence` from start to end."""
 
     kind: Literal["bag", "sequence"]
-    context_length: int | None = CONTEXT_LENGTH  # with start and end; None cuts nothing
+    # This counts the start and end tokens. None cuts nothing.
+    context_length: int | None = CONTEXT_LENGTH
     stop_words: StopWords | None = None
     tokenizer: TokenizerSpec = CLIP
-    markers: bool = False  # a bag also holds start, end and, unless it is full, padding
+    # With markers, a bag also holds start, end and, unless the caption is full, padding.
+    markers: bool = False
 
     @classmethod
     def bag(
@@ -81,17 +93,17 @@ class TextForm:
 
     @property
     def size(self) -> int:
-        """Of the vocabulary."""
+        """The size of the vocabulary."""
         return open_tokenizer(self.tokenizer).size
 
     @property
     def room(self) -> int | None:
-        """For a caption's own tokens."""
+        """The most tokens that a caption keeps, beside the start and end tokens."""
         tokenizer = open_tokenizer(self.tokenizer)
         return self.context_length and self.context_length - len(tokenizer.start + tokenizer.end)
 
     def identity(self) -> dict[str, Any]:
-        """All that decides which tokens a caption holds."""
+        """Return everything that decides which tokens a caption holds."""
         return {
             "tokenizer": self.tokenizer.digest(),
             "context_length": self.context_length,
@@ -100,14 +112,15 @@ class TextForm:
         }
 
     def content(self, texts: Sequence[str]) -> list[list[int]]:
-        """The ids of each text, uncut."""
+        """Return the ids of each text, uncut."""
         if self.stop_words:
             texts = [self.stop_words.remove(text) for text in texts]
         return open_tokenizer(self.tokenizer).encode(texts)
 
     def shaped(self, rows: list[list[int]]) -> Tokens:
-        """From the `content` of captions."""
-        tokenizer, room = open_tokenizer(self.tokenizer), self.room
+        """Cut the rows that `content` gave, and make them bags or sequences."""
+        tokenizer = open_tokenizer(self.tokenizer)
+        room = self.room
         cut = sum(len(row) > room for row in rows) if room else 0
         rows = [row[:room] for row in rows]
         if self.kind == "sequence" or self.markers:

@@ -9,19 +9,22 @@ _MARKUP = re.compile(r"([\\`*\[\]<>|&]|(?<!\w)_|_(?!\w))")
 
 
 def plain(text: str) -> str:
-    """As Markdown that shows these very characters, on one line."""
+    """Escape text so that Markdown shows these very characters, on one line."""
     return _MARKUP.sub(r"\\\1", " ".join(text.split()))
 
 
 def markdown(rows: Sequence[Sequence[str]]) -> str:
-    """The first row is the header."""
+    """Return a Markdown table whose header is the first row."""
     cells = [[plain(cell) for cell in row] for row in rows]
     lines = [cells[0], ["---"] * len(cells[0]), *cells[1:]]
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
 def csv_text(rows: Iterable[Sequence[object]]) -> str:
-    """A spreadsheet would run text that begins as a formula does, so that gets an apostrophe."""
+    """Return the rows as CSV.
+
+    Text that begins as a formula does gets an apostrophe, since a spreadsheet would run it.
+    """
     return "".join(map(_csv_line, rows))
 
 

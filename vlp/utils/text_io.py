@@ -35,7 +35,10 @@ _SAMPLE_BYTES = 2**16
 
 
 def read_lines(path: Path, encoding: str | None = None, quiet: bool = False) -> Iterator[str]:
-    """Lines with their ends. A byte that does not decode becomes a lone surrogate."""
+    """Yield a file's lines with their ends.
+
+    A byte that does not decode becomes a lone surrogate.
+    """
     if encoding is None:
         encoding, certain = detect_encoding(path)
         if not (certain or quiet):
@@ -54,18 +57,19 @@ def read_lines(path: Path, encoding: str | None = None, quiet: bool = False) -> 
                         "Check that it is a text file."
                     )
                 if len(line) > MAX_LINE_CHARACTERS and not line.endswith(("\n", "\r")):
-                    line += file.readline()  # a whole JSON document on one line
-                yield line.removeprefix("\ufeff")  # joined files have a mark in the middle too
-    except LookupError:
+                    line += file.readline()  # A whole JSON document may stand on one line.
+                # Joined files have a byte-order mark in the middle too.
+                yield line.removeprefix("\ufeff")
+    except LookupError as error:
         raise InputError(
             f"{option('encoding', encoding)} is not an encoding that Python knows."
-        ) from None
-    except UnicodeError:
-        raise InputError(f"{path} is not whole {encoding} text. Save it as UTF-8.") from None
+        ) from error
+    except UnicodeError as error:
+        raise InputError(f"{path} is not whole {encoding} text. Save it as UTF-8.") from error
 
 
 def detect_encoding(path: Path) -> tuple[str, bool]:
-    """The encoding, and whether it is more than a guess."""
+    """Return a file's encoding, and whether that is more than a guess."""
     with path.open("rb") as file:
         chunk = file.read(_SAMPLE_BYTES)
         for mark, encoding in _MARKS:

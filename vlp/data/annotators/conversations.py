@@ -23,40 +23,54 @@ from vlp.text.tokenizers import TokenizerSpec
 
 
 class Exchange(NamedTuple):
+    """One sample: an image's pixels, and the tokens of the conversation about it."""
+
     pixels: Tensor
-    tokens: Encoded  # with the image's mark once for each patch
+    tokens: Encoded  # The image's token is there once for each patch.
     is_cut: bool
 
 
 @dataclass(frozen=True)
 class Conversations(Annotator[Exchange]):
+    """The annotator of visual instruction tuning, for conversations and for captions."""
+
     view: CentreView | PaddedView
     tokenizer: TokenizerSpec
     patches: int
     context_length: int
-    caption_prompt: str | None  # None: no template, and the first answer is a bare caption
+    # With None there is no template, and the first answer is a bare caption.
+    caption_prompt: str | None
     captions: CaptionChoice
 
-    draws, colour = 1, Colour()
+    draws = 1
+    colour = Colour()
 
     @classmethod
     def of(cls, spec: Any, image: Any, patches: int, captions: CaptionChoice) -> "Conversations":
-        """From the specs of an assistant and of its tower."""
+        """Make the annotator from the specs of a LLaVA model and of its image tower."""
         view = CentreView.of(image)
         whole = PaddedView(replace(view, crop_fraction=1.0), image.mean)
-        told = spec.tokenizer, patches, spec.context_length, spec.caption_prompt
-        return cls(whole if spec.pad else view, *told, captions)
+        return cls(
+            whole if spec.pad else view,
+            spec.tokenizer,
+            patches,
+            spec.context_length,
+            spec.caption_prompt,
+            captions,
+        )
 
     @cached_property
     def chat(self) -> Chat:
+        """The conversations' encoder, which each process builds for itself."""
         return Chat(self.tokenizer)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "chat"}
 
     def sample(self, stored: Sample, draws: np.ndarray) -> Exchange:
-        if dialogues.is_dialogue(told := stored.metadata()):
-            tokens = self._of_dialogue(dialogues.turns(told))
+        """Encode the sample's dialogue or a caption, and crop its image."""
+        if dialogues.is_dialogue(metadata := stored.metadata()):
+            tokens = self._of_dialogue(dialogues.turns(metadata))
         else:
             tokens = self.of_caption(self.captions.pick(stored, draws[0]))
         kept, is_cut = self.fitted(tokens)
@@ -78,13 +92,18 @@ class Conversations(Annotator[Exchange]):
         return self.chat.caption(answers[0])
 
     def of_caption(self, text: str) -> Encoded:
+        """Encode a caption, bare or as the answer to `caption_prompt`."""
         if self.caption_prompt is None:
             return self.chat.caption(text)
         return self.chat.conversation([Turn("user", self.caption_prompt), Turn("assistant", text)])
 
     def fitted(self, tokens: Encoded) -> tuple[Encoded, bool]:
-        """With room for the patches, and within the length limit; and whether that cut it."""
-        at, more = tokens.ids.index(self.chat.image), self.patches - 1
+        """Repeat the image's token for each patch, and cut the ids to the context length.
+
+        Also return whether that cut off part of an answer.
+        """
+        at = tokens.ids.index(self.chat.image)
+        more = self.patches - 1
         ids = tokens.ids[:at] + [self.chat.image] * more + tokens.ids[at:]
         is_answer = tokens.is_answer[:at] + [False] * more + tokens.is_answer[at:]
         limit = self.context_length
@@ -93,13 +112,14 @@ class Conversations(Annotator[Exchange]):
     def collate(
         self, samples: list[Exchange], partners: list[Exchange], positions: Integers
     ) -> Collated:
+        """Stack the pixels, and pad the tokens."""
         pixels = torch.stack([sample.pixels for sample in samples])
         targets = padded([sample.tokens for sample in samples])
         return Collated(pixels, targets, sum(sample.is_cut for sample in samples))
 
 
 def padded(rows: list[Encoded]) -> dict[str, Tensor]:
-    """`ids` (rows, longest), padded at the end; and the flat `places` of the answers' tokens."""
+    """Return (rows, longest) `ids`, padded at the end, and the answers' flat `places` in them."""
     ids = np.zeros((len(rows), max(len(row.ids) for row in rows)), np.int64)
     is_answer = np.zeros(ids.shape, bool)
     for index, row in enumerate(rows):

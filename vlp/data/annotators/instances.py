@@ -18,12 +18,15 @@ from vlp.data.sources.annotations import has_instances
 
 Objects = dict[str, Tensor]
 
-_LEAST_SIDE = 0.5  # pixels
+_LEAST_SIDE = 0.5  # An object is dropped if the crop leaves it thinner than this many pixels.
 
 
 @dataclass(frozen=True)
 class Instances(Annotator[Objects]):
-    """Crowds are no targets, as in Detectron2. An image with no object is all background."""
+    """The annotator of detection and instance segmentation.
+
+    Crowds are not targets, as in Detectron2. An image with no object is all background.
+    """
 
     size: int
     scales: tuple[float, float]
@@ -35,20 +38,21 @@ class Instances(Annotator[Objects]):
     draws = 4
 
     def sample(self, stored: Sample, draws: np.ndarray) -> Objects:
+        """Scale, crop and mirror an image together with its boxes and masks."""
         try:
             return self._sample(Picture(stored.image), stored.metadata(), draws)
         except BadSample as problem:
             detail = f"{source_of(stored)}: {problem.detail}".removesuffix(": ")
-            raise BadSample(problem.reason, detail) from None
+            raise BadSample(problem.reason, detail) from problem
 
-    def _sample(self, picture: Picture, told: dict, draws: np.ndarray) -> Objects:
-        if not has_instances(told):
+    def _sample(self, picture: Picture, metadata: dict, draws: np.ndarray) -> Objects:
+        if not has_instances(metadata):
             raise BadSample("no instances")
-        objects = [each for each in told["instances"] if not each.get("iscrowd")]
+        objects = [each for each in metadata["instances"] if not each.get("iscrowd")]
         for each in objects:
             if each["category"] not in self.classes:
                 raise BadSample("unknown category", str(each["category"]))
-        frame = segmentation_maps.frame(told, picture)
+        frame = segmentation_maps.frame(metadata, picture)
         scale = (
             self.size
             / max(picture.width, picture.height)
@@ -78,7 +82,7 @@ class Instances(Annotator[Objects]):
     def collate(
         self, samples: list[Objects], partners: list[Objects], positions: Integers
     ) -> Collated:
-        """The objects of all images stand end to end, with their `counts`."""
+        """Stack the pixels, and concatenate all images' objects, with their `counts`."""
         joined = {k: torch.cat([each[k] for each in samples]) for k in ("boxes", "labels", "masks")}
         counts = torch.tensor([len(each["labels"]) for each in samples])
         return Collated(

@@ -19,16 +19,19 @@ from vlp.data.images.picture import Picture
 from vlp.data.order import Integers
 from vlp.data.shards.sample import Sample
 from vlp.data.views import RandomView
-from vlp.utils import rng as chance
+from vlp.utils import rng
 
 Labelled = tuple[Tensor, int]
 Triple = tuple[float, float, float]
 
-_ERASED_AREA, _ERASED_LOG_ASPECT, _ERASING_TRIES = (0.02, 1 / 3), math.log(1 / 0.3), 10
+_ERASED_AREA = (0.02, 1 / 3)
+_ERASED_LOG_ASPECT = math.log(1 / 0.3)
+_ERASING_TRIES = 10
 
 
 @cache
 def rand_augment(policy: str, size: int, mean: Triple) -> Any:
+    """Return timm's RandAugment for a policy string, such as `rand-m9-mstd0.5`."""
     from timm.data.auto_augment import rand_augment_transform
 
     fill = tuple(round(255 * each) for each in mean)
@@ -38,7 +41,7 @@ def rand_augment(policy: str, size: int, mean: Triple) -> Any:
 
 @contextmanager
 def _global_generators(seed: int) -> Iterator[None]:
-    """timm draws from Python's and NumPy's."""
+    """Seed Python's and NumPy's generators, which timm draws from, and restore them after."""
     before = random.getstate(), np.random.get_state()
     random.seed(seed)
     np.random.seed(seed)
@@ -51,22 +54,27 @@ def _global_generators(seed: int) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class MixedLabels(Annotator[Labelled]):
+    """The annotator of fine-tuning: RandAugment, random erasing, and mixup or CutMix."""
+
     view: RandomView
     classes: int
     mean: Triple
     std: Triple
-    policy: str | None  # timm's
+    policy: str | None  # This is timm's RandAugment string.
     erase_share: float
-    mixup: float  # the parameters of the two beta distributions; 0 is off
+    mixup: float  # These two are the alphas of the beta distributions. 0 turns one off.
     cutmix: float
-    batch_size: int  # over all ranks: a step has one kind of mixing, and one amount
+    # This counts all ranks, since a whole step has one kind and one amount of mixing.
+    batch_size: int
     seed: int
 
     def __post_init__(self) -> None:
         vars(self).update(draws=self.view.draws + 2, colour=self.view.colour)
 
     def sample(self, stored: Sample, draws: np.ndarray) -> Labelled:
-        label, seed = stored.class_number(self.classes), int(draws[-1] * 2**32)
+        """Crop, augment and erase an image, and return it with its label."""
+        label = stored.class_number(self.classes)
+        seed = int(draws[-1] * 2**32)
         pixels = self.view(Picture(stored.image), draws[:-2]).contiguous().numpy()
         if self.policy:
             with _global_generators(seed):
@@ -77,7 +85,7 @@ class MixedLabels(Annotator[Labelled]):
         return torch.from_numpy(pixels), label
 
     def _erase(self, pixels: np.ndarray, generator: np.random.Generator) -> None:
-        """With noise that is standard normal once the tower has normalised it."""
+        """Fill a random rectangle with noise that is standard normal after normalisation."""
         side = len(pixels)
         for _ in range(_ERASING_TRIES):
             area = side**2 * generator.uniform(*_ERASED_AREA)
@@ -90,25 +98,27 @@ class MixedLabels(Annotator[Labelled]):
                 return
 
     def partners(self, positions: Integers, lanes: int) -> Integers | None:
-        """Neighbours in a lane pair up. They mostly share a micro-batch, and are decoded once."""
+        """Pair neighbours in a lane, which mostly share a micro-batch and are decoded once."""
         depths, lane = np.divmod(positions, lanes)
         return (depths ^ 1) * lanes + lane if self.mixup or self.cutmix else None
 
     def collate(
         self, samples: list[Labelled], partners: list[Labelled], positions: Integers
     ) -> Collated:
+        """Mix each image with its partner's. The targets are both labels and the first's share."""
         (pixels, labels), (others, other_labels) = (
             (torch.stack([image for image, _ in each]), torch.tensor([label for _, label in each]))
             for each in (samples, partners or samples)
         )
-        own_share = self._mix(pixels, others, int(positions[0])) if partners else 1.0
-        shares = torch.full((len(labels),), own_share)
+        kept_share = self._mix(pixels, others, int(positions[0])) if partners else 1.0
+        shares = torch.full((len(labels),), kept_share)
         return Collated(pixels, {"labels": labels, "others": other_labels, "shares": shares})
 
     def _mix(self, pixels: Tensor, others: Tensor, position: int) -> float:
-        """In place. Returns the share that is still the sample's own."""
-        stream, side = chance.key(self.seed, "mixing"), self.view.size
-        kind, amount, *centre = chance.uniform(stream, [position // self.batch_size], 4)[0]
+        """Mix in the partners' pixels, in place. Return the share that is still the sample's."""
+        stream = rng.key(self.seed, "mixing")
+        side = self.view.size
+        kind, amount, *centre = rng.uniform(stream, [position // self.batch_size], 4)[0]
         cuts = self.cutmix and (kind < 0.5 or not self.mixup)
         alpha = self.cutmix if cuts else self.mixup
         share = float(betaincinv(alpha, alpha, amount))

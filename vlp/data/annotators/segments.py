@@ -18,11 +18,14 @@ from vlp.data.shards.sample import Sample
 
 Segmented = tuple[Tensor, Tensor]
 
-_CROP_TRIES, _LARGEST_SHARE = 10, 0.75
+_CROP_TRIES = 10
+_LARGEST_SHARE = 0.75
 
 
 @dataclass(frozen=True)
 class Segments(Annotator[Segmented]):
+    """The annotator of semantic segmentation."""
+
     size: int
     scales: tuple[float, float]
     flip: bool
@@ -33,7 +36,9 @@ class Segments(Annotator[Segmented]):
     draws = 2 + 2 * _CROP_TRIES
 
     def sample(self, stored: Sample, draws: np.ndarray) -> Segmented:
-        picture, void = Picture(stored.image), len(self.legend)
+        """Scale, crop and mirror an image with its mask, avoiding crops that one class fills."""
+        picture = Picture(stored.image)
+        void = len(self.legend)
         if (data := stored.member(segmentation_maps.CLASS_MEMBER)) is None:
             raise BadSample("missing mask", source_of(stored))
         mask = segmentation_maps.decode_for(picture, data)
@@ -53,5 +58,6 @@ class Segments(Annotator[Segmented]):
     def collate(
         self, samples: list[Segmented], partners: list[Segmented], positions: Integers
     ) -> Collated:
+        """Stack the pixels and the label maps."""
         pixels, labels = (torch.stack(each) for each in zip(*samples, strict=True))
         return Collated(pixels, {"labels": labels})

@@ -227,7 +227,8 @@ def _build(
             output = stack.enter_context(BuildFolder.open(out, overwrite))
             catalog = Catalog(source, output.scratch(), options.seed, options.group_column)
             stack.enter_context(closing(catalog))
-            classes = catalog.classes or source.classes or []  # an instances file has no labels
+            # An instances file names classes, and has no labels.
+            classes = catalog.classes or source.classes or []
             plan = {"source": catalog.fingerprint, "classes": catalog.classes, **asdict(options)}
             plan |= {"legend": source.legend} if source.legend else {}
             if not overwrite and (finished := output.finished(plan, catalog.changed_since)):
@@ -240,7 +241,7 @@ def _build(
             return output.finish(plan, build.run(parts), classes)
     except sqlite3.OperationalError as error:
         code = errno.ENOSPC if "full" in str(error) else errno.EIO
-        raise OSError(code, str(error), str(out / index_files.UNFINISHED_BUILD)) from None
+        raise OSError(code, str(error), str(out / index_files.UNFINISHED_BUILD)) from error
 
 
 class _Build:
@@ -252,8 +253,11 @@ class _Build:
         workers: int | None,
         max_rejected: float,
     ) -> None:
-        self.catalog, self.output, self.options = catalog, output, options
-        self.workers, self.max_rejected = workers, max_rejected
+        self.catalog = catalog
+        self.output = output
+        self.options = options
+        self.workers = workers
+        self.max_rejected = max_rejected
         self.journal: Journal = output.journal
         self.class_index = {name: index for index, name in enumerate(catalog.classes)}
         self.reasons = Counter(catalog.rejected)
@@ -292,7 +296,8 @@ class _Build:
         return summary
 
     def _write_part(self, part: str, bar: console.Progress) -> None:
-        options, journal = self.options, self.journal
+        options = self.options
+        journal = self.journal
         self.entries_done = journal.entries_done(part)
         entries = self.catalog.entries(options.shuffle, held_out=part == "val")
         # A pool costs more than it saves on a handful of images.
@@ -304,7 +309,7 @@ class _Build:
             key = sum(sum(journal.shards(each).values()) for each in ("", "train", "val"))
             while True:
                 name = Path(part, f"shard-{number:06d}.tar").as_posix()
-                journal.claim(name)  # commits, so it must come before the shard's first entry
+                journal.claim(name)  # This commits, so it must come before the shard's first entry.
                 first = next(samples, None)
                 if first is None:
                     break
@@ -316,7 +321,8 @@ class _Build:
                     options.shard_megabytes * 10**6,
                 )
                 journal.finish_shard(part, name, self.entries_done, count)
-                number, key = number + 1, key + count
+                number = number + 1
+                key = key + count
         journal.finish_shard(part, None, self.entries_done, 0)
 
     def _accepted(

@@ -15,14 +15,16 @@ _MAX_JPEG_SIDE = 65_500
 
 @dataclass(frozen=True)
 class ImageOptions:
-    longest_side: int | None = None  # shrink until no side is longer
-    shortest_side: int | None = None  # shrink until the shorter side is no longer
-    min_side: int | None = None  # reject an image with a shorter side
+    """How a build resizes, filters and encodes images."""
+
+    longest_side: int | None = None  # Shrink an image until no side is longer than this.
+    shortest_side: int | None = None  # Shrink an image until its shorter side is no longer.
+    min_side: int | None = None  # Reject an image that has a shorter side than this.
     quality: int = 95
 
 
 def encode_image(data: bytes, options: ImageOptions) -> tuple[str, bytes]:
-    """The extension and the bytes. An image that needs no change is checked and copied."""
+    """Return the extension and bytes to store. An image that needs no change is copied."""
     picture = Picture(data)
     size = picture.width, picture.height
     if options.min_side and min(size) < options.min_side:
@@ -34,13 +36,13 @@ def encode_image(data: bytes, options: ImageOptions) -> tuple[str, bytes]:
     )
     kind = picture.image.format
     if scale == 1 and kind in _STORED_AS and picture.is_plain:
-        picture.decode(scale=1 / 8)  # reads every byte, at a fraction of the cost
+        picture.decode(scale=1 / 8)  # This checks every byte, at a fraction of the cost.
         return _STORED_AS[kind], data
     image = picture.decode(scale)
     target = max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
     if image.size != target:
         image = _resize(image, target)
-    image.info.clear()  # no EXIF rotation or transparent colour may be applied twice
+    image.info.clear()  # No EXIF rotation or transparent colour may be applied twice.
     output = io.BytesIO()
     if (scale == 1 and kind in _LOSSLESS) or max(target) > _MAX_JPEG_SIDE:
         image.save(output, "PNG", compress_level=3)

@@ -30,7 +30,7 @@ def _captioned(pattern: str, caption_field: str | None) -> list[Shard]:
 def write_idf(
     pattern: str, out: Path, caption_field: str | None = None, form: TextForm | None = None
 ) -> dict[str, Any]:
-    """Every caption of every sample counts as one document."""
+    """Write each token's document frequency. Every caption of every sample is one document."""
     form = form or TextForm("bag")
     counts = count_tokens(_captioned(pattern, caption_field), form, CaptionChoice(caption_field))
     summary = {"captions": counts.captions, "cut": counts.cut, "damaged": counts.damaged}
@@ -40,7 +40,7 @@ def write_idf(
 
 
 def read_idf(path: Path, form: TextForm) -> tuple[int, np.ndarray]:
-    """How many captions were counted, and how many held each token."""
+    """Read an IDF table: how many captions were counted, and how many held each token."""
     if not path.is_file():
         raise InputError(f"{path} does not exist. Make it with `vlp shards idf`.")
     table = TextForm("bag").identity() | files.read_json(path, "vlp-idf", IDF_VERSION)
@@ -50,7 +50,8 @@ def read_idf(path: Path, form: TextForm) -> tuple[int, np.ndarray]:
                 f"{path} was counted with another {key} than objective.{key} gives. Run "
                 f"`vlp shards idf --{key.replace('_', '-')}` with the recipe's value."
             )
-    captions, frequency = table.get("captions", 0), np.zeros(form.size, np.int64)
+    captions = table.get("captions", 0)
+    frequency = np.zeros(form.size, np.int64)
     try:
         for token, count in table["frequency"].items():
             are_counts = type(count) is type(captions) is int and 0 <= count <= captions < 2**62
@@ -67,12 +68,13 @@ def read_idf(path: Path, form: TextForm) -> tuple[int, np.ndarray]:
 def write_words(
     shards: Sequence[Shard], out: Path, choice: CaptionChoice, size: int, min_count: int = 1
 ) -> dict[str, Any]:
+    """Write the vocabulary of the shards' commonest WordNet nouns, and return a summary."""
     wordnet.require_wordnet()
     counts: Counter[wordnet.Synset] = Counter()
     tallies: Counter[str] = Counter(captions=0, without_a_noun=0, damaged=0)
-    for found, seen in each_shard(partial(_count_synsets, choice=choice), shards):
-        counts.update(found)
-        tallies.update(seen)
+    for shard_counts, shard_tallies in each_shard(partial(_count_synsets, choice=choice), shards):
+        counts.update(shard_counts)
+        tallies.update(shard_tallies)
     content = wordnet.vocabulary(counts, size, min_count)
     files.write_json(out, "vlp-words", wordnet.VERSION, dict(tallies) | content)
     kept = len(content["words"])
@@ -82,6 +84,7 @@ def write_words(
 def write_words_of(
     pattern: str, out: Path, caption_field: str | None, size: int, min_count: int
 ) -> dict[str, Any]:
+    """Open the shards that `pattern` names, and write their vocabulary of nouns."""
     shards = _captioned(pattern, caption_field)
     return write_words(shards, out, CaptionChoice(caption_field), size, min_count)
 
@@ -94,10 +97,10 @@ def _count_synsets(
     reader = ShardReader([shard])
     for row in range(shard.contents.samples):
         try:
-            found = [set(wordnet.synsets(text)) for text in choice.every(reader.read(0, row))]
+            by_caption = [set(wordnet.synsets(text)) for text in choice.every(reader.read(0, row))]
         except BadSample:
             tallies["damaged"] += 1
             continue
-        tallies.update(captions=len(found), without_a_noun=found.count(set()))
-        counts.update(synset for each in found for synset in each)
+        tallies.update(captions=len(by_caption), without_a_noun=by_caption.count(set()))
+        counts.update(synset for each in by_caption for synset in each)
     return counts, tallies

@@ -22,15 +22,18 @@ _PARTS = ("", "train", "val")
 
 
 def built_with(folder: Path) -> dict[str, Any]:
-    """The options of the build that wrote the shards in `folder`; none for another tool's."""
+    """Return the plan of the build that wrote `folder`. It is empty for another tool's shards."""
     record = (folder.parent if folder.name in _PARTS else folder) / RECORD_FILE
     record = record if record.exists() else folder / RECORD_FILE
     return files.read_json(record, "vlp-build", VERSION)["plan"] if record.exists() else {}
 
 
 class BuildFolder:
+    """A build's output folder, with its journal and the record of any earlier build."""
+
     def __init__(self, path: Path, overwrite: bool) -> None:
-        self.path, self.overwrite = path, overwrite
+        self.path = path
+        self.overwrite = overwrite
         self._work = path / index_files.UNFINISHED_BUILD
         self.journal = Journal(self._work / "journal.sqlite")
         record = path / RECORD_FILE
@@ -41,6 +44,7 @@ class BuildFolder:
     @classmethod
     @contextmanager
     def open(cls, path: Path, overwrite: bool) -> Iterator["BuildFolder"]:
+        """Lock the folder for one build. The journal outlives the block only if it can resume."""
         if path.exists() and not path.is_dir():
             raise InputError(f"{option('out', path)} is a file. Name a folder.")
         work = path / index_files.UNFINISHED_BUILD
@@ -48,8 +52,8 @@ class BuildFolder:
         lock = FileLock(work / "lock", timeout=2)
         try:
             lock.acquire()
-        except Timeout:
-            raise InputError(f"Another build is writing to {path}. Wait for it to end.") from None
+        except Timeout as error:
+            raise InputError(f"Another build is writing to {path}. Wait for it to end.") from error
         output = None
         try:
             output = cls(path, overwrite)
@@ -64,6 +68,7 @@ class BuildFolder:
             lock.release()
 
     def scratch(self) -> Path:
+        """Return an empty folder for the catalog."""
         folder = self._work / "catalog"
         files.remove(folder)
         folder.mkdir()
@@ -72,7 +77,7 @@ class BuildFolder:
     def finished(
         self, plan: dict[str, Any], changed_since: Callable[[int], bool]
     ) -> dict[str, Any] | None:
-        """The summary, if this very build stands here whole."""
+        """Return the summary of this very build, if the folder already holds all of it."""
         record = self._record
         if record and record["plan"] == plan and self._shards() == record["shards"]:
             if changed_since((self.path / RECORD_FILE).stat().st_mtime_ns):
@@ -128,6 +133,7 @@ class BuildFolder:
     def finish(
         self, plan: dict[str, Any], summary: dict[str, Any], classes: list[str]
     ) -> dict[str, Any]:
+        """Write the index, the class names, the legend and the record that ends the build."""
         for part in _PARTS:
             entries = {}
             for name in self.journal.shards(part):
@@ -157,7 +163,7 @@ class BuildFolder:
         return summary
 
     def _shards(self) -> dict[str, int]:
-        """The size of each shard in the folders that a build may write."""
+        """Return the size of each shard in the folders that a build may write."""
         return {
             path.relative_to(self.path).as_posix(): path.stat().st_size
             for part in _PARTS
@@ -166,7 +172,8 @@ class BuildFolder:
         }
 
     def _refuse_foreign_shards(self) -> None:
-        recorded, claimed = (self._record or {}).get("shards", {}), self.journal.claims()
+        recorded = (self._record or {}).get("shards", {})
+        claimed = self.journal.claims()
         foreign = [
             name
             for name, size in self._shards().items()

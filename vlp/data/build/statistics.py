@@ -29,15 +29,21 @@ _CHUNK = 2048
 
 @dataclass
 class TokenCounts:
+    """Statistics of some shards' captions and, if they were asked for, of their images."""
+
     frequency: NDArray[np.int64]
     captions: int = 0
     cut: int = 0
-    lengths: Counter[int] = field(default_factory=Counter)  # tokens in a caption -> captions
+    # This counts the captions of each length in tokens.
+    lengths: Counter[int] = field(default_factory=Counter)
     damaged: int = 0
-    sides: Counter[int] = field(default_factory=Counter)  # shorter side -> images
-    digests: list[bytes] = field(default_factory=list)  # 8 bytes for each image, joined by shard
+    # This counts the images by their shorter side.
+    sides: Counter[int] = field(default_factory=Counter)
+    # Each image has 8 bytes, and those of a chunk are joined.
+    digests: list[bytes] = field(default_factory=list)
 
     def add(self, other: "TokenCounts") -> None:
+        """Add the counts of other shards to these."""
         self.captions += other.captions
         self.cut += other.cut
         self.frequency += other.frequency
@@ -48,7 +54,7 @@ class TokenCounts:
 
 
 def representatives(shards: Sequence[Shard]) -> Sequence[Shard]:
-    """Evenly spaced shards that hold about 200,000 samples, or all where there are fewer."""
+    """Choose evenly spaced shards that hold about 200,000 samples, or all if there are fewer."""
     filled = [shard for shard in shards if shard.contents.samples]
     return filled[:: ceil_div(sum(shard.contents.samples for shard in filled), 200_000)]
 
@@ -56,7 +62,7 @@ def representatives(shards: Sequence[Shard]) -> Sequence[Shard]:
 def count_tokens(
     shards: Sequence[Shard], form: TextForm, choice: CaptionChoice, images: bool = False
 ) -> TokenCounts:
-    """In how many captions each token occurs. With `images`, their sizes and digests too."""
+    """Count the captions that hold each token. With `images`, note sizes and digests too."""
     total = TokenCounts(np.zeros(form.size, np.int64))
     for counts in each_shard(
         partial(_count_shard, form=form, choice=choice, images=images), shards
@@ -66,6 +72,7 @@ def count_tokens(
 
 
 def each_shard(work: Callable[[Shard], T], shards: Sequence[Shard]) -> Iterator[T]:
+    """Yield `work` of each shard in order, in worker processes if the shards are large."""
     samples = sum(shard.contents.samples for shard in shards)
     results = parallel.ordered_map(work, shards, workers=1 if samples < 20_000 else None)
     with console.progress("counting tokens", samples) as bar:
@@ -75,10 +82,12 @@ def each_shard(work: Callable[[Shard], T], shards: Sequence[Shard]) -> Iterator[
 
 
 def _count_shard(shard: Shard, form: TextForm, choice: CaptionChoice, images: bool) -> TokenCounts:
-    counts, reader = TokenCounts(np.zeros(form.size, np.int64)), ShardReader([shard])
+    counts = TokenCounts(np.zeros(form.size, np.int64))
+    reader = ShardReader([shard])
     bags = replace(form, kind="bag", markers=form.identity()["markers"])
     for first in range(0, shard.contents.samples, _CHUNK):
-        captions, digests = [], []
+        captions = []
+        digests = []
         for row in range(first, min(first + _CHUNK, shard.contents.samples)):
             try:
                 sample = reader.read(0, row)
@@ -102,7 +111,7 @@ def _count_shard(shard: Shard, form: TextForm, choice: CaptionChoice, images: bo
 def inspect(
     pattern: str, caption_field: str | None = None, everything: bool = False
 ) -> dict[str, Any]:
-    """Counts come from the index. The rest comes from evenly spaced shards, or from all."""
+    """Describe shards. Counts come from the index, and the rest from a sample or from all."""
     shards = open_shards(pattern)
     samples = sum(shard.contents.samples for shard in shards)
     chosen = shards if everything else representatives(shards)

@@ -19,18 +19,20 @@ Damage = dict[str, str | None]
 
 
 def verify(pattern: str, workers: int | None = None) -> dict[str, Any]:
+    """Decode every sample of the shards, and return their counts and all damage."""
     missing: list[str] = []
-    found = find_shards(pattern, missing)
-    folders = {storage.split(file.url)[0] for file in found}
+    shard_files = find_shards(pattern, missing)
+    folders = {storage.split(file.url)[0] for file in shard_files}
     manifests = {folder: index_files.read_manifest(folder) for folder in folders}
-    jobs = [(file, manifests[storage.split(file.url)[0]].get(file.name)) for file in found]
-    samples, damage = 0, [_damage(url, None, "is missing") for url in missing]
+    jobs = [(file, manifests[storage.split(file.url)[0]].get(file.name)) for file in shard_files]
+    samples = 0
+    damage = [_damage(url, None, "is missing") for url in missing]
     with console.progress("verifying", len(jobs)) as bar:
         for count, problems in parallel.ordered_map(_verify_shard, jobs, workers):
             samples += count
             damage += problems
             bar.advance()
-    return {"samples": samples, "shards": len(found), "ok": not damage, "damage": damage}
+    return {"samples": samples, "shards": len(shard_files), "ok": not damage, "damage": damage}
 
 
 def _damage(shard: str, sample: str | None, problem: str) -> Damage:
@@ -40,14 +42,16 @@ def _damage(shard: str, sample: str | None, problem: str) -> Damage:
 def _verify_shard(job: tuple[File, Contents | None]) -> tuple[int, list[Damage]]:
     file, indexed = job
     report = partial(_damage, storage.shown(file.url))
-    count, damage = 0, []
+    count = 0
+    damage = []
     stored = None if file.is_remote else index_files.read_spans(index_files.beside(file))
     same_size = stored is not None and stored[0].size == file.size
     spans = {row[0]: row[1:] for row in stored[1].tolist()} if stored and same_size else {}
     try:
         with tar.mapped(local_tar(file)) as buffer:
             for group in tar.groups(tar.members(buffer)):
-                sample, start = Sample(buffer, group), group[0].header
+                sample = Sample(buffer, group)
+                start = group[0].header
                 count += "image" in sample.roles
                 try:
                     length, checksum = spans.get(start, (0, 0))

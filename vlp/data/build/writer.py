@@ -19,34 +19,40 @@ from vlp.data.sources.annotations import has_instances
 from vlp.data.sources.catalog import Entry
 from vlp.utils import files, parallel
 
-_CHUNK_ENTRIES, _CHUNK_BYTES = 64, 8 * 2**20
+_CHUNK_ENTRIES = 64
+_CHUNK_BYTES = 8 * 2**20
 
 
 @dataclass(slots=True)
 class Prepared:
+    """An entry whose files are ready to be written, or the problem that rejects it."""
+
     name: str
     lines: list[int | None]
     label: str | None
-    members: dict[str, bytes]  # by extension
-    digest: bytes = b""  # of the source's image file
+    members: dict[str, bytes]  # The keys are extensions.
+    digest: bytes = b""  # This is the digest of the source's image file.
     problem: BadSample | None = None
 
 
 def prepare_all(
     entries: Iterable[Entry], options: ImageOptions, workers: int | None
 ) -> Iterator[Prepared]:
+    """Encode the entries' images in worker processes, and yield the results in order."""
     for chunk in parallel.ordered_map(partial(_prepare_chunk, options), _chunks(entries), workers):
         yield from chunk
 
 
 def _chunks(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
-    chunk, size = [], 0
+    chunk = []
+    size = 0
     for entry in entries:
         chunk.append(entry)
         size += entry.image.size
         if len(chunk) == _CHUNK_ENTRIES or size > _CHUNK_BYTES:
             yield chunk
-            chunk, size = [], 0
+            chunk = []
+            size = 0
     if chunk:
         yield chunk
 
@@ -80,7 +86,7 @@ def _prepare(entry: Entry, options: ImageOptions) -> Prepared:
 
 
 def _with_checked_boxes(extras: dict[str, Any], image: bytes) -> dict[str, Any]:
-    """And with the size that they refer to, since the stored image may be smaller."""
+    """Check any boxes, and add the size that they refer to, as the image may be shrunk."""
     if not has_instances(extras):
         return extras
     height, width = segmentation_maps.frame(extras, Picture(image))
@@ -93,7 +99,7 @@ def _with_checked_boxes(extras: dict[str, Any], image: bytes) -> dict[str, Any]:
 def write_shard(
     path: Path, samples: Iterator[dict[str, bytes]], first_key: int, count: int, size: int
 ) -> int:
-    """Write up to `count` samples or about `size` bytes, and their spans. Returns how many."""
+    """Write up to `count` samples or about `size` bytes, and their spans. Return how many."""
     from webdataset import TarWriter
 
     written = 0

@@ -17,12 +17,15 @@ from vlp.utils import devices
 Jitter = tuple[float, float, float, float]  # brightness, contrast, saturation, hue
 
 _SIGMAS = (0.1, 2.0)
-_BLUR_RADIUS = 6  # three of the largest sigma
+_BLUR_RADIUS = 6  # This is three times the largest sigma.
 
 
 @dataclass(frozen=True)
 class Colour:
-    """Each `_share` is the chance that a sample gets that change."""
+    """The colour augmentation of a view.
+
+    Each `_share` is the chance that a sample gets that change.
+    """
 
     jitter: Jitter = (0.0, 0.0, 0.0, 0.0)
     jitter_share: float = 0.8
@@ -37,9 +40,12 @@ class Colour:
         return bool(jitters or self.grey_share or self.blur_share or self.solarise_share)
 
     def __call__(self, images: Tensor, draws: NDArray[np.float64]) -> Tensor:
-        """(batch, size, size, 3) uint8 to the same, given (batch, draws) numbers in [0, 1)."""
+        """Augment (batch, size, size, 3) uint8 images, given (batch, draws) numbers in [0, 1)."""
         x = images.permute(0, 3, 1, 2).to(torch.float32, memory_format=torch.contiguous_format)
-        chances, amounts, order, sigma = draws[:, :4], draws[:, 4:8], draws[:, 8:12], draws[:, 12]
+        chances = draws[:, :4]
+        amounts = draws[:, 4:8]
+        order = draws[:, 8:12]
+        sigma = draws[:, 12]
         shares = (self.jitter_share, self.grey_share, self.blur_share, self.solarise_share)
         jittered, greyed, blurred, solarised = (chances < shares).T
 
@@ -74,20 +80,24 @@ def _grey(x: Tensor) -> Tensor:
 
 
 def brightness(x: Tensor, factor: Tensor) -> Tensor:
+    """Multiply every value by `factor`."""
     return (x * factor).clamp_(0, 255)
 
 
 def contrast(x: Tensor, factor: Tensor) -> Tensor:
-    # In whole numbers, so that the order of the sum, and with it the batch, cannot change a pixel.
+    """Scale each value's distance from the image's mean grey by `factor`."""
+    # The sum is in integers, so that its order, and with it the batch, cannot change a pixel.
     mean = _grey(x).round_().int().sum((1, 2, 3), keepdim=True) / x[0, 0].numel()
     return (x * factor).add_(mean * (1 - factor)).clamp_(0, 255)
 
 
 def saturation(x: Tensor, factor: Tensor) -> Tensor:
+    """Scale each value's distance from its pixel's grey by `factor`."""
     return (x * factor).add_(_grey(x) * (1 - factor)).clamp_(0, 255)
 
 
 def hue(x: Tensor, turns: Tensor) -> Tensor:
+    """Rotate the hue by a fraction of the colour circle."""
     red, green, blue = x.split(1, dim=1)
     value = x.amax(1, keepdim=True)
     chroma = value - x.amin(1, keepdim=True)
@@ -99,6 +109,7 @@ def hue(x: Tensor, turns: Tensor) -> Tensor:
 
 
 def blur(x: Tensor, sigma: Tensor) -> Tensor:
+    """Apply a Gaussian blur, as two one-dimensional convolutions with reflected edges."""
     radius = min(_BLUR_RADIUS, x.shape[-1] - 1)
     taps = (-0.5 * (torch.arange(-radius, radius + 1, device=x.device) / sigma) ** 2).softmax(-1)
     taps = taps.repeat_interleave(3, dim=0)
@@ -109,6 +120,7 @@ def blur(x: Tensor, sigma: Tensor) -> Tensor:
 
 
 def solarise(x: Tensor, threshold: Tensor) -> Tensor:
+    """Invert the values that reach `threshold`."""
     return torch.where(x >= threshold, 255 - x, x)
 
 

@@ -13,6 +13,7 @@ class FileSlice(NamedTuple):
     size: int
 
     def read(self) -> bytes:
+        """Return the bytes. Raises `BadSample` if they are too many or cannot be read."""
         if self.size > MAX_FILE_BYTES:
             raise BadSample("file too large", f"the limit is {MAX_FILE_BYTES:,} bytes")
         try:
@@ -20,4 +21,4 @@ class FileSlice(NamedTuple):
                 file.seek(self.start)
                 return file.read(self.size)
         except OSError as error:
-            raise BadSample(UNREADABLE_FILE, error.strerror or "") from None
+            raise BadSample(UNREADABLE_FILE, error.strerror or "") from error

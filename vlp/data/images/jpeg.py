@@ -14,11 +14,11 @@ from vlp.errors import first_line
 
 
 def decode(data: Any) -> Tensor:
-    """(height, width, 3) uint8, from any buffer. It refuses even what libjpeg only warns of."""
+    """Decode any buffer to (height, width, 3) uint8. Even libjpeg's warnings are errors."""
     try:
         return torch.from_numpy(simplejpeg.decode_jpeg(data, "RGB"))
     except ValueError as error:
-        raise BadSample("unreadable image", first_line(error)) from None
+        raise BadSample("unreadable image", first_line(error)) from error
 
 
 def _decode_all(files: list[Tensor], device: torch.device) -> list[Tensor]:
@@ -34,16 +34,17 @@ def _decode_all(files: list[Tensor], device: torch.device) -> list[Tensor]:
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:
-        raise BadSample("unreadable image", first_line(error)) from None
+        raise BadSample("unreadable image", first_line(error)) from error
 
 
 def resized(pixels: Tensor, height: int, width: int | None = None) -> Tensor:
-    """Of (rows, columns, 3) uint8; by default to a square."""
+    """Resize (rows, columns, 3) uint8 pixels with bicubic antialiasing, by default to a square."""
     # On dense channels-last uint8, torch's resize is vectorised and Pillow's is not.
     source = pixels.contiguous() if pixels.is_cpu else pixels.float()
-    size, planes = (height, width or height), source[None].permute(0, 3, 1, 2)
-    found = F.interpolate(planes, size, mode="bicubic", antialias=True)[0].permute(1, 2, 0)
-    return found if pixels.is_cpu else found.round_().clamp_(0, 255).byte()
+    size = (height, width or height)
+    planes = source[None].permute(0, 3, 1, 2)
+    scaled = F.interpolate(planes, size, mode="bicubic", antialias=True)[0].permute(1, 2, 0)
+    return scaled if pixels.is_cpu else scaled.round_().clamp_(0, 255).byte()
 
 
 @dataclass(frozen=True)
@@ -52,17 +53,18 @@ class Jpegs:
 
     rows: list[int]
     sizes: list[int]
-    data: Tensor  # end to end, so that a worker hands over one piece of memory
+    data: Tensor  # The files lie end to end, so that a worker hands over one piece of memory.
 
     @classmethod
     def of(cls, files: list[bytes | None]) -> "Jpegs | None":
-        if not (found := {row: data for row, data in enumerate(files) if data}):
+        """Pack the rows that have a file, or return None if none has."""
+        if not (by_row := {row: data for row, data in enumerate(files) if data}):
             return None
-        joined = torch.frombuffer(bytearray().join(found.values()), dtype=torch.uint8)
-        return cls(list(found), list(map(len, found.values())), joined)
+        joined = torch.frombuffer(bytearray().join(by_row.values()), dtype=torch.uint8)
+        return cls(list(by_row), list(map(len, by_row.values())), joined)
 
     def fill_in(self, views: list[Tensor], crops: list[np.ndarray]) -> None:
-        """Raises Unusable if any of them does not decode."""
+        """Decode the files and write their crops into the views. A failure raises `BadSample`."""
         pictures = _decode_all(list(self.data.split(self.sizes)), views[0].device)
         for row, pixels in zip(self.rows, pictures, strict=True):
             for view, boxes in zip(views, crops, strict=True):

@@ -7,16 +7,22 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
 
-_TRIES, _FAILURES_IN_A_ROW = 96, 10
+_TRIES = 96
+_FAILURES_IN_A_ROW = 10
 _LOG_ASPECT = math.log(1 / 0.3)
 BLOCK_DRAWS = 4 * _TRIES
 
 
 def block_masks(side: int, ratios: Floats, draws: Floats) -> NDArray[np.bool_]:
-    """(rows, side x side) unions of rectangles, as in BEiT. A mask may fall short of its ratio."""
+    """Draw (rows, side * side) masks that are unions of rectangles, as in BEiT.
+
+    A mask may fall short of its ratio.
+    """
     masks = np.zeros((len(ratios), side, side), bool)
-    left, failures = (ratios * side * side).astype(np.int64), np.zeros(len(ratios), np.int64)
-    least, cells = max(1, side // 3) ** 2, np.arange(side)
+    left = (ratios * side * side).astype(np.int64)
+    failures = np.zeros(len(ratios), np.int64)
+    least = max(1, side // 3) ** 2
+    cells = np.arange(side)
     for attempt in draws.reshape(len(ratios), _TRIES, 4).swapaxes(0, 1):
         rows = np.flatnonzero((left > 0) & (failures < _FAILURES_IN_A_ROW))
         if not len(rows):
@@ -36,5 +42,5 @@ def block_masks(side: int, ratios: Floats, draws: Floats) -> NDArray[np.bool_]:
 
 
 def disjoint_sets(draws: Floats, sets: int, size: int) -> NDArray[np.int64]:
-    """(sets, rows, size) patch numbers, from a draw for each patch."""
+    """Choose (sets, rows, size) distinct patch numbers, from a random number for each patch."""
     return draws.argsort(1)[:, : sets * size].reshape(-1, sets, size).swapaxes(0, 1).copy()

@@ -38,6 +38,7 @@ large_images_allowed = RaisedLimit(
 
 
 def is_image_name(name: str) -> bool:
+    """Return whether a file name has the extension of a supported image format."""
     stem, _, extension = name.rpartition(".")
     return bool(stem) and extension.lower() in EXTENSIONS
 
@@ -47,14 +48,14 @@ def _decoder_errors() -> Iterator[None]:
     try:
         with large_images_allowed:
             yield
-    except Image.DecompressionBombError:
-        raise BadSample("too many pixels", f"the limit is {MAX_PIXELS:,}") from None
-    except UnidentifiedImageError:
-        raise BadSample("unreadable image", "not a known image format") from None
+    except Image.DecompressionBombError as error:
+        raise BadSample("too many pixels", f"the limit is {MAX_PIXELS:,}") from error
+    except UnidentifiedImageError as error:
+        raise BadSample("unreadable image", "not a known image format") from error
     except (BadSample, MemoryError):
         raise
-    except Exception as error:  # decoders raise nearly every kind on damaged bytes
-        raise BadSample("unreadable image", first_line(error)) from None
+    except Exception as error:  # Decoders raise nearly every kind of error on damaged bytes.
+        raise BadSample("unreadable image", first_line(error)) from error
 
 
 class Picture:
@@ -69,7 +70,7 @@ class Picture:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             if late_exif and "exif" not in image.info:
-                image.load()  # a PNG may keep its EXIF after the pixels
+                image.load()  # A PNG may keep its EXIF after the pixels.
             self.image = image
             self.orientation = _orientation(image)
         sideways = self.orientation in _SIDEWAYS
@@ -87,16 +88,19 @@ class Picture:
         )
 
     def plain_jpeg(self) -> bytes | None:
-        """Its bytes, where any JPEG decoder gives the picture that `decode` does."""
+        """Return the file's bytes if any JPEG decoder would give what `decode` gives."""
         is_whole = self.image.format == "JPEG" and self._data.endswith(b"\xff\xd9")
         return self._data if is_whole and self.is_plain else None
 
     def checksum(self) -> int:
-        """Of the bytes that it was opened from."""
+        """Return the CRC-32 of the bytes that the picture was opened from."""
         return zlib.crc32(self._data)
 
     def decode(self, scale: float = 1.0) -> Image.Image:
-        """The first frame. A JPEG may come out smaller, but no smaller than `scale` of its size."""
+        """Decode the first frame to upright RGB.
+
+        A JPEG may come out smaller, which is faster, but no smaller than `scale` times its size.
+        """
         image = self.image
         with _decoder_errors():
             if scale <= 0.5:
@@ -109,14 +113,14 @@ class Picture:
 
 def _orientation(image: Image.Image) -> int:
     if image.format == "TIFF":
-        image.load()  # Pillow turns a TIFF as it loads it
+        image.load()  # Pillow rotates a TIFF as it loads it.
         return 1
     if not {"exif", "xmp", "Raw profile type exif"} & image.info.keys():
         return 1
     try:
         return int(image.getexif().get(_ORIENTATION_TAG, 1))
     except (SyntaxError, ValueError, TypeError, OSError):
-        return 1  # damaged EXIF beside good pixels is common on the web
+        return 1  # Damaged EXIF beside good pixels is common on the web.
 
 
 def _rgb(image: Image.Image) -> Image.Image:

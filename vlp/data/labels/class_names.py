@@ -38,13 +38,13 @@ def _lines(file: str | Path, flag: str) -> list[str]:
 
 
 def _is_json(file: str | Path, lines: list[str]) -> bool:
-    """A template may begin with a brace, but not with a brace and a quote."""
+    """Return whether the lines are JSON. A template may begin with a brace, but not a quote too."""
     start = "".join(lines[:2]).replace(" ", "")
     return str(file).lower().endswith(".json") or start.startswith(('["', '{"', "['", "{0:"))
 
 
 def read_text_list(file: str | Path, flag: str) -> list[str]:
-    """The lines that are not blank, or a JSON list."""
+    """Read a file's non-blank lines, or its JSON list. Messages call the file `flag`."""
     if not _is_json(file, lines := _lines(file, flag)):
         return [_unquoted(line) for line in lines]
     if not isinstance(texts := _from_json("\n".join(lines), file), list):
@@ -53,7 +53,7 @@ def read_text_list(file: str | Path, flag: str) -> list[str]:
 
 
 def read_names(file: str | Path) -> list[str] | dict[str, str]:
-    """Names in order, or by label. The file has one on each line, or is JSON."""
+    """Read class names, in order or by label. The file has one on each line, or is JSON."""
     if str(file) == IMAGENET and not Path(file).is_file():
         return list(imagenet_names().values())
     if _is_json(file, lines := _lines(file, option("classnames"))):
@@ -63,11 +63,12 @@ def read_names(file: str | Path) -> list[str] | dict[str, str]:
 
 
 def _by_label(lines: list[str], form: re.Pattern[str], file: object) -> dict[str, str] | None:
-    """Where most lines have this form. Those above the first of them are a heading."""
+    """Return the names by label if most lines have this form. Earlier lines are a heading."""
     rows = list(dropwhile(lambda line: not form.fullmatch(line), lines))
     matches = [match for line in rows if (match := form.fullmatch(line))]
     names = {match["label"]: _unquoted(match["name"]) for match in matches}
-    if len(names) < len(matches) or 2 * len(names) <= len(lines):  # as in "2 dogs", "2 cats"
+    # Labels repeat where names only begin with a number, as "2 dogs" and "2 cats" do.
+    if len(names) < len(matches) or 2 * len(names) <= len(lines):
         return None
     for line in rows:
         if not (match := form.fullmatch(line)) or "\t" in match["name"]:
@@ -79,22 +80,22 @@ def _by_label(lines: list[str], form: re.Pattern[str], file: object) -> dict[str
 
 
 def _unquoted(text: str) -> str:
-    """As a spreadsheet saves a text that holds a comma."""
+    """Remove the quotes that a spreadsheet puts around a text that holds a comma."""
     is_quoted = len(text) > 2 and text[0] == text[-1] == '"'
     return text[1:-1].replace('""', '"') if is_quoted else text
 
 
 def _from_json(text: str, file: object) -> list[str] | dict[str, str]:
     try:
-        found = json.loads(text)
+        document = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{file} is not valid JSON: {first_line(error)}. Mend it.") from None
-    values = list(found.values()) if isinstance(found, dict) else found
+        raise InputError(f"{file} is not valid JSON: {first_line(error)}. Mend it.") from error
+    values = list(document.values()) if isinstance(document, dict) else document
     if values and isinstance(values, list) and all(map(_is_text, values)):
-        return found
-    # {"0": ["n01440764", "tench"], ...}
-    if values and isinstance(found, dict) and all(map(_is_two_texts, values)):
-        return {key: name for number, (wnid, name) in found.items() for key in (number, wnid)}
+        return document
+    # Keras's index of ImageNet is {"0": ["n01440764", "tench"], ...}.
+    if values and isinstance(document, dict) and all(map(_is_two_texts, values)):
+        return {key: name for number, (wnid, name) in document.items() for key in (number, wnid)}
     raise InputError(f"{file} holds no texts. Give a list of them, or a name for each label.")
 
 
@@ -108,7 +109,7 @@ def _is_two_texts(value: object) -> bool:
 
 @cache
 def imagenet_names() -> dict[str, str]:
-    """open_clip's name for each WordNet id, in the order of ImageNet's class numbers."""
+    """Return open_clip's name for each WordNet id, in the order of ImageNet's classes."""
     from open_clip import IMAGENET_CLASSNAMES
     from timm.data import ImageNetInfo
 
@@ -116,7 +117,10 @@ def imagenet_names() -> dict[str, str]:
 
 
 def distinct_classes(names: Iterable[str]) -> list[str]:
-    """ImageNet has two classes called "missile", which stay apart as "missile" and "missile #2"."""
+    """Number repeated names, so that ImageNet's two "missile" classes stay apart.
+
+    The second becomes "missile #2".
+    """
     seen: Counter[str] = Counter()
     distinct = []
     for name in names:
@@ -126,4 +130,5 @@ def distinct_classes(names: Iterable[str]) -> list[str]:
 
 
 def plain_class_name(name: str) -> str:
+    """Remove the number that `distinct_classes` gave to a repeated name."""
     return re.sub(r" #\d+$", "", name)

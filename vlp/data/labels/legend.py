@@ -13,14 +13,18 @@ from vlp.data.labels.class_names import distinct_classes, read_names
 from vlp.errors import InputError, abbreviated, option
 from vlp.utils import console, files
 
-KIND, VERSION = "vlp-masks", 1
-VOID, _VOID_16_BITS = 255, 2**16 - 1
+KIND = "vlp-masks"
+VERSION = 1
+VOID = 255
+_VOID_16_BITS = 2**16 - 1
 _ADE20K_CLASSES = 150
 
 
 @dataclass(frozen=True)
 class Legend:
-    values: tuple[int, ...]  # of each class, in the masks
+    """The classes of a set of masks: their pixel values, their names, and the void values."""
+
+    values: tuple[int, ...]  # Each class has this value in the masks.
     names: tuple[str, ...] | None
     ignored: tuple[int, ...]
 
@@ -32,8 +36,13 @@ class Legend:
         ignore: Collection[int] | None,
         met_in_all: Callable[[], Iterable[int]] = tuple,
     ) -> Self:
-        """From the values met in some masks, and any file of names. See `strays` for the rest."""
-        names, met = read_names(file) if file else [], set(met)
+        """Make a legend from the values `met` in some masks, and from any file of names.
+
+        `met_in_all` reads every mask, and is called only if that is needed. `strays` gives the
+        values that the legend leaves out.
+        """
+        names = read_names(file) if file else []
+        met = set(met)
         # In a 16-bit mask, 255 is a class like any other.
         ignored = {_VOID_16_BITS if max(len(names), *met) > VOID else VOID, *(ignore or ())}
         if file is None:
@@ -42,7 +51,8 @@ class Legend:
             by_value = {int(key): name for key, name in names.items() if int(key) not in ignored}
         else:
             names = list(names.values()) if isinstance(names, dict) else names
-            if len(names) not in met:  # the highest value tells where names start: seek it in all
+            # The highest value tells where the names start, so seek it in all masks.
+            if len(names) not in met:
                 met.update(met_in_all())
             ignored |= _unnamed_void(len(names), met, file) if ignore is None else set()
             by_value = _in_order(names, ignored, max(met - {VOID, _VOID_16_BITS}, default=0))
@@ -51,24 +61,27 @@ class Legend:
 
     @classmethod
     def numbered(cls, classes: int, ignore: Collection[int]) -> Self:
-        """The lowest values that are not ignored."""
+        """Make a legend whose classes are the lowest values that are not ignored."""
         ignored = {_VOID_16_BITS if classes > VOID else VOID, *ignore}
         values = [value for value in range(classes + len(ignored)) if value not in ignored]
         return cls(tuple(values[:classes]), None, tuple(sorted(ignored)))
 
     @classmethod
     def parse(cls, text: str | bytes, where: object) -> Self:
+        """Read what `text` wrote. Messages call its file `where`."""
         stored = files.parse_json(text, where, KIND, VERSION)
         try:
             values, ignored = (tuple(map(int, stored[key])) for key in ("values", "ignored"))
             return cls(values, stored["names"] and tuple(stored["names"]), ignored)._checked()
-        except (KeyError, TypeError, ValueError):
-            raise InputError(f"{where} is damaged. Build the shards again.") from None
+        except (KeyError, TypeError, ValueError) as error:
+            raise InputError(f"{where} is damaged. Build the shards again.") from error
 
     def text(self) -> str:
+        """Return the legend as the JSON that is stored beside shards."""
         return json.dumps({"format": KIND, "version": VERSION, **asdict(self)}) + "\n"
 
     def ignoring(self, more: Collection[int]) -> Self:
+        """Return a legend in which these values are void too."""
         kept = [index for index, value in enumerate(self.values) if value not in more]
         return replace(
             self,
@@ -90,38 +103,41 @@ class Legend:
 
     @property
     def labels(self) -> tuple[str, ...]:
+        """The classes' names, or their values as text where they have no names."""
         return self.names or tuple(map(str, self.values))
 
     def strays(self, met: Iterable[int]) -> list[int]:
-        """The values that are neither a class nor ignored."""
+        """Return the values that are neither a class nor ignored."""
         return sorted(set(met).difference(self.values, self.ignored))
 
     def numbers(self, mask: np.ndarray) -> np.ndarray:
-        """Class numbers. An ignored pixel gets the one after the last."""
+        """Turn a mask's values into class numbers. Void gets the number after the last."""
         table = np.full(max(*self.values, mask.max()) + 1, len(self), np.int16)
         table[list(self.values)] = np.arange(len(self))
         return table[mask]
 
 
 def values_in(mask: np.ndarray) -> list[int]:
+    """Return a mask's distinct values, in ascending order."""
     return np.flatnonzero(np.bincount(mask.ravel())).tolist()
 
 
 def names_near(*folders: Path) -> Path | None:
-    found = next((path for each in folders if (path := each / "classnames.txt").is_file()), None)
-    if found:
-        console.note(f"The class names come from {found}.")
-    return found
+    """Return the first `classnames.txt` in these folders, and note which it is."""
+    file = next((path for each in folders if (path := each / "classnames.txt").is_file()), None)
+    if file:
+        console.note(f"The class names come from {file}.")
+    return file
 
 
 def names_of_masks(folder: str) -> Path | None:
-    """In the folder of masks, or up to two above it."""
+    """Find a `classnames.txt` in the folder of masks, or up to two folders above it."""
     path = Path(folder).expanduser().absolute()
     return names_near(path, *path.parents[:2])
 
 
 def _in_order(names: list[str], ignored: set[int], highest: int) -> dict[int, str]:
-    """A list that ends at the masks' highest value names the void too."""
+    """Give names to ascending values. A list with a name for every value names the void too."""
     skipped = set() if len(names) == highest + 1 else ignored
     named = dict(zip((value for value in count() if value not in skipped), names, strict=False))
     for value in sorted(named.keys() & ignored):
@@ -130,7 +146,7 @@ def _in_order(names: list[str], ignored: set[int], highest: int) -> dict[int, st
 
 
 def _unnamed_void(names: int, met: set[int], file: object) -> set[int]:
-    """N names for the values 0 to N leave one end unnamed, and that one is void."""
+    """Guess the void value where N names for the values 0 to N leave one end unnamed."""
     if names not in met or names == VOID:
         return set()
     void = 0 if names == _ADE20K_CLASSES or 0 not in met else names

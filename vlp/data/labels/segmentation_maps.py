@@ -14,13 +14,14 @@ from vlp.data.images.picture import Picture, large_images_allowed
 from vlp.data.limits import BadSample
 from vlp.errors import InputError, first_line
 
-CLASS_MEMBER, INSTANCE_MEMBER = "mask.png", "instances.png"
-CROWD = -1  # in a map that is drawn from COCO's outlines
-_BOX_SLACK = 1.5  # pixels, for tools that round or count from 1
+CLASS_MEMBER = "mask.png"
+INSTANCE_MEMBER = "instances.png"
+CROWD = -1  # This marks a crowd in a map that is drawn from COCO's outlines.
+_BOX_SLACK = 1.5  # A box may stick out by this many pixels, since tools round or count from 1.
 
 
 class MaskFolder:
-    """An image's mask has its path but for `.png`, or is the one file with its stem."""
+    """A folder of PNG masks. An image's mask has the same path, or else just the same stem."""
 
     def __init__(self, folder: str, flag: str) -> None:
         root = Path(folder).expanduser()
@@ -36,10 +37,11 @@ class MaskFolder:
             raise InputError(f"{flag} {folder} holds no PNG files. Check the path.")
 
     def paths(self) -> list[Path]:
+        """Return every mask's path, sorted."""
         return [Path(path) for path in sorted(self._by_path.values()) if os.path.isfile(path)]
 
     def find(self, image_names: list[str]) -> list[FileSlice | None]:
-        """A stem that two images share tells neither of them its mask."""
+        """Return each image's mask, or None. A stem that two images share matches neither."""
         names = [PurePosixPath(name) for name in image_names]
         stems = Counter(name.stem for name in set(names))
         return [self._find(name, stems[name.stem] == 1) for name in names]
@@ -53,15 +55,15 @@ class MaskFolder:
 
 
 def decode(data: bytes) -> np.ndarray:
-    """(height, width) values: a palette's indices, or grey levels."""
+    """Decode a PNG to (height, width) values: a palette's indices, or grey levels."""
     try:
         with large_images_allowed:
             image = Image.open(io.BytesIO(data), formats=["PNG"])
         stored_as = image.tile[0].args
         values = np.asarray(image)
-    except Exception as error:  # decoders raise nearly every kind on damaged bytes
-        raise BadSample("unreadable mask", first_line(error).partition(" <")[0]) from None
-    if stored_as in ("L;2", "L;4"):  # Pillow stretches these to 255
+    except Exception as error:  # Decoders raise nearly every kind of error on damaged bytes.
+        raise BadSample("unreadable mask", first_line(error).partition(" <")[0]) from error
+    if stored_as in ("L;2", "L;4"):  # Pillow stretches these values to 255.
         values = values // (255 // (2 ** int(str(stored_as)[-1]) - 1))
     if values.ndim == 3:
         if image.mode.startswith("RGB") and (values[..., 1:3] != values[..., :1]).any():
@@ -71,12 +73,13 @@ def decode(data: bytes) -> np.ndarray:
 
 
 def decode_for(picture: Picture, data: bytes) -> np.ndarray:
+    """Decode a mask, and check that its shape fits the picture."""
     check_shape((values := decode(data)).shape, picture)
     return values
 
 
 def check_shape(shape: tuple[int, ...], picture: Picture) -> None:
-    """The image may have been shrunk, but not cropped or turned."""
+    """Raise `BadSample` unless the aspect ratios agree. The image may have been shrunk."""
     height, width = shape
     if abs(width * picture.height - height * picture.width) > max(*shape, *picture.image.size):
         sizes = f"{width}x{height} for an image of {picture.width}x{picture.height}"
@@ -84,7 +87,7 @@ def check_shape(shape: tuple[int, ...], picture: Picture) -> None:
 
 
 def resized(values: np.ndarray, height: int, width: int | None = None) -> np.ndarray:
-    """By the nearest pixel; by default to a square."""
+    """Resize a label map by the nearest pixel, by default to a square."""
     rows, columns = (
         ((np.arange(new) + 0.5) * old / new).astype(int)
         for old, new in zip(values.shape, (height, width or height), strict=True)
@@ -93,7 +96,7 @@ def resized(values: np.ndarray, height: int, width: int | None = None) -> np.nda
 
 
 def frame(told: dict[str, Any], picture: Picture) -> tuple[int, int]:
-    """The height and width that an image's boxes and outlines refer to."""
+    """Return the height and width that the boxes and outlines in an image's metadata refer to."""
     shape = told.get("height", picture.height), told.get("width", picture.width)
     if not all(isinstance(n, int | float) and n > 0 and n % 1 == 0 for n in shape):
         raise BadSample("bad outline", "the image's width and height must be whole numbers")
@@ -102,7 +105,7 @@ def frame(told: dict[str, Any], picture: Picture) -> tuple[int, int]:
 
 
 def box(instance: dict[str, Any], height: int, width: int) -> list[float]:
-    """Left, top, width and height: as given, or else around the outline."""
+    """Return an object's left, top, width and height: as given, or else around its outline."""
     if (given := instance.get("bbox")) is None:
         rows, columns = outline(instance, height, width).nonzero()
         if not len(rows):
@@ -119,16 +122,20 @@ def box(instance: dict[str, Any], height: int, width: int) -> list[float]:
 
 
 def coco_masks() -> Any:
+    """Import pycocotools' mask module, or say how to install it."""
     try:
         from pycocotools import mask
-    except ImportError:
-        raise InputError("COCO's outlines need pycocotools. Run: pip install 'vlp[coco]'") from None
+    except ImportError as error:
+        raise InputError(
+            "COCO's outlines need pycocotools. Run: pip install 'vlp[coco]'"
+        ) from error
     return mask
 
 
 def outline(instance: dict[str, Any], height: int, width: int) -> np.ndarray:
-    """(height, width) booleans, from polygons or run lengths."""
-    coco, shape = coco_masks(), instance.get("segmentation")
+    """Return an object's (height, width) boolean mask, from polygons or run lengths."""
+    coco = coco_masks()
+    shape = instance.get("segmentation")
     try:
         if isinstance(shape, list):
             polygons = [polygon for polygon in shape if len(polygon) >= 6]
@@ -141,4 +148,4 @@ def outline(instance: dict[str, Any], height: int, width: int) -> np.ndarray:
             shape = coco.frPyObjects(shape, height, width)
         return coco.decode(shape).astype(bool)
     except (ValueError, TypeError, KeyError) as error:
-        raise BadSample("bad outline", first_line(error)) from None
+        raise BadSample("bad outline", first_line(error)) from error

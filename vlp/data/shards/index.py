@@ -19,10 +19,12 @@ from vlp.data.shards.storage import File
 from vlp.errors import InputError, abbreviated, first_line
 from vlp.utils import console, files, parallel
 
-_PROBED_AT_START = 1024  # in a larger set, each shard is probed when it is first opened
+_PROBED_AT_START = 1024  # In a larger set, each shard is probed when it is first opened.
 
 
 class Shard(NamedTuple):
+    """One tar file, with what the index says that it holds."""
+
     file: File
     contents: Contents
 
@@ -31,19 +33,22 @@ class Shard(NamedTuple):
 
     @property
     def identity(self) -> str:
-        """Names the shard's content for caches. A shard that was never read goes by its file."""
-        contents, file = self.contents, self.file
+        """The shard's key in caches: its checksum or, if it was never read, its file's details."""
+        contents = self.contents
+        file = self.file
         return contents.checksum or files.digest(file.url, file.size, file.stamp)
 
 
 def open_shards(pattern: str) -> list[Shard]:
-    """The shards that `pattern` names. Those that no fresh index covers are indexed now."""
-    found = find_shards(pattern)
-    manifests = {folder: index_files.read_manifest(folder) for folder in _by_folder(found)}
-    known, stale, new = {}, list[File](), list[File]()
-    for file in found:
+    """Return the shards that `pattern` names, and index those that no fresh index covers."""
+    shard_files = find_shards(pattern)
+    manifests = {folder: index_files.read_manifest(folder) for folder in _by_folder(shard_files)}
+    known = {}
+    stale = list[File]()
+    new = list[File]()
+    for file in shard_files:
         entry = manifests[storage.split(file.url)[0]].get(file.name)
-        if entry and _is_fresh(file, entry, look=len(found) <= _PROBED_AT_START):
+        if entry and _is_fresh(file, entry, look=len(shard_files) <= _PROBED_AT_START):
             known[file] = entry
         else:
             (stale if entry else new).append(file)
@@ -58,7 +63,7 @@ def open_shards(pattern: str) -> list[Shard]:
         if _can_write(folder):
             entries = manifests[folder] | {file.name: known[file] for file in added}
             files.write_text(Path(folder, index_files.MANIFEST), index_files.manifest_text(entries))
-    shards = [Shard(file, known[file]) for file in found]
+    shards = [Shard(file, known[file]) for file in shard_files]
     if imageless := sum(shard.contents.imageless for shard in shards):
         console.warn(f"{imageless:,} entries of {pattern} have no image and are not samples.")
     if not any(shard.contents.samples for shard in shards):
@@ -75,27 +80,27 @@ def require_captions(
     """
     for shard in shards:
         contents = shard.contents
-        found = contents.captioned if field is None else contents.text_fields.get(field, 0)
-        if contents.samples and not found:
+        captioned = contents.captioned if field is None else contents.text_fields.get(field, 0)
+        if contents.samples and not captioned:
             wanted = "captions" if field is None else f"text in the JSON field '{field}'"
             fields = [name for name in contents.text_fields if name != "source"]
-            mend = (
+            hint = (
                 f"Set {key} to one of its text fields: {abbreviated(fields, 8)}."
                 if fields
                 else f"Build {pattern} from a source with captions."
             )
-            raise InputError(f"{shard} has no {wanted}, and this job needs them. {mend}")
+            raise InputError(f"{shard} has no {wanted}, and this job needs them. {hint}")
 
 
 def write_index(pattern: str, full_scan: bool = False) -> dict[str, Any]:
     """Bring the index beside the shards up to date. A run that was cut short carries on."""
     missing: list[str] = []
-    found = find_shards(pattern, missing)
+    shard_files = find_shards(pattern, missing)
     if missing:
         console.warn(f"Left out of the index, because they are missing: {abbreviated(missing)}.")
-    known = _index_all(found, beside=True, side_files=not full_scan, strict=True)
+    known = _index_all(shard_files, beside=True, side_files=not full_scan, strict=True)
     written = []
-    for folder, group in _by_folder(found).items():
+    for folder, group in _by_folder(shard_files).items():
         entries = index_files.read_manifest(folder) | {file.name: known[file] for file in group}
         gone = {storage.split(url)[1] for url in missing if storage.split(url)[0] == folder}
         text = index_files.manifest_text({n: e for n, e in entries.items() if n not in gone})
@@ -109,7 +114,7 @@ def write_index(pattern: str, full_scan: bool = False) -> dict[str, Any]:
 
 
 def load_spans(shard: Shard, path: Path) -> Spans:
-    """The spans of a shard whose plain tar is at `path`, checked against what its index said."""
+    """Return the spans of a shard whose plain tar is at `path`, checked against its index."""
     expected = shard.contents
     # A mapped file would hold the GIL while a network file system answers, so this reads.
     plain = storage.stat(str(path))
@@ -124,7 +129,7 @@ def load_spans(shard: Shard, path: Path) -> Spans:
 
 
 def _find_spans(shard: Shard, path: Path, actual_probe: str) -> tuple[Contents, Spans]:
-    """Stored spans that fit the shard, from beside it or from the cache, or else a scan's."""
+    """Return spans that fit the shard: from beside it, from the cache, or from a scan."""
     file = shard.file
 
     def if_fresh(stored: tuple[Contents, Spans] | None) -> tuple[Contents, Spans] | None:
@@ -153,24 +158,26 @@ def _find_spans(shard: Shard, path: Path, actual_probe: str) -> tuple[Contents, 
 
 @contextmanager
 def naming(file: File) -> Iterator[None]:
+    """A context that turns a tar's damage into an `InputError` that names the shard."""
     try:
         yield
     except NeedsRebuild as problem:
-        mend = "`vlp shards build` on these shards repairs that"
-        raise InputError(f"{storage.shown(file.url)} {problem}. {mend}.") from None
+        hint = "`vlp shards build` on these shards repairs that"
+        raise InputError(f"{storage.shown(file.url)} {problem}. {hint}.") from problem
     except tar.DamagedTar as problem:
-        mend = "Copy or download it again, or leave it out"
-        raise InputError(f"{storage.shown(file.url)} {problem}. {mend}.") from None
+        hint = "Copy or download it again, or leave it out"
+        raise InputError(f"{storage.shown(file.url)} {problem}. {hint}.") from problem
 
 
 def plain_tar(file: File) -> Path:
+    """Return the path of the shard as a local, uncompressed tar, and fetch it if need be."""
     with naming(file):
         return local_tar(file)
 
 
-def _by_folder(found: list[File]) -> dict[str, list[File]]:
+def _by_folder(shard_files: list[File]) -> dict[str, list[File]]:
     folders = defaultdict(list)
-    for file in found:
+    for file in shard_files:
         folders[storage.split(file.url)[0]].append(file)
     return folders
 
@@ -192,29 +199,32 @@ def _is_fresh(file: File, entry: Contents, look: bool = True) -> bool:
 
 
 def _index_all(
-    found: list[File], beside: bool, side_files: bool = False, strict: bool = False
+    shard_files: list[File], beside: bool, side_files: bool = False, strict: bool = False
 ) -> dict[File, Contents]:
     work = partial(_index_one, beside=beside, side_files=side_files, strict=strict)
     known = {}
-    small = sum(file.size for file in found) < 64 * 2**20
-    with console.progress("indexing", len(found)) as bar:
-        results = parallel.ordered_map(work, found, workers=1 if small else None)
-        for file, contents in zip(found, results, strict=True):
+    small = sum(file.size for file in shard_files) < 64 * 2**20
+    with console.progress("indexing", len(shard_files)) as bar:
+        results = parallel.ordered_map(work, shard_files, workers=1 if small else None)
+        for file, contents in zip(shard_files, results, strict=True):
             known[file] = contents
             bar.advance()
     return known
 
 
 def _index_one(file: File, beside: bool, side_files: bool, strict: bool) -> Contents:
-    """With `strict`, spans older than their shard are not trusted, even if the probe agrees."""
+    """Return one shard's contents, from stored spans, a side file or a scan.
+
+    With `strict`, spans that are older than their shard are not trusted, even if the probe agrees.
+    """
     place = index_files.cached(file)
     stored = index_files.read_spans(place)
     if beside and _can_write(storage.split(file.url)[0]):
         place = index_files.beside(file)
-        own = index_files.read_spans(place)
-        trusted = own and (not strict or int(file.stamp) <= os.stat(place).st_mtime_ns)
-        if own and trusted and _is_fresh(file, own[0]):
-            return own[0]
+        local = index_files.read_spans(place)
+        trusted = local and (not strict or int(file.stamp) <= os.stat(place).st_mtime_ns)
+        if local and trusted and _is_fresh(file, local[0]):
+            return local[0]
     elif stored:
         return stored[0]
     with naming(file):
@@ -230,7 +240,7 @@ def _index_one(file: File, beside: bool, side_files: bool, strict: bool) -> Cont
 
 
 def _from_side_file(file: File) -> Contents | None:
-    """img2dataset counts each shard in `NAME_stats.json`; the tar's two ends tell the rest."""
+    """Count a shard from img2dataset's `NAME_stats.json`, reading only the tar's two ends."""
     if not file.url.endswith(".tar"):
         return None
     try:

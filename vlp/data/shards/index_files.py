@@ -22,6 +22,7 @@ UNFINISHED_BUILD = ".vlp-build"
 
 
 def read_manifest(folder: str) -> dict[str, Contents]:
+    """Return the entries of a folder's `vlp-index.json` by shard name, if it has one."""
     url = f"{folder}/{MANIFEST}"
     text = storage.read_small(url)
     if text is None:
@@ -29,7 +30,7 @@ def read_manifest(folder: str) -> dict[str, Contents]:
     return dict(_parse_manifest(text, url))
 
 
-@lru_cache(1)  # finding the shards and opening them both need it, and it can be large
+@lru_cache(1)  # Finding the shards and opening them both need it, and it can be large.
 def _parse_manifest(text: bytes, url: str) -> dict[str, Contents]:
     try:
         document = files.parse_json(text, storage.shown(url), "vlp-index", VERSION)
@@ -44,31 +45,35 @@ def _parse_manifest(text: bytes, url: str) -> dict[str, Contents]:
 
 
 def manifest_text(shards: dict[str, Contents]) -> str:
+    """Return the text of the `vlp-index.json` that lists these shards."""
     entries = {name: shards[name]._asdict() for name in sorted(shards)}
     return json.dumps({"format": "vlp-index", "version": VERSION, "shards": entries}) + "\n"
 
 
 def beside(file: File) -> Path:
+    """Return the path of the spans file beside a local shard."""
     return Path(file.url).parent / SPANS_FOLDER / f"{file.name}.spans"
 
 
 def beside_remote(file: File) -> str:
+    """Return the URL of the spans file beside a remote shard."""
     return f"{storage.split(file.url)[0]}/{SPANS_FOLDER}/{file.name}.spans"
 
 
 def cached(file: File) -> Path:
-    """Named by the file's size and stamp, so it cannot go stale."""
+    """Return the spans' path in the cache. It includes size and stamp, so it cannot go stale."""
     return files.cache_dir("index") / f"{files.digest(file.url, file.size, file.stamp)}.spans"
 
 
 def write_spans(path: Path, contents: Contents, spans: Spans) -> None:
+    """Write a spans file atomically."""
     header = json.dumps({"format": "vlp-spans", "version": VERSION, **contents._asdict()})
     with files.atomic(path) as scratch:
         scratch.write_bytes(header.encode() + b"\n" + spans.astype("<i8").tobytes())
 
 
 def read_spans(path: Path) -> tuple[Contents, Spans] | None:
-    """None where the file is absent or damaged: a scan makes it again."""
+    """Read a spans file, or return None if it is absent or damaged."""
     try:
         return _parse_spans(path.read_bytes(), path)
     except OSError:
@@ -76,7 +81,7 @@ def read_spans(path: Path) -> tuple[Contents, Spans] | None:
 
 
 def fetch_spans(file: File) -> tuple[Contents, Spans] | None:
-    """The spans beside a remote shard, or None where the server does not give whole ones."""
+    """Download the spans beside a remote shard, or return None if there are no whole ones."""
     url = beside_remote(file)
     try:
         data = storage.read_small(url)

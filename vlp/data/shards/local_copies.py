@@ -21,14 +21,14 @@ DEFAULT_LIMIT_GB = 200
 
 
 def local_tar(file: File) -> Path:
-    """The file as a plain tar on this machine. One process fetches it while the others wait."""
+    """Return the file as a plain local tar. One process fetches it while the others wait."""
     if not (file.is_remote or file.is_compressed):
         return Path(file.url)
     folder = files.cache_dir("shards")
     path = folder / f"{files.digest(file.url, file.size, file.stamp)}.tar"
     with FileLock(path.with_suffix(".lock")):
         try:
-            os.utime(path)  # marks it as in use
+            os.utime(path)  # A recent time keeps it from being evicted.
         except FileNotFoundError:
             for leftover in folder.glob(f".{path.name}.*"):
                 leftover.unlink()
@@ -48,10 +48,10 @@ def _fetch(file: File, target: BinaryIO, folder: Path) -> None:
             packed.seek(0)
         try:
             shutil.copyfileobj(gzip.GzipFile(fileobj=packed, mode="rb"), target)
-        except EOFError:
-            raise DamagedTar("is cut off") from None
-        except (gzip.BadGzipFile, zlib.error):
-            raise DamagedTar("is not a whole gzip file") from None
+        except EOFError as error:
+            raise DamagedTar("is cut off") from error
+        except (gzip.BadGzipFile, zlib.error) as error:
+            raise DamagedTar("is not a whole gzip file") from error
 
 
 def _make_room(folder: Path, needed: int) -> None:
@@ -75,5 +75,5 @@ def _limit(available: int) -> float:
     given = os.environ.get("VLP_SHARD_CACHE_GB")
     try:
         return float(given) * 1e9 if given else min(DEFAULT_LIMIT_GB * 1e9, available / 2)
-    except ValueError:
-        raise InputError(f"VLP_SHARD_CACHE_GB is '{given}'. Set it to a number.") from None
+    except ValueError as error:
+        raise InputError(f"VLP_SHARD_CACHE_GB is '{given}'. Set it to a number.") from error

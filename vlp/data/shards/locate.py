@@ -1,4 +1,4 @@
-"""From what the user typed (a folder, a tar, a glob, a brace pattern or a URL) to shard files."""
+"""Find the shard files that a folder, a tar, a glob, a brace pattern or a URL names."""
 
 import glob
 import os
@@ -16,10 +16,12 @@ SUFFIXES = (".tar", ".tar.gz", ".tgz")
 
 
 def is_shard_name(name: str) -> bool:
+    """Return whether a file name is that of a tar which is not hidden."""
     return name.lower().endswith(SUFFIXES) and not name.startswith(".")
 
 
 def looks_like_shards(pattern: str) -> bool:
+    """Return whether a source names shards, as opposed to a table or a folder of images."""
     path = Path(pattern).expanduser()
     if path.is_dir():
         return (path / index_files.UNFINISHED_BUILD).exists() or any(
@@ -30,17 +32,21 @@ def looks_like_shards(pattern: str) -> bool:
 
 
 def find_shards(pattern: str, missing: list[str] | None = None) -> list[File]:
-    """Shards that are named but absent are an error, unless the caller collects them."""
-    found: dict[str, File | None] = {}
+    """Return the files that `pattern` names.
+
+    A shard that is named but absent is an error, unless the caller gives the list `missing` to
+    collect it.
+    """
+    by_url: dict[str, File | None] = {}
     for part in _expand(pattern):
-        found |= _remote(part) if storage.is_remote(part) else _local(part)
-    for folder in {storage.split(url)[0] for url in found if not storage.is_remote(url)}:
+        by_url |= _remote(part) if storage.is_remote(part) else _local(part)
+    for folder in {storage.split(url)[0] for url in by_url if not storage.is_remote(url)}:
         _refuse_unfinished(folder)
-    unknown = [url for url, file in found.items() if file is None]
+    unknown = [url for url, file in by_url.items() if file is None]
     with ThreadPoolExecutor(16 if any(map(storage.is_remote, unknown)) else 1) as pool:
         stats = pool.map if any(map(storage.is_remote, unknown)) else map
-        found |= zip(unknown, stats(_stat, unknown), strict=True)
-    absent = [storage.shown(url) for url, file in found.items() if file is None]
+        by_url |= zip(unknown, stats(_stat, unknown), strict=True)
+    absent = [storage.shown(url) for url, file in by_url.items() if file is None]
     if missing is not None:
         missing += absent
     elif absent:
@@ -48,7 +54,7 @@ def find_shards(pattern: str, missing: list[str] | None = None) -> list[File]:
             f"Missing shards: {abbreviated(absent)}. Restore them or mend the pattern; if they "
             "were removed on purpose from an indexed folder, run `vlp shards index` on it."
         )
-    return [file for file in found.values() if file is not None]
+    return [file for file in by_url.values() if file is not None]
 
 
 def _refuse_unfinished(folder: str) -> None:
@@ -73,12 +79,12 @@ def _expand(pattern: str) -> list[str]:
         # `::` joins patterns in webdataset and open_clip.
         parts = [pattern] if "[::" in pattern else pattern.split("::")
         return [url.removeprefix("file://") for p in parts for url in braceexpand(p, escape=False)]
-    except ValueError:
-        raise InputError(f"'{pattern}' has an unclosed brace. Write {{000..099}}.") from None
+    except ValueError as error:
+        raise InputError(f"'{pattern}' has an unclosed brace. Write {{000..099}}.") from error
 
 
 def _in_folder(folder: str, names: Iterable[str]) -> dict[str, File | None]:
-    """The shards that are there, and those that the folder's index says should be."""
+    """List the shards that are there, and those that the folder's index says should be."""
     every = {*names, *index_files.read_manifest(folder)}
     separator = "/" if storage.is_remote(folder) else os.sep
     return {
@@ -92,11 +98,11 @@ def _local(part: str) -> dict[str, File | None]:
     path = os.path.abspath(os.path.expanduser(part))
     if os.path.isdir(path):
         _refuse_unfinished(path)
-        if found := _in_folder(path, os.listdir(path)):
-            return found
+        if in_folder := _in_folder(path, os.listdir(path)):
+            return in_folder
         inner = [str(Path(part, f.name)) for f in Path(path).iterdir() if any(f.glob("*.tar"))]
-        mend = f"Name one of {abbreviated(sorted(inner))}." if inner else _BUILD_THEM
-        raise InputError(f"{part} holds no .tar shards. {mend}")
+        hint = f"Name one of {abbreviated(sorted(inner))}." if inner else _BUILD_THEM
+        raise InputError(f"{part} holds no .tar shards. {hint}")
     if os.path.isfile(path) and not is_shard_name(os.path.basename(path)):
         raise InputError(f"{part} is not a .tar shard. {_BUILD_THEM}")
     if not os.path.exists(path) and glob.has_magic(part):
@@ -118,8 +124,8 @@ def _remote(url: str) -> dict[str, File | None]:
     if is_shard_name(storage.split(url)[1]) and not has_wildcard:
         return {url: None}
     folder = url.rstrip("/")
-    found = {} if has_wildcard else _in_folder(folder, [])
-    if not (http and found):
+    by_url = {} if has_wildcard else _in_folder(folder, [])
+    if not (http and by_url):
         remote = storage.filesystem(url)
         wanted = url if has_wildcard else f"{folder}/*"
         try:
@@ -129,10 +135,10 @@ def _remote(url: str) -> dict[str, File | None]:
         for path, details in listing.items():
             if is_shard_name(path.rpartition("/")[2]):
                 full = path if http else f"{url.partition('://')[0]}://{path}"
-                found[full] = None if http else storage.describe(full, details)
-    if not found:
+                by_url[full] = None if http else storage.describe(full, details)
+    if not by_url:
         raise InputError(
             f"Found no shards at {storage.shown(url)}. Check the address, or name the shards "
             "with a pattern such as URL/{00000..00099}.tar."
         )
-    return dict(sorted(found.items()))
+    return dict(sorted(by_url.items()))

@@ -22,12 +22,13 @@ _SLOW_READ_SHARE = 0.05
 _READS_AT_ONCE = 8
 _READS_AHEAD = 32
 
-SampleAddress = tuple[int, int]  # a shard, and a row in it
-_Unchecked = tuple[bytes, int] | BadSample  # a sample's bytes, and the CRC-32 that they should have
+SampleAddress = tuple[int, int]  # This is a shard's number, and a row in it.
+# This is a sample's bytes with the CRC-32 that they should have, or why there are none.
+_Unchecked = tuple[bytes, int] | BadSample
 
 
 class ShardReader:
-    """Reads samples, and keeps the latest shards open. Threads may share one.
+    """A reader of samples that keeps the latest shards open. Threads may share one.
 
     A forked or unpickled reader opens its own files.
     """
@@ -41,17 +42,18 @@ class ShardReader:
         return type(self), (self.shards, self._keep_open)
 
     def close(self) -> None:
+        """Close the open shards. A later read opens them again."""
         self._open.clear()
 
     def read(self, shard: int, row: int) -> Sample:
-        """Raises Unusable for a sample whose bytes are not the ones that were indexed."""
+        """Read one sample. Raises `BadSample` if its bytes are not those that were indexed."""
         sample = _checked(self._fetch((shard, row)))
         if isinstance(sample, BadSample):
             raise BadSample(*sample.args)  # A local exception would form a cycle with its frame.
         return sample
 
     def read_each(self, places: Iterable[SampleAddress]) -> Iterator[Sample | BadSample]:
-        """The sample at each place in turn, or the reason why it cannot be used.
+        """Yield the sample at each place in turn, or the reason why it cannot be used.
 
         Once reads prove slow, threads make the other reads ahead of the caller. Until then there
         are none, because a thread costs more than a read from the page cache.
@@ -68,7 +70,7 @@ class ShardReader:
                 yield from map(_checked, self._fetch_ahead(remaining))
 
     def places(self) -> Iterator[SampleAddress]:
-        """Every shard and row, in stored order."""
+        """Yield every shard and row, in stored order."""
         for index, shard in enumerate(self.shards):
             for row in range(shard.contents.samples):
                 yield index, row

@@ -17,25 +17,26 @@ from vlp.data.shards.sample import Sample, texts
 Spans = NDArray[np.int64]
 """(samples, 3): the first byte, the length and the CRC-32 of each sample's run of members."""
 
-_PROBES, _PROBE_BYTES = 8, 32 * 1024
+_PROBES = 8
+_PROBE_BYTES = 32 * 1024
 _MAX_FIELDS = 64
 
 
 class Contents(NamedTuple):
-    """What an index says of one shard. A tuple, because a large data set has 100,000 of them."""
+    """What the index says of one shard. It is a tuple, since there may be 100,000 of them."""
 
     size: int
     samples: int
     captioned: int
     labelled: int
-    imageless: int  # groups of members with no image, which are not samples
-    text_fields: dict[str, int]  # JSON field -> samples with text
-    probe: str = ""  # of a few pieces of the file; empty where the file was not read
-    checksum: str = ""  # of every sample; empty likewise
+    imageless: int  # Groups of members that have no image are not samples.
+    text_fields: dict[str, int]  # For each JSON field, how many samples have text in it.
+    probe: str = ""  # A digest of a few pieces of the file. It is empty if the file was not read.
+    checksum: str = ""  # A digest of all spans, which is likewise empty.
 
 
 def probe(read: Callable[[int, int], bytes], size: int) -> str:
-    """A digest of evenly spaced pieces: enough to tell a replaced shard without reading it."""
+    """Return a digest of evenly spaced pieces, which cheaply reveals a replaced shard."""
     last = max(0, size - _PROBE_BYTES)
     starts = sorted({last * index // (_PROBES - 1) for index in range(_PROBES)})
     pieces = b"".join(read(start, start + _PROBE_BYTES) for start in starts)
@@ -43,10 +44,16 @@ def probe(read: Callable[[int, int], bytes], size: int) -> str:
 
 
 def scan(buffer: tar.Buffer, size: int) -> tuple[Contents, Spans]:
-    """`size` is the stored file's, which differs from the buffer's where that is compressed."""
-    spans, captioned, labelled = [], 0, 0
+    """Read a whole tar, and return its contents and its samples' spans.
+
+    `size` is the stored file's, which differs from the buffer's where that file is compressed.
+    """
+    spans = []
+    captioned = 0
+    labelled = 0
     fields: Counter[str] = Counter()
-    with_image, without_image = set[str](), list[str]()
+    with_image = set[str]()
+    without_image = list[str]()
     for group in tar.groups(tar.members(buffer)):
         sample = Sample(buffer, group)
         base = sample.key.rpartition("/")[2]
@@ -62,7 +69,8 @@ def scan(buffer: tar.Buffer, size: int) -> tuple[Contents, Spans]:
             captioned += bool(sample.captions())
             fields.update(_text_fields(sample.metadata()))
         except BadSample:
-            captioned += 1  # damaged, not absent: the stream counts and replaces it
+            # The caption is damaged and not absent, so the stream will count and replace it.
+            captioned += 1
     if apart := with_image.intersection(without_image):
         raise NeedsRebuild(f"keeps images apart from their captions (such as '{min(apart)}')")
     table = np.array(spans, dtype="<i8").reshape(-1, 3)
@@ -84,7 +92,7 @@ class NeedsRebuild(tar.DamagedTar):
 
 
 def _refuse_merged_samples(group: list[tar.Member], sample: Sample) -> None:
-    """`a.1.jpg` and `a.2.jpg` share the key `a`, so a reader would lose one of them."""
+    """Refuse `a.1.jpg` beside `a.2.jpg`: they share the key `a`, so a reader would lose one."""
     pictures = [member.name for member in group if member.extension in picture.EXTENSIONS]
     if len(pictures) > 1:
         captioned = {member.name[:-4] for member in group if member.extension == "txt"}

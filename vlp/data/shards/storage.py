@@ -10,7 +10,7 @@ from vlp.errors import InputError, first_line
 
 T = TypeVar("T")
 
-RETRIES = 5  # in a row without a new byte
+RETRIES = 5  # This many failures in a row, with no new byte, end a download.
 DOWNLOADS_AT_ONCE = 16
 _FIRST_WAIT = 0.25
 _SILENCE_SECONDS = 60
@@ -18,40 +18,47 @@ _REQUEST_BYTES = 32 * 2**20  # Each download from a bucket holds this much in me
 
 
 class File(NamedTuple):
+    """A local or remote file, with the details that show when it has changed."""
+
     url: str
     size: int
-    stamp: str  # changes when the file does: its modification time or its ETag
+    stamp: str  # This is its modification time or its ETag.
 
     @property
     def name(self) -> str:
+        """The file's name, without its folder."""
         return split(self.url)[1]
 
     @property
     def is_remote(self) -> bool:
+        """Whether fsspec must fetch the file."""
         return is_remote(self.url)
 
     @property
     def is_compressed(self) -> bool:
+        """Whether the name ends as a gzip file's does."""
         return self.name.lower().endswith((".gz", ".tgz"))
 
 
 def is_remote(url: str) -> bool:
+    """Return whether an address has a protocol, and so is not a local path."""
     return "://" in url
 
 
 def is_http(url: str) -> bool:
+    """Return whether an address is an HTTP or HTTPS URL."""
     return url.startswith(("http://", "https://"))
 
 
 def split(url: str) -> tuple[str, str]:
-    """The folder and the name, without a query."""
+    """Return the folder and the name of an address, without any query."""
     path = url.partition("?")[0] if is_http(url) else url
     folder, _, name = path.rpartition("/" if is_remote(url) else os.sep)
     return folder, name
 
 
 def shown(url: str) -> str:
-    """A URL fit for a log: a signed query or a password stays out of it."""
+    """Return a URL as a log may show it, without a signed query or a password."""
     if not is_http(url):
         return url
     scheme, _, rest = url.partition("?")[0].partition("://")
@@ -60,16 +67,17 @@ def shown(url: str) -> str:
 
 
 def filesystem(url: str) -> Any:
+    """Return the fsspec file system for a URL's protocol."""
     import fsspec
 
     protocol = url.partition("://")[0]
     try:
         return fsspec.filesystem(protocol, use_listings_cache=False, **_options(url))
     except ImportError as error:
-        mend = "Run: pip install s3fs" if protocol == "s3" else f"{first_line(error)}."
-        raise InputError(f"{protocol}:// needs a package that is not installed. {mend}") from None
-    except ValueError:
-        raise InputError(f"'{protocol}://' is not a protocol that fsspec knows.") from None
+        hint = "Run: pip install s3fs" if protocol == "s3" else f"{first_line(error)}."
+        raise InputError(f"{protocol}:// needs a package that is not installed. {hint}") from error
+    except ValueError as error:
+        raise InputError(f"'{protocol}://' is not a protocol that fsspec knows.") from error
 
 
 def _options(url: str) -> dict[str, Any]:
@@ -88,7 +96,10 @@ def _options(url: str) -> dict[str, Any]:
 
 
 def _is_final(error: BaseException) -> bool:
-    """Whether the server said no. fsspec calls any HTTP failure "not found", so look behind it."""
+    """Return whether the server refused, so that a retry is pointless.
+
+    fsspec reports any HTTP failure as "not found", so this looks at the cause.
+    """
     cause = error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
     if status := getattr(cause, "status", None):
         return 400 <= status < 500 and status not in (408, 429)
@@ -101,6 +112,7 @@ def _failed(url: str, error: Exception, failures: int) -> None:
     """Wait before the next try, or raise when there will be none."""
     cause = error.__cause__ or error
     status = getattr(cause, "status", None)
+    # The cause is not chained, because its text would put a signed query into a traceback.
     if _is_final(error) and isinstance(error, FileNotFoundError) and status in (None, 404):
         raise FileNotFoundError(url) from None
     if _is_final(error) or failures > RETRIES:
@@ -114,22 +126,24 @@ def _failed(url: str, error: Exception, failures: int) -> None:
 
 
 class Refused(InputError):
-    """The server answered, and said no."""
+    """The error for a request that the server answered and refused."""
 
 
 def retrying(url: str, action: Callable[[], T]) -> T:
+    """Call `action`, and retry with growing waits while the network fails."""
     failures = 0
     while True:
         try:
             return action()
         except InputError:
             raise
-        except Exception as error:  # each protocol has errors of its own
+        except Exception as error:  # Each protocol has errors of its own.
             failures += 1
             _failed(url, error, failures)
 
 
 def describe(url: str, details: dict[str, Any]) -> File:
+    """Make a `File` from the details that fsspec gives."""
     names = ("ETag", "etag", "LastModified", "Last-Modified", "mtime", "updated")
     stamp = next((str(details[name]) for name in names if details.get(name)), "")
     if details.get("size") is None:
@@ -138,7 +152,7 @@ def describe(url: str, details: dict[str, Any]) -> File:
 
 
 def stat(url: str) -> File:
-    """Raises FileNotFoundError."""
+    """Return a file's size and stamp. Raises `FileNotFoundError` if it is absent."""
     if is_remote(url):
         return describe(url, retrying(url, lambda: filesystem(url).info(url)))
     status = os.stat(url)
@@ -146,16 +160,18 @@ def stat(url: str) -> File:
 
 
 def read_small(url: str) -> bytes | None:
-    """A side file, or None where there is none."""
+    """Return the whole of a small file, or None if it is absent."""
     try:
         if is_remote(url):
             return retrying(url, lambda: filesystem(url).cat_file(url))
         return Path(url).read_bytes()
-    except (FileNotFoundError, NotADirectoryError, Refused):  # a bucket may say 403 for "absent"
+    # A bucket may answer 403 for a file that is absent.
+    except (FileNotFoundError, NotADirectoryError, Refused):
         return None
 
 
 def read_range(file: File, start: int, stop: int) -> bytes:
+    """Return the bytes of a file from `start` up to `stop`."""
     start, stop = max(0, start), min(stop, file.size)
     if not file.is_remote:
         with open(file.url, "rb") as handle:
@@ -180,8 +196,10 @@ def download(file: File, target: BinaryIO) -> None:
                 break
             if chunk is None:
                 break
-            target.write(chunk)  # outside the `try`: a full disk is not the network's fault
-            done, failures = done + len(chunk), 0
+            # This is outside the `try`, since a full disk is not the network's fault.
+            target.write(chunk)
+            done = done + len(chunk)
+            failures = 0
 
 
 def _chunks(file: File, start: int, stop: int) -> Iterator[bytes]:
@@ -196,7 +214,7 @@ def _chunks(file: File, start: int, stop: int) -> Iterator[bytes]:
         return
     headers = remote.kwargs.get("headers", {}) | {"Range": f"bytes={start}-{stop - 1}"}
     with remote.open(file.url, block_size=0, size=file.size, headers=headers) as response:
-        at = start if response.r.status == 206 else 0  # a server may ignore the range
+        at = start if response.r.status == 206 else 0  # A server may ignore the range.
         while at < stop:
             chunk = _read(response)
             if not chunk:

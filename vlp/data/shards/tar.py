@@ -23,12 +23,14 @@ Buffer = bytes | mmap.mmap
 
 
 class DamagedTar(Exception):
-    """The message continues a sentence that starts with the shard's name."""
+    """The error for an unreadable tar. Its message is meant to follow the shard's name."""
 
 
 class Member(NamedTuple):
+    """One file in a tar, with the offsets of its header and of its content."""
+
     name: str
-    header: int  # where its first header starts
+    header: int  # A long name adds a header, and this is the first one's offset.
     start: int
     size: int
 
@@ -40,9 +42,11 @@ class Member(NamedTuple):
 
     @property
     def extension(self) -> str:
+        """The name's last suffix, in lower case."""
         return self.name.rpartition(".")[2].lower()
 
     def read(self, buffer: Buffer) -> bytes:
+        """Return the member's content from the tar's buffer."""
         if self.size > MAX_FILE_BYTES:
             raise BadSample("file too large", f"the limit is {MAX_FILE_BYTES:,} bytes")
         return buffer[self.start : self.start + self.size]
@@ -50,6 +54,7 @@ class Member(NamedTuple):
 
 @contextmanager
 def mapped(path: Path) -> Iterator[Buffer]:
+    """Map a file into memory, read-only, for the block."""
     with path.open("rb") as file:
         if os.fstat(file.fileno()).st_size == 0:
             yield b""
@@ -59,7 +64,7 @@ def mapped(path: Path) -> Iterator[Buffer]:
 
 
 def members(buffer: Buffer, whole: bool = True) -> Iterator[Member]:
-    """The files in a `whole` tar, which is checked, or in a piece that starts on a header."""
+    """Yield the files of a `whole` tar, which is checked, or of a piece that starts on a header."""
     header = offset = 0
     long_name = None
     while whole or offset < len(buffer):
@@ -72,7 +77,8 @@ def members(buffer: Buffer, whole: bool = True) -> Iterator[Member]:
                 raise DamagedTar(f"has a hole of zeros at byte {offset:,}")
             return
         size = _size(block, offset, whole)
-        kind, start = block[156], offset + BLOCK
+        kind = block[156]
+        start = offset + BLOCK
         if start + size > len(buffer):
             raise DamagedTar("is cut off")
         offset = start + ceil_div(size, BLOCK) * BLOCK
@@ -85,7 +91,8 @@ def members(buffer: Buffer, whole: bool = True) -> Iterator[Member]:
             # macOS adds a hidden twin of each file.
             if not name.rpartition("/")[2].startswith(".") and "__MACOSX/" not in name:
                 yield Member(name, header, start, size)
-        header, long_name = offset, None
+        header = offset
+        long_name = None
 
 
 def _has_data(buffer: Buffer, start: int) -> bool:
@@ -99,9 +106,9 @@ def _size(block: bytes, offset: int, check: bool) -> int:
         field = block[148:156]
         if size < 0 or (check and int(field.strip(b" \0"), 8) != sum(block) - sum(field) + 256):
             raise ValueError
-    except ValueError:
+    except ValueError as error:
         problem = f"has a damaged header at byte {offset:,}" if offset else "is not a tar file"
-        raise DamagedTar(problem) from None
+        raise DamagedTar(problem) from error
     return size
 
 
@@ -113,19 +120,22 @@ def _short_name(block: bytes) -> bytes:
 
 
 def _pax_path(records: bytes) -> bytes | None:
-    _, found, rest = records.partition(b" path=")
-    return rest.partition(b"\n")[0] if found else None
+    _, marker, rest = records.partition(b" path=")
+    return rest.partition(b"\n")[0] if marker else None
 
 
 def groups(found: Iterable[Member]) -> Iterator[list[Member]]:
-    """Runs of neighbours that share a key. A name that comes again starts a new run."""
+    """Yield the runs of neighbouring members that share a key. A repeated name starts a new run."""
     group: list[Member] = []
-    key, names = None, set[str]()
+    key = None
+    names = set[str]()
     for member in found:
         if member.key != key or member.name in names:
             if group:
                 yield group
-            group, key, names = [], member.key, set()
+            group = []
+            key = member.key
+            names = set()
         group.append(member)
         names.add(member.name)
     if group:

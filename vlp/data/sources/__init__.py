@@ -24,7 +24,7 @@ from vlp.utils.text_io import read_lines
 __all__ = ["Record", "Rejected", "Source", "SourceOptions", "open_source"]
 
 _METADATA_FILES = ("metadata.jsonl", "metadata.csv", "metadata.tsv", "metadata.parquet")
-_TABLE_FLAGS = ("image_column", "caption_column", "caption_template", "label_column", "sheet")
+_TABLE_OPTIONS = ("image_column", "caption_column", "caption_template", "label_column", "sheet")
 _NOT_TABLES = {
     b"\xd0\xcf\x11\xe0": "an old or an encrypted Excel file. Save it as xlsx or CSV",
     b"\x1f\x8b": "compressed. Unpack it first",
@@ -33,6 +33,7 @@ _NOT_TABLES = {
 
 
 def open_source(source: str, options: SourceOptions | None = None) -> Source:
+    """Recognise a table, an annotation file, a folder or shards, and open it as a `Source`."""
     options = options or SourceOptions()
     opened = _recognise(source, options)
     for path in options.rewrites:
@@ -48,7 +49,7 @@ def _recognise(source: str, options: SourceOptions) -> Source:
     if metadata := next((names[name] for name in _METADATA_FILES if name in names), None):
         return _read_file(metadata, options)
     if looks_like_shards(source):
-        _refuse_flags(source, "shards", replace(options, caption_column=None), "images", "split")
+        _refuse_options(source, "shards", replace(options, caption_column=None), "images", "split")
         return read_shards(source, options)
     if not path.exists():
         raise InputError(f"{source} does not exist. Check the path.")
@@ -57,12 +58,12 @@ def _recognise(source: str, options: SourceOptions) -> Source:
     if parquet := sorted(entry for name, entry in names.items() if name.endswith(".parquet")):
         parquet = _of_split(parquet, options.split)
         return tables.read_table(parquet[0], tables.from_parquet(parquet), options)
-    _refuse_flags(source, "a folder of images", options, "split")
+    _refuse_options(source, "a folder of images", options, "split")
     return read_folder(path, options.encoding)
 
 
 def _of_split(paths: list[Path], wanted: str | None) -> list[Path]:
-    """Hugging Face names its files SPLIT-00000-of-00004.parquet."""
+    """Keep the files of the wanted splits, which Hugging Face names SPLIT-0-of-4.parquet."""
     splits = {path: re.sub(r"(-\d+(-of-.*)?)?$", "", path.stem, count=1) for path in paths}
     known = set(splits.values())
     if wanted is None and len(known) > 1 and known & {"train", "test", "val", "validation"}:
@@ -76,8 +77,8 @@ def _of_split(paths: list[Path], wanted: str | None) -> list[Path]:
     return [path for path in paths if splits[path] in chosen]
 
 
-def _refuse_flags(source: object, kind: str, options: SourceOptions, *more: str) -> None:
-    for name in (*_TABLE_FLAGS, *more):
+def _refuse_options(source: object, kind: str, options: SourceOptions, *more: str) -> None:
+    for name in (*_TABLE_OPTIONS, *more):
         if getattr(options, name):
             raise InputError(
                 f"{option(name)} does not apply to {source}, which is {kind}. Leave it out."
@@ -93,18 +94,18 @@ def _read_file(path: Path, options: SourceOptions) -> Source:
     if is_image_name(path.name):
         raise InputError(f"{path} is one image. Give its folder, or a table that names it.")
     if start == b"PAR1":
-        found: Table | Source = tables.from_parquet([path])
+        opened: Table | Source = tables.from_parquet([path])
     elif start == b"PK\x03\x04":
-        found = tables.from_grid("xlsx", grids.sheet(path, options.sheet), options)
+        opened = tables.from_grid("xlsx", grids.sheet(path, options.sheet), options)
     else:
-        found = _read_text(path, options)
-    if isinstance(found, Source):
-        _refuse_flags(path, f"a file of {found.kind}", options)
-    if options.split and found.kind != "Karpathy splits":
+        opened = _read_text(path, options)
+    if isinstance(opened, Source):
+        _refuse_options(path, f"a file of {opened.kind}", options)
+    if options.split and opened.kind != "Karpathy splits":
         raise InputError(
             f"{option('split')} is for Karpathy's JSON, and {path} is not that. Leave it out."
         )
-    return found if isinstance(found, Source) else tables.read_table(path, found, options)
+    return opened if isinstance(opened, Source) else tables.read_table(path, opened, options)
 
 
 def _read_text(path: Path, options: SourceOptions) -> Table | Source:
@@ -137,9 +138,11 @@ def _read_json(
     try:
         documents = _json_documents("".join(lines))
     except ValueError as error:
-        raise InputError(f"{path} is not valid JSON: {first_line(error)}. Mend it there.") from None
-    except RecursionError:
-        raise InputError(f"{path} is nested deeper than the limit of {MAX_JSON_DEPTH}.") from None
+        raise InputError(
+            f"{path} is not valid JSON: {first_line(error)}. Mend it there."
+        ) from error
+    except RecursionError as error:
+        raise InputError(f"{path} is nested deeper than the limit of {MAX_JSON_DEPTH}.") from error
     document = documents[0] if len(documents) == 1 else documents
     if isinstance(document, dict):
         lists = [
@@ -167,16 +170,18 @@ def _read_json(
 def _of_items(
     path: Path, kind: str, items: Iterator[tuple[int, Any]], options: SourceOptions
 ) -> Table | Source:
-    """Naming a column makes a table of anything."""
+    """Read JSON items as conversations or as a table. Naming a column forces a table."""
     head = list(islice(items, 8))
-    has_flags = any(getattr(options, name) for name in _TABLE_FLAGS)
-    if not has_flags and 2 * sum(dialogues.is_dialogue_alone(item) for _, item in head) > len(head):
+    names_a_column = any(getattr(options, name) for name in _TABLE_OPTIONS)
+    if not names_a_column and 2 * sum(dialogues.is_dialogue_alone(item) for _, item in head) > len(
+        head
+    ):
         return dialogues.dialogues(path, chain(head, items), options)
     return Table(kind, tables.json_rows(chain(head, items)))
 
 
 def _transposed(document: dict[str, Any]) -> list[dict[str, Any]]:
-    """Rows from a column for each key, as pandas writes by default; none from anything else."""
+    """Turn a column for each key, as pandas writes by default, into rows. Others give none."""
     columns = {k: dict(enumerate(v)) if isinstance(v, list) else v for k, v in document.items()}
     if not all(isinstance(column, dict) for column in columns.values()):
         return []
@@ -189,8 +194,10 @@ def _transposed(document: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _json_documents(text: str) -> list[Any]:
-    """One value, or several in a row, as `jq` prints them."""
-    decoder, documents, at = json.JSONDecoder(strict=False), [], 0
+    """Parse one JSON value, or several in a row, as `jq` prints them."""
+    decoder = json.JSONDecoder(strict=False)
+    documents = []
+    at = 0
     while at < len(text):
         if text[at].isspace():
             at += 1
@@ -201,7 +208,7 @@ def _json_documents(text: str) -> list[Any]:
 
 
 def _with_rewrites(rows: Rows, path: Path, encoding: str | None) -> Rows:
-    """LaCLIP's layout: line N of the file rewrites the caption of row N."""
+    """Add LaCLIP's rewrites, where line N of the file rewrites the caption of row N."""
     for number, (row, line) in enumerate(zip_longest(rows, read_lines(path, encoding)), 1):
         if row is None and not line.strip():
             continue

@@ -31,7 +31,7 @@ def _record(
 
 
 def flickr_tokens(path: Path, lines: Iterator[str], options: SourceOptions) -> Source:
-    """`NAME#N<tab>caption`. Quotes are plain text."""
+    """Read Flickr's token file, whose lines are `NAME#N<tab>caption`. Quotes are plain text."""
     finder = ImageFinder(path, options.images)
 
     def rows() -> Rows:
@@ -45,7 +45,8 @@ def flickr_tokens(path: Path, lines: Iterator[str], options: SourceOptions) -> S
 
 
 def coco(path: Path, document: dict[str, Any], options: SourceOptions) -> Source:
-    # annotations/captions_val2017.json stands beside val2017/
+    """Read a parsed COCO file of captions or of instances."""
+    # COCO publishes annotations/captions_val2017.json beside val2017/.
     beside = path.absolute().parent.parent / path.stem.rpartition("_")[2]
     finder = ImageFinder(path, options.images, also=(beside,))
     if not all(isinstance(each, dict) for each in (*document["images"], *document["annotations"])):
@@ -73,13 +74,18 @@ def coco(path: Path, document: dict[str, Any], options: SourceOptions) -> Source
 
 
 def has_instances(told: dict[str, Any]) -> bool:
-    """Whether an image's extras are those that an instances file gave."""
-    found = told.get("instances")
-    return isinstance(found, list) and all(isinstance(e, dict) and "category" in e for e in found)
+    """Return whether an image's metadata holds objects from a COCO instances file."""
+    instances = told.get("instances")
+    return isinstance(instances, list) and all(
+        isinstance(each, dict) and "category" in each for each in instances
+    )
 
 
 def refuse_boxes_alone(images: Iterable[dict[str, Any]], source: object) -> None:
-    objects = [each for told in images if has_instances(told) for each in told["instances"]]
+    """Refuse a data set whose objects all lack outlines, given each image's metadata."""
+    objects = [
+        each for metadata in images if has_instances(metadata) for each in metadata["instances"]
+    ]
     if objects and not any(each.get("segmentation") for each in objects):
         raise InputError(
             f"{source} has boxes and no outlines, which Mask R-CNN needs. Give each object a "
@@ -88,7 +94,7 @@ def refuse_boxes_alone(images: Iterable[dict[str, Any]], source: object) -> None
 
 
 def _coco_instances(document: dict[str, Any], finder: ImageFinder) -> Source:
-    """A record for each image, also one with no object. Its extras hold the annotations."""
+    """Make a record for each image, even an empty one, with the annotations as its extras."""
     categories = document["categories"]
     classes = distinct_classes(str(category["name"]) for category in categories)
     names = dict(zip((category["id"] for category in categories), classes, strict=True))
@@ -96,7 +102,8 @@ def _coco_instances(document: dict[str, Any], finder: ImageFinder) -> Source:
     def rows() -> Rows:
         by_image: dict[Any, list] = {image.get("id"): [] for image in document["images"]}
         for number, annotation in enumerate(document["annotations"], 1):
-            image_id, category = annotation.get("image_id"), annotation.get("category_id")
+            image_id = annotation.get("image_id")
+            category = annotation.get("category_id")
             if image_id not in by_image:
                 yield Rejected(number, str(image_id), "unknown image id")
             elif category not in names:
@@ -105,7 +112,8 @@ def _coco_instances(document: dict[str, Any], finder: ImageFinder) -> Source:
                 kept = {key: annotation[key] for key in _INSTANCE_KEYS if key in annotation}
                 by_image[image_id].append({"category": names[category], **kept})
         for number, image in enumerate(document["images"], 1):
-            name, instances = str(image.get("file_name", "")), by_image[image.get("id")]
+            name = str(image.get("file_name", ""))
+            instances = by_image[image.get("id")]
             extras = {
                 "image_id": image.get("id"),
                 **{key: image[key] for key in ("width", "height") if key in image},
@@ -141,6 +149,7 @@ def _coco_captions(document: dict[str, Any], finder: ImageFinder) -> Source:
 
 
 def karpathy(path: Path, document: dict[str, Any], options: SourceOptions) -> Source:
+    """Read the wanted splits of Karpathy's parsed `dataset_*.json`."""
     finder = ImageFinder(path, options.images)
     sizes = Counter(str(image.get("split")) for image in document["images"])
     wanted = options.split.split(",") if options.split else list(sizes)
@@ -154,11 +163,13 @@ def karpathy(path: Path, document: dict[str, Any], options: SourceOptions) -> So
     def rows() -> Rows:
         for number, image in enumerate(document["images"], 1):
             if str(image.get("split")) in wanted:
-                name, texts = str(image.get("filename", "")), image.get("sentences", [])
+                name = str(image.get("filename", ""))
+                texts = image.get("sentences", [])
                 extras = {"split": image.get("split")}
                 nested = f"{image['filepath']}/{name}" if image.get("filepath") else name
                 row = _record(finder, number, nested, texts, **extras)
-                if isinstance(row, Rejected) and nested != name:  # all in one folder
+                # The images may all be in one folder.
+                if isinstance(row, Rejected) and nested != name:
                     row = _record(finder, number, name, texts, **extras)
                 yield row
 

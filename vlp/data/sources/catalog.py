@@ -35,18 +35,21 @@ class Entry:
     captions: list[str]
     label: str | None
     extras: dict[str, Any]
-    lines: list[int | None]  # one for each row
+    lines: list[int | None]  # There is one for each of the image's rows.
     members: dict[str, FileSlice]
 
 
 class Catalog:
+    """An SQLite table of a source's images, which gives them in order or shuffled."""
+
     def __init__(
         self, source: Source, folder: Path, seed: int = 0, group: str | None = None
     ) -> None:
         """Read the whole source. `folder` is empty, and is the catalog's to fill."""
         self.rows = 0
         self.rejected: Counter[str] = Counter()
-        self._seed, self._group = seed, group
+        self._seed = seed
+        self._group = group
         self._spool_path = folder / "embedded"
         self._database = sqlite3.connect(folder / "catalog.sqlite")
         self._database.executescript(_SCHEMA)
@@ -80,9 +83,11 @@ class Catalog:
         return self._sql("SELECT count(*) FROM images").fetchone()[0]
 
     def close(self) -> None:
+        """Close the database."""
         self._database.close()
 
     def rejections(self) -> Iterator[Rejected]:
+        """Yield the source's rows that gave no record."""
         return (Rejected(*json.loads(row)) for (row,) in self._sql("SELECT row FROM rejected"))
 
     def keep(self, count: int) -> None:
@@ -94,14 +99,15 @@ class Catalog:
         )
 
     def hold_out(self, count: int) -> int:
-        """Set aside whole groups, in a seeded order, until `count` images are. Returns how many."""
+        """Hold out whole groups, in a seeded order, up to `count` images. Return how many."""
         order = "SELECT grouping FROM images ORDER BY grouping LIMIT 1 OFFSET ?"
         last = self._sql(order, count - 1).fetchone()[0]
         if not self._sql("SELECT count(*) FROM images WHERE grouping > ?", last).fetchone()[0]:
-            last -= 1  # the last group stays for training
+            last -= 1  # The last group stays for training.
         return self._sql("UPDATE images SET held_out = 1 WHERE grouping <= ?", last).rowcount
 
     def entries(self, shuffled: bool = False, held_out: bool = False) -> Iterator[Entry]:
+        """Yield the training side's entries, or the held-out side's."""
         order = "place, first" if shuffled else "first"
         self._sql(f"CREATE INDEX IF NOT EXISTS by_{order[:5]} ON images (held_out, {order})")
         rows = self._sql(
@@ -113,7 +119,10 @@ class Catalog:
             yield _merge([json.loads(record) for _, record in group])
 
     def changed_since(self, time_ns: int) -> bool:
-        """Whether an image file is newer; an edit can keep its size, and so the fingerprint."""
+        """Return whether any image file was modified after this time.
+
+        An edit can keep a file's size, and so the fingerprint.
+        """
         entries = chain(self.entries(), self.entries(held_out=True))
         paths = (each.path for entry in entries for each in (entry.image, *entry.members.values()))
         return any(os.stat(p).st_mtime_ns > time_ns for p in paths if p != str(self._spool_path))
@@ -125,7 +134,7 @@ class Catalog:
             "HAVING min(grouping) < max(grouping)"
         )
         while pairs := self._sql(bridges).fetchall():
-            # Lowest first, so that no group moves to a name that an earlier update has retired.
+            # The lowest go first, so that no group moves to a name that an earlier update retired.
             moved: dict[int, int] = {}
             for low, high in sorted(pairs):
                 moved.setdefault(high, moved.get(low, low))
@@ -143,17 +152,17 @@ class Catalog:
         identity = (record.identity or embedded or record.name).encode(errors="surrogatepass")
         image = self._on_disk(record.image)
         members = {name: self._on_disk(content) for name, content in record.members.items()}
-        told = [record.name, record.captions, record.rewrites, record.label, record.extras]
+        fields = [record.name, record.captions, record.rewrites, record.label, record.extras]
         self._sql(
             "INSERT INTO rows VALUES (?, ?, ?, ?)",
             hashlib.blake2b(identity, digest_size=16).digest(),
-            # By name, so that the order of the source's rows does not matter.
+            # The place depends on the name, so that the order of the source's rows does not matter.
             rng.key(self._seed, "place", record.name, embedded),
             rng.key(self._seed, "split", self._group_of(record) or embedded or record.name),
-            json.dumps([*told, record.line, image, members]),
+            json.dumps([*fields, record.line, image, members]),
         )
         return json.dumps(
-            [*told, embedded, [each.size for each in (image, *members.values())]]
+            [*fields, embedded, [each.size for each in (image, *members.values())]]
         ).encode()
 
     def _group_of(self, record: Record) -> str:
@@ -178,7 +187,7 @@ class Catalog:
 
 
 def _class_order(labels: set[str]) -> list[str]:
-    """Numbers keep their value as their index; names are sorted, as torchvision sorts them."""
+    """Order the classes. Numbers are their own index, and names are sorted as in torchvision."""
     if all(label.isdecimal() and label == str(int(label)) and len(label) < 6 for label in labels):
         return [str(number) for number in range(max(map(int, labels)) + 1)]
     return sorted(labels)

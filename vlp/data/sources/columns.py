@@ -25,23 +25,28 @@ _LABEL_NAMES = ("label", "class", "classname", "cls", "category")
 
 
 def simplified(name: str) -> str:
+    """Return a column's name in lower case, without spaces and punctuation."""
     return re.sub(r"[\W_]", "", name.casefold())
 
 
 def is_image_column(name: str) -> bool:
+    """Return whether this is a usual name for a column of images."""
     return simplified(name) not in ("", "name") and bool(_IMAGE_NAMES.fullmatch(simplified(name)))
 
 
 def is_caption_column(name: str) -> bool:
+    """Return whether this is a usual name for a column of captions."""
     return any(p.fullmatch(simplified(name)) for p in (_CAPTION_NAMES, _NUMBERED_CAPTION))
 
 
 def is_url(value: object) -> bool:
+    """Return whether a cell is an HTTP or HTTPS URL."""
     return isinstance(value, str) and value.lstrip().lower().startswith(("http://", "https://"))
 
 
 def holds_image(value: object) -> bool:
-    if isinstance(value, dict):  # as Hugging Face stores an image
+    """Return whether a cell is an image's file name or its bytes."""
+    if isinstance(value, dict):  # Hugging Face stores an image as a dict.
         return isinstance(value.get("bytes"), bytes) or holds_image(value.get("path"))
     if isinstance(value, str):
         name = value.strip().lower()
@@ -51,13 +56,16 @@ def holds_image(value: object) -> bool:
 
 @dataclass(frozen=True)
 class Columns:
+    """The columns that were chosen for each role."""
+
     image: str
     captions: list[str]
-    template: list[tuple[str, str | None]]  # literal text, then a column
+    template: list[tuple[str, str | None]]  # Each part is literal text, and then a column.
     label: str | None
     group: str | None
 
     def describe(self) -> str:
+        """Say in words which columns were chosen."""
         used = self.captions or [column for _, column in self.template if column]
         roles = {"images": [self.image], "captions": used, "labels": [self.label or ""]}
         return ", ".join(
@@ -66,8 +74,10 @@ class Columns:
 
 
 def choose(path: Path, names: Sequence[str], head: list[Row], options: SourceOptions) -> Columns:
+    """Choose the columns from the options, the columns' names and the first rows."""
+
     def named(wanted: str, key: str) -> str:
-        """By its name in any case or spacing, or by its number from 1."""
+        """Find a column by its name in any case or spacing, or by its number from 1."""
         matches = [name for name in names if name == wanted]
         matches = matches or [name for name in names if simplified(name) == simplified(wanted)]
         if matches:
@@ -161,7 +171,7 @@ def _template_parts(options: SourceOptions) -> list[tuple[str, str | None]]:
     try:
         parts = [(text, field) for text, field, _, _ in string.Formatter().parse(template)]
     except ValueError as error:
-        raise InputError(f"{name}: {error}. Write '{{brand}} {{title}}'.") from None
+        raise InputError(f"{name}: {error}. Write '{{brand}} {{title}}'.") from error
     if not any(field for _, field in parts):
         raise InputError(f"{name} names no column. Write '{{brand}} {{title}}'.")
     return parts
@@ -170,11 +180,9 @@ def _template_parts(options: SourceOptions) -> list[tuple[str, str | None]]:
 def _use_img2dataset(path: Path, column: str, caption: str | None) -> InputError:
     first = ""
     if re.fullmatch(r"column \d+", column):
-        column, caption, first = (
-            "url",
-            "caption",
-            "Add a header line that names `url` and `caption`. ",
-        )
+        column = "url"
+        caption = "caption"
+        first = "Add a header line that names `url` and `caption`. "
     command = ["img2dataset", "--url_list", str(path), "--input_format", path.suffix[1:].lower()]
     command += ["--url_col", column, *(["--caption_col", caption] if caption else [])]
     command += ["--output_format", "webdataset", "--output_folder", "shards"]

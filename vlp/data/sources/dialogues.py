@@ -23,6 +23,7 @@ _BY_LETTER = "Answer with the letter of the right choice."
 
 
 def is_dialogue(item: object) -> bool:
+    """Return whether a JSON item is a conversation, or a question with its answer."""
     if not isinstance(item, dict):
         return False
     is_popes = str(item.get("text")).endswith("?") and item.get("label") in ("yes", "no")
@@ -31,7 +32,10 @@ def is_dialogue(item: object) -> bool:
 
 
 def is_dialogue_alone(item: Any) -> bool:
-    """Where an item has captions too, its file is a table of those, with the rest as columns."""
+    """Return whether an item is a dialogue and has no caption.
+
+    A file whose items have captions too is read as a table, with the rest as columns.
+    """
     if not is_dialogue(item):
         return False
     others = item.keys() - {"question" if "question" in item else "text"}
@@ -40,61 +44,65 @@ def is_dialogue_alone(item: Any) -> bool:
 
 
 def dialogues(path: Path, items: Iterable[tuple[int, Any]], options: SourceOptions) -> Source:
+    """Read numbered JSON items as a source with one sample for each dialogue."""
     finder = ImageFinder(path, options.images)
 
     def rows() -> Rows:
         for line, item in items:
-            told = item if isinstance(item, dict) else {}
-            key = next((key for key in _IMAGE_KEYS if key in told), "image")
-            named = told.get(key) or ""
+            fields = item if isinstance(item, dict) else {}
+            key = next((key for key in _IMAGE_KEYS if key in fields), "image")
+            named = fields.get(key) or ""
             named = named[0] if isinstance(named, list) and len(named) == 1 else named
             try:
-                if not told:
+                if not fields:
                     raise (
                         item if isinstance(item, BadSample) else BadSample("bad JSON", "no object")
                     )
                 if not isinstance(named, str):
                     raise BadSample("several images", "a conversation may have one")
-                extras = {name: json_safe(value) for name, value in told.items() if name != key}
+                extras = {name: json_safe(value) for name, value in fields.items() if name != key}
                 turns(extras)
                 yield Record(*finder.find(named), extras=extras, line=line, identity=f"#{line}")
             except BadSample as problem:
-                name = str(named or told.get("id", ""))[:200]
+                name = str(named or fields.get("id", ""))[:200]
                 yield Rejected(line, name, problem.reason, problem.detail)
 
     return Source("conversations", rows())
 
 
 class Question(NamedTuple):
-    prompt: str  # with any choices, and the instruction to be brief
-    answers: list[str]  # people's; for a multiple choice, the right letter
+    """A question as the model is asked it, with the answers that count as right."""
+
+    prompt: str  # It includes any choices, and the instruction to be brief.
+    # These are the annotated answers or, for a multiple choice, the right letter.
+    answers: list[str]
     choices: list[str]
 
 
 def question(told: dict[str, Any]) -> Question:
-    """Of a conversation, its first exchange."""
+    """Read the question in a sample's metadata. A conversation gives its first exchange."""
     if "conversations" in told:
-        asked, answer = [turn.text for turn in turns(told) if turn.role != "system"][:2]
-        return Question(asked, [answer], [])
+        text, answer = [turn.text for turn in turns(told) if turn.role != "system"][:2]
+        return Question(text, [answer], [])
     if not is_dialogue(told):
         raise BadSample("no question")
-    asked = "".join(_texts([told.get("question", told.get("text"))]))
+    text = "".join(_texts([told.get("question", told.get("text"))]))
     given = told.get("answers", told.get("answer", told.get("label")))
     listed = given if isinstance(given, list) else [given]
     answers = _texts(each.get("answer") if isinstance(each, dict) else each for each in listed)
-    if not (asked and answers):
-        raise BadSample("no answer" if asked else "no question")
+    if not (text and answers):
+        raise BadSample("no answer" if text else "no question")
     if not (choices := told.get("choices", told.get("options"))):
-        return Question(f"{asked}\n{_BRIEFLY}", answers, [])
+        return Question(f"{text}\n{_BRIEFLY}", answers, [])
     if not (isinstance(choices, list) and len(_texts(choices)) == len(choices) <= 26):
         raise BadSample("bad choices", "give a list of up to 26 texts")
     by_letter = dict(zip(ascii_uppercase, _texts(choices), strict=False))
-    lines = [asked, *(f"{letter}. {text}" for letter, text in by_letter.items()), _BY_LETTER]
+    lines = [text, *(f"{letter}. {choice}" for letter, choice in by_letter.items()), _BY_LETTER]
     return Question("\n".join(lines), [_letter(listed[0], by_letter)], list(by_letter.values()))
 
 
 def _letter(answer: Any, choices: dict[str, str]) -> str:
-    """A number counts from 0, and a text is a letter or the choice itself."""
+    """Return the letter of an answer that is a number from 0, a letter, or a choice's text."""
     if type(answer) is int and 0 <= answer < len(choices):
         return ascii_uppercase[answer]
     text = str(answer).strip()
@@ -110,25 +118,29 @@ def _texts(values: Iterable[Any]) -> list[str]:
 
 
 def turns(told: dict[str, Any]) -> list[Turn]:
-    """Any system text, then questions and answers in turn. No text holds the image's mark."""
+    """Read a sample's metadata as any system text, then questions and answers in turn.
+
+    The `<image>` marker is removed from the texts.
+    """
     if "conversations" not in told:
-        asked = question(told)
+        item = question(told)
         return [
-            Turn("user", asked.prompt),
-            Turn("assistant", Counter(asked.answers).most_common(1)[0][0]),
+            Turn("user", item.prompt),
+            Turn("assistant", Counter(item.answers).most_common(1)[0][0]),
         ]
     listed = told["conversations"]
     if not (isinstance(listed, list) and all(isinstance(each, dict) for each in listed)):
         raise BadSample("bad conversation", "it is no list of turns")
-    found = []
+    messages = []
     for each in listed:
-        speaker, text = each.get("from", each.get("role")), each.get("value", each.get("content"))
+        speaker = each.get("from", each.get("role"))
+        text = each.get("value", each.get("content"))
         if not (isinstance(speaker, str) and speaker in _ROLES and isinstance(text, str)):
             raise BadSample("bad conversation", "a turn needs 'from', human or gpt, and a 'value'")
-        found.append(Turn(_ROLES[speaker], "".join(tidy_captions([text.replace(IMAGE, "")]))))
-    roles = [turn.role for turn in found[bool(found and found[0].role == "system") :]]
+        messages.append(Turn(_ROLES[speaker], "".join(tidy_captions([text.replace(IMAGE, "")]))))
+    roles = [turn.role for turn in messages[bool(messages and messages[0].role == "system") :]]
     if not roles or roles != ["user", "assistant"] * (len(roles) // 2):
         raise BadSample("bad conversation", "human and gpt must take turns, and gpt must end")
-    if any(turn.role == "assistant" and not turn.text for turn in found):
+    if any(turn.role == "assistant" and not turn.text for turn in messages):
         raise BadSample("bad conversation", "an answer is empty")
-    return found
+    return messages

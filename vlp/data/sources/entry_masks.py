@@ -9,13 +9,14 @@ from vlp.data.sources.catalog import Entry
 
 
 def read_mask(entry: Entry, member: str = CLASS_MEMBER) -> np.ndarray:
+    """Decode one of an entry's PNG masks, and check that it fits the image."""
     if member not in entry.members:
         raise BadSample("missing mask")
     return decode_for(Picture(entry.image.read()), entry.members[member].read())
 
 
 def from_outlines(entry: Entry) -> tuple[np.ndarray, np.ndarray]:
-    """COCO's objects as a map of classes and one of instances, each counted from 1.
+    """Draw COCO's objects as a map of classes and one of instances, each counted from 1.
 
     Where objects overlap, the smaller is on top.
     """

@@ -25,29 +25,29 @@ _BLOCK_ENTRIES = 32_768
 
 
 class Block:
-    """Entries of one source, and its rows that gave none."""
+    """Some entries of one source, with the rows that were rejected.
+
+    `scratch` is the folder that holds any images that the source embeds.
+    """
 
     def __init__(
         self, source: str, entries: list[Entry], rejections: list[Rejected], scratch: str
     ) -> None:
-        """`scratch` is the folder of any images that the source embeds."""
-        self.source, self.entries, self.rejections, self._scratch = (
-            source,
-            entries,
-            rejections,
-            scratch,
-        )
+        self.source = source
+        self.entries = entries
+        self.rejections = rejections
+        self._scratch = scratch
 
     def check(self, rejections: list[Rejected], total: int) -> None:
-        """A score on a minority of the data would mislead, however well it is annotated."""
+        """Refuse data of which over half is rejected, since a score on the rest would mislead."""
         if len(rejections) > MAX_REJECTED * total or not total:
             reasons = Counter(row.reason for row in rejections)
-            mend = (
+            hint = (
                 f"Check {option('images')}." if "missing image" in reasons else "Check the files."
             )
             raise InputError(
                 f"{len(rejections):,} of {total:,} rows of {self.source} cannot be used: "
-                f"{abbreviated(f'{row.source} ({row.reason})' for row in rejections)}. {mend}"
+                f"{abbreviated(f'{row.source} ({row.reason})' for row in rejections)}. {hint}"
             )
 
     @cached_property
@@ -59,8 +59,8 @@ class Block:
             if image.path.startswith(self._scratch):
                 identity = image.read()
             else:
-                found = status(image.path)
-                identity = json.dumps([*image, found.st_mtime_ns, found.st_ctime_ns]).encode()
+                details = status(image.path)
+                identity = json.dumps([*image, details.st_mtime_ns, details.st_ctime_ns]).encode()
             digest = hashlib.blake2b(identity, digest_size=8).digest()
             keys[index] = int.from_bytes(digest, "little", signed=True)
         return keys
@@ -70,7 +70,8 @@ class Blocks:
     """A source of any size, a block at a time, as often as it is iterated."""
 
     def __init__(self, source: str, options: SourceOptions | None = None) -> None:
-        self.source, self.opened = source, open_source(source, options)
+        self.source = source
+        self.opened = open_source(source, options)
         self.scratch = tempfile.TemporaryDirectory(prefix="vlp-")
         self.catalog = Catalog(self.opened, Path(self.scratch.name))
         self.rejections = list(self.catalog.rejections())
@@ -84,50 +85,53 @@ class Blocks:
 
     def __iter__(self) -> Iterator[Block]:
         # Equal blocks, so that no short last one can be mostly damaged by chance.
-        entries, count = self.catalog.entries(), ceil_div(len(self), _BLOCK_ENTRIES)
+        entries = self.catalog.entries()
+        count = ceil_div(len(self), _BLOCK_ENTRIES)
         while block := list(islice(entries, ceil_div(len(self), count))):
             yield self._block(block)
 
 
 class EvalDataset(Block):
-    """A whole data set in memory."""
+    """A whole data set's entries in memory. `limit` keeps a seeded subset."""
 
     def __init__(
         self, source: str, options: SourceOptions | None = None, limit: int | None = None
     ) -> None:
-        """`limit` keeps a seeded subset."""
         self._options = options
-        self._blocks = blocks = Blocks(source, options)  # its folder holds any embedded images
+        self._blocks = blocks = Blocks(source, options)  # Its folder holds any embedded images.
         with closing(blocks.catalog) as catalog:
-            self.available, entries = len(catalog), list(catalog.entries())
+            self.available = len(catalog)
+            entries = list(catalog.entries())
             self.used_classes = {entry.label for entry in entries if entry.label}
             if limit:
                 catalog.keep(limit)
                 entries = list(catalog.entries())
         super().__init__(source, entries, blocks.rejections, blocks.scratch.name)
-        self.classes, self.listed_classes = catalog.classes, blocks.opened.classes
+        self.classes = catalog.classes
+        self.listed_classes = blocks.opened.classes
         self.fingerprint = catalog.fingerprint
         if (self.folder / "nshards.txt").is_file():
             self._complete_benchmark_layout(len(blocks.opened.files))
 
     def unlimited(self) -> "EvalDataset":
+        """Return the same data set without its `limit`."""
         is_whole = len(self.entries) == self.available
         return self if is_whole else EvalDataset(self.source, self._options)
 
     @property
     def folder(self) -> Path:
-        """Where files that describe the data would stand."""
+        """The folder in which files that describe the data would stand."""
         path = Path(self.source).expanduser().absolute()
         return path if path.is_dir() else path.parent
 
     def beside(self, name: str) -> Path | None:
-        """A file in that folder, or one up as CLIP_benchmark has it."""
+        """Find a file in that folder, or one folder up, where CLIP_benchmark keeps it."""
         return next(
             (p for f in (self.folder, self.folder.parent) if (p := f / name).is_file()), None
         )
 
     def _complete_benchmark_layout(self, shards: int) -> None:
-        """CLIP_benchmark counts its shards in a file, and puts each caption on a line."""
+        """Check CLIP_benchmark's count of shards, and split its captions, one on each line."""
         expected = (self.folder / "nshards.txt").read_text("utf-8-sig", "replace").strip()
         is_folder = Path(self.source).expanduser().is_dir()
         if is_folder and expected.isdecimal() and int(expected) != shards:
@@ -142,7 +146,7 @@ class EvalDataset(Block):
 
 
 def is_table(source: str) -> bool:
-    """Or an annotation file: anything that the flags for columns and splits may be meant for."""
+    """Return whether a source is a table or an annotation file, which has columns or splits."""
     if not (path := Path(source).expanduser()).is_dir():
         return not looks_like_shards(source)
     names = [name.lower() for name in os.listdir(path)]
@@ -153,7 +157,7 @@ def is_table(source: str) -> bool:
 
 
 def benchmark_split(source: str, *splits: str) -> str | None:
-    """The first of these splits, where `source` is the root of CLIP_benchmark's layout."""
+    """Return the first of these splits, if `source` is the root of CLIP_benchmark's layout."""
     root = Path(source).expanduser()
     if not root.is_dir() or looks_like_shards(source):
         return None

@@ -20,7 +20,7 @@ _TABLES = (".csv", ".tsv", ".json", ".jsonl", ".xlsx", ".parquet")
 def _walk(
     folder: str, prefix: str = "", above: frozenset[str] = frozenset()
 ) -> Iterator[tuple[str, list[str]]]:
-    """Each folder's path below the root, and its files, in name order. Links are followed."""
+    """Yield each folder's path below the root, and its files, by name. Links are followed."""
     real = os.path.realpath(folder)
     if real in above:
         return
@@ -37,7 +37,7 @@ def _walk(
 
 
 def _caption_files(names: list[str]) -> dict[str, str]:
-    """Image name -> its `NAME.txt` or `NAME.jpg.txt`."""
+    """Map each image's name to its `NAME.txt` or `NAME.jpg.txt`."""
     texts = {name[:-4]: name for name in names if name.lower().endswith(".txt")}
     pairs = (
         (name, texts.get(name) or texts.get(name.rpartition(".")[0]))
@@ -48,11 +48,17 @@ def _caption_files(names: list[str]) -> dict[str, str]:
 
 
 def read_folder(root: Path, encoding: str | None) -> Source:
-    count, captioned, loose = 0, 0, 0
-    tops, ignored = set[str](), list[str]()
+    """Read a folder of images, with captions or class labels where its layout gives them."""
+    count = 0
+    captioned = 0
+    loose = 0
+    tops = set[str]()
+    ignored = list[str]()
     for prefix, names in _walk(str(root)):
-        pictures, texts = sum(map(is_image_name, names)), _caption_files(names)
-        count, captioned = count + pictures, captioned + len(texts)
+        pictures = sum(map(is_image_name, names))
+        texts = _caption_files(names)
+        count = count + pictures
+        captioned = captioned + len(texts)
         loose += 0 if prefix else pictures
         if prefix and pictures:
             tops.add(prefix.partition("/")[0])
@@ -111,7 +117,7 @@ def _rows(root: Path, captioned: bool, labelled: bool, encoding: str | None) -> 
 
 
 def _captions(path: Path, encoding: str | None) -> list[str]:
-    """One caption for each line."""
+    """Read one caption from each line."""
     if path.stat().st_size > 16 * MAX_CAPTION_CHARACTERS:
         raise BadSample("caption too long", f"the limit is {MAX_CAPTION_CHARACTERS:,} characters")
     return tidy_captions(read_lines(path, encoding, quiet=True))

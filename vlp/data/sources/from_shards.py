@@ -17,28 +17,31 @@ from vlp.data.sources.records import Record, Rejected, Rows, Source, SourceOptio
 from vlp.data.sources.tables import json_safe
 from vlp.errors import InputError, abbreviated
 
-CLASS_NAMES_FILE, LEGEND_FILE = "classnames.txt", "vlp-masks.json"
+CLASS_NAMES_FILE = "classnames.txt"
+LEGEND_FILE = "vlp-masks.json"
 
 
 def read_shards(pattern: str, options: SourceOptions) -> Source:
-    found = find_shards(pattern)
-    by_folder = {storage.split(file.url)[0]: file for file in found}
+    """Read existing shards as a source, with their class names and their masks' legend."""
+    shard_files = find_shards(pattern)
+    by_folder = {storage.split(file.url)[0]: file for file in shard_files}
     names = {folder: class_names(file) for folder, file in by_folder.items()}
 
     def rows() -> Rows:
-        for file in found:
-            path, classes = plain_tar(file), names[storage.split(file.url)[0]]
+        for file in shard_files:
+            path = plain_tar(file)
+            classes = names[storage.split(file.url)[0]]
             with naming(file), tar.mapped(path) as buffer:
                 for group in _pair(list(tar.members(buffer))):
                     yield _record(file, path, buffer, group, classes, options.caption_column)
 
     every = list(dict.fromkeys(name for each in names.values() for name in each or []))
-    urls = tuple(file.url for file in found)
+    urls = tuple(file.url for file in shard_files)
     return Source("webdataset shards", rows(), every or None, urls, legend_text(by_folder))
 
 
 def legend_text(folders: Iterable[str]) -> str | None:
-    """Of the masks in these folders of shards, which must agree."""
+    """Return the stored legend of the masks in these folders of shards, which must agree."""
     text, *others = (storage.read_small(f"{folder}/{LEGEND_FILE}") for folder in folders)
     if any(each != text for each in others):
         raise InputError(
@@ -48,7 +51,7 @@ def legend_text(folders: Iterable[str]) -> str | None:
 
 
 def class_names(file: File) -> list[str] | None:
-    """Beside the shards, or one folder up as CLIP_benchmark has it."""
+    """Read the `classnames.txt` beside a shard, or one folder up as in CLIP_benchmark."""
     folder = storage.split(file.url)[0]
     for place in (folder, storage.split(folder)[0]):
         exists = "://" in place or not file.is_remote
@@ -58,9 +61,9 @@ def class_names(file: File) -> list[str] | None:
 
 
 def _pair(members: list[tar.Member]) -> list[list[tar.Member]]:
-    """Each member joins the image whose stem its name starts with, wherever in the tar it is."""
+    """Group members into samples. Each joins the image whose stem its name starts with."""
     names = {member.name for member in members}
-    if len(names) < len(members):  # keys that repeat are told apart by their place alone
+    if len(names) < len(members):  # Keys that repeat can be told apart only by their place.
         return list(tar.groups(members))
     samples: dict[str, list[tar.Member]] = {}
     others = []
@@ -89,7 +92,7 @@ def _pair(members: list[tar.Member]) -> list[list[tar.Member]]:
 
 
 def _stems(name: str) -> list[str]:
-    """`a.b.c` gives `a.b`, then `a`."""
+    """List a name's stems, longest first: `a.b.c` gives `a.b`, then `a`."""
     return [name[:at] for at in range(len(name) - 1, name.rfind("/"), -1) if name[at] == "."]
 
 
@@ -111,22 +114,28 @@ def _record(
     try:
         if "image" not in sample.roles:
             raise BadSample("no image")
-        image, metadata, number = sample.roles["image"], sample.metadata(), sample.label()
+        image = sample.roles["image"]
+        metadata = sample.metadata()
+        number = sample.label()
         record = Record(name, content(image), tidy_captions(sample.captions(caption_field)))
         record.identity = f"{file.url}/{image.start}"
         if caption_field and not record.captions:
             raise BadSample("no caption", f"its JSON has no text in '{caption_field}'")
-        ours = isinstance(metadata.get("source"), str) and "captions" in metadata
-        if ours:
+        built_by_vlp = isinstance(metadata.get("source"), str) and "captions" in metadata
+        if built_by_vlp:
             record.name = metadata["source"]
-        own = ["captions", "source", *(["label"] if number is not None else [])] if ours else []
-        record.extras = {k: json_safe(v) for k, v in metadata.items() if k not in own}
+        rewritten = (
+            ["captions", "source", *(["label"] if number is not None else [])]
+            if built_by_vlp
+            else []
+        )
+        record.extras = {k: json_safe(v) for k, v in metadata.items() if k not in rewritten}
         if caption_field and (displaced := sample.captions()):
             record.extras["earlier_captions"] = displaced
         if number is not None:
             if classes and not 0 <= number < len(classes):
                 raise BadSample("bad label", f"{number} is not a line of {CLASS_NAMES_FILE}")
-            named = metadata.get("label") if ours else None
+            named = metadata.get("label") if built_by_vlp else None
             record.label = classes[number] if classes else named or str(number)
         read = [sample.roles.get(role) for role in ("image", "json", "txt", "cls")]
         record.members = {

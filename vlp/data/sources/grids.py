@@ -24,17 +24,19 @@ _long_cells_allowed = RaisedLimit(csv.field_size_limit, csv.field_size_limit, MA
 
 
 def delimited(text: Iterator[str]) -> Grid:
+    """Split lines of CSV or TSV into cells. The separator is stated or guessed."""
     lines = enumerate(text, 1)
     head = list(islice(lines, _HEAD_LINES))
-    if head and (told := re.fullmatch(r'"?sep=(.)"?[,;\t]*\s*', head[0][1], re.IGNORECASE)):
-        separator, head = told[1], head[1:]
+    if head and (stated := re.fullmatch(r'"?sep=(.)"?[,;\t]*\s*', head[0][1], re.IGNORECASE)):
+        separator = stated[1]
+        head = head[1:]
     else:
         separator = max(_SEPARATORS, key=lambda candidate: _fit(head, candidate))
     return _rows(chain(head, lines), separator)
 
 
 def _fit(head: list[tuple[int, str]], separator: str) -> tuple[bool, int, int]:
-    """How well a separator fits: it sets image names apart, and gives rows of one width."""
+    """Score a separator. A good one sets image names apart, and gives rows of one width."""
     rows = [cells for _, cells in _rows(iter(head), separator) if any(cells)]
     widths = [len(cells) for cells in rows]
     usual = max(set(widths) - {1}, key=lambda width: (widths.count(width), -width), default=None)
@@ -53,7 +55,7 @@ def _names_image(cells: list[str], strictly: bool = False) -> bool:
 
 
 def _rows(lines: Iterator[tuple[int, str]], separator: str) -> Grid:
-    """CSV's quoting where it parses. Where it does not, quotes are text and a line is a row."""
+    """Yield rows by CSV's quoting. Where that fails, quotes are text and a line is a row."""
     ahead: deque[tuple[int, str]] = deque()
     padding = re.compile(rf'" +(?={re.escape(separator)}|[\r\n]*$)')
 
@@ -66,7 +68,7 @@ def _rows(lines: Iterator[tuple[int, str]], separator: str) -> Grid:
             yield ahead[index][1]
 
     def quoted(texts: Iterator[str], bare: list[str]) -> tuple[list[str], int] | None:
-        """The cells, and how many lines they take."""
+        """Return the next row's cells and how many lines they take, or None if it is not CSV."""
         reader = csv.reader(texts, delimiter=separator, strict=True, skipinitialspace=True)
         try:
             with _long_cells_allowed:
@@ -82,7 +84,9 @@ def _rows(lines: Iterator[tuple[int, str]], separator: str) -> Grid:
         return cells, reader.line_num
 
     while (line := next(upcoming(), None)) is not None:
-        number, cells, taken = ahead[0][0], line.rstrip("\r\n").split(separator), 1
+        number = ahead[0][0]
+        cells = line.rstrip("\r\n").split(separator)
+        taken = 1
         if '"' in line:
             unpadded = (padding.sub('"', text) for text in upcoming())
             cells, taken = quoted(upcoming(), cells) or quoted(unpadded, cells) or (cells, 1)
@@ -92,6 +96,7 @@ def _rows(lines: Iterator[tuple[int, str]], separator: str) -> Grid:
 
 
 def sheet(path: Path, name: str | None) -> Grid:
+    """Yield the rows of an xlsx sheet: the named one, or else the one that names images."""
     import openpyxl
 
     with path.open("rb") as file:
@@ -100,10 +105,10 @@ def sheet(path: Path, name: str | None) -> Grid:
         except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError, OSError) as error:
             raise InputError(
                 f"{path} is not a whole xlsx workbook: {first_line(error)}. Save it again."
-            ) from None
+            ) from error
         sheets = {each.title: each for each in book.worksheets}
         for each in sheets.values():
-            each.reset_dimensions()  # some writers state a size that leaves rows out
+            each.reset_dimensions()  # Some writers state a size that leaves rows out.
         if name is None:
             name = _sheet_with_images(path, sheets)
         if name not in sheets:
@@ -132,7 +137,7 @@ def _sheet_with_images(path: Path, sheets: dict) -> str:
 
 
 def _cell_text(value: object, number_format: str | None) -> str:
-    """What the spreadsheet shows: 7 in the format 000 is 007."""
+    """Return what the spreadsheet shows: 7 in the format 000 is 007."""
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, int | float) and float(value).is_integer():
@@ -140,6 +145,6 @@ def _cell_text(value: object, number_format: str | None) -> str:
         return str(int(value)).zfill(len(zeros[0]) if zeros else 0)
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():
         return value.date().isoformat()
-    if isinstance(value, str) and "_x" in value:  # how xlsx writes control characters
+    if isinstance(value, str) and "_x" in value:  # xlsx writes control characters in this way.
         return re.sub("_x([0-9A-F]{4})_", lambda code: chr(int(code[1], 16)), value)
     return "" if value is None else str(value)

@@ -1,4 +1,4 @@
-"""From a path as somebody typed it to the file that it means."""
+"""Resolve an image's path, as somebody typed it into a table, to the file that it means."""
 
 import os
 import re
@@ -20,8 +20,11 @@ def _folded(name: str) -> str:
 
 
 class ImageFinder:
-    """Looks in `--images`; without it, beside the source, in `images/` there, and in the
-    working folder. The first of those that holds an image is kept to."""
+    """A resolver of one source's image paths.
+
+    It looks in the folder `images`. Without that, it looks beside the source, in `images/` there,
+    and in the working folder, and keeps to the first of those that holds an image.
+    """
 
     def __init__(self, source: Path, images: str | None, also: tuple[Path, ...] = ()) -> None:
         if images is not None and not Path(images).expanduser().is_dir():
@@ -30,18 +33,19 @@ class ImageFinder:
         roots = [Path(images).expanduser()] if images else usual
         self._roots = [os.path.abspath(root) for root in roots if root.is_dir()]
         self._listing = lru_cache(256)(self._list)
-        self._stands_for: dict[str, str] = {}  # a folder here -> the other machine's
+        # This maps a folder here to the other machine's folder.
+        self._stands_for: dict[str, str] = {}
 
     def find(self, typed: str) -> tuple[str, FileSlice]:
-        """The image's name below its root, and its file."""
+        """Return the image's name below its root, and its file, or raise `BadSample`."""
         path = typed.strip().removeprefix("file://").replace("\\", "/")
         if not path:
             raise BadSample("no image named")
         if _ABSOLUTE.match(path):
-            if found := _file(os.path.normpath(path)):
-                root = next((r for r in self._roots if found.path.startswith(r + os.sep)), None)
-                return _name(found, root), found
-            # A path from another machine: its tail may be below a root here.
+            if file := _file(os.path.normpath(path)):
+                root = next((r for r in self._roots if file.path.startswith(r + os.sep)), None)
+                return _name(file, root), file
+            # The path may be another machine's, and its tail may be below a root here.
             parts = path.split("/")[1:]
             tails = ["/".join(parts[start:]) for start in range(len(parts))]
         else:
@@ -51,25 +55,25 @@ class ImageFinder:
             tails = [path, rest] if doubled else [path]
         for tail in tails:
             for root in self._roots:
-                if found := _file(os.path.normpath(os.path.join(root, tail))) or self._alike(
+                if file := _file(os.path.normpath(os.path.join(root, tail))) or self._alike(
                     root, tail
                 ):
                     if len(tails) == 1:
                         self._roots = [root]
                     elif _ABSOLUTE.match(path):
-                        self._keep_folders_apart(path, found)
-                    return _name(found, root), found
+                        self._keep_folders_apart(path, file)
+                    return _name(file, root), file
         raise BadSample("missing image")
 
-    def _keep_folders_apart(self, path: str, found: FileSlice) -> None:
-        """`/old/train/1.jpg` and `/old/val/1.jpg` must not both become this machine's `1.jpg`."""
+    def _keep_folders_apart(self, path: str, file: FileSlice) -> None:
+        """Refuse to resolve both `/old/train/1.jpg` and `/old/val/1.jpg` to one local file."""
         theirs = _folded(path.rpartition("/")[0])
-        taken = self._stands_for.setdefault(os.path.dirname(found.path), theirs)
+        taken = self._stands_for.setdefault(os.path.dirname(file.path), theirs)
         if taken != theirs:
             raise BadSample("missing image", f"its namesake belongs to {taken}")
 
     def _alike(self, folder: str, path: str) -> FileSlice | None:
-        """The one file that differs only in case, in how accents are stored, or by an extension."""
+        """Find the one file that differs only in case, in Unicode form, or by an extension."""
         for part in path.split("/"):
             names = (
                 [part] if part in ("", ".", "..") else self._listing(folder).get(_folded(part), [])

@@ -15,18 +15,23 @@ _ENCODING_DETAIL = "name the file's with --encoding"
 
 @dataclass(slots=True)
 class Record:
-    name: str  # what the source calls the image
+    """One usable row of a source: an image, with any captions, label and other columns."""
+
+    name: str  # This is what the source calls the image.
     image: FileSlice | bytes
     captions: list[str] = field(default_factory=list)
     label: str | None = None
     extras: dict[str, Any] = field(default_factory=dict)
-    line: int | None = None  # in the source file, counted from 1
+    line: int | None = None  # Lines of the source file are counted from 1.
     rewrites: list[str] = field(default_factory=list)
-    identity: str | None = None  # records that share it are one image; by default, the name
-    members: dict[str, FileSlice | bytes] = field(default_factory=dict)  # a shard's other files
+    identity: str | None = None  # Records that share this are one image. By default it is the name.
+    # These are the sample's other files, such as masks, by suffix.
+    members: dict[str, FileSlice | bytes] = field(default_factory=dict)
 
 
 class Rejected(NamedTuple):
+    """A row that cannot be used, as `rejected.jsonl` lists it."""
+
     line: int | None
     source: str
     reason: str
@@ -60,15 +65,18 @@ class SourceOptions:
 
 @dataclass
 class Source:
-    kind: str  # in words, for the summary
+    """An open source, whose rows can be iterated once."""
+
+    kind: str  # Messages describe the source with these words.
     rows: Rows
-    classes: list[str] | None = None  # in label order, where the source fixes that
-    files: tuple[str, ...] = ()  # shards that it reads, which a build must not replace
-    legend: str | None = None  # of its masks, as the text of the file beside the shards
+    classes: list[str] | None = None  # The names are in label order, where the source fixes that.
+    files: tuple[str, ...] = ()  # A build must not replace these shards, which the source reads.
+    # This is the masks' legend, as the text of the file beside the shards.
+    legend: str | None = None
 
 
 def tidy_captions(texts: Iterable[str]) -> list[str]:
-    """Trimmed, composed (macOS stores accents apart), and without the empty ones."""
+    """Trim captions, compose their accents (macOS stores them apart), and drop empty ones."""
     captions = []
     for text in texts:
         if len(text) > MAX_CAPTION_CHARACTERS:
@@ -78,8 +86,8 @@ def tidy_captions(texts: Iterable[str]) -> list[str]:
         if not text.isascii():
             try:
                 text.encode()
-            except UnicodeEncodeError:
-                raise BadSample("bad text encoding", _ENCODING_DETAIL) from None
+            except UnicodeEncodeError as error:
+                raise BadSample("bad text encoding", _ENCODING_DETAIL) from error
             text = unicodedata.normalize("NFC", text).replace("\xa0", " ")
         if text := text.replace("\r\n", "\n").replace("\r", "\n").replace("\0", "").strip():
             captions.append(text)

@@ -28,23 +28,28 @@ _SPREADSHEET_ERRORS = {"#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!",
 
 @dataclass
 class Table:
+    """Numbered rows of named cells, before any column has been given a role."""
+
     kind: str
     rows: NumberedRows
-    names: list[str] | None = None  # None where each row brings its own
-    class_names: dict[str, list[str]] | None = None  # for columns that hold class numbers
+    names: list[str] | None = None  # This is None where each row brings its own names.
+    # These name the classes of columns that hold class numbers.
+    class_names: dict[str, list[str]] | None = None
 
 
 def from_grid(kind: str, grid: Grid, options: SourceOptions) -> Table:
+    """Make a table from rows of cells, with its header if it has one."""
     filled = ((line, cells) for line, cells in grid if any(cell.strip() for cell in cells))
     head = list(islice(filled, _HEAD_ROWS))
     header = _header_index([cells for _, cells in head], options)
     if header is None:
-        # The commonest width, so that a row with a stray separator stands out.
+        # Take the commonest width, so that a row with a stray separator stands out.
         widths = [len(_trimmed(cells)) for _, cells in head] or [0]
         width = max(set(widths), key=lambda width: (widths.count(width), -width))
         titles = [""] * max(width, min(2, max(widths)))
     else:
-        titles, head = _trimmed(head[header][1]), head[header + 1 :]
+        titles = _trimmed(head[header][1])
+        head = head[header + 1 :]
     names: list[str] = []
     for number, title in enumerate((title.strip() for title in titles), 1):
         title = title or f"column {number}"
@@ -57,7 +62,7 @@ def from_grid(kind: str, grid: Grid, options: SourceOptions) -> Table:
                     line,
                     BadSample("too many cells", "put text that holds the separator in quotes"),
                 )
-            elif cells[: len(titles)] != titles:  # joined files repeat their header
+            elif cells[: len(titles)] != titles:  # Joined files repeat their header.
                 yield line, dict(zip(names, map(str.strip, cells), strict=False))
 
     return Table(kind, rows(), names)
@@ -68,13 +73,13 @@ def _trimmed(cells: list[str]) -> list[str]:
 
 
 def _header_index(rows: list[list[str]], options: SourceOptions) -> int | None:
-    """The row of column names, which may stand below a title; None where there is none."""
+    """Find the row of column names, which may stand below a title, or return None."""
     flags = (options.image_column, options.caption_column, options.label_column)
-    asked = {columns.simplified(flag) for flag in flags if flag and not flag.isdecimal()}
+    requested = {columns.simplified(flag) for flag in flags if flag and not flag.isdecimal()}
 
     def known(cells: list[str]) -> int:
         return sum(
-            columns.simplified(cell) in asked
+            columns.simplified(cell) in requested
             or columns.is_image_column(cell)
             or columns.is_caption_column(cell)
             for cell in cells
@@ -89,7 +94,7 @@ def _header_index(rows: list[list[str]], options: SourceOptions) -> int | None:
         return max(range(len(above)), key=lambda i: (known(above[i]), len(_trimmed(above[i])), -i))
     if first_data is None:
         return 0 if rows and not (options.image_column or "").isdecimal() else None
-    # Unknown names: the fullest row above the data, and the first of several.
+    # No name is known, so take the fullest row above the data, and the first of several.
     filled = [sum(map(bool, cells)) for cells in above]
     if not above or max(filled) == 1:
         return len(above) - 1 if above else None
@@ -97,6 +102,7 @@ def _header_index(rows: list[list[str]], options: SourceOptions) -> int | None:
 
 
 def json_rows(items: Iterator[tuple[int, Any]]) -> NumberedRows:
+    """Yield numbered JSON items as rows, with a `BadSample` for each that cannot be one."""
     for line, item in items:
         try:
             check_depth(item)
@@ -106,6 +112,7 @@ def json_rows(items: Iterator[tuple[int, Any]]) -> NumberedRows:
 
 
 def json_lines(lines: Iterator[str]) -> Iterator[tuple[int, Any]]:
+    """Yield each line's number and value, or a `BadSample` where it does not parse."""
     for number, line in enumerate(lines, 1):
         if line.strip():
             try:
@@ -117,6 +124,7 @@ def json_lines(lines: Iterator[str]) -> Iterator[tuple[int, Any]]:
 
 
 def from_parquet(paths: list[Path]) -> Table:
+    """Open Parquet files as one table, with any class names that Hugging Face stored."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -124,7 +132,7 @@ def from_parquet(paths: list[Path]) -> Table:
         try:
             return pq.ParquetFile(path)
         except (pa.ArrowException, OSError) as error:
-            raise InputError(f"{path} is not a whole Parquet file: {first_line(error)}.") from None
+            raise InputError(f"{path} is not a whole Parquet file: {first_line(error)}.") from error
 
     def rows() -> Iterator[Row]:
         for path in paths:
@@ -143,6 +151,7 @@ def from_parquet(paths: list[Path]) -> Table:
 
 
 def read_table(path: Path, table: Table, options: SourceOptions) -> Source:
+    """Choose a table's columns, and return its rows as a source."""
     head = list(islice(table.rows, _HEAD_ROWS))
     good = [row for _, row in head if isinstance(row, dict)]
     if not good:
@@ -207,7 +216,7 @@ def _text(value: object) -> str:
 
 
 def cell_texts(value: object) -> list[str]:
-    """A cell's captions: one, or a list, even one that pandas wrote out as text."""
+    """Return a cell's captions: one, or a list, even a list that pandas wrote out as text."""
     if isinstance(value, str) and re.match(r"""\[\s*["'].*["']\s*\]$|\[\]$""", value, re.DOTALL):
         # Python would join NumPy's ['a' 'b'] into one string.
         with_commas = re.sub(r"""(?<=[^\\,\s]["'])\s+(?=["'])""", ", ", value)
@@ -230,7 +239,7 @@ def cell_texts(value: object) -> list[str]:
 
 
 def json_safe(value: Any) -> Any:
-    """Standard JSON has no NaN, bytes or dates."""
+    """Convert a value for standard JSON, which has no NaN, bytes or dates."""
     if isinstance(value, dict):
         return {str(name): json_safe(item) for name, item in value.items()}
     if isinstance(value, list | tuple):

@@ -16,33 +16,39 @@ MaskJob = tuple[FileSlice | bytes, FileSlice | None]
 
 @dataclass(frozen=True)
 class MaskOptions:
+    """Where a build's masks are, what their classes are called, and which values are void."""
+
     folder: str
-    classnames: str | None = None  # by default, a classnames.txt near the folder
+    classnames: str | None = None  # By default it is a classnames.txt near the folder.
     ignore: tuple[int, ...] | None = None
 
 
 def with_masks(source: Source, options: MaskOptions, workers: int | None = None) -> Source:
-    """A row is rejected if its mask is missing or unusable, or holds a value of no class."""
+    """Return the source with a mask on each record, and with the masks' legend.
+
+    A row is rejected if its mask is missing or unusable, or holds a value of no class.
+    """
     folder = segmentation_maps.MaskFolder(options.folder, option("masks"))
     rows = list(source.rows)
     places = [place for place, row in enumerate(rows) if isinstance(row, Record)]
     records = [row for row in rows if isinstance(row, Record)]
-    masks, found = folder.find([record.name for record in records]), []
+    masks = folder.find([record.name for record in records])
+    mask_values = []
     jobs = [(record.image, mask) for record, mask in zip(records, masks, strict=True)]
     with console.progress("reading masks", len(jobs)) as bar:
         for values in parallel.ordered_map(_values, jobs, workers if len(jobs) > 512 else 1):
-            found.append(values)
+            mask_values.append(values)
             bar.advance()
-    if records and not (met := {v for each in found if isinstance(each, list) for v in each}):
+    if records and not (met := {v for each in mask_values if isinstance(each, list) for v in each}):
         raise InputError(
             f"No image has a usable mask in {options.folder}. The first is {records[0].name}: "
-            f"{found[0]}. A mask has its image's name, with .png."
+            f"{mask_values[0]}. A mask has its image's name, with .png."
         )
     if not records:
         return replace(source, rows=iter(rows))
     legend = Legend.of(met, options.classnames or names_of_masks(options.folder), options.ignore)
     strays = []
-    for place, record, mask, values in zip(places, records, masks, found, strict=True):
+    for place, record, mask, values in zip(places, records, masks, mask_values, strict=True):
         if isinstance(values, BadSample):
             rows[place] = Rejected(record.line, record.name, values.reason, values.detail)
         elif mask and (outside := legend.strays(values)):

@@ -15,17 +15,23 @@ CLIP = TokenizerSpec()
 
 
 class ClipTokenizer(Tokenizer):
-    size, start, end = bpe.VOCABULARY_SIZE, (bpe.START,), (bpe.END,)
+    """CLIP's byte-level BPE, with 49,408 tokens."""
+
+    size = bpe.VOCABULARY_SIZE
+    start = (bpe.START,)
+    end = (bpe.END,)
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        """Return the ids of each text, uncut and without the start and end tokens."""
         return bpe.encode(texts)
 
     def decode(self, ids: Sequence[int]) -> str:
+        """Return the text of these ids."""
         return bpe.decode(ids)
 
 
 def describe(name: str) -> TokenizerSpec:
-    """From `clip`, `hf:NAME` or `wordnet:FILE`."""
+    """Return the spec of the tokenizer that `clip`, `hf:NAME` or `wordnet:FILE` names."""
     kind, _, rest = name.partition(":")
     if name == "clip":
         return CLIP
@@ -38,6 +44,7 @@ def describe(name: str) -> TokenizerSpec:
 
 @lru_cache(maxsize=8)
 def open_tokenizer(spec: TokenizerSpec) -> Tokenizer:
+    """Build the tokenizer that a spec describes. The latest few are cached."""
     if spec.kind == "clip":
         return ClipTokenizer()
     return TransformersTokenizer(spec) if spec.kind == "hf" else WordNetTokenizer(spec)

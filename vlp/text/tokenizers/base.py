@@ -16,14 +16,15 @@ class TokenizerSpec(Settings):
 
     kind: Literal["clip", "hf", "wordnet"] = "clip"
     name: str = "clip"
-    clean: Literal["whitespace", "lower", "canonicalize"] | None = None  # open_clip's, done first
+    # This names open_clip's text cleaning, which is done first.
+    clean: Literal["whitespace", "lower", "canonicalize"] | None = None
     files: dict[str, bytes] = Field(default_factory=dict, repr=False)
 
     def __hash__(self) -> int:
         return hash((self.kind, self.name, self.clean))
 
     def digest(self) -> str:
-        """The same for the same vocabulary under any name."""
+        """Return a digest that is the same for the same vocabulary under any name."""
         if self.kind == "clip":
             return "clip"
         # Of a transformers tokenizer's files, this one changes with the library's version.
@@ -32,14 +33,17 @@ class TokenizerSpec(Settings):
 
 
 class Tokenizer:
+    """The interface of all tokenizers: a vocabulary's size, its special ids, and two methods."""
+
     size: int
-    start: tuple[int, ...] = ()  # the ids that a sequence begins with
+    start: tuple[int, ...] = ()  # A sequence begins with these ids.
     end: tuple[int, ...] = ()
     pad: int = 0
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        """The ids of each text, uncut and without start or end."""
+        """Return the ids of each text, uncut and without the start and end tokens."""
         raise NotImplementedError
 
     def decode(self, ids: Sequence[int]) -> str:
+        """Return the text of these ids."""
         raise NotImplementedError

@@ -23,7 +23,7 @@ _FILE = "words.json"
 _TAGS = regex.compile(r"<[^<>]*>")
 _WORDS = regex.compile(r"[\p{L}\p{N}]+(?:-[\p{L}\p{N}]+)*")
 
-Synset = tuple[str, str]  # its id, such as n02084071, and its lemma
+Synset = tuple[str, str]  # This is an id, such as n02084071, and a lemma.
 
 
 @cache
@@ -34,14 +34,14 @@ def _wordnet() -> tuple[Any, Any]:
 
 
 @cache
-def _own_files(process: int) -> None:
-    """nltk seeks in files that it keeps open, and a forked process would share their offsets."""
+def _reopen_files(process: int) -> None:
+    """Make nltk reopen its files once in each process, since a fork shares their offsets."""
     _wordnet()[0]._data_file_map.clear()
 
 
 @lru_cache(maxsize=2**18)
 def _synset(word: str) -> Synset | None:
-    _own_files(os.getpid())
+    _reopen_files(os.getpid())
     wordnet, lemmatizer = _wordnet()
     lemma = lemmatizer.lemmatize(word, "n")
     senses = wordnet.synsets(lemma, "n")
@@ -52,16 +52,18 @@ def _synset(word: str) -> Synset | None:
 
 
 def synsets(text: str) -> list[Synset]:
+    """Return the synset of each noun in a caption, in order."""
     words = _WORDS.findall(clean(_TAGS.sub(" ", unquote_plus(text))))
-    return [found for found in map(_synset, words) if found]
+    return [synset for synset in map(_synset, words) if synset]
 
 
 def require_wordnet() -> None:
+    """Load WordNet now, so that missing data is reported before any work."""
     _wordnet()
 
 
 def vocabulary(counts: Counter[Synset], size: int, min_count: int = 1) -> dict[str, Any]:
-    """The content of a vocabulary file: the commonest synsets, whose places are their ids."""
+    """Return a vocabulary file's content: the commonest synsets, whose places are their ids."""
     ranked = sorted(counts.items(), key=lambda item: (-item[1], item[0]))[:size]
     words = [{"id": id, "word": word, "captions": n} for (id, word), n in ranked if n >= min_count]
     if not words:
@@ -72,21 +74,26 @@ def vocabulary(counts: Counter[Synset], size: int, min_count: int = 1) -> dict[s
 
 
 class WordNetTokenizer(Tokenizer):
+    """A tokenizer whose tokens are the nouns of a vocabulary file. It drops other words."""
+
     def __init__(self, spec: TokenizerSpec) -> None:
-        # By lemma, which names one synset here: offsets differ between builds of WordNet.
+        # Words are stored by lemma, because offsets differ between builds of WordNet.
         self.words: list[str] = json.loads(spec.files[_FILE])
         self._ids = {word: index for index, word in enumerate(self.words)}
         self.size = len(self.words)
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        """Return the ids of the known nouns in each text."""
         ids = self._ids
         return [[ids[word] for _, word in synsets(text) if word in ids] for text in texts]
 
     def decode(self, ids: Sequence[int]) -> str:
+        """Return the nouns of these ids, joined by spaces."""
         return " ".join(self.words[index] for index in ids)
 
     @staticmethod
     def describe(path: str | Path) -> TokenizerSpec:
+        """Check a file that `vlp shards words` wrote, and return its spec."""
         if not (path := Path(path).expanduser()).is_file():
             raise InputError(f"{path} does not exist. Make it with `vlp shards words`.")
         entries = files.read_json(path, "vlp-words", VERSION).get("words")
