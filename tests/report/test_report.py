@@ -4,6 +4,7 @@ import base64
 import json
 import re
 import shutil
+import sys
 from contextlib import contextmanager
 
 import numpy as np
@@ -13,7 +14,17 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from tests.support.data import class_folders, jpeg, tree, write
-from tests.support.running import VLP, logged, refused, started, train, train_words, vlp, wait_for
+from tests.support.running import (
+    VLP,
+    logged,
+    quick,
+    refused,
+    started,
+    train,
+    train_words,
+    vlp,
+    wait_for,
+)
 from vlp.errors import InputError
 from vlp.report import charts, names, scores, write_report
 from vlp.report.runs import read_runs
@@ -222,6 +233,28 @@ def test_data_sets_get_names_that_tell_them_apart():
     sources = ["/data/coco/shards/val", "/data/flickr/shards/val", "/data/cifar/test", "a.csv"]
     expected = ["coco/shards/val", "flickr/shards/val", "cifar/test", "a.csv"]
     assert list(names.data_names(sources).values()) == expected
+
+
+def test_a_run_cannot_choose_a_module_for_the_report_to_import(tower, tmp_path, monkeypatch):
+    run = shutil.copytree(tower, tmp_path / "run")
+    recipe = run / "config.yaml"
+    write(recipe, recipe.read_text().replace("name: superclass", "name: my_method:Mine"))
+    source = "from vlp.objectives import objective_class\nMine = objective_class('superclass')\n"
+    monkeypatch.syspath_prepend(write(tmp_path / "code/my_method.py", source).parent)
+    (note,) = write_report(run, tmp_path / "a.html").notes
+    assert "allow_import='my_method'" in note and "my_method" not in sys.modules
+    assert write_report(run, tmp_path / "a.html", allow_import="my_method").notes == []
+    del sys.modules["my_method"]
+
+
+def test_a_tower_of_ones_own_gets_its_pictures_once_it_is_allowed(shards, tmp_path):
+    module = "tests.models.own_classes"
+    tower = f"model.image={module}:Map", "model.image.size=16"
+    quick("tiny/superclass", shards, tmp_path / "run", *tower, "objective.vocabulary=seen")
+    words = "report", tmp_path / "run", "--out", tmp_path / "a.html"
+    assert "--allow-import" in vlp(*words)["notes"][0]
+    assert vlp(*words, "--allow-import", module)["notes"] == []
+    assert 'class="matches"' in (tmp_path / "a.html").read_text()
 
 
 def test_thinning_a_curve_keeps_its_spikes():

@@ -11,7 +11,7 @@ from PIL import Image
 
 import vlp as library
 from tests.support.data import captions_by_source, jpeg, write
-from tests.support.running import vlp
+from tests.support.running import run, torchrun, vlp
 from vlp.errors import InputError
 from vlp.tools import embed, filter_shards, search, tag
 
@@ -104,6 +104,14 @@ def test_a_wrong_argument_is_named_before_any_model_is_loaded(call, message):
     with pytest.raises(InputError, match=message) as refusal:
         call()
     assert "--" not in str(refusal.value)
+
+
+def test_two_ranks_embed_what_one_does(tower, photos, tmp_path, fresh_cache):
+    words = "embed", tower, photos[0].parent, "--out", tmp_path / "a.npy", "--device", "cpu"
+    printed = json.loads(run([*torchrun(2, "vlp"), *words, "--json"]).stdout)
+    assert printed["samples"] == printed["encoded_images"] == len(photos)
+    expected = library.load(tower, "cpu").image_features(photos)
+    torch.testing.assert_close(torch.tensor(np.load(tmp_path / "a.npy")), expected)
 
 
 def test_the_released_embed_still_takes_a_scan(tower, shards, tmp_path):

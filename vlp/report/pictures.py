@@ -27,8 +27,8 @@ from vlp.text.tokenizers import open_tokenizer
 from vlp.tools.page import GAP, SIDE, pair, pair_url, picture_url
 from vlp.tools.tagging import Tagger
 from vlp.train import setup
-from vlp.train.resolve import from_tree
 from vlp.train.storage import checkpoints
+from vlp.train.storage.stored_recipe import stored_recipe
 
 _SAMPLES = 8
 _MAPS = 6
@@ -51,7 +51,7 @@ def of_run(
     """
     model = load(run.path, "cpu", allow_import=allow_import)
     moved = {"data": run.recipe["data"] | {"train": data, "weights": None}} if data else {}
-    recipe = from_tree(run.recipe | moved)
+    recipe = stored_recipe(run.recipe | moved, allow_import)
     corpus = setup.open_corpus(recipe)
     checkpoint = checkpoints.newest_whole(run.path / "checkpoints")
     inputs = setup.build_objective(recipe, corpus, _CPU, checkpoint).inputs

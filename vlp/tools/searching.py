@@ -160,7 +160,9 @@ def write_hits(out: Path, query: ImageLike, hits: list[Hit], model: str, data: s
         "search.html",
         query=_name_of(query) or "the query",
         query_url=query_url,
-        hits=[hit._asdict() | {"url": page.thumbnail(hit.entry)} for hit in hits],
+        hits=[
+            {"score": score, "entry": entry, "url": page.thumbnail(entry)} for score, entry in hits
+        ],
         model=model,
         data=data,
     )
