@@ -13,7 +13,10 @@ from tests.support import pretrained
 from tests.support.data import noise, write
 from tests.support.running import assert_identical, quick, quick_words, refused, weights
 from tests.support.running import vlp as command
+from vlp.models.heads.own import OwnHeadSpec
 from vlp.models.image.encoder import ImageSettings, from_library
+from vlp.models.io.model_folder import read_folder
+from vlp.models.network import Network
 from vlp.train.storage.stored_recipe import stored_recipe
 from vlp.utils import files
 
@@ -157,6 +160,24 @@ def test_a_stored_recipe_cannot_give_itself_permission(unwanted):
     assert stored_recipe(tree | {"model": {"image": image}}).model.image.allowed_modules == []
     with pytest.raises(vlp.InputError, match="The run's tower"):
         stored_recipe(tree | {"model": {"image": image | {"name": unwanted}}})
+
+
+def test_a_report_imports_no_objective_that_only_the_run_names(run, unwanted, tmp_path):
+    copy = shutil.copytree(run, tmp_path / "run")
+    text = (copy / "config.yaml").read_text()
+    write(copy / "config.yaml", text.replace("name: superclass", f"name: {unwanted}"))
+    words = ["--out", tmp_path / "report.html", "--allow-import", MODULE]
+    assert command("report", run, *words)["notes"] == []
+    (note,) = command("report", copy, *words)["notes"]
+    assert "--allow-import 'unwanted'" in note
+
+
+def test_a_head_that_was_not_allowed_stays_unimported(run, unwanted):
+    spec, stored = read_folder(run)
+    spec.own_heads = {"extra": OwnHeadSpec(name=unwanted, args={})}
+    network = Network.from_weights(spec, stored | {"extra.a.b": torch.ones(2)}, None, MODULE)
+    assert network.loading_problem() is None
+    assert network.state_dict()["extra.a.b"].tolist() == [1, 1]
 
 
 def test_a_stored_timm_tower_reads_no_other_weight_file(shards, tmp_path):

@@ -11,26 +11,35 @@ from lightly.loss import VICRegLoss
 
 from tests.support.data import write
 from tests.support.one_step import OneStep
-from tests.support.running import assert_close_losses, logged, refused, train, train_words, vlp
+from tests.support.running import (
+    assert_close_losses,
+    logged,
+    refused,
+    train,
+    train_words,
+    vlp,
+    weights,
+)
 
 DOCS = Path(__file__).parents[2] / "docs"
-BLOCKS = dict(re.findall(r"```(\w+)\n(.*?)```", (DOCS / "new-objective.md").read_text(), re.S))
+FENCES = re.findall(r"```(\w+)\n(.*?)```", (DOCS / "new-objective.md").read_text(), re.S)
+BLOCKS = dict(reversed(FENCES))  # This keeps the first block of each language.
 SHORT = ["train.steps=6", "train.batch_size=12"]
 
 
 def test_the_page_shows_the_file():
-    assert BLOCKS["python"] == (DOCS / "vicreg.py").read_text()
+    assert BLOCKS["python"] == "# vicreg.py\n" + (DOCS / "vicreg.py").read_text()
 
 
 def test_the_pages_command_trains_vicreg_on_any_split(shards, tmp_path, monkeypatch):
-    path, _, _, recipe, *overrides, _, _ = BLOCKS["sh"].split()
-    monkeypatch.syspath_prepend(DOCS.parent / path.removeprefix("PYTHONPATH="))
+    _, _, recipe, *overrides, _, _ = BLOCKS["sh"].splitlines()[-1].split()
+    monkeypatch.syspath_prepend(DOCS)
     train(recipe, shards, tmp_path / "whole", *overrides, *SHORT)
     train(recipe, shards, tmp_path / "split", *overrides, *SHORT, "train.micro_batch_size=5")
     assert_close_losses(tmp_path / "split", tmp_path / "whole")
 
     first = OneStep(train_words(recipe, shards, "unused", *overrides, *SHORT))
-    expected = VICRegLoss()(*map(first.objective.projector, first.output.features.values()))
+    expected = VICRegLoss()(*map(first.objective.expander, first.output.features.values()))
     line = logged(tmp_path / "whole")[0]
     assert line["loss"] == pytest.approx(expected.item(), rel=1e-4)
     assert {"loss/invariance", "loss/variance", "loss/covariance", "effective_rank"} <= line.keys()
@@ -40,6 +49,7 @@ def test_the_pages_sum_trains(shards, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(DOCS)
     train(write(tmp_path / "sum.yaml", BLOCKS["yaml"]), shards, tmp_path / "run", *SHORT)
     assert logged(tmp_path / "run")[-1]["loss/mine/variance"] > 0
+    assert weights(tmp_path / "run")["expander.3.weight"].shape == (64, 64)
     assert (
         vlp("recipes", tmp_path / "run" / "config.yaml")["objective"]["parts"]["mine"]["width"]
         == 64

@@ -32,6 +32,7 @@ from vlp.objectives.base import Rate, Step
 from vlp.train import setup
 from vlp.train.monitor import speed
 from vlp.train.optim.optimizers import OptimizerSettings, apply_rates
+from vlp.train.step import acceleration
 
 SEEN = "objective.vocabulary=seen"
 
@@ -43,25 +44,25 @@ def test_onednns_linear_layer_against_float64(blas_lags, sizes, bias, is_locked)
     torch.manual_seed(0)
     layer = nn.Linear(*sizes[-2:], bias).requires_grad_(not is_locked)
     x = torch.randn(*sizes[-2::-1]).permute(*range(len(sizes) - 2, -1, -1))  # not contiguous
-    found = []
-    for own, run in ((layer, kernels.on_onednn), (deepcopy(layer).double(), lambda f: f)):
-        inputs = x.to(own.weight.dtype, copy=True).requires_grad_()
+    results = []
+    for copy, run in ((layer, kernels.on_onednn), (deepcopy(layer).double(), lambda f: f)):
+        inputs = x.to(copy.weight.dtype, copy=True).requires_grad_()
         with patch.object(kernels, "blas_lags", return_value=blas_lags):
-            (y := run(own)(inputs)).sin().sum().backward()
-        found.append([y, inputs.grad, *(each.grad for each in own.parameters())])
-    assert type(found[0][0].grad_fn).__name__ == "_LinearBackward"
-    torch.testing.assert_close(*found, check_dtype=False, rtol=1e-4, atol=1e-4)
+            (y := run(copy)(inputs)).sin().sum().backward()
+        results.append([y, inputs.grad, *(each.grad for each in copy.parameters())])
+    assert type(results[0][0].grad_fn).__name__ == "_LinearBackward"
+    torch.testing.assert_close(*results, check_dtype=False, rtol=1e-4, atol=1e-4)
 
 
 def test_the_last_block_of_a_class_token_tower_skips_its_patches(shards):
     words = train_words("tiny/clip", shards, "unused", "model.image.pooling=own")
-    plain, images, found = build(words), torch.randint(256, (3, 32, 32, 3)).byte(), []
+    plain, images, results = build(words), torch.randint(256, (3, 32, 32, 3)).byte(), []
     for objective in (plain, job_of("tiny/clip", shards, "model.image.pooling=own").objective):
         pooled, patches = objective.network.image.encode(images)
         pooled.sin().sum().backward()
-        found.append([pooled, *(each.grad for each in objective.network.image.parameters())])
+        results.append([pooled, *(each.grad for each in objective.network.image.parameters())])
     assert patches.shape[1] == 0
-    torch.testing.assert_close(*found, rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
     assert not build(train_words("tiny/superclip", shards, "unused", SEEN)).reads_pooled_only
 
 
@@ -107,6 +108,17 @@ def test_a_language_model_on_onednn_gives_the_same_losses(conversation_shards, t
         with patch.object(kernels, "blas_lags", return_value=lags):
             quick("tiny/llava", conversation_shards, tmp_path / str(lags), *more)
     assert_close_losses(tmp_path / "True", tmp_path / "False")
+
+
+def test_a_library_call_leaves_dynamo_and_the_allocator(shards, tmp_path, monkeypatch):
+    switched, tuned = [], []
+    eval_frame = torch._C._dynamo.eval_frame
+    monkeypatch.setattr(eval_frame, "_set_lru_cache", switched.append, raising=False)
+    monkeypatch.setattr(acceleration, "reuse_freed_memory", lambda: tuned.append(True))
+    monkeypatch.setattr(acceleration.toolchain, "problem", lambda _: None)
+    monkeypatch.setattr(torch, "compile", lambda function: function)
+    quick("tiny/dcl", shards, tmp_path, "engine.compile=true")
+    assert (switched, tuned) == ([False, True], [])
 
 
 class Waits(TorchDispatchMode):
@@ -210,9 +222,9 @@ def test_muon_is_torchs_on_matrices_and_adamw_elsewhere():
     ours = [nn.Parameter(torch.randn(shape)) for shape in ((24, 8), (8, 24), (8, 24), (6, 8))]
     theirs, start = deepcopy(ours), deepcopy(ours)
     settings = OptimizerSettings(name="muon", lr=0.02, warmup=0, drops=[])
-    own = settings.build([(each, Rate()) for each in ours], set(ours[:3]))
+    muon = settings.build([(each, Rate()) for each in ours], set(ours[:3]))
     for each in ours[:3]:
-        own.state[each]["exp_avg"] = torch.zeros_like(each)
+        muon.state[each]["exp_avg"] = torch.zeros_like(each)
     peers = [
         torch.optim.Muon(theirs[:3], 0.02, 0.2, adjust_lr_fn="match_rms_adamw"),
         torch.optim.AdamW(theirs[3:], 0.02, settings.betas, settings.eps, 0.2),
@@ -220,8 +232,8 @@ def test_muon_is_torchs_on_matrices_and_adamw_elsewhere():
     for step in range(4):
         for one, other in zip(ours, theirs, strict=True):
             one.grad = other.grad = torch.randn_like(one)
-        apply_rates(own, settings.rates(step, 4, 256))
-        for optimizer in (*peers, own):
+        apply_rates(muon, settings.rates(step, 4, 256))
+        for optimizer in (*peers, muon):
             optimizer.step()
     for one, other, before in zip(ours, theirs, start, strict=True):
         assert (one - other).norm() < 0.02 * (other - before).norm()  # torch's works in bf16
@@ -236,7 +248,7 @@ def test_sizes_rise_at_their_shares_of_the_run(shards):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "overrides", "said"),
+    ("recipe", "overrides", "cause"),
     [
         ("superclass", ["optimizer.name=muon", "engine.zero_stage=1"], "engine.zero_stage=0"),
         ("superclass", ["engine.compile=true", "engine.zero_stage=3"], "engine.compile=false"),
@@ -246,5 +258,5 @@ def test_sizes_rise_at_their_shares_of_the_run(shards):
         ("mae", ["train.first_sizes=[[0.5,16]]"], "one image size"),
     ],
 )
-def test_what_cannot_work_is_refused(shards, tmp_path, recipe, overrides, said):
-    assert said in refused("train", *train_words(f"tiny/{recipe}", shards, tmp_path, *overrides))
+def test_what_cannot_work_is_refused(shards, tmp_path, recipe, overrides, cause):
+    assert cause in refused("train", *train_words(f"tiny/{recipe}", shards, tmp_path, *overrides))

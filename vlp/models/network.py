@@ -71,10 +71,9 @@ class NetworkSpec(Stored):
         return image.without_first_weights()
 
     @property
-    def modules(self) -> list[str]:
-        """The Python modules that define the network's own tower and heads."""
-        paths = [self.image.name] if self.image.library == "module" else []
-        return imports.module_names([*paths, *(head.name for head in self.own_heads.values())])
+    def tower_modules(self) -> list[str]:
+        """The Python module that defines a tower of one's own, in a list that may be empty."""
+        return imports.module_names(self.image.name if self.image.library == "module" else None)
 
 
 class Network(nn.Module):
@@ -204,10 +203,16 @@ class Network(nn.Module):
     def loading_problem(self) -> str | None:
         """Rebuild the network as loading would, and return why that fails, if it does."""
         spec = self.spec
+        # A head that came unimported from `init_from` must stay so.
+        allowed = spec.tower_modules + [
+            spec.own_heads[name].name
+            for name, head in self.own_heads.items()
+            if not isinstance(head, own.UnimportedHead)
+        ]
         weights = {name: tensor.detach() for name, tensor in named_tensors(self).items()}
         try:
             with devices.kept_generators():
-                Network.from_weights(spec, weights, allow_import=spec.modules)
+                Network.from_weights(spec, weights, allow_import=allowed)
         except InputError as error:
             return str(error)
         return None

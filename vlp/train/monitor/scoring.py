@@ -60,7 +60,9 @@ class Scorer:
     def _model(self, spec: NetworkSpec, weights: dict[str, Tensor]) -> Model:
         try:
             sized = ImageSettings(size=self.settings.image_size)
-            network = Network.from_weights(spec, network_weights(weights), sized, spec.modules)
+            network = Network.from_weights(
+                spec, network_weights(weights), sized, spec.tower_modules
+            )
             return Model(network, self.device, str(self.run_dir))
         except Exception as error:  # Memory runs out in several ways, and on any rank.
             raise portable(error) from error
