@@ -1,5 +1,6 @@
 """`SubwordBags` in stock webdataset pipelines, against open_clip's tokenizer."""
 
+import copy
 import pickle
 
 import pytest
@@ -11,6 +12,7 @@ from torch.utils.data import DataLoader
 from tests.support.data import shard_of
 from vlp.data import SubwordBags
 from vlp.errors import InputError
+from vlp.objectives import SuperClassLoss
 
 CAPTIONS = ["a dog and a dog", "Crème brûlée &amp; tea", "", " ".join(map(str, range(200)))]
 
@@ -49,6 +51,15 @@ def test_it_follows_batched_tuples_and_counts_cut_captions(source, expected, cap
     ((_, _, bags),) = batches.compose(short := SubwordBags(1, context_length=7))
     assert bags.tolist() == expected(5, 7) and short.captions_cut == 2
     assert "cut to 7 tokens" in capsys.readouterr().err
+
+
+def test_the_loss_is_the_same_from_bags_and_from_captions(source):
+    batches = source.decode("pil").compose(SubwordBags()).to_tuple("txt", "bag").batched(4)
+    ((captions, bags),) = batches
+    features = torch.randn(4, 8, generator=torch.Generator().manual_seed(0))
+    criterion = SuperClassLoss(8)
+    twin = copy.deepcopy(criterion)
+    assert criterion(features, bags).item() == twin(features, captions).item() > 1
 
 
 def test_markers_fit_the_length_and_the_sample_is_not_changed():

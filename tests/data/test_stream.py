@@ -152,6 +152,7 @@ class TestFeatureCache:
         damage_images(
             rotten / "a.tar", 1, skip=21
         )  # between the places that staleness is probed at
-        assert self.lit(rotten, tower, tmp_path / "a")["damaged"] > 0
+        # 256 positions visit each of the 200 samples once or twice.
+        assert self.lit(rotten, tower, tmp_path / "a")["damaged"] in (1, 2)
         assert self.lit(healthy, tower, tmp_path / "b")["damaged"] == 0
         assert len(list(fresh_cache.glob("features/*/*.npy"))) == 1

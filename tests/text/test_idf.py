@@ -6,6 +6,7 @@ import torch
 
 from tests.support.data import write
 from tests.support.running import refused, train, train_words, weights
+from vlp.data import ShardDataset
 from vlp.text import tokenizer
 from vlp.text.idf import Idf
 from vlp.text.stop_words import StopWords
@@ -55,4 +56,6 @@ def test_stop_words_come_from_nltk_and_are_not_labels(shards, tmp_path, monkeypa
     )
     counted = weights(tmp_path / "run")["head.idf.frequency"]
     assert counted[tokenizer.encode(["a of on"])[0]].sum() == 0
-    assert counted[tokenizer.encode(["picture"])[0]] > 0
+    dataset = ShardDataset(shards, lambda image: 0, batch_size=32, steps=2)
+    expected = sum("picture" in caption for _, captions in dataset for caption in captions)
+    assert counted[tokenizer.encode(["picture"])[0]] == expected > 0

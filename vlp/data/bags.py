@@ -16,9 +16,9 @@ PADDING = -1
 class SubwordBags:
     """A pipeline stage that adds the bag of a caption's distinct subword ids to each sample.
 
-    Use it as `dataset.compose(SubwordBags())`, or as a stage of a `DataPipeline`. It runs in the
-    loader's workers, so the training process does not tokenise. A dict gets the key `output`, and
-    a tuple gets one more item.
+    Use it as `dataset.compose(SubwordBags())`, or as a stage of a `DataPipeline`. Put it after any
+    `decode`, which accepts only bytes. It runs in the loader's workers, so the training process
+    does not tokenise. A dict gets the key `output`, and a tuple gets one more item.
 
     A bag is an int64 tensor of ascending ids, padded with -1 to `context_length`, so that any
     collation can stack bags. After `batched`, where a sample holds a list of captions, the stage
