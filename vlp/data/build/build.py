@@ -158,7 +158,7 @@ def build_shards(
         encoding=encoding,
         sheet=sheet,
         split=split,
-        rewrites=tuple(map(os.fspath, rewrite_files)),
+        rewrites=tuple(os.fspath(file) for file in rewrite_files),
     )
     if options and build_keywords != BuildOptions():
         raise InputError("Give `options` or the keywords that it stands for, not both.")
