@@ -51,8 +51,12 @@ def test_bf16_gives_nearly_the_loss_of_fp32(name, shards, tmp_path):
     words = train_words(f"tiny/{name}", shards, tmp_path, *SHORT, "train.steps=1", *phases)
     train_until([*words, "engine.precision=bf16"])
     (line,) = logged(tmp_path)
-    assert line["loss"] == pytest.approx(sum(OneStep(words).losses.values()).item(), 0.1, 0.05)
-    assert math.isfinite(line["grad_norm"]) and line["feature_spread"] > 0
+    exact = OneStep(words)
+    assert line["loss"] == pytest.approx(sum(exact.losses.values()).item(), 0.1, 0.05)
+    assert math.isfinite(line["grad_norm"])
+    unit = torch.nn.functional.normalize(exact.output.watched.detach())
+    spread = unit.var(0, correction=0).sum().sqrt().item()
+    assert line["feature_spread"] == pytest.approx(spread, rel=0.1)
 
 
 def test_an_image_is_decoded_once_for_all_its_views(shards, monkeypatch):
