@@ -1,4 +1,4 @@
-# Mask R-CNN on ResNet-18 learns eight photos by heart: a check of the wiring, and no detector.
+# Mask R-CNN on ResNet-18 memorises eight photos. It is a check of training, not a detector.
 #   vlp shards build coco/annotations/instances_train2017.json --subset 8 --out eight
 #   vlp train cpu/maskrcnn data.train=eight run_dir=runs/maskrcnn
 #   vlp eval detect runs/maskrcnn eight

@@ -1,4 +1,6 @@
 # SuperClass from scratch on a few thousand photos, in minutes on two cores.
+#   vlp train cpu/superclass data.train=shards run_dir=runs/tower
+# The same run on two ranks, one for each core:
 #   deepspeed --num_accelerators 2 --module vlp.train cpu/superclass data.train=shards run_dir=runs/tower
 # docs/results.md has its score on Flickr8k.
 data: {crop_area: [0.7, 1.0], flip: true}

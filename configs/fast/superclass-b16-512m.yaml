@@ -1,6 +1,6 @@
-# paper/superclass-b16-512m with the switches of fast/superclass.
+# SuperClass ViT-B/16 on 512 million samples, with the time-saving settings of fast/superclass.
 #   deepspeed --hostfile hostfile --module vlp.train fast/superclass-b16-512m data.train=SHARDS run_dir=runs/fast-b16
-# The switches were measured on a small tower alone. This recipe has never been run to its end.
+# Those settings were measured only on a small tower. This recipe has never been run to its end.
 base: paper/superclass-b16-512m
 model:
   image: {args: {patch_dropout: 0.5}}

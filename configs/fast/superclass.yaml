@@ -1,6 +1,6 @@
-# SuperClass on a six-block ViT, with the switches that reach a score soonest.
+# SuperClass on a six-block ViT, with the settings that reach a given score soonest.
 #   vlp train fast/superclass data.train=shards run_dir=runs/fast
-# docs/speed.md has what each switch gains, on Flickr8k.
+# docs/speed.md shows what each setting gains on Flickr8k.
 model:
   image:
     name: open_clip:ViT-B-16

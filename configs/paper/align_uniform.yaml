@@ -1,6 +1,6 @@
 # Alignment and uniformity on STL-10 at 64 px for 200 epochs.
 #   deepspeed --hostfile hostfile --module vlp.train paper/align_uniform data.train=SHARDS run_dir=runs/align_uniform
-# Published by DCL's authors: linear probe 83.2%. The ResNet-18 is a choice, and not that run's tower.
+# Published by DCL's authors: linear probe 83.2%. That run used another tower than this ResNet-18.
 # It has not been reproduced here.
 model:
   image: {name: "timm:resnet18", size: 64, crop_fraction: 0.875}

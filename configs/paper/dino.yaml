@@ -4,7 +4,7 @@
 # It has not been reproduced here.
 model:
   image:
-    name: timm:vit_small_patch16_224.dino  # fresh weights; the tag gives ImageNet's normalisation
+    name: timm:vit_small_patch16_224.dino  # The weights are new; the tag only sets the normalisation.
     args: {drop_path_rate: 0.1}
     size: 224
     pooling: class

@@ -1,6 +1,6 @@
 # MAE's fine-tuning of a ViT-B on ImageNet.
 #   deepspeed --hostfile hostfile --module vlp.train paper/finetune init_from=MODEL data.train=imagenet/train run_dir=runs/finetune
-# It has not been reproduced here. docs/transfer.md lists its departures.
+# It has not been reproduced here. docs/transfer.md lists how it departs from the paper.
 model:
   image: {size: 224, pooling: mean, crop_fraction: 0.875}
 objective: {name: finetune}

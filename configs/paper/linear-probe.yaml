@@ -2,7 +2,7 @@
 #   deepspeed --hostfile hostfile --module vlp.train paper/linear-probe init_from=MODEL data.train=imagenet/train run_dir=runs/probe
 #   vlp eval classify runs/probe imagenet/val
 # Published on ImageNet for SuperClass ViT-L after 12.8 billion samples: 85.0%.
-# It has not been reproduced here. The statistics are the global batch's, and not one device's.
+# It has not been reproduced here. It normalises by the global batch, not by one device's.
 model:
   image: {crop_fraction: 0.875}
 objective: {name: linear_probe}

@@ -4,7 +4,7 @@
 # It has not been reproduced here.
 model:
   image:
-    name: timm:vit_base_patch16_224.mae  # fresh weights; the tag gives ImageNet's normalisation
+    name: timm:vit_base_patch16_224.mae  # The weights are new; the tag only sets the normalisation.
     size: 224
     pooling: class
     crop_fraction: 0.875

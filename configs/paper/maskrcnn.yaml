@@ -1,6 +1,6 @@
 # Mask R-CNN on COCO at 1,024 px, with ViTDet-B's settings.
 #   deepspeed --hostfile hostfile --module vlp.train paper/maskrcnn init_from=MODEL data.train=coco/train run_dir=runs/maskrcnn
-# It has not been reproduced here. docs/transfer.md lists its departures.
+# It has not been reproduced here. docs/transfer.md lists how it departs from the paper.
 model:
   image: {size: 1024}
 objective: {name: maskrcnn}

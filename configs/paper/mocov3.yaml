@@ -1,11 +1,11 @@
 # MoCo v3 ViT-B/16 on ImageNet for 300 epochs.
 #   deepspeed --hostfile hostfile --module vlp.train paper/mocov3 data.train=SHARDS run_dir=runs/mocov3
-# Published: linear probe 76.7%, and 83.2% after fine-tuning. The tower has timm's start and its
-# learned positions.
+# Published: linear probe 76.7%, and 83.2% after fine-tuning. Here the tower has timm's
+# initialisation and learned positions.
 # It has not been reproduced here.
 model:
   image:
-    name: timm:vit_base_patch16_224.mae  # fresh weights; the tag gives ImageNet's normalisation
+    name: timm:vit_base_patch16_224.mae  # The weights are new; the tag only sets the normalisation.
     size: 224
     pooling: class
     crop_fraction: 0.875

@@ -5,7 +5,7 @@
 # It has not been reproduced here.
 model:
   image:
-    name: timm:vit_base_patch16_224.mae  # fresh weights; the tag gives ImageNet's normalisation
+    name: timm:vit_base_patch16_224.mae  # The weights are new; the tag only sets the normalisation.
     args: {drop_path_rate: 0.1}
     size: 224
     pooling: mean

@@ -1,6 +1,6 @@
 # UperNet on ADE20K at 512 px, with MAE's settings for a ViT-B.
 #   deepspeed --hostfile hostfile --module vlp.train paper/upernet init_from=MODEL data.train=ade20k/train run_dir=runs/upernet
-# It has not been reproduced here. docs/transfer.md lists its departures.
+# It has not been reproduced here. docs/transfer.md lists how it departs from the paper.
 model:
   image: {size: 512}
 objective: {name: upernet, classes: 150, ignore: 0}

@@ -1,4 +1,4 @@
-# A reconstruction of CG-SSL on a two-block ViT: runs in seconds on any shards.
+# A reconstruction of CG-SSL on a two-block ViT. It runs in seconds on any shards.
 #   vlp train tiny/cgssl data.train=SHARDS run_dir=runs/tiny
 base: tiny/dcl
 model: {image: {pooling: class}}

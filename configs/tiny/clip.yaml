@@ -1,4 +1,4 @@
-# CLIP on two-block towers: runs in seconds on any captioned shards.
+# CLIP on two-block towers. It runs in seconds on any captioned shards.
 #   vlp train tiny/clip data.train=SHARDS run_dir=runs/tiny
 base: tiny/superclass
 model:

@@ -1,4 +1,4 @@
-# DINO on a two-block ViT: runs in seconds on any shards.
+# DINO on a two-block ViT. It runs in seconds on any shards.
 #   vlp train tiny/dino data.train=SHARDS run_dir=runs/tiny
 base: tiny/dcl
 model: {image: {pooling: class}}

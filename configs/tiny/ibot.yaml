@@ -1,4 +1,4 @@
-# iBOT on a two-block ViT: runs in seconds on any shards.
+# iBOT on a two-block ViT. It runs in seconds on any shards.
 #   vlp train tiny/ibot data.train=SHARDS run_dir=runs/tiny
 base: tiny/dcl
 model: {image: {pooling: class}}

@@ -1,5 +1,6 @@
-# LiT with a two-block text tower: runs in seconds on any captioned shards.
+# LiT with a two-block text tower. It runs in seconds on any captioned shards.
 #   vlp train tiny/lit data.train=SHARDS init_from=runs/tiny run_dir=runs/tiny-lit
+# Here runs/tiny is a run of tiny/superclass. Any other model serves too.
 model:
   text: {layers: 2, width: 32, heads: 2}
 objective:

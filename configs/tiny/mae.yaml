@@ -1,4 +1,4 @@
-# MAE on a two-block ViT: runs in seconds on any shards.
+# MAE on a two-block ViT. It runs in seconds on any shards.
 #   vlp train tiny/mae data.train=SHARDS run_dir=runs/tiny
 base: tiny/dcl
 model: {image: {pooling: class}}

@@ -1,5 +1,6 @@
-# Mask R-CNN with narrow heads: runs in seconds on any shards of COCO instances.
+# Mask R-CNN with narrow heads. It runs in seconds on any shards of COCO instances.
 #   vlp train tiny/maskrcnn data.train=SHARDS init_from=runs/tiny run_dir=runs/tiny-maskrcnn
+# Here runs/tiny is a run of tiny/superclass. Any other model serves too.
 base: tiny/superclass
 model:
   image: {size: 64}

@@ -1,4 +1,4 @@
-# SuperClass plus DCL on one two-block ViT: runs in seconds on any captioned shards.
+# SuperClass plus DCL on one two-block ViT. It runs in seconds on any captioned shards.
 #   vlp train tiny/sum data.train=SHARDS run_dir=runs/tiny
 base: tiny/superclass
 objective:

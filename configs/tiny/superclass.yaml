@@ -1,6 +1,6 @@
-# SuperClass on a two-block ViT: runs in seconds on any captioned shards.
+# SuperClass on a two-block ViT. It runs in seconds on any captioned shards.
 #   vlp train tiny/superclass data.train=SHARDS run_dir=runs/tiny
-# It checks the wiring, and is too small to learn from photos.
+# It checks that training works, and is too small to learn from photos.
 model:
   image:
     name: open_clip:ViT-B-16
