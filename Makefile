@@ -16,7 +16,7 @@ INSTALLED := $(VENV)/.vlp-installed
 # With none of DeepSpeed's ops built, an install needs no compiler.
 PIP := DS_BUILD_OPS=0 $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-tools test-lowest gpu gpu-kit lint install reference browser
+.PHONY: demo test test-fast test-tools test-lowest gpu gpu-kit lint install reference browser
 
 demo: $(INSTALLED)
 	@$(BIN)/vlp demo
@@ -25,6 +25,10 @@ test:
 	@$(MAKE) --no-print-directory --jobs 3 test-tools
 	env -u PYTHONDONTWRITEBYTECODE VLP_TEST_DATA=$(DATA) \
 		$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+# Without the tests that are marked `slow`.
+test-fast:
+	@$(MAKE) --no-print-directory test ARGS="-m 'not slow' $(ARGS)"
 
 test-tools: $(INSTALLED)-dev $(VENV)/img2dataset/bin/img2dataset browser
 

@@ -94,8 +94,8 @@ def use_everything(shards, folder):
     unchanged(embed, model, built, folder / "features.parquet")
     unchanged(search, model, folder / "features.parquet", text="a red star")
     unchanged(tag, folder / "tower", shards.parent / "images")
-    unchanged(filter_shards, model, built, folder / "filtered", keep=0.5)
-    unchanged(write_report, [run.run_dir], folder / "report.html")
+    unchanged(filter_shards, built, folder / "filtered", model=model, keep=0.5)
+    unchanged(write_report, [run.run_dir], out=folder / "report.html")
 
 
 def main(shards, folder, what):
