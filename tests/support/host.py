@@ -92,7 +92,7 @@ def use_everything(shards, folder):
     unchanged(export, run.model, "open_clip", folder / "open_clip")
     unchanged(export, run.model, "transformers", folder / "transformers")
     unchanged(embed, model, built, folder / "features.parquet")
-    unchanged(search, model, folder / "features.parquet", text="a red star")
+    unchanged(search, model, built, text="a red star")
     unchanged(tag, folder / "tower", shards.parent / "images")
     unchanged(filter_shards, built, folder / "filtered", model=model, keep=0.5)
     unchanged(write_report, [run.run_dir], out=folder / "report.html")
