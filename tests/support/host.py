@@ -93,7 +93,7 @@ def use_everything(shards, folder):
     unchanged(export, run.model, "transformers", folder / "transformers")
     unchanged(embed, model, built, folder / "features.parquet")
     unchanged(search, model, built, text="a red star")
-    unchanged(tag, folder / "tower", shards.parent / "images")
+    unchanged(tag, folder / "tower", shards.parent / "images/0000.jpg")
     unchanged(filter_shards, built, folder / "filtered", model=model, keep=0.5)
     unchanged(write_report, [run.run_dir], out=folder / "report.html")
 
