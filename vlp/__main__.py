@@ -1,3 +1,5 @@
+"""`python -m vlp` is the `vlp` command."""
+
 import sys
 
 from vlp.cli import main

@@ -23,7 +23,6 @@ from vlp.data.views import RandomView
 
 IMPORTS = """
 import csv, importlib, os, pkgutil, random, numpy, torch
-import rich.style  # Its own import draws a random number.
 from PIL import Image
 
 def state():

@@ -20,6 +20,7 @@ _SECONDS_FOR_FIRST_RANK = 3
 
 
 def build_parser() -> Parser:
+    """Return the parser of every command."""
     parser = Parser(prog="vlp", description="Vision-language pretraining, from captions to scores.")
     parser.add_argument("--version", action="version", version=f"vlp {__version__}")
     parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
@@ -65,7 +66,8 @@ def collect_garbage_seldom() -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    if arguments is None:  # the process is ours
+    """Run a command, print its result or its error, and return the exit code."""
+    if arguments is None:  # Only the `vlp` script gives none, and the process is then ours.
         arguments = sys.argv[1:]
         take_process()
     try:
@@ -92,11 +94,12 @@ def _print(text: str) -> None:
     encoding = sys.stdout.encoding or "utf-8"
     try:
         print(printable(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)
-    except BrokenPipeError:  # as with `| head`
+    except BrokenPipeError:  # The reader has left, as `| head` does.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def explain(error: OSError) -> VlpError:
+    """Turn an error of the file system into one that says what to do."""
     where = error.filename or "a file"
     if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return VlpError(
@@ -108,6 +111,7 @@ def explain(error: OSError) -> VlpError:
 
 
 def fail(message: str, code: int, as_json: bool = False) -> int:
+    """Print an error and return its exit code. A rank of a larger job exits at once."""
     from vlp.utils.console import printable
 
     rank = os.environ.get("RANK", "0")
@@ -119,7 +123,7 @@ def fail(message: str, code: int, as_json: bool = False) -> int:
     if as_json and rank == "0":
         _print(json.dumps({"error": message, "exit_code": code}))
     if os.environ.get("WORLD_SIZE", "1") != "1":
-        os._exit(code)  # an orderly end would wait for ranks that may be inside a collective
+        os._exit(code)  # An orderly end would wait for ranks that may be inside a collective.
     return code
 
 

@@ -10,9 +10,10 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import TYPE_CHECKING
 
-from rich import progress as bars
-from rich.console import Console
+if TYPE_CHECKING:
+    from rich import progress as bars
 
 SECONDS_BETWEEN_LOG_LINES = 15.0
 
@@ -85,7 +86,7 @@ def time_text(seconds: float) -> str:
 class Progress:
     """A progress bar on a terminal, and a log line now and then anywhere else."""
 
-    def __init__(self, label: str, total: int | None, done: int, bar: bars.Progress) -> None:
+    def __init__(self, label: str, total: int | None, done: int, bar: "bars.Progress") -> None:
         self.label, self.total, self.done = label, total, done
         self._bar = bar
         self._task = bar.add_task(label, total=total, completed=done, detail="")
@@ -116,6 +117,10 @@ class Progress:
 @contextmanager
 def progress(label: str, total: int | None, done: int = 0) -> Iterator[Progress]:
     """Show the progress of a block that has `total` items, of which `done` are finished."""
+    # Importing rich draws from Python's global generator, which a library call then restores.
+    from rich import progress as bars
+    from rich.console import Console
+
     bar = bars.Progress(
         bars.TextColumn("{task.description}", markup=False),
         bars.BarColumn(bar_width=20),

@@ -43,7 +43,9 @@ class Block:
         if len(rejections) > MAX_REJECTED * total or not total:
             reasons = Counter(row.reason for row in rejections)
             hint = (
-                f"Check {option('images')}." if "missing image" in reasons else "Check the files."
+                f"Check {option('images', 'DIR')}."
+                if "missing image" in reasons
+                else "Check the files."
             )
             raise InputError(
                 f"{len(rejections):,} of {total:,} rows of {self.source} cannot be used: "
