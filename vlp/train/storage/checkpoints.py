@@ -98,5 +98,6 @@ def newest_whole(root: Path) -> Checkpoint | None:
 
 
 def _resumable(stored: checkpoint.StoredCheckpoint) -> Checkpoint:
-    state = stored.state | {"loss_scale": LossScale(**stored.state["loss_scale"])}
+    state = dict(stored.state)
+    state["loss_scale"] = LossScale(**state["loss_scale"])
     return Checkpoint(stored.folder, State(**state), stored.run, stored.digest)
