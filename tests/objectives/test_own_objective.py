@@ -48,8 +48,15 @@ def test_the_pages_command_trains_vicreg_on_any_split(shards, tmp_path, monkeypa
 def test_the_pages_sum_trains(shards, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(DOCS)
     train(write(tmp_path / "sum.yaml", BLOCKS["yaml"]), shards, tmp_path / "run", *SHORT)
-    assert logged(tmp_path / "run")[-1]["loss/mine/variance"] > 0
     assert weights(tmp_path / "run")["expander.3.weight"].shape == (64, 64)
+    first = OneStep(train_words(str(tmp_path / "sum.yaml"), shards, "unused", *SHORT))
+    network = first.objective.network
+    expected = 0.1 * VICRegLoss()(
+        *(network.expander(network.image(v)) for v in first.batch.views[1:])
+    )
+    line = logged(tmp_path / "run")[0]
+    mine = sum(value for name, value in line.items() if name.startswith("loss/mine/"))
+    assert mine == pytest.approx(expected.item(), rel=1e-4)
     assert (
         vlp("recipes", tmp_path / "run" / "config.yaml")["objective"]["parts"]["mine"]["width"]
         == 64
