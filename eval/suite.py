@@ -11,7 +11,7 @@ from vlp.cli.scripts import print_table, run_script, script_parser
 from vlp.evaluate.settings import METRICS
 from vlp.studies.suite_file import ModelEntry, Suite, build_suite, columns_of, for_model
 from vlp.studies.suite_file import fill_variables as filled
-from vlp.studies.suite_runner import Scorer
+from vlp.studies.suite_runner import SuiteScorer as Scorer
 from vlp.studies.tables import VERSION
 from vlp.studies.tables import write_suite_tables as write_tables
 

@@ -183,9 +183,9 @@ def test_the_attentive_probe_is_attention_with_one_query():
 
 
 def test_the_attentive_plan_is_the_published_one_on_imagenet():
-    plan = attentive.Plan.for_data(1_153_050)
+    plan = attentive.ProbePlan.for_data(1_153_050)
     assert (plan.steps, plan.batch_size, len(plan.grid)) == (12_500, 1024, 30)
-    assert attentive.Plan.for_data(9000)[:2] == (1407, 64)
+    assert attentive.ProbePlan.for_data(9000)[:2] == (1407, 64)
 
 
 @given(seeds, st.sampled_from([0, 3]))

@@ -65,7 +65,7 @@ def suite(
             entry = ModelEntry(model=given) if isinstance(given, str) else given
             cells = {column: for_model(task, entry) for column, (task, _) in columns.items()}
             work.append((name, entry, cells))
-    scorer = Scorer(paths.output_folder(out), device, allow_import)
+    scorer = SuiteScorer(paths.output_folder(out), device, allow_import)
     join_launcher(distributed.pick_device(device))
     # The data is opened first, so that a mistake in the last set does not wait for the others.
     _, _, first_cells = work[0]
@@ -76,7 +76,7 @@ def suite(
     return distributed.on_leader(lambda: scorer.finish(shown))
 
 
-class Scorer:
+class SuiteScorer:
     """A scorer fills the cells of a suite's table. Only rank 0 opens data and keeps results."""
 
     def __init__(

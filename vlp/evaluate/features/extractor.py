@@ -93,7 +93,7 @@ def account(source: str, samples: int, rejections: list[Rejected]) -> dict[str, 
 
 
 @dataclass
-class Encoded:
+class EncodedImages:
     """The features of a selection's readable images."""
 
     selection: Selection
@@ -123,7 +123,7 @@ class Extractor:
 
     def encode(
         self, selection: Selection, readout: Readout = POOLED, view: CentreView | None = None
-    ) -> Encoded:
+    ) -> EncodedImages:
         """Return the features of a selection, and compute those that are not cached yet."""
         view = view or self.model.view
         keys = selection.examples.keys[selection.indices]
@@ -134,7 +134,7 @@ class Extractor:
         failed = self._fill(keys[missing], [entries[i].image for i in missing], readout, view)
         problems = {i: failed[key] for i, key in enumerate(keys.tolist()) if key in failed}
         kept = np.flatnonzero(~np.isin(keys, list(failed)))
-        return Encoded(selection.without(problems), cache.rows(keys[kept]), kept)
+        return EncodedImages(selection.without(problems), cache.rows(keys[kept]), kept)
 
     def measure(
         self, job: EncodeJob[T], selection: Selection, entries: list[T]

@@ -25,7 +25,7 @@ _DECAYS = (5e-4, 1e-3, 5e-2)
 _SHORT_RUN_RATES = (3e-4, 1e-3, 3e-3, 1e-2, 3e-2)
 
 
-class Plan(NamedTuple):
+class ProbePlan(NamedTuple):
     """The schedule of the probes' training, and the grid of their hyperparameters."""
 
     steps: int
@@ -34,7 +34,7 @@ class Plan(NamedTuple):
     """The learning rate and the weight decay of each probe."""
 
     @classmethod
-    def for_data(cls, samples: int) -> "Plan":
+    def for_data(cls, samples: int) -> "ProbePlan":
         """Return the published plan at ImageNet's size, and ten epochs on smaller data."""
         batch_size = min(samples, 1024, max(32, 2 ** round(math.log2(samples / 128))))
         steps = min(_MOST_STEPS, max(_LEAST_STEPS, math.ceil(_EPOCHS * samples / batch_size)))
@@ -85,7 +85,7 @@ def logits(probes: list[AttentiveProbe], patches: Tensor) -> Tensor:
 
 
 def fit(
-    rows: Rows, labels: Tensor, classes: int, plan: Plan, device: torch.device
+    rows: Rows, labels: Tensor, classes: int, plan: ProbePlan, device: torch.device
 ) -> list[AttentiveProbe]:
     """Train one probe for each point of the plan's grid, all on the same batches."""
     generator = torch.Generator().manual_seed(0)
@@ -135,7 +135,7 @@ class Attentive(Probe, PatchTask):
         )
         labels = numbers(train.selection, self.train_index)
         fitted, held = validation_split(len(labels), self.train_samples.examples.source)
-        plan = Plan.for_data(len(fitted))
+        plan = ProbePlan.for_data(len(fitted))
         probes = fit(train.rows.subset(fitted), labels[fitted], len(self.names), plan, device)
         log_probabilities = (
             predict(probes, train.rows.subset(held), device).nan_to_num(0).log_softmax(2)

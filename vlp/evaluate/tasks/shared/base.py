@@ -12,7 +12,7 @@ from vlp.data.sources import SourceOptions
 from vlp.data.sources.eval_dataset import EvalDataset, benchmark_split, is_table
 from vlp.data.views import CentreView
 from vlp.errors import InputError, option
-from vlp.evaluate.features.extractor import Encoded, Extractor, Selection
+from vlp.evaluate.features.extractor import EncodedImages, Extractor, Selection
 from vlp.evaluate.metrics.ranking import Scores
 from vlp.evaluate.settings import EvalSettings, Features
 from vlp.evaluate.tasks.shared import prompts
@@ -96,7 +96,7 @@ class Task:
             return Readout(kind, settings.last_blocks or 1)
         return POOLED
 
-    def vectors(self, extractor: Extractor, selection: Selection) -> tuple[Encoded, Tensor]:
+    def vectors(self, extractor: Extractor, selection: Selection) -> tuple[EncodedImages, Tensor]:
         """Encode a selection, and return it with one row of the chosen features for each image."""
         encoded = extractor.encode(selection, self.readout(self.settings))
         model = extractor.model
@@ -151,13 +151,13 @@ def way_of_matching(model: Model) -> str:
     return "text-encoder" if model.network.joint else "superclass-head"
 
 
-def encode_for_texts(extractor: Extractor, selection: Selection) -> Encoded:
+def encode_for_texts(extractor: Extractor, selection: Selection) -> EncodedImages:
     """Encode the features that texts are scored against, which are patches for a captioner."""
     reads_patches = extractor.model.scores_by_likelihood
     return extractor.encode(selection, Readout("patches") if reads_patches else POOLED)
 
 
-def text_scores(model: Model, images: Encoded, texts: Sequence[str]) -> Scores:
+def text_scores(model: Model, images: EncodedImages, texts: Sequence[str]) -> Scores:
     """Return each image's score for each text."""
     if not model.scores_by_likelihood:
         return Scores(model.image_vectors(images.rows[:]), model.text_vectors(texts))
@@ -167,7 +167,7 @@ def text_scores(model: Model, images: Encoded, texts: Sequence[str]) -> Scores:
 
 
 def class_scores(
-    model: Model, images: Encoded, names: Sequence[str], templates: Sequence[str]
+    model: Model, images: EncodedImages, names: Sequence[str], templates: Sequence[str]
 ) -> Scores:
     """Return each image's score for each class, by the class's ensemble of prompts."""
     if model.scores_by_likelihood:
