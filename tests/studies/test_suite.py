@@ -146,6 +146,12 @@ def test_the_built_in_suites_are_valid_and_keep_their_released_paths(name, count
     assert [task.data[:2] for task, _ in columns_of(spec).values()] == ["X/"] * count
 
 
+def test_a_variable_may_be_one_letter_and_templates_keep_their_braces():
+    keys = {"data": "{d}/{x}", "templates": ["{d} {name}"], "tasks": ["zeroshot"]}
+    spec = build_suite({"models": {"one": "X"}, "data": {"set": keys}}, {"d": "root"})
+    assert spec.data["set"] == keys | {"data": "root/{x}"}
+
+
 def test_a_comparison_on_a_worked_example():
     def result(name, scores):
         per_class = {f"c{number}": score for number, score in enumerate(scores)}

@@ -54,7 +54,7 @@ def build_study(
         built = _validated(recipe_files.on_base(study or {}), "The study")
     else:
         built = _validated(recipe_files.read(str(paths.find("study", study))), study)
-    for recipe in map(os.fspath, recipes):
+    for recipe in map(str, recipes):
         for variant in vary or [""]:
             title, words = _variant_words(variant)
             built.rows[f"{recipe} {title}".strip()] = [recipe, *words]

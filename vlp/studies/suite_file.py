@@ -17,7 +17,7 @@ SuiteLike = str | os.PathLike[str] | Mapping[str, Any]
 Values = Mapping[str, Any] | Sequence[str]
 """The values of a suite's `{name}` variables: a dict, or `name=value` texts."""
 
-_VARIABLE = re.compile(r"\{([a-z_]\w+)\}")
+_VARIABLE = re.compile(r"\{([a-z_]\w*)\}")
 _TEMPLATE_KEYS = ("templates", "caption_template")  # Braces in these are not variables.
 _FIXED_SIZE_TASKS = ("linear-seg", "discovery")
 
@@ -84,6 +84,8 @@ def fill_variables(tree: Any, values: dict[str, str]) -> Any:
 
     def value_of(match: re.Match[str]) -> str:
         if match[1] not in values:
+            if len(match[1]) == 1:  # Earlier releases took a single letter in braces as text.
+                return match[0]
             raise InputError(f"The suite needs a value for {match[0]}. Add {match[1]}=VALUE.")
         return values[match[1]]
 

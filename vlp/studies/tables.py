@@ -41,7 +41,7 @@ def write_suite_tables(out: Path, rows: list[dict[str, Any]], columns: dict[str,
     exact: list[list[Any]] = [
         ["model", "column", "metric", "score", "low", "high", "samples", "rejected"]
     ]
-    cells = {}
+    cells: dict[tuple[str, str, str], str] = {}
     for row in rows:
         if "skipped" in row:
             cells |= {(row["model"], row["column"], name): "n/a" for name in columns[row["column"]]}
