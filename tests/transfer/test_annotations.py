@@ -176,7 +176,7 @@ def test_each_conversation_is_a_sample_and_bad_ones_are_counted(tmp_path):
 
 @pytest.mark.parametrize(
     ("recipe", "said"),
-    [("finetune", "no labels"), ("upernet", "--masks DIR"), ("maskrcnn", "instances JSON")],
+    [("finetune", "no labels"), ("upernet", "`masks` option"), ("maskrcnn", "instances JSON")],
 )
 def test_shards_of_another_kind_are_refused(shards, tmp_path, recipe, said):
     assert said in refused("train", *train_words(f"tiny/{recipe}", shards, tmp_path / "run"))

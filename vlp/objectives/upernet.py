@@ -13,7 +13,7 @@ from vlp.data.images.colour import Colour
 from vlp.data.labels.legend import Legend
 from vlp.data.labels.segmentation_maps import CLASS_MEMBER
 from vlp.data.views import RandomView
-from vlp.errors import InputError, option
+from vlp.errors import InputError
 from vlp.models.heads.segmenter import SegmenterSpec
 from vlp.models.network import Network
 from vlp.objectives.base import Context, Output, Step, Term
@@ -50,7 +50,7 @@ class UperNetSettings(ScaledSettings):
 
 
 def _legend(settings: UperNetSettings, corpus: Corpus) -> Legend:
-    hint = f"Build the shards with {option('masks', 'DIR')}"
+    hint = "Build the shards with the `masks` option, which names the folder of masks"
     corpus.require(lambda sample: sample.member(CLASS_MEMBER), "masks", hint)
     ignore = [settings.ignore] if isinstance(settings.ignore, int) else settings.ignore or []
     if (stored := corpus.legend()) is None:

@@ -11,6 +11,7 @@ from vlp.errors import InputError, did_you_mean
 from vlp.models.network import Network
 from vlp.objectives import objective_class, objective_settings
 from vlp.objectives.base import (
+    CollapseSign,
     Context,
     EditWeights,
     Objective,
@@ -87,16 +88,14 @@ class WeightedSum(Objective):
         self.parts: Any = nn.ModuleDict()
         self._inputs: dict[str, tuple[slice, slice]] = {}
         self.inputs = Inputs()
+        signs: list[CollapseSign] = []
         for name, keys in settings.parts.items():
             part = objective_class(keys.name)(keys, replace(context, shared=start))
             self.parts[name] = part
             self._add_inputs(name, part.inputs)
             self._add_heads(part.network)
-        self.collapse_signs = [
-            sign._replace(figure=f"{name}/{sign.figure}")
-            for name, part in self.parts.items()
-            for sign in part.collapse_signs
-        ]
+            signs += [s._replace(figure=f"{name}/{s.figure}") for s in part.collapse_signs]
+        self.collapse_signs = signs
 
     def _add_inputs(self, name: str, inputs: Inputs) -> None:
         if inputs.annotator is not None or inputs.features is not None:
