@@ -122,6 +122,7 @@ class PatchTask(Task):
 
     @classmethod
     def readout(cls, settings: EvalSettings) -> Readout:
+        """Return the readout of the last blocks' patches."""
         return Readout("patches", settings.last_blocks or 1)
 
     def square_view(self, model: Model) -> tuple[CentreView, int]:
