@@ -16,12 +16,14 @@ from vlp.objectives.base import Step
 from vlp.text.tokens import TextForm
 from vlp.train import setup
 from vlp.train.resolve import from_tree
+from vlp.train.step import acceleration
 
 
 class Stepper:
     """Real steps on batches that the caller holds."""
 
     def __init__(self, tree: dict[str, Any]) -> None:
+        acceleration.reuse_freed_memory()  # The `vlp` command does this too.
         recipe, self.device = setup.check_and_join(from_tree(tree))
         objective = setup.build_objective(recipe, setup.open_corpus(recipe), self.device)
         self.job, self.size = setup.start(recipe, objective), recipe.train.batch_size
