@@ -18,7 +18,10 @@ class BarlowSettings(ProjectorSettings):
 
 
 class Barlow(TwoViews):
-    """Barlow Twins pushes the cross-correlation of two views' projections to the identity."""
+    """Barlow Twins pushes the cross-correlation of two views' projections to the identity.
+
+    Paper: Barlow Twins, https://arxiv.org/abs/2103.03230.
+    """
 
     Settings = BarlowSettings
     views = asymmetric()
