@@ -61,7 +61,7 @@ class Batch:
     @property
     def captions(self) -> Tokens:
         """The first form of the captions."""
-        assert self.texts, "the objective's inputs ask for no text"
+        assert self.texts, "The batch has no captions. Give the objective's `Inputs` some `texts`."
         return self.texts[0]
 
     def to(self, device: torch.device) -> "Batch":

@@ -98,7 +98,7 @@ def _write(model: Model, network: Network, kind: str, out: Path) -> dict[str, An
             f"{kind} cannot hold {model.name}: {reason}. {_alternatives(network, kind)}"
         ) from reason
     if left_out := _left_out(model.network, plan):
-        console.note(f"Not in the export: the model's {abbreviated(left_out, 9)}.")
+        console.note(f"These parts of the model are not in the export: {abbreviated(left_out, 9)}.")
     if crop_may_shift := plan.shifts_crop(model.view):
         console.note(f"{kind} may place an image's centre crop one pixel from where vlp does.")
     with files.atomic(out.resolve()) as scratch:

@@ -100,7 +100,7 @@ class ImageEncoder(nn.Module):
         except (TypeError, ValueError, AssertionError, RuntimeError, ZeroDivisionError) as error:
             raise InputError(
                 f"Cannot build {spec.label} at {spec.size} px: {first_line(error)}. "
-                "Check the image size and model.image."
+                "Check the image size, model.image and model.image.args."
             ) from error
         self.train()
 

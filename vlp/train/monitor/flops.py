@@ -109,7 +109,10 @@ class Utilisation:
             for start in (0, *(end for end, _ in stream.first_sizes)):
                 self._by_size[stream.size_at(start)] = self._count(objective, layers, start)
         except Exception as error:  # A user's objective need not be able to run outside a step.
-            console.note(f"The log has no mfu, since a trial pass failed: {first_line(error)}.")
+            console.warn(
+                f"A trial pass of the objective failed: {first_line(error)}. "
+                f"If its real steps work, the log only lacks mfu."
+            )
 
     def flops_at(self, position: int) -> float:
         """Return the FLOPs of the sample at a position, or 0 where they are unknown."""
