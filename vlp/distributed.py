@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from vlp.errors import InputError, VlpError
-from vlp.utils import connections, host
+from vlp.utils import connections, host, parallel
 
 T = TypeVar("T")
 
@@ -66,13 +66,22 @@ class RankInfo:
     @property
     def cores(self) -> int:
         """This rank's share of the machine's cores."""
-        affinity = getattr(os, "sched_getaffinity", None)
-        allowed = len(affinity(0)) if affinity else os.cpu_count() or 1
+        allowed = parallel.cores()
         bound = allowed * self.local_world <= (os.cpu_count() or 1) and "LOCAL_SIZE" in os.environ
         # `deepspeed --bind_cores_to_rank` has divided the cores already.
         if bound and os.environ.get("OMP_NUM_THREADS") == str(allowed):
             return allowed
         return max(1, allowed // self.local_world)
+
+
+def limit_threads() -> None:
+    """Keep torch within this rank's share of the cores, unless `OMP_NUM_THREADS` has chosen.
+
+    torch counts the machine's cores, and knows neither a container's quota nor the other ranks.
+    """
+    cores = RankInfo.from_environment().cores
+    if not os.environ.get("OMP_NUM_THREADS") and torch.get_num_threads() > cores:
+        torch.set_num_threads(cores)
 
 
 def pick_device(name: str | torch.device = "auto") -> torch.device:

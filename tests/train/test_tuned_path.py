@@ -114,7 +114,7 @@ def test_a_library_call_leaves_dynamo_and_the_allocator(shards, tmp_path, monkey
     switched, tuned = [], []
     eval_frame = torch._C._dynamo.eval_frame
     monkeypatch.setattr(eval_frame, "_set_lru_cache", switched.append, raising=False)
-    monkeypatch.setattr(acceleration, "reuse_freed_memory", lambda: tuned.append(True))
+    monkeypatch.setattr("vlp.utils.host.reuse_freed_memory", lambda: tuned.append(True))
     monkeypatch.setattr(acceleration.toolchain, "problem", lambda _: None)
     monkeypatch.setattr(torch, "compile", lambda function: function)
     quick("tiny/dcl", shards, tmp_path, "engine.compile=true")

@@ -58,7 +58,7 @@ class EvalOptions(LoadOptions, total=False):
     sheet: str | None
     split: str | None
     max_tokens: int | None
-    precision: Literal["auto", "fp32", "bf16"]
+    precision: Literal["auto", "fastest", "fp32", "bf16"]
 
 
 @host.library_call()

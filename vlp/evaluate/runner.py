@@ -141,10 +141,8 @@ class Evaluation:
 
 def join_launcher(device: torch.device) -> None:
     """Join the launcher's job, if there is one, and use this rank's share of the cores."""
-    place = distributed.RankInfo.from_environment()
-    if place.local_world > 1:
-        torch.set_num_threads(place.cores)
-    if place.world > 1:
+    distributed.limit_threads()
+    if distributed.RankInfo.from_environment().world > 1:
         distributed.join(device, _JOIN_SECONDS)
 
 

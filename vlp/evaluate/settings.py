@@ -153,9 +153,10 @@ class EvalSettings(Stored):
     """The splits to read from Karpathy's JSON or a Parquet folder, as in `val,test`."""
     max_tokens: PositiveInt | None = None
     """For vqa and caption, the most tokens to generate (default: 16 and 40)."""
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    precision: Literal["auto", "fastest", "fp32", "bf16"] = "auto"
     """The precision of the towers and decoders: `fp32`, `bf16`, or the default `auto`, which is
-    bf16 on a GPU that has it. Scores are computed in fp32."""
+    bf16 on a GPU that has it. `fastest` is also bf16 on a CPU that has it. Scores
+    are computed in fp32."""
 
     later_keys = ("max_tokens", "precision")
 

@@ -153,6 +153,7 @@ MOVED = {
     "train.run_folder": "train.storage.run_folder",
     "train.speed": "train.monitor.speed",
     "train.tuning": "train.step.acceleration",
+    "train.tuning:reuse_freed_memory": "utils.host:reuse_freed_memory",
     "train.tuning:tune": ":accelerate",
     "train.update": "train.step.update",
     "use": "tools",

@@ -23,7 +23,7 @@ from vlp.train.monitor import advice, memory
 from vlp.train.monitor.flops import ASSUMED_UTILISATION
 from vlp.train.optim.optimizers import STATE_NAMES
 from vlp.train.resolve import resolve
-from vlp.utils import host
+from vlp.utils import devices, host
 
 _TIMED_SAMPLES = 32
 _NEED_ANNOTATIONS = ("finetune", "linear_probe", "upernet", "maskrcnn", "llava")
@@ -82,8 +82,9 @@ class Planner:
         self.recipe = resolve(name, overrides)
         self._on_gpu = hardware.device_of(gpu, 1).is_gpu
         recipe = self.recipe.model_copy(deep=True)
-        if recipe.engine.precision == "auto":
-            recipe.engine.precision = "bf16" if self._on_gpu else "fp32"
+        if (precision := recipe.engine.precision) == "auto" or precision == "fastest":
+            on_cpu = devices.pick_precision(precision, torch.device("cpu"))
+            recipe.engine.precision = "bf16" if self._on_gpu else on_cpu
         tower = stand_ins.first_stage_tower(name, recipe)
         has_data = bool(recipe.data.sources)
         if not has_data:

@@ -75,7 +75,8 @@ class Loop:
                 self._count(outcome)
                 self._report_damage(outcome, batches)
                 speed.step_done(int(batches[0].positions[0]), outcome.tallies["waited"])
-                bar.advance(1, f"loss {outcome.loss:.3f}  {speed.recent:,.0f} samples/s")
+                rate = console.rate_text(speed.recent)
+                bar.advance(1, f"loss {outcome.loss:.3f}  {rate} samples/s")
                 self._end_step(outcome, step, logged, speed)
                 speed.restart()
 

@@ -105,9 +105,9 @@ class EngineSettings(Settings):
     zero_stage: Annotated[int, Field(ge=0, le=3)] | Literal["auto"] = "auto"
     """The ZeRO stage. `auto` takes it from `engine.deepspeed`. Without that file, it is 1 on
     several ranks, and 0 on one rank or with Muon."""
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    precision: Literal["auto", "fastest", "fp32", "bf16", "fp16"] = "auto"
     """The precision of the forward pass. Weights stay fp32. `auto` is bf16 on a GPU that has it,
-    and fp32 elsewhere."""
+    and fp32 elsewhere. `fastest` is also bf16 on a CPU that has it."""
     deepspeed: str | None = None
     """A DeepSpeed JSON file to merge in, for offload or bucket sizes."""
     timeout: float = Field(default=600, gt=0)

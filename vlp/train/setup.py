@@ -55,8 +55,8 @@ def check_and_join(recipe: Recipe) -> tuple[Recipe, torch.device]:
     recipe = recipe.model_copy(deep=True)
     check_batch_size(recipe, place.world)
     device = distributed.pick_device(recipe.engine.device)
-    if recipe.engine.precision == "auto":
-        recipe.engine.precision = devices.pick_precision("auto", device)
+    if recipe.engine.precision != "fp16":
+        recipe.engine.precision = devices.pick_precision(recipe.engine.precision, device)
     if recipe.engine.precision == "fp16" and device.type != "cuda":
         raise InputError("engine.precision=fp16 needs a CUDA device. Use bf16 or fp32.")
     engine = choose_engine(recipe.engine, device, place.world)
@@ -64,10 +64,7 @@ def check_and_join(recipe: Recipe) -> tuple[Recipe, torch.device]:
     engine.check(recipe)
     acceleration.compiles(recipe.engine, device)
     check_dashboards(recipe.log)
-    if host.owns_process():
-        acceleration.reuse_freed_memory()
-    if place.local_world > 1:
-        torch.set_num_threads(place.cores)
+    distributed.limit_threads()
     if place.world > 1:
         distributed.join(device, recipe.engine.timeout)
     _restore_generators_later(device)

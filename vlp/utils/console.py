@@ -78,6 +78,11 @@ def size_text(count: float) -> str:
     return f"{count:.1f} TB"
 
 
+def rate_text(rate: float) -> str:
+    """Write a rate as a whole number, or with two significant digits where it is below 10."""
+    return f"{rate:,.0f}" if rate >= 10 else f"{rate:.2g}"
+
+
 def time_text(seconds: float) -> str:
     """Write a duration as hours, minutes and seconds."""
     return str(timedelta(seconds=round(seconds)))

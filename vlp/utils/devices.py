@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
@@ -27,12 +29,31 @@ def attention_of_any_shape() -> AbstractContextManager[object]:
     )
 
 
-def pick_precision(name: Literal["auto"] | Precision, device: torch.device) -> Precision:
-    """Return the precision that `name` stands for. `auto` is bf16 on a GPU that has it."""
-    if name != "auto":
+def has_bf16(device: torch.device) -> bool:
+    """Whether the device multiplies bf16 in hardware. Emulated, it is slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    is_held_back = torch.backends.cpu.get_cpu_capability() == "AVX2"
+    has_instructions = not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(cpu_description())
+    return device.type == "cpu" and has_instructions and not is_held_back
+
+
+@cache
+def cpu_description() -> frozenset[str]:
+    """Return the words in which Linux describes the processor, such as its maker and its flags."""
+    about = Path("/proc/cpuinfo")
+    return frozenset(about.read_text().split() if about.exists() else ())
+
+
+def pick_precision(name: Literal["auto", "fastest"] | Precision, device: torch.device) -> Precision:
+    """Return the precision that `name` stands for.
+
+    `fastest` is bf16 on any device that has it, and `auto` only on a GPU.
+    """
+    if name == "fp32" or name == "bf16":
         return name
-    has_bf16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
-    return "bf16" if has_bf16 else "fp32"
+    may_narrow = name == "fastest" or device.type == "cuda"
+    return "bf16" if may_narrow and has_bf16(device) else "fp32"
 
 
 def autocast(device: torch.device, precision: Precision) -> AbstractContextManager[object]:

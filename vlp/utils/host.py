@@ -4,8 +4,10 @@ Each function of the API runs inside `library_call`. Code below it that changes 
 whole process says with `undo_later` how to put it back.
 """
 
+import ctypes
 import logging
 import os
+import platform
 import random
 import signal
 import sys
@@ -17,6 +19,10 @@ from typing import Any
 
 from vlp.utils import console
 
+# These are parameters of glibc's mallopt.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+
 _lock = threading.RLock()
 _running_calls = 0
 _undo = ExitStack()
@@ -27,11 +33,18 @@ def own_process() -> None:
     """Declare that the process is the `vlp` command's, so that there is no host to restore."""
     global _owns_process
     _owns_process = True
+    reuse_freed_memory()
 
 
-def owns_process() -> bool:
-    """Whether a change that cannot be undone, such as to the allocator, is allowed."""
-    return _owns_process
+def reuse_freed_memory() -> None:
+    """Make glibc keep freed blocks, so that the next batch pays no page faults for them.
+
+    This cannot be undone, so it is only for a process that vlp owns.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)  # This is the most that glibc allows.
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def undo_later(undo: Callable[..., object], *arguments: object) -> None:

@@ -22,9 +22,10 @@ START_METHOD = "fork" if sys.platform == "linux" else "spawn"
 
 
 def cores() -> int:
-    """Return the number of cores that this process may use."""
-    affinity = getattr(os, "sched_getaffinity", None)
-    return len(affinity(0)) if affinity else os.cpu_count() or 1
+    """Return the number of cores that this process may use, by its affinity and any CPU quota."""
+    import joblib
+
+    return int(joblib.cpu_count())
 
 
 def ordered_map(

@@ -19,7 +19,7 @@ from vlp.objectives.base import Objective
 from vlp.train.recipe import Recipe
 from vlp.train.step.layout_invariance import LayoutInvariantLayers
 from vlp.train.step.trial import PROBE_SAMPLES, trial_pass
-from vlp.utils import console
+from vlp.utils import console, devices
 
 _aten = torch.ops.aten
 # Dense 16-bit TFLOP/s, as NVIDIA gives them. The first name that matches counts.
@@ -80,7 +80,8 @@ def matmul_rate(device: torch.device, dtype: torch.dtype, side: int, turns: int 
 def peak(device: torch.device, precision: str) -> float:
     """Return a device's peak FLOP/s: the maker's figure for a known GPU, or else a timed one."""
     if device.type != "cuda":
-        return matmul_rate(device, torch.float32, 1024)
+        is_narrow = precision == "bf16" and devices.has_bf16(device)
+        return matmul_rate(device, torch.bfloat16 if is_narrow else torch.float32, 1024)
     name = torch.cuda.get_device_name(device)
     known = next(
         (tera for part, tera in PEAK_TFLOPS.items() if re.search(rf"{part}\b", name)), None

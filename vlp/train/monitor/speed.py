@@ -55,7 +55,7 @@ class Speed:
         """Return the figures for the log, over the steps since the last report."""
         span, self._since_report = self._since_report, _Span()
         figures = {
-            "samples_per_s": round(span.steps * self.batch_size / span.seconds, 1),
+            "samples_per_s": float(f"{span.steps * self.batch_size / span.seconds:.5g}"),
             "data_wait": round(span.waited / span.seconds, 3),
         }
         share = span.flops / span.seconds / (self.utilisation.peak * distributed.world())

@@ -1,7 +1,5 @@
 """Make a run's steps faster on its device, without changing what they compute."""
 
-import ctypes
-import platform
 from functools import partial
 
 import torch
@@ -12,21 +10,6 @@ from vlp.objectives.base import Objective
 from vlp.train.recipe import EngineSettings
 from vlp.train.step import toolchain
 from vlp.utils import console, host
-
-# These are parameters of glibc's mallopt.
-_M_TRIM_THRESHOLD = -1
-_M_MMAP_THRESHOLD = -3
-
-
-def reuse_freed_memory() -> None:
-    """Make glibc keep freed blocks, so that the next step pays no page faults for them.
-
-    This cannot be undone, so training calls it only in a process that vlp owns.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)  # This is the most that glibc allows.
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def compiles(settings: EngineSettings, device: torch.device) -> bool:
