@@ -35,8 +35,8 @@ def test_help_imports_no_torch():
 )
 def test_bad_input_exits_2_with_one_line(words, cause, tmp_path):
     done = run([*VLP, *words, "--json"], code=2, cwd=tmp_path)
-    assert cause in done.stderr
-    assert len(done.stderr.splitlines()) == 1
+    (message,) = [line for line in done.stderr.splitlines() if not line.endswith(" ...")]
+    assert cause in message
     assert cause in json.loads(done.stdout)["error"]
     assert not list(tmp_path.iterdir())
 

@@ -14,6 +14,7 @@ from vlp import __version__
 from vlp.cli import demo, evaluate, plan, shards, studies, train, use
 from vlp.cli.parsing import CommandOutput, Parser
 from vlp.errors import FLAGS, InputError, VlpError, options_spelled
+from vlp.utils import console, host
 
 _BAD_PATH = (errno.ENOENT, errno.EACCES, errno.EISDIR, errno.ENOTDIR, errno.EEXIST, errno.EROFS)
 _SECONDS_FOR_FIRST_RANK = 3
@@ -45,16 +46,12 @@ def run(arguments: Sequence[str]) -> CommandOutput:
 @contextmanager
 def as_command() -> Iterator[None]:
     """Inside this context, messages are printed and name flags, as a command's do."""
-    from vlp.utils import console, host
-
     with console.printing(), options_spelled(FLAGS), host.library_call():
         yield
 
 
 def take_process() -> None:
     """Set the process up for one command, with no host program to consider."""
-    from vlp.utils import host
-
     host.own_process()
     collect_garbage_seldom()
 
@@ -73,6 +70,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         options = build_parser().parse(arguments or ["--help"])
         with _stdout_to_stderr(), as_command():
+            if options.doing:
+                console.note(f"{options.doing} ...")
             result = options.run(options)
     except KeyboardInterrupt:
         return fail("Interrupted.", 130)
@@ -89,11 +88,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _print(text: str) -> None:
-    from vlp.utils.console import printable
-
     encoding = sys.stdout.encoding or "utf-8"
     try:
-        print(printable(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+        print(
+            console.printable(text).encode(encoding, "backslashreplace").decode(encoding),
+            flush=True,
+        )
     except BrokenPipeError:  # The reader has left, as `| head` does.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
@@ -112,14 +112,12 @@ def explain(error: OSError) -> VlpError:
 
 def fail(message: str, code: int, as_json: bool = False) -> int:
     """Print an error and return its exit code. A rank of a larger job exits at once."""
-    from vlp.utils.console import printable
-
     rank = os.environ.get("RANK", "0")
     if os.environ.get("LOCAL_RANK", "0") != "0":
         # Most errors strike every rank. The launcher ends the others when the first has spoken.
         time.sleep(_SECONDS_FOR_FIRST_RANK)
     prefix = "vlp" if rank == "0" else f"vlp (rank {rank})"
-    print(f"{prefix}: {printable(message)}", file=sys.stderr, flush=True)
+    print(f"{prefix}: {console.printable(message)}", file=sys.stderr, flush=True)
     if as_json and rank == "0":
         _print(json.dumps({"error": message, "exit_code": code}))
     if os.environ.get("WORLD_SIZE", "1") != "1":

@@ -17,7 +17,11 @@ Run = Callable[[Sequence[str]], CommandOutput]
 def add_command(commands: Any, run: Run) -> None:
     """Add `vlp demo` to the parser's commands. `run` runs another command in this process."""
     parser = command(
-        commands, "demo", partial(_demo, run), "run the whole pipeline on synthetic pictures"
+        commands,
+        "demo",
+        partial(_demo, run),
+        "run the whole pipeline on synthetic pictures",
+        "Starting the demo",
     )
     parser.add_argument(
         "--out", default="demo", metavar="DIR", help="the folder to write (default: demo)"

@@ -58,7 +58,9 @@ def _field_docstrings() -> dict[str, str]:
 
 def add_command(commands: Any) -> None:
     """Add `vlp eval`. A flag that is a field of `EvalSettings` takes its help from there."""
-    parser = command(commands, "eval", _evaluate, "score a model by a published protocol")
+    parser = command(
+        commands, "eval", _evaluate, "score a model by a published protocol", "Loading the model"
+    )
     docstrings = _field_docstrings()
 
     def add(group: Any, flag: str, **details: Any) -> None:
@@ -72,7 +74,13 @@ def add_command(commands: Any) -> None:
     add(parser, "--out", type=Path, metavar="FILE", help="also write the result there, as JSON")
     add(parser, "--max-tokens", type=positive, metavar="N")
     add(parser, "--no-cache", action="store_true", help="neither read nor keep cached features")
-    add(parser, "--precision", choices=("auto", "fp32", "bf16"), default="auto", metavar="P")
+    add(
+        parser,
+        "--precision",
+        choices=("auto", "fastest", "fp32", "bf16"),
+        default="auto",
+        metavar="P",
+    )
 
     probes = parser.add_argument_group("probes")
     add(probes, "--train", metavar="DATA")

@@ -50,9 +50,12 @@ class Parser(argparse.ArgumentParser):
 
 
 def command(
-    commands: Any, name: str, run: Callable[[Options], CommandOutput], about: str
+    commands: Any, name: str, run: Callable[[Options], CommandOutput], about: str, doing: str = ""
 ) -> Parser:
-    """Add a subcommand that `run` carries out, and return its parser."""
+    """Add a subcommand that `run` carries out, and return its parser.
+
+    `doing` is printed as it starts, because the imports alone take seconds.
+    """
     parser = commands.add_parser(name, help=about, description=f"{about[0].upper()}{about[1:]}.")
     parser.add_argument(
         "--json",
@@ -60,7 +63,7 @@ def command(
         default=argparse.SUPPRESS,
         help="print the result as one JSON object",
     )
-    parser.set_defaults(run=run, parser=parser)
+    parser.set_defaults(run=run, parser=parser, doing=doing)
     return parser
 
 

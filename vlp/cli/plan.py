@@ -5,11 +5,14 @@ from typing import Any
 
 from vlp.cli.parsing import CommandOutput, Options, command, positive, share, table
 from vlp.cli.train import add_recipe
+from vlp.utils.console import rate_text, time_text
 
 
 def add_command(commands: Any) -> None:
     """Add `vlp plan` to the parser."""
-    parser = command(commands, "plan", _plan, "estimate a run's memory, time and data rates")
+    parser = command(
+        commands, "plan", _plan, "estimate a run's memory, time and data rates", "Tracing the model"
+    )
     add_recipe(parser)
     add = parser.add_argument
     add("--gpus", type=positive, default=1, metavar="N", help="in the whole job (default: 1)")
@@ -58,7 +61,7 @@ def _plan(options: Options) -> CommandOutput:
             "memory on a machine",
             f"{planned.host_memory_gb:.1f} GB, of which {planned.pinned_memory_gb:.1f} pinned",
         ),
-        ("time", f"{length}{planned.samples_per_s:,.0f} samples/s"),
+        ("time", f"{length}{rate_text(planned.samples_per_s)} samples/s"),
         ("assumed utilisation", f"{planned.utilisation:.0%}"),
         ("reading", f"{planned.read_mb_per_s:,.0f} MB/s"),
         ("decoding", f"{planned.decode_cores:,.1f} cores like this machine's{workers}"),
@@ -69,6 +72,5 @@ def _plan(options: Options) -> CommandOutput:
 
 
 def _duration(days: float) -> str:
-    from vlp.utils.console import time_text
 
     return time_text(days * 86_400) if days < 1 else f"{days:,.1f} days"

@@ -31,7 +31,11 @@ def add_commands(commands: Any) -> None:
     actions = group.add_subparsers(metavar="ACTION", required=True)
 
     parser = command(
-        actions, "build", _build, "make shards from a table, a caption file, a folder or shards"
+        actions,
+        "build",
+        _build,
+        "make shards from a table, a caption file, a folder or shards",
+        "Reading the source",
     )
     add = parser.add_argument
     add("source", metavar="SOURCE", help="a table, a caption file, a folder of images, or shards")
@@ -114,7 +118,13 @@ def add_commands(commands: Any) -> None:
         help="end a shard at this size (default: 1000)",
     )
 
-    parser = command(actions, "inspect", _inspect, "show counts, sizes, captions and duplicates")
+    parser = command(
+        actions,
+        "inspect",
+        _inspect,
+        "show counts, sizes, captions and duplicates",
+        "Opening the shards",
+    )
     parser.add_argument("shards", **_SHARDS)
     parser.add_argument("--caption-field", **_FIELD)
     parser.add_argument(
@@ -122,11 +132,21 @@ def add_commands(commands: Any) -> None:
     )
 
     parser = command(
-        actions, "verify", _verify, "decode everything, and exit 1 if anything is damaged"
+        actions,
+        "verify",
+        _verify,
+        "decode everything, and exit 1 if anything is damaged",
+        "Opening the shards",
     )
     parser.add_argument("shards", **_SHARDS)
 
-    parser = command(actions, "index", _index, "write the index that lets a run start at once")
+    parser = command(
+        actions,
+        "index",
+        _index,
+        "write the index that lets a run start at once",
+        "Opening the shards",
+    )
     parser.add_argument("shards", **_SHARDS)
     parser.add_argument(
         "--scan", action="store_true", help="read the tars, not img2dataset's side files"
@@ -134,7 +154,9 @@ def add_commands(commands: Any) -> None:
 
     add_filter(actions)
 
-    parser = command(actions, "idf", _idf, "count in how many captions each token occurs")
+    parser = command(
+        actions, "idf", _idf, "count in how many captions each token occurs", "Opening the shards"
+    )
     parser.add_argument("shards", **_SHARDS)
     parser.add_argument("--out", required=True, metavar="FILE", help="the JSON file to write")
     parser.add_argument("--caption-field", **_FIELD)
@@ -151,7 +173,11 @@ def add_commands(commands: Any) -> None:
     add("--markers", action="store_true", help="count start, end and padding")
 
     parser = command(
-        actions, "words", _words, "build a vocabulary of WordNet nouns, as CatLIP does"
+        actions,
+        "words",
+        _words,
+        "build a vocabulary of WordNet nouns, as CatLIP does",
+        "Opening the shards",
     )
     add = parser.add_argument
     add("shards", **_SHARDS)

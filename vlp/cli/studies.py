@@ -15,15 +15,17 @@ if TYPE_CHECKING:
 def add_commands(commands: Any) -> None:
     """Add `vlp sweep`, `vlp suite` and `vlp compare` to the parser."""
     about = "train variants of recipes over several seeds, and tabulate their scores"
-    parser = command(commands, "sweep", _sweep_with_positional_study, about)
+    parser = command(commands, "sweep", _sweep_with_positional_study, about, "Checking the recipes")
     parser.add_argument("study", nargs="?", metavar="STUDY", help=study_help())
     add_sweep_arguments(parser)
 
     about = "score several models on several data sets and tasks, and tabulate the scores"
-    add_suite_arguments(command(commands, "suite", run_suite, about), "overrides")
+    add_suite_arguments(
+        command(commands, "suite", run_suite, about, "Checking the suite"), "overrides"
+    )
 
     about = "compare two evaluation results class by class"
-    add_compare_arguments(command(commands, "compare", run_compare, about))
+    add_compare_arguments(command(commands, "compare", run_compare, about, "Reading the results"))
 
 
 def study_help() -> str:

@@ -30,7 +30,13 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("recipe", nargs="?", metavar="NAME", help=_RECIPE)
     parser.add_argument("overrides", **_OVERRIDES)
 
-    parser = command(commands, "train", _train, "train by a recipe, or resume")
+    parser = command(
+        commands,
+        "train",
+        _train,
+        "train by a recipe, or resume",
+        "Checking the recipe and the data",
+    )
     add_recipe(parser)
     parser.add_argument(
         "--dry-run", action="store_true", help="check all, and estimate memory and time"

@@ -33,7 +33,11 @@ def _some_share(text: str) -> float:
 def add_commands(commands: Any) -> None:
     """Add `vlp export`, `embed`, `search`, `tag` and `report` to the parser's commands."""
     parser = command(
-        commands, "export", _export, "write a model for open_clip, timm or transformers"
+        commands,
+        "export",
+        _export,
+        "write a model for open_clip, timm or transformers",
+        "Loading the model",
     )
     add_model(parser, device=False)
     add = parser.add_argument
@@ -57,7 +61,9 @@ def add_commands(commands: Any) -> None:
         help="the share of the shorter side that the centre crop keeps (default: the model's own)",
     )
 
-    parser = command(commands, "embed", _embed, "write each image's features with its key")
+    parser = command(
+        commands, "embed", _embed, "write each image's features with its key", "Loading the model"
+    )
     add_model(parser)
     parser.add_argument("data", **_DATA)
     parser.add_argument(
@@ -68,7 +74,13 @@ def add_commands(commands: Any) -> None:
     )
     add_source_flags(parser)
 
-    parser = command(commands, "search", _search, "find the best images for a text or an image")
+    parser = command(
+        commands,
+        "search",
+        _search,
+        "find the best images for a text or an image",
+        "Loading the model",
+    )
     add_model(parser)
     add = parser.add_argument
     add("data", **_DATA)
@@ -78,7 +90,13 @@ def add_commands(commands: Any) -> None:
     add("--out", type=Path, metavar="FILE", help="also write the hits as an HTML page")
     add_source_flags(parser)
 
-    parser = command(commands, "tag", _tag, "list the words that a SuperClass head sees in images")
+    parser = command(
+        commands,
+        "tag",
+        _tag,
+        "list the words that a SuperClass head sees in images",
+        "Loading the model",
+    )
     add_model(parser)
     add = parser.add_argument
     add("files", nargs="+", metavar="IMAGE", help="one or more image files")
@@ -92,7 +110,11 @@ def add_commands(commands: Any) -> None:
     add("--words", metavar="FILE", help="score only the words of this file, one on each line")
 
     parser = command(
-        commands, "report", _report, "write runs' scores, curves and pictures as one page"
+        commands,
+        "report",
+        _report,
+        "write runs' scores, curves and pictures as one page",
+        "Reading the runs",
     )
     add = parser.add_argument
     add(
@@ -124,7 +146,11 @@ def add_commands(commands: Any) -> None:
 def add_filter(actions: Any) -> None:
     """Add `filter` to the actions of `vlp shards`."""
     parser = command(
-        actions, "filter", _filter, "keep the samples whose captions best fit their images"
+        actions,
+        "filter",
+        _filter,
+        "keep the samples whose captions best fit their images",
+        "Loading the model",
     )
     add = parser.add_argument
     add("shards", metavar="SHARDS", help="the shards to filter, which are never changed")
