@@ -5,11 +5,12 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support.data import damage_images, encoded, noise, pairs, write_tar
+from tests.support.data import damage_images, encoded, jpeg, noise, pairs, write_tar
 from tests.support.running import logged, losses, refused, train, train_words, vlp, weights
 from vlp.data import feature_cache
 from vlp.data.batch import Inputs
 from vlp.data.corpus import Corpus, DataSettings
+from vlp.data.shards.reader import ShardReader
 from vlp.data.stream import Stream
 from vlp.data.views import RandomView
 from vlp.text import tokenizer
@@ -114,6 +115,40 @@ class TestFeatureCache:
         self.lit(shards, tower, tmp_path / "c")
         assert sum(encoded_rows) == 90 + 25
         assert losses(tmp_path / "a") == losses(tmp_path / "c")
+
+    def test_steps_read_no_shard_unless_the_cache_lacks_its_captions(
+        self, shards, tower, tmp_path, encoded_rows, fresh_cache, monkeypatch
+    ):
+        reads, fetch = [], ShardReader._fetch
+        monkeypatch.setattr(ShardReader, "_fetch", lambda *at: reads.append(at) or fetch(*at))
+        self.lit(shards, tower, tmp_path / "a")
+        reads.clear()
+        self.lit(shards, tower, tmp_path / "b")
+        assert reads == []
+        first, second, *_ = fresh_cache.glob("features/*/*.texts")
+        first.write_bytes(first.read_bytes()[:-1])
+        self.lit(shards, tower, tmp_path / "cut")
+        assert len(reads) >= 8 * 32
+        first.unlink()  # The first release wrote no captions.
+        second.unlink()
+        self.lit(shards, tower, tmp_path / "old")
+        assert sum(encoded_rows) == 90
+        assert losses(tmp_path / "b") == losses(tmp_path / "cut") == losses(tmp_path / "old")
+
+    def test_cached_captions_are_as_good_or_as_bad_as_the_shards(
+        self, tower, tmp_path, fresh_cache
+    ):
+        members = pairs(range(400))
+        odd = {"bad": b"caf\xe9", "marked": "\ufeffa café 猫".encode(), "silent": None}
+        for key, text in odd.items():
+            members += [(f"{key}.jpg", jpeg(0)), *([(f"{key}.txt", text)] if text else [])]
+        folder = write_tar(tmp_path / "shards/a.tar", members).parent
+        cached = self.lit(folder, tower, tmp_path / "a", "train.steps=14")
+        (texts,) = fresh_cache.glob("features/*/*.texts")
+        texts.unlink()
+        plain = self.lit(folder, tower, tmp_path / "b", "train.steps=14")
+        assert cached["damaged"] == plain["damaged"] >= 2
+        assert losses(tmp_path / "a") == losses(tmp_path / "b")
 
     def test_it_is_keyed_by_weights_preprocessing_and_shards(
         self, shards, tower, tmp_path, encoded_rows

@@ -6,6 +6,7 @@ its rows and its view. A file appears whole, so a cache that was cut short carri
 
 import shutil
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from vlp import distributed
+from vlp.data import cached_texts
 from vlp.data.images.picture import Picture
 from vlp.data.limits import BadSample
 from vlp.data.shards.index import Shard
@@ -31,6 +33,7 @@ _MAX_OPEN_FILES = 384
 # This marks an image that does not decode. NaN would not do, since a tower can give it.
 _UNUSABLE = np.finfo(np.float32).min.item()
 _WORKER_TIMEOUT = 600
+_TEXT_BYTES = 1000  # This is an allowance for a sample's captions and metadata.
 
 Piece = tuple[int, int, int]  # A piece is one file: a shard, its first row, and a view.
 
@@ -61,6 +64,22 @@ class FeatureCache:
             raise BadSample("unreadable image")
         return features
 
+    def text_reader(self, shards: Sequence[Shard]) -> cached_texts.CachedTextReader | None:
+        """Return a reader of the cached captions. It is None if any are missing, as in the cache
+        of the first release, and the captions must then come from the shards."""
+        has_all = all(
+            cached_texts.is_whole(self._texts_path(shard, first), len(_rows(shard, first)))
+            for shard in shards
+            for first in range(0, shard.contents.samples, _FILE_ROWS)
+        )
+        return cached_texts.CachedTextReader(partial(self._locate, shards)) if has_all else None
+
+    def _locate(self, shards: Sequence[Shard], shard: int, row: int) -> tuple[Path, int]:
+        return self._texts_path(shards[shard], row - row % _FILE_ROWS), row % _FILE_ROWS
+
+    def _texts_path(self, shard: Shard, first: int) -> Path:
+        return self.folder / f"{shard.identity}-{first}.texts"
+
     def missing(self, shards: Sequence[Shard]) -> list[Piece]:
         """List the files that are absent or incomplete."""
         return [
@@ -74,7 +93,7 @@ class FeatureCache:
     def bytes_needed(self, shards: Sequence[Shard]) -> int:
         """Return the disk space that the missing files will take."""
         rows = sum(len(_rows(shards[shard], first)) for shard, first, _ in self.missing(shards))
-        return rows * self.width * 4
+        return rows * (self.width * 4 + _TEXT_BYTES // self.views.count)
 
     def bytes_free(self) -> int:
         """Return the free space on the cache's disk."""
@@ -122,12 +141,16 @@ class FeatureCache:
         ):
             for shard, rows, view in jobs:
                 features = []
+                records = []
                 intact = True
                 for _ in range(0, len(rows), _BATCH_ROWS):
-                    pixels, usable, as_indexed = next(batches)
+                    pixels, usable, as_indexed, texts = next(batches)
+                    records += texts
                     features.append(encode(pixels).float().cpu().where(usable[:, None], _UNUSABLE))
                     intact &= as_indexed
                     bar.advance(len(pixels))
+                if view == 0:
+                    cached_texts.write(self._texts_path(shards[shard], rows[0]), records)
                 self._store(self._path(shards[shard], rows[0], view), torch.cat(features), intact)
 
     @staticmethod
@@ -170,18 +193,25 @@ class _Decoder(Dataset):
     def __len__(self) -> int:
         return len(self.parts)
 
-    def __getitem__(self, index: int) -> tuple[Tensor, Tensor, bool] | Exception:
-        """Return pixels, which of them are usable, and whether all bytes matched the index."""
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor, bool, list[bytes]] | Exception:
+        """Return pixels, which are usable, whether all bytes matched the index, and the texts."""
         shard, rows, view = self.parts[index]
         pixels = torch.zeros(len(rows), self.views.size, self.views.size, 3, dtype=torch.uint8)
         usable = torch.ones(len(rows), dtype=torch.bool)
         as_indexed = True
-        for slot, row in enumerate(rows):
-            try:
-                pixels[slot] = self.views.view(Picture(self.reader.read(shard, row).image), view)
-            except BadSample as problem:
-                usable[slot] = False  # The stream counts and replaces it when its turn comes.
-                as_indexed &= problem.reason != CHANGED.reason
-            except (VlpError, OSError) as error:
-                return error
-        return pixels, usable, as_indexed
+        records: list[bytes] = []
+        samples = self.reader.read_each((shard, row) for row in rows)
+        try:
+            for slot, sample in enumerate(samples):
+                try:
+                    if isinstance(sample, BadSample):
+                        raise BadSample(*sample.args)
+                    pixels[slot] = self.views.view(Picture(sample.image), view)
+                    records.append(cached_texts.record_of(sample))
+                except BadSample as problem:
+                    usable[slot] = False  # The stream counts and replaces it when its turn comes.
+                    as_indexed &= problem.reason != CHANGED.reason
+                    records.append(cached_texts.record_of(problem))
+        except (VlpError, OSError) as error:
+            return error
+        return pixels, usable, as_indexed, records

@@ -28,7 +28,7 @@ class Fetcher:
         self._batch_size = batch_size
         self._rows = rows
         self._steps = steps
-        self._is_needed = any(map(_needs_a_copy, stream.shards))
+        self._is_needed = stream.reads_shards and any(map(_needs_a_copy, stream.shards))
         # An order remembers its latest epochs, and looking ahead must not displace the readers'.
         self._order = copy.deepcopy(stream.order) if self._is_needed else stream.order
         window = math.ceil(

@@ -83,7 +83,10 @@ class Stream:
         settings = corpus.settings
         self._decodes_on_device = settings.decode == "device"
         self._captions = settings.caption_choice
-        self._reader = ShardReader(self.shards, 2 * settings.open_shards * len(self.order.orders))
+        cached = inputs.features.text_reader(self.shards) if inputs.features else None
+        self.reads_shards = cached is None
+        keep_open = 2 * settings.open_shards * len(self.order.orders)
+        self._reader = cached or ShardReader(self.shards, keep_open)
 
     def size_at(self, position: int) -> int | None:
         """Return the side that `first_sizes` gives here, or None if the views keep theirs."""

@@ -1,11 +1,14 @@
 """One webdataset sample: its image, captions, metadata and label."""
 
 import json
+from itertools import accumulate
 from typing import Any
 
 from vlp.data.images.picture import EXTENSIONS
 from vlp.data.limits import BadSample, check_depth
 from vlp.data.shards.tar import Buffer, Member
+
+_TEXT_ROLES = ("txt", "text", "caption", "json", "cls")
 
 
 class Sample:
@@ -13,13 +16,28 @@ class Sample:
 
     def __init__(self, buffer: Buffer, group: list[Member]) -> None:
         self.buffer = buffer
-        self.key = group[0].key
+        self.key = group[0].key if group else ""
         self._group = group
         self.roles: dict[str, Member] = {}
         self._metadata: dict[str, Any] | None = None
         for member in sorted(group, key=lambda member: member.name.count(".")):
             extension = member.extension
             self.roles.setdefault("image" if extension in EXTENSIONS else extension, member)
+
+    @classmethod
+    def of(cls, contents: dict[str, bytes]) -> "Sample":
+        """Make a sample from the contents of its members, by their extensions."""
+        starts = accumulate(map(len, contents.values()), initial=0)
+        group = [
+            Member(f"sample.{extension}", start, start, len(content))
+            for (extension, content), start in zip(contents.items(), starts, strict=False)
+        ]
+        return cls(b"".join(contents.values()), group)
+
+    def text_members(self) -> dict[str, bytes]:
+        """Return the contents of the members that hold captions, metadata or a label."""
+        roles = self.roles
+        return {role: roles[role].read(self.buffer) for role in _TEXT_ROLES if role in roles}
 
     @property
     def image(self) -> bytes:

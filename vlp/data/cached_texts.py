@@ -1,0 +1,83 @@
+"""Samples without their images, kept beside cached features so that a step reads no shard.
+
+A file holds the offsets of its records as little-endian int64, and then the records. A record is
+JSON: an object with a sample's text members, or a list with the reason why it is unusable.
+"""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vlp.data.limits import BadSample
+from vlp.data.shards.reader import SampleAddress
+from vlp.data.shards.sample import Sample
+from vlp.utils import files
+
+_MAX_OPEN_FILES = 192
+_OFFSET = np.dtype("<i8")
+
+
+def record_of(sample: Sample | BadSample) -> bytes:
+    """Return the record of a sample, or of its damage."""
+    if isinstance(sample, BadSample):
+        return json.dumps(sample.args).encode()
+    # Latin-1 keeps any bytes, so a bad encoding is still found when the caption is read.
+    members = {role: content.decode("latin-1") for role, content in sample.text_members().items()}
+    return json.dumps(members).encode()
+
+
+def write(path: Path, records: Sequence[bytes]) -> None:
+    """Write one file of records."""
+    offsets = accumulate(map(len, records), initial=_OFFSET.itemsize * (len(records) + 1))
+    with files.atomic(path) as scratch:
+        scratch.write_bytes(np.fromiter(offsets, _OFFSET).tobytes() + b"".join(records))
+
+
+def is_whole(path: Path, records: int) -> bool:
+    """Whether the file is there, and ends where its last offset says."""
+    if not path.exists():
+        return False
+    end = np.fromfile(path, _OFFSET, count=1, offset=_OFFSET.itemsize * records)
+    return end.tolist() == [path.stat().st_size]
+
+
+class CachedTextReader:
+    """A stand-in for `ShardReader`, whose samples have captions and labels but no image.
+
+    `locate` gives the file of a shard's row, and the number of the row's record in it.
+    """
+
+    def __init__(self, locate: Callable[[int, int], tuple[Path, int]]) -> None:
+        self._locate = locate
+        self._mapped = lru_cache(_MAX_OPEN_FILES)(_mapped)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._locate,)
+
+    def read(self, shard: int, row: int) -> Sample:
+        """Read one sample, or raise the `BadSample` that reading it from its shard gave."""
+        (sample,) = self.read_each([(shard, row)])
+        if isinstance(sample, BadSample):
+            raise BadSample(*sample.args)
+        return sample
+
+    def read_each(self, places: Iterable[SampleAddress]) -> Iterator[Sample | BadSample]:
+        """Yield the sample at each place in turn, or the reason why it cannot be used."""
+        for place in places:
+            path, number = self._locate(*place)
+            content = self._mapped(path)
+            start, end = np.frombuffer(content, _OFFSET, 2, _OFFSET.itemsize * number)
+            record = json.loads(content[start:end].tobytes())
+            if isinstance(record, list):
+                yield BadSample(*record)
+            else:
+                yield Sample.of({role: text.encode("latin-1") for role, text in record.items()})
+
+
+def _mapped(path: Path) -> np.ndarray:
+    return np.asarray(np.memmap(path, mode="r"))
