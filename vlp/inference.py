@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -23,6 +23,7 @@ from vlp.errors import InputError, did_you_mean, option
 from vlp.models.heads.contrastive import JointSpace
 from vlp.models.heads.llava import patch_features
 from vlp.models.heads.token_head import TokenHead
+from vlp.models.image import kernels
 from vlp.models.image.encoder import ImageSettings
 from vlp.models.imports import module_names
 from vlp.models.io.load import open_network
@@ -34,6 +35,7 @@ T = TypeVar("T")
 ImageLike = str | os.PathLike[str] | bytes | Image.Image
 Images = ImageLike | Iterable[ImageLike]
 
+_MOST_DECODERS = 16
 _IMAGE_BATCH = 64
 _TEXT_BATCH = 512
 
@@ -67,6 +69,7 @@ def load(
     if image_size is not None and image_size < 8:
         raise InputError(f"An image size of {image_size} is too small. Give 8 or more.")
     chosen = distributed.pick_device(device)  # A wrong device is refused before any download.
+    distributed.limit_threads()
     settings = ImageSettings(size=image_size, arch=arch, allow_import=module_names(allow_import))
     network = open_network(os.fspath(model), settings)
     return Model(network, chosen, os.fspath(model))
@@ -96,9 +99,11 @@ class Model:
         finally:
             self.precision = before
 
-    def autocast(self) -> AbstractContextManager[object]:
-        """Return the context for one pass through a tower or a decoder at the model's precision."""
-        return devices.autocast(self.device, self.precision)
+    @contextmanager
+    def autocast(self) -> Iterator[None]:
+        """Run one pass through a tower or a decoder at the model's precision, on fast kernels."""
+        with devices.autocast(self.device, self.precision), kernels.fastest_linear(self.device):
+            yield
 
     def encode_images(self, images: Images) -> Tensor:
         """Embed images as unit vectors in the space of `encode_texts`.
@@ -163,7 +168,9 @@ class Model:
         self, items: Iterable[T], to_pixels: Callable[[T], Tensor | None]
     ) -> Iterator[Tensor]:
         """Yield batches of pixels, which threads decode. An item that gives None is left out."""
-        with ThreadPoolExecutor(min(16, torch.get_num_threads())) as pool:
+        cores = distributed.RankInfo.from_environment().cores
+        threads = torch.get_num_threads() if self.device.type == "cpu" else cores
+        with ThreadPoolExecutor(min(_MOST_DECODERS, threads)) as pool:
             # A PIL image that is not loaded yet is not safe in two threads, so load it here.
             ready = (_loaded(item) for item in items)
             pending = [pool.submit(to_pixels, item) for item in islice(ready, _IMAGE_BATCH)]
@@ -177,7 +184,8 @@ class Model:
         """Return the pooled features of batches of (batch, size, size, 3) uint8 pixels."""
         empty = torch.empty(0, self.network.image.width)
         with self.autocast():
-            pooled = [self.network.image(batch.to(self.device)).float().cpu() for batch in batches]
+            infer = self.network.image.infer
+            pooled = [infer(batch.to(self.device)).float().cpu() for batch in batches]
         return torch.cat([empty, *pooled])
 
     def _patches(self, pixels: Tensor) -> Tensor:

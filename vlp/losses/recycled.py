@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-# No tensor uses these blocks any more. A step of the fused head frees two.
-_spare: deque[np.ndarray] = deque(maxlen=2)
+# No tensor uses these blocks any more. A step of the fused head frees two, and a text tower one.
+_spare: deque[np.ndarray] = deque(maxlen=3)
 
 
 def large_empty(like: Tensor, rows: int, columns: int) -> Tensor:

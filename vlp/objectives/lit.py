@@ -102,7 +102,7 @@ class Lit(Clip):
     @torch.no_grad()
     def _encode(self, pixels: Tensor) -> Tensor:
         with self.context.autocast():
-            return self.network.image(pixels.to(self.context.device)).float()
+            return self.network.image.infer(pixels.to(self.context.device)).float()
 
     def _tower_digest(self) -> str:
         encoder = self.network.image

@@ -1,6 +1,7 @@
 """The image encoder, which maps uint8 pixels to pooled features and patch tokens."""
 
 import math
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from vlp.models.image.towers.base import Encoding, ImageSpec, Pooling, Published
 from vlp.models.image.towers.from_module import ModuleTower
 from vlp.models.io.weights import load_exactly, weights_digest
 
+_TOKENS_FOR_A_THREAD = 1024
 _POSITIONS = (
     "net.pos_embed",
     "net.trunk.pos_embed",
@@ -117,6 +119,24 @@ class ImageEncoder(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         """Map (batch, size, size, 3) uint8 images to (batch, width) pooled features."""
         return self.encode(images).pooled
+
+    def infer(self, images: Tensor) -> Tensor:
+        """Return the pooled features of a tower in evaluation mode, by the fastest way."""
+        trunk = self.tower.trunk() if self.tower.pools_class_token() else None
+        skipping = kernels.ClassTokenOnly(trunk.blocks[-1]) if trunk else nullcontext()
+        with kernels.fastest_linear(images.device), skipping:
+            return torch.cat([self(part) for part in images.split(self.inference_batch(images))])
+
+    def inference_batch(self, images: Tensor) -> int:
+        """Return how many of these images to encode at once. A CPU's share must fit its cache."""
+        if not images.is_cpu:
+            return len(images)
+        pixels = images.shape[1] * images.shape[2]
+        # A ConvNet's first maps are larger than its cells tell, so it counts patches of 16 px.
+        tokens = max(
+            self.cells * pixels // self.spec.size**2, 1 if self.tower.trunk() else pixels // 256
+        )
+        return max(1, _TOKENS_FOR_A_THREAD * torch.get_num_threads() // max(1, tokens))
 
     def encode(self, images: Tensor) -> Encoding:
         """Map (batch, size, size, 3) uint8 images to pooled features and patch tokens."""

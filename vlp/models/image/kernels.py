@@ -2,9 +2,9 @@
 
 import platform
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,8 +13,12 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.overrides import TorchFunctionMode
 
+from vlp.utils import devices
+
 Tuning = Callable[[Callable[..., Any]], Callable[..., Any]]
 """A map from a function to a faster one with the same result, such as `torch.compile`."""
+
+_BEFORE_ATTENTION = ("qkv", "q_proj", "k_proj", "v_proj", "query", "key", "value")
 
 
 @dataclass(frozen=True)
@@ -37,8 +41,7 @@ def has_onednn() -> bool:
 @cache
 def blas_lags() -> bool:
     """Whether this is an AMD processor with AVX-512, which torch's Intel BLAS leaves unused."""
-    about = Path("/proc/cpuinfo")
-    is_amd = about.exists() and "AuthenticAMD" in about.read_text()
+    is_amd = "AuthenticAMD" in devices.cpu_description()
     return is_amd and has_onednn() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
@@ -50,6 +53,34 @@ def on_onednn(function: Callable[..., Any]) -> Callable[..., Any]:
             return function(*arguments, **options)
 
     return rerouted
+
+
+def fastest_linear(device: torch.device) -> AbstractContextManager[object]:
+    """Return a context in which this thread's linear layers run on the device's fastest kernel."""
+    return _LinearOnOneDnn() if device.type == "cpu" and has_onednn() else nullcontext()
+
+
+class ClassTokenOnly(TorchFunctionMode):
+    """A context in which a ViT block's layers after attention compute the class token alone.
+
+    Their one row is broadcast into the residual stream, so the block's other tokens are wrong and
+    must not be read. The block itself is not changed, so other threads can go on using it.
+    """
+
+    def __init__(self, block: nn.Module) -> None:
+        super().__init__()
+        self._weights = {
+            id(layer.weight)
+            for name, layer in block.named_modules()
+            if isinstance(layer, nn.Linear) and not name.endswith(_BEFORE_ATTENTION)
+        }
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function is F.linear and len(args) > 1 and id(args[1]) in self._weights:
+            args = args[0][:, :1].contiguous(), *args[1:]
+        return function(*args, **(kwargs or {}))
 
 
 class _LinearOnOneDnn(TorchFunctionMode):

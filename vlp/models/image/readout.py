@@ -38,6 +38,9 @@ class Readout:
 
     def __call__(self, encoder: ImageEncoder, images: Tensor) -> tuple[Tensor, Tensor]:
         """Return these features, and also the pooled ones, which cost nothing more."""
+        if self.kind == "pooled":
+            pooled = encoder.infer(images)
+            return pooled, pooled
         trunk = encoder.tower.trunk()
         if trunk is None or (self.blocks == 1 and "class" not in self.kind):
             pooled, patches = encoder.encode(images)
@@ -50,8 +53,6 @@ class Readout:
             firsts = [each[:, 0] for each in tokens]
             layers = [each[:, trunk.prefix :] for each in tokens]
         match self.kind:
-            case "pooled":
-                return pooled, pooled
             case "class":
                 parts = firsts
             case "mean":

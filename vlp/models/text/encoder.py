@@ -5,6 +5,7 @@ padding, because it sees the captions in a few buckets of similar length.
 """
 
 from collections import OrderedDict
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from vlp.config.settings import Settings
+from vlp.losses.recycled import large_empty
+from vlp.models.image import kernels
 from vlp.models.text.length_buckets import LengthBuckets
 from vlp.models.text.vocabulary import Vocabulary
 from vlp.text.tokenizer import CONTEXT_LENGTH, VOCABULARY_SIZE
@@ -85,6 +88,17 @@ class TextEncoder(nn.Module):
         """Recompute each block's activations in the backward pass."""
         self._recompute = True
 
+    def tune_kernels(self, tuner: kernels.Tuner) -> None:
+        """On a CPU, move the linear layers to oneDNN, and recycle the embeddings' gradient."""
+        if tuner.device.type != "cpu":
+            return
+        table = self.token_embedding
+        table.forward = partial(_look_up, table)  # type: ignore[method-assign]
+        if kernels.has_onednn():
+            kernels.tune_each(
+                self.transformer.get_submodule("resblocks").children(), kernels.on_onednn
+            )
+
     def forward(self, tokens: Tokens) -> Tensor:
         """Return (captions, embed_dim) features, read at each caption's last token."""
         buckets = LengthBuckets.of(tokens.sizes, tokens.ids.device)
@@ -105,6 +119,25 @@ class TextEncoder(nn.Module):
             else:
                 x = block(x, buckets, wanted)
         return self.ln_final(x) @ self.text_projection
+
+
+def _look_up(table: nn.Embedding, rows: Tensor) -> Tensor:
+    return _Embedding.apply(table.weight, rows)
+
+
+class _Embedding(torch.autograd.Function):
+    """A lookup whose gradient reuses its memory. Fresh pages for it take a tenth of LiT's step."""
+
+    @staticmethod
+    def forward(ctx: Any, table: Tensor, rows: Tensor) -> Tensor:
+        ctx.save_for_backward(rows)
+        ctx.shape = table.shape
+        return F.embedding(rows, table)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        gradient = large_empty(upstream, *ctx.shape).zero_()
+        return gradient.index_add_(0, *ctx.saved_tensors, upstream), None
 
 
 class _Block(nn.Module):

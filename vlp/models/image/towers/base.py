@@ -103,6 +103,10 @@ class Tower(nn.Module):
         """Pool each of (rows, width) cells as a map of its own, in a tower with no trunk."""
         return patches
 
+    def pools_class_token(self) -> bool:
+        """Whether this is a plain ViT whose pooled features come from its class token alone."""
+        return False
+
     def skip_last_block_patches(self) -> None:
         """Let the last block skip the patch tokens, because only pooled features will be read."""
 

@@ -95,12 +95,17 @@ class OpenClipTower(Tower):
             return net.head(pooled_alone(net.trunk, patches))
         return net.attnpool.c_proj(net.attnpool.v_proj(patches))
 
+    def pools_class_token(self) -> bool:
+        """Whether this is a plain ViT whose pooled features come from its class token alone."""
+        if not (self.vit() and (self.pooling == "class" or self.net.pool_type == "tok")):
+            return False
+        return type(self.net.transformer.resblocks[-1]) is ResidualAttentionBlock
+
     def skip_last_block_patches(self) -> None:
         """Compute only the class token in the last block, if that is all that pooling reads."""
-        if self.vit() and (self.pooling == "class" or self.net.pool_type == "tok"):
+        if self.pools_class_token():
             last = self.net.transformer.resblocks[-1]
-            if type(last) is ResidualAttentionBlock:
-                last.forward = partial(_class_token_alone, last)
+            last.forward = partial(_class_token_alone, last)
 
     def checkpoint_activations(self) -> None:
         """Turn on the library's activation checkpointing."""

@@ -5,6 +5,7 @@ from typing import Any
 import timm
 from timm.layers import Format, PatchEmbed
 from timm.models import ResNet, VisionTransformer
+from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 
 from vlp.errors import InputError, did_you_mean
@@ -93,6 +94,13 @@ class TimmTower(Tower):
     def pool_each(self, patches: Tensor) -> Tensor:
         """Pool each of (rows, width) cells as if it were a whole feature map."""
         return pooled_alone(self.net, patches)
+
+    def pools_class_token(self) -> bool:
+        """Whether this is a plain ViT whose pooled features come from its class token alone."""
+        net = self.net
+        if not (is_plain_vit(net) and type(net.blocks[-1]) is Block):
+            return False
+        return self.pooling == "class" or (self.pooling == "own" and net.global_pool == "token")
 
     def checkpoint_activations(self) -> None:
         """Turn on the library's activation checkpointing."""

@@ -15,6 +15,7 @@ from vlp.utils.quiet import quiet_transformers
 
 _BILINEAR = 2
 _UNTRAINED_POOLER = ("vit", "deit")  # Their checkpoints do not hold the pooler's dense layer.
+_POOL_CLASS_TOKEN = ("vit", "deit", "dinov2", "clip_vision_model")
 _PLAIN_VITS = ("vit", "deit", "dinov2", "ijepa", "clip_vision_model", "siglip_vision_model")
 # A checkpoint may lack BatchNorm's step counter, and the norm that BEiT gets when it is fine-tuned.
 _DISPENSABLE = re.compile(r"num_batches_tracked|pooler\.layernorm\.")
@@ -92,6 +93,10 @@ class TransformersTower(Tower):
         # ConvNeXt normalises after its mean, and Swin before.
         is_after = self.net.config.model_type.startswith("convnext") and self.pooling == "own"
         return self.net.layernorm(patches) if is_after else patches
+
+    def pools_class_token(self) -> bool:
+        """Whether this is a plain ViT whose pooled features come from its class token alone."""
+        return self.net.config.model_type in _POOL_CLASS_TOKEN and self.pooling in ("own", "class")
 
     def checkpoint_activations(self) -> None:
         """Turn on the library's activation checkpointing."""
