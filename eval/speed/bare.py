@@ -16,14 +16,14 @@ from vlp.objectives.base import Step
 from vlp.text.tokens import TextForm
 from vlp.train import setup
 from vlp.train.resolve import from_tree
-from vlp.train.step import acceleration
+from vlp.utils import host
 
 
 class Stepper:
     """Real steps on batches that the caller holds."""
 
     def __init__(self, tree: dict[str, Any]) -> None:
-        acceleration.reuse_freed_memory()  # The `vlp` command does this too.
+        host.reuse_freed_memory()  # The `vlp` command does this too.
         recipe, self.device = setup.check_and_join(from_tree(tree))
         objective = setup.build_objective(recipe, setup.open_corpus(recipe), self.device)
         self.job, self.size = setup.start(recipe, objective), recipe.train.batch_size
@@ -32,9 +32,16 @@ class Stepper:
     def batch(self, number: int) -> Batch:
         return self.job.stream.batch(np.arange(self.size) + number * self.size).to(self.device)
 
-    def step(self, batch: Batch) -> float:
+    def micro_batches(self, number: int) -> list[Batch]:
+        layout, positions = self.job.layout, np.arange(self.size) + number * self.size
+        parts = (layout.micro_batch(positions, index) for index in range(layout.passes))
+        return [self.job.stream.batch(part).to(self.device) for part in parts]
+
+    def step(self, *batches: Batch) -> float:
         job = self.job
-        return job.updater.step([batch], next(self.steps), job.state.loss_scale, {"none": 0}).loss
+        return job.updater.step(
+            [*batches], next(self.steps), job.state.loss_scale, {"none": 0}
+        ).loss
 
 
 def read_batches(path: str) -> None:

@@ -51,13 +51,14 @@ def losses(objective: str, towers: Towers, shards: Path) -> tuple[list[float], l
     network = stepper.job.objective.network
     loss_of, optimizer = (_dense if objective == "superclass" else _open_clip)(network, towers)
     ours, theirs, tokenize = [], [], open_clip.SimpleTokenizer()
-    for batch in map(stepper.batch, range(STEPS)):
+    for number in range(STEPS):
+        batch = stepper.batch(number)  # The peer takes it whole, which accumulation must equal.
         tokens = tokenize(stepper.job.stream.captions(batch))
         optimizer.zero_grad()
         (loss := loss_of(network.image.normalised(batch.views[0]), tokens)).backward()
         optimizer.step()
         theirs.append(loss.item())
-        ours.append(stepper.step(batch))
+        ours.append(stepper.step(*stepper.micro_batches(number)))
     return ours, theirs
 
 

@@ -1,6 +1,7 @@
 """Whole training runs, loader included, beside open_clip's trainer and a dense SuperClass."""
 
 import json
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -9,11 +10,12 @@ import same_work
 import torch
 import workloads
 from bare import Stepper
-from measure import Row, Settings, from_turns, matmul_rate, race
+from measure import Row, Settings, Skipped, from_turns, matmul_rate, race
 from turns import Side, running, take_turns
-from workloads import COMPILED, ON_GPU, SMALL, STEPS_IN_A_LINE, Towers
+from workloads import B16, COMPILED, ON_GPU, SMALL, STEPS_IN_A_LINE, Towers
 
 EPOCHS = 10
+_CHECKED = replace(SMALL, batch=16)
 
 
 def flops_per_sample(side: Side) -> float:
@@ -34,8 +36,8 @@ def training_row(name: str, against: str, samples: int, own: Side, peer: Side, r
     return replace(row, ours_peak_mb=own.peak_mb, peer_peak_mb=peer.peak_mb, matmul_share=share)
 
 
-def _checked(row: Row, objective: str, shards: Path) -> Row:
-    gap = same_work.largest_gap(objective, replace(SMALL, batch=16), shards)
+def _checked(row: Row, objective: str, shards: Path, towers: Towers = _CHECKED) -> Row:
+    gap = same_work.largest_gap(objective, towers, shards)
     return replace(row, details={"largest_loss_gap": gap})
 
 
@@ -64,8 +66,36 @@ def _small_tower(settings: Settings) -> dict[str, Row]:
     return {row.name: row for row in rows}
 
 
-def small_tower(name: str, settings: Settings) -> list[Row]:
-    return [_small_tower(settings)[name]]
+@cache
+def _accumulated(settings: Settings) -> dict[str, Row]:
+    """A large batch costs CLIP a second forward pass, and SuperClass nothing."""
+    shards = workloads.flickr(settings, 1024 if settings.quick else 6000)
+    towers, checked = replace(SMALL, accumulation=8), replace(SMALL, batch=4, accumulation=8)
+    superclass, clip = (_ours(settings, name, towers, shards) for name in ("superclass", "clip"))
+    trainer, before = workloads.peer(settings, "trainer", towers, shards, *COMPILED), matmul_rate()
+    take_turns([superclass, clip, trainer], 1 + ON_GPU, 1 if settings.quick else 3, 1)
+    samples, rate = STEPS_IN_A_LINE * towers.step_samples, max(before, matmul_rate())
+    peers = training_row("accumulated", "open_clip's CLIP", samples, superclass, trainer, rate)
+    ours = training_row("accumulated_own", "vlp's CLIP", samples, superclass, clip, rate)
+    rows = [_checked(peers, "superclass", shards, checked), _checked(ours, "clip", shards, checked)]
+    return {row.name: row for row in rows}
+
+
+def one_of(rows: Callable[[Settings], dict[str, Row]], name: str, settings: Settings) -> list[Row]:
+    return [rows(settings)[name]]
+
+
+def b16_cpu(settings: Settings) -> list[Row]:
+    """The published ViT-B/16 at 224 px, with a batch that a CPU can take."""
+    if ON_GPU:
+        raise Skipped("a GPU has the row b16")
+    towers, shards = replace(B16, batch=16), workloads.coco(settings, 256)
+    ours = _ours(settings, "superclass", towers, shards)
+    peer, before = workloads.peer(settings, "trainer", towers, shards), matmul_rate()
+    take_turns([ours, peer], 1, 1 if settings.quick else 3, 1)
+    rate = max(before, matmul_rate())
+    row = training_row("b16_cpu", "open_clip's CLIP", towers.batch, ours, peer, rate)
+    return [_checked(row, "superclass", shards, replace(B16, batch=2))]
 
 
 def lit(settings: Settings) -> list[Row]:
@@ -113,7 +143,9 @@ def engine(settings: Settings) -> list[Row]:
 
 
 ROWS = {
-    **{name: partial(small_tower, name) for name in ("superclass", "superclass_vs_clip", "clip")},
+    **{n: partial(one_of, _small_tower, n) for n in ("superclass", "superclass_vs_clip", "clip")},
+    **{n: partial(one_of, _accumulated, n) for n in ("accumulated", "accumulated_own")},
+    "b16_cpu": b16_cpu,
     "lit": lit,
     "engine": engine,
 }

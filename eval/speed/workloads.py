@@ -38,6 +38,11 @@ class Towers:
     text_width: int
     text_layers: int
     batch: int
+    accumulation: int = 1  # A step takes so many batches.
+
+    @property
+    def step_samples(self) -> int:
+        return self.batch * self.accumulation
 
     def open_clip(self) -> dict[str, Any]:
         vision = {"width": self.width, "layers": self.layers, "patch_size": self.patch}
@@ -57,9 +62,9 @@ class Towers:
             "model": {"image": image, "text": config["text_cfg"]},
             "objective": {"name": objective, "embed_dim": config["embed_dim"]},
             "optimizer": dict(lr=LR, betas=BETAS, eps=EPS, weight_decay=DECAY, warmup=WARM_UP),  # noqa: C408
-            "train": {"steps": ENDLESS, "batch_size": self.batch, "checkpoint_every": None},
+            "train": {"steps": ENDLESS, "batch_size": self.step_samples, "checkpoint_every": None},
         }
-        recipe["train"]["log_every"] = STEPS_IN_A_LINE
+        recipe["train"] |= {"log_every": STEPS_IN_A_LINE, "micro_batch_size": self.batch}
         if objective == "superclass":
             image["pooling"], recipe["objective"] = "mean", {"name": objective, "markers": True}
         elif objective == "lit":
@@ -98,8 +103,9 @@ def peer(settings: Settings, role: str, towers: Towers, shards: Path, *flags: ob
         "model": "towers",
         "train-data": "::".join(map(str, sorted(shards.glob("*.tar")))),
         "dataset-type": "webdataset",
-        "train-num-samples": ENDLESS * towers.batch,
+        "train-num-samples": ENDLESS * towers.step_samples,
         "batch-size": towers.batch,
+        "accum-freq": towers.accumulation,
         "workers": WORKERS,
         "precision": "amp_bf16" if ON_GPU else "fp32",
         "device": "cuda" if ON_GPU else "cpu",

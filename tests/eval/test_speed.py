@@ -3,10 +3,13 @@
 import importlib
 import runpy
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tests.support.running import quick, weights
 from vlp.models.io.model_folder import read_folder
@@ -67,3 +70,16 @@ def test_averaging_checkpoints(shards, tmp_path):
     name, found = "joint.projection.weight", weights(tmp_path / "mean")
     each = [read_folder(path)[1][name] for path in (tmp_path / "run/checkpoints").iterdir()]
     torch.testing.assert_close(found[name], torch.stack(each).mean(0))
+
+
+@given(st.integers(1, 1200), st.integers(1, 1000))
+def test_the_search_comes_within_a_fifth_of_the_shortest_run(speed, needed, first):
+    steps = speed("accuracy_rows").shortest(lambda steps: steps >= needed, first, most=1000)
+    assert steps is None if needed > 1000 else needed <= steps <= 1.2 * needed
+
+
+@pytest.mark.parametrize("objective", ["superclass", "clip"])
+def test_accumulation_gives_the_losses_of_the_peers_whole_batch(speed, shards, objective):
+    towers = replace(narrow(speed), batch=4, accumulation=3)
+    ours, theirs = speed("same_work").losses(objective, towers, shards)
+    assert ours == pytest.approx(theirs, abs=1e-4)
