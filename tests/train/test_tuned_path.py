@@ -27,7 +27,7 @@ from tests.support.running import (
 from vlp.data.images.jpeg import Jpegs
 from vlp.data.loader import a_step_ahead
 from vlp.data.stream import Stream
-from vlp.models.image import kernels
+from vlp.models.image import kernels, short_attention
 from vlp.objectives.base import Rate, Step
 from vlp.train import setup
 from vlp.train.monitor import speed
@@ -47,11 +47,42 @@ def test_onednns_linear_layer_against_float64(blas_lags, sizes, bias, is_locked)
     results = []
     for copy, run in ((layer, kernels.on_onednn), (deepcopy(layer).double(), lambda f: f)):
         inputs = x.to(copy.weight.dtype, copy=True).requires_grad_()
-        with patch.object(kernels, "blas_lags", return_value=blas_lags):
+        with patch.multiple(kernels, blas_lags=lambda: blas_lags, _is_amd=lambda: blas_lags):
             (y := run(copy)(inputs)).sin().sum().backward()
         results.append([y, inputs.grad, *(each.grad for each in copy.parameters())])
     assert type(results[0][0].grad_fn).__name__ == "_LinearBackward"
     torch.testing.assert_close(*results, check_dtype=False, rtol=1e-4, atol=1e-4)
+
+
+@given(st.lists(st.integers(1, 7), min_size=5, max_size=5), st.sampled_from([None, 0.7]))
+def test_short_attention_against_the_formula_in_float64(sizes, scale):
+    torch.manual_seed(0)
+    batch, heads, queries, keys, width = sizes
+    drawn = [torch.randn(batch, length, heads, width) for length in (queries, keys, keys)]
+
+    def formula(q, k, v, scale):
+        return (q @ k.mT * (scale or width**-0.5)).softmax(-1) @ v
+
+    results = []
+    for dtype, attend in ((torch.float32, short_attention.attend), (torch.float64, formula)):
+        inputs = [each.to(dtype, copy=True).requires_grad_() for each in drawn]
+        (
+            y := attend(*(each.transpose(1, 2) for each in inputs), scale=scale)
+        ).sin().sum().backward()
+        results.append([y, *(each.grad for each in inputs)])
+    assert type(results[0][0].grad_fn).__name__ == "_AttentionBackward"
+    torch.testing.assert_close(*results, check_dtype=False, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "options", [{"is_causal": True}, {"attn_mask": torch.eye(5).bool()}, {"dropout_p": 0.5}]
+)
+def test_attention_with_a_mask_or_dropout_is_left_to_torch(options):
+    x, results = torch.randn(2, 3, 5, 4, requires_grad=True), []
+    for attend in (short_attention.attend, nn.functional.scaled_dot_product_attention):
+        torch.manual_seed(0)
+        results.append(attend(x, x, x, **options))
+    assert torch.equal(*results)
 
 
 def test_the_last_block_of_a_class_token_tower_skips_its_patches(shards):

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.overrides import TorchFunctionMode
 
+from vlp.models.image import short_attention
 from vlp.utils import devices
 
 Tuning = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -38,15 +39,18 @@ def has_onednn() -> bool:
     return is_x86 and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
+def _is_amd() -> bool:
+    return "AuthenticAMD" in devices.cpu_description()
+
+
 @cache
 def blas_lags() -> bool:
     """Whether this is an AMD processor with AVX-512, which torch's Intel BLAS leaves unused."""
-    is_amd = "AuthenticAMD" in devices.cpu_description()
-    return is_amd and has_onednn() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return _is_amd() and has_onednn() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def on_onednn(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap a function so that its fp32 linear layers run on oneDNN, which is faster than BLAS."""
+    """Wrap a function so that its fp32 linear layers and attention run on a CPU's best kernels."""
 
     def rerouted(*arguments: Any, **options: Any) -> Any:
         with _LinearOnOneDnn():
@@ -89,6 +93,8 @@ class _LinearOnOneDnn(TorchFunctionMode):
     ) -> Any:
         if function is F.linear and len(args) == 3 and _suits(*args[:2]):
             return _Linear.apply(*args)
+        if function is F.scaled_dot_product_attention:
+            return short_attention.attend(*args, **(kwargs or {}))
         return function(*args, **(kwargs or {}))
 
 
@@ -100,6 +106,11 @@ def _suits(x: Tensor, weight: Tensor) -> bool:
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Compute `x @ weight.T + bias` on oneDNN."""
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+def _input_gradient(upstream: Tensor, weight: Tensor) -> Tensor:
+    """Compute the input's gradient. On Intel's own processors, its BLAS is faster at this one."""
+    return product(upstream, weight.T) if _is_amd() else upstream @ weight
 
 
 def _weight_gradient(upstream: Tensor, x: Tensor) -> Tensor:
@@ -124,7 +135,7 @@ class _Linear(torch.autograd.Function):
         for_x, for_weight, for_bias = ctx.needs_input_grad
         rows = upstream.flatten(0, -2)
         return (
-            product(upstream, weight.T) if for_x else None,
+            _input_gradient(upstream, weight) if for_x else None,
             _weight_gradient(rows, x.flatten(0, -2)) if for_weight else None,
             rows.sum(0) if for_bias else None,
         )

@@ -27,6 +27,13 @@ def _embed_at_any_size(net: Any, pixels: Tensor) -> Tensor:
     return net.ln_pre(net.patch_dropout(x))
 
 
+def _attend_to_itself(
+    block: Any, q_x: Tensor, attn_mask: Tensor | None = None, **_: None
+) -> Tensor:
+    """Project queries, keys and values in one product. The block's own method makes three."""
+    return block.attn(q_x, attn_mask=attn_mask)
+
+
 def _class_token_alone(block: Any, x: Tensor, attn_mask: None = None) -> Tensor:
     """Run a block for the class token alone. The patches give only their keys and values."""
     normed = block.ln_1(x)
@@ -48,6 +55,9 @@ class OpenClipTower(Tower):
             self.net.proj = None  # The projection belongs to `JointSpace`.
             self.net.output_tokens = True
             self.net._embeds = partial(_embed_at_any_size, self.net)
+            for block in self.net.transformer.resblocks:
+                if type(block) is ResidualAttentionBlock:
+                    block.attention = partial(_attend_to_itself, block)
             if spec.pooling != "own" and self.net.attn_pool is None:
                 self.net.pool_type = "none"
                 self._pools_tokens = True
