@@ -113,8 +113,10 @@ def matmul_rate() -> float:
 def machine() -> dict[str, Any]:
     import torch
 
-    found: dict[str, Any] = {"cores": cores()}
+    about: dict[str, Any] = {"cores": cores()}
     if torch.cuda.is_available():
-        found["gpu"] = torch.cuda.get_device_name()
-    precision = "bf16" if "gpu" in found else "fp32"
-    return found | {f"{precision} matmul GFLOP/s": round(matmul_rate() / 1e9)}
+        about["gpu"] = torch.cuda.get_device_name()
+    else:
+        about["instructions"] = torch.backends.cpu.get_cpu_capability()
+    precision = "bf16" if "gpu" in about else "fp32"
+    return about | {f"{precision} matmul GFLOP/s": round(matmul_rate() / 1e9)}

@@ -1,6 +1,7 @@
 """The speed benchmark's own parts: that its sides do equal work, and take fair turns."""
 
 import importlib
+import json
 import runpy
 import sys
 from dataclasses import replace
@@ -83,3 +84,13 @@ def test_accumulation_gives_the_losses_of_the_peers_whole_batch(speed, shards, o
     towers = replace(narrow(speed), batch=4, accumulation=3)
     ours, theirs = speed("same_work").losses(objective, towers, shards)
     assert ours == pytest.approx(theirs, abs=1e-4)
+
+
+def test_the_chart_spans_the_processors(speed, tmp_path):
+    for name, ratios in {"a": {"clip": 2.5, "help": 0.3}, "b": {"clip": 1.8, "lit": 6.0}}.items():
+        rows = [{"name": row, "ratio": ratio} for row, ratio in ratios.items()]
+        (tmp_path / f"{name}.json").write_text(json.dumps({"rows": rows}))
+    results = sorted(tmp_path.iterdir())
+    assert speed("chart").ranges(results) == {"clip": (1.8, 2.5), "lit": (6.0, 6.0)}
+    speed("chart").draw(*results, tmp_path / "chart.png")
+    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
