@@ -15,7 +15,7 @@ from vlp.cli.shards import build_text
 from vlp.data import build_shards
 from vlp.data.images.file_slice import FileSlice
 from vlp.data.sources import Record, Rejected, Source
-from vlp.errors import InputError, VlpError
+from vlp.errors import FLAGS, InputError, VlpError, options_spelled
 
 Splits = Iterator[tuple[str, Source]]
 
@@ -27,6 +27,7 @@ def parser(about: str | None, resizes: bool = True) -> argparse.ArgumentParser:
     )
     result.add_argument("root", type=Path, help="the data set, unpacked as it is published")
     result.add_argument("--out", type=Path, required=True, help="gets a folder for each split")
+    result.add_argument("--overwrite", action="store_true", help="replace an earlier build")
     if resizes:
         result.add_argument("--shortest-side", type=positive, metavar="PX", help="shrink images")
     return result
@@ -41,8 +42,12 @@ def run(arguments: argparse.ArgumentParser, splits: Callable[[argparse.Namespace
         if not sources:
             raise InputError(f"{options.root} does not have the layout that --help shows.")
         for name, source in sources:
-            built = build_shards(source, options.out / name, shortest_side=shortest_side)
-            print(build_text(built, options.out / name))
+            out = options.out / name
+            with options_spelled(FLAGS):
+                built = build_shards(
+                    source, out, shortest_side=shortest_side, overwrite=options.overwrite
+                )
+            print(build_text(built, out))
     except FileNotFoundError as error:
         print(f"{error.filename} is missing. --help shows the layout.", file=sys.stderr)
         sys.exit(InputError.exit_code)

@@ -10,9 +10,16 @@ from xml.etree import ElementTree
 
 from common import Splits, file_record, parser, run
 
+from vlp.data.labels.legend import VOID, Legend
 from vlp.data.sources import Record, Rejected, Source
 
 MASKS = {"mask": "SegmentationClass", "instances": "SegmentationObject"}
+NAMES = (
+    *("background", "aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat"),
+    *("chair", "cow", "diningtable", "dog", "horse", "motorbike", "person", "pottedplant"),
+    *("sheep", "sofa", "train", "tvmonitor"),
+)
+LEGEND = Legend(tuple(range(len(NAMES))), NAMES, (VOID,))
 
 
 def record(root: Path, stem: str) -> Record | Rejected:
@@ -27,7 +34,8 @@ def splits(options: Namespace) -> Splits:
     """Yield the segmentation task's training and validation images."""
     for split in ("train", "val"):
         stems = (options.root / f"ImageSets/Segmentation/{split}.txt").read_text().split()
-        yield split, Source("Pascal VOC", iter([record(options.root, stem) for stem in stems]))
+        rows = [record(options.root, stem) for stem in stems]
+        yield split, Source("Pascal VOC", iter(rows), legend=LEGEND.text())
 
 
 if __name__ == "__main__":

@@ -204,6 +204,21 @@ def test_web_captions(root, prepare, folder, capsys):
     assert (root / folder / "vlp-index.json").exists()
 
 
+@pytest.mark.parametrize(
+    ("first", "failed"),
+    [
+        ('{"successes": 3}', "not recorded"),
+        ('{"count": 5, "successes": 3}', "2, as recorded for 1"),
+    ],
+)
+def test_resharded_web_captions_do_not_say_what_failed(root, prepare, first, failed, capsys):
+    for number, stats in enumerate([first, '{"successes": 3}', '{"succ']):
+        write_tar(root / f"{number:08d}.tar", pairs(range(3)))
+        write(root / f"{number:08d}_stats.json", stats)
+    prepare("web_captions", out=False)
+    assert f"9 samples in 3 shards; failed downloads: {failed}" in capsys.readouterr().out
+
+
 MASK = encoded(noise(5).convert("P"), "PNG")
 
 
@@ -219,6 +234,24 @@ def test_ade20k(root, prepare):
     )
 
 
+def test_ade20k_records_its_void_and_its_names(root, prepare, capsys):
+    write_images(root, "images/validation/a.jpg")
+    write(root / "annotations/validation/a.png", MASK)
+    legend = EvalDataset(str(prepare("ade20k") / "val")).legend()
+    assert (legend.values, legend.names, legend.ignored) == ((*range(1, 151),), None, (0, 255))
+    assert "objectInfo150.txt is missing" in capsys.readouterr().err
+
+    names = ["hedge", "shed, hut", *(f"thing {n}, object" for n in range(147)), "hedge"]
+    rows = (f"{n}\t0.01\t{900 - n}\t{200 - n}\t{name}\n" for n, name in enumerate(names, 1))
+    write(root / "objectInfo150.txt", "Idx\tRatio\tTrain\tVal\tName\n" + "".join(rows))
+    with pytest.raises(SystemExit):
+        prepare("ade20k")
+    assert "--overwrite" in capsys.readouterr().err
+    legend = EvalDataset(str(prepare("ade20k", "--overwrite") / "val")).legend()
+    assert (*legend.names[:3], legend.names[-1]) == ("hedge", "shed", "thing 0", "hedge #2")
+    assert legend.numbers(np.array([0, 1, 150])).tolist() == [150, 0, 149]
+
+
 def test_pascal(root, prepare):
     write_images(root, "JPEGImages/a.jpg")
     objects = "<object><name>person</name><part><name>hand</name></part></object>"
@@ -226,7 +259,10 @@ def test_pascal(root, prepare):
     for folder, split in (("SegmentationClass", "train"), ("SegmentationObject", "val")):
         write(root / folder / "a.png", MASK)
         write(root / f"ImageSets/Segmentation/{split}.txt", "a\n")
-    (sample,) = read_samples(prepare("pascal") / "val")
+    (sample,) = read_samples(shards := prepare("pascal") / "val")
+    legend = EvalDataset(str(shards)).legend()
+    assert (len(legend), legend.ignored) == (21, (255,))
+    assert [legend.names[value] for value in (0, 15, 20)] == ["background", "person", "tvmonitor"]
     assert (sample["mask.png"], sample["instances.png"], sample["json"]["objects"]) == (
         MASK,
         MASK,
