@@ -26,6 +26,7 @@ from tests.support.data import (
 )
 from tests.support.running import VLP, losses, refused, run, train, train_words, vlp, weights
 from tests.support.servers import http_server
+from vlp.data import build_idf_table
 from vlp.data.shards import tar
 from vlp.text import tokenizer
 
@@ -93,6 +94,76 @@ def test_a_real_img2dataset_run_trains_and_its_side_files_serve(tmp_path):
     assert (found["samples"], found["from_side_files"]) == (11, 3)
     assert count_of("picture", one_step(shards, tmp_path / "run", 11)) == 11
     assert losses(tmp_path / "run") == losses(plain)
+
+
+@pytest.mark.parametrize("field", [None, "long"])
+def test_an_empty_first_caption_does_not_speak_for_its_shard(tmp_path, field):
+    members = []
+    for number, text in enumerate(["", "a kite", "a pier", "a mug"]):
+        members += [(f"{number}.jpg", jpeg(number)), (f"{number}.txt", text)]
+        members += [(f"{number}.json", json.dumps({"long": text or None}))]
+    write_tar(tmp_path / "s/00000.tar", members)
+    write(tmp_path / "s/00000_stats.json", '{"successes": 4}')
+    assert vlp("shards", "index", tmp_path / "s")["from_side_files"] == 1
+    table = build_idf_table(tmp_path / "s", tmp_path / "idf.json", caption_field=field)
+    assert table.captions == 3
+    flags = "--out", tmp_path / "idf.json", "--caption-field", "other"
+    assert "has no text in" in refused("shards", "idf", tmp_path / "s", *flags)
+
+
+def warnings_about(folder, names, capsys, pattern="", action="inspect"):
+    for name in names:
+        write_tar(folder / name, pairs([0]))
+    flags = ["--out", folder / "out"] if action == "build" else []
+    vlp("shards", action, folder / pattern, *flags)
+    return [line for line in capsys.readouterr().err.splitlines() if line.startswith("warning")]
+
+
+@pytest.mark.parametrize("action", ["inspect", "verify", "index", "build"])
+def test_every_action_warns_of_a_gap(tmp_path, capsys, action):
+    names = ["00000.tar", "00001.tar", "00003.tar"]
+    (warning,) = warnings_about(tmp_path, names, capsys, action=action)
+    assert ": 00002.tar." in warning
+
+
+@pytest.mark.parametrize(
+    ("names", "pattern", "absent"),
+    [
+        ("9.tar 11.tar 12.tar", "*.tar", "10.tar"),
+        ("cc3m-000.tar cc3m-009.tar", "", "cc3m-001.tar, cc3m-002.tar, cc3m-003.tar and 5 more"),
+        ("p-00-of-03.tar p-01-of-03.tar", "", "p-02-of-03.tar"),
+        ("a/0.tar a/1.tar b/0.tar b/2.tar", "*/*.tar", "1.tar"),
+        ("p-1-of-2.tar p-2-of-2.tar", "", None),
+        ("0.tar 1.tar 3.tar", "{0,3}.tar", None),
+        ("0.tar 1.tar 2.tar", "[02]*", None),
+        ("a-0.tar a-1.tar b-7.tar b-8.tar", "", None),
+        ("n01440764.tar n01443537.tar", "", None),
+        ("0.tar 1000.tar 2000.tar", "", None),
+    ],
+)
+def test_only_a_hole_in_a_series_is_a_gap(tmp_path, capsys, names, pattern, absent):
+    warnings = warnings_about(tmp_path, names.split(), capsys, pattern)
+    assert [f": {absent}." in each for each in warnings] == [True] * bool(absent)
+
+
+@pytest.mark.parametrize(
+    ("names", "pattern"),
+    [
+        ("cc-train-0000.tar cc-train-0001.tar cc-validation-0000.tar", ""),
+        ("0.tar 1.tar val_0.tar", ""),
+        ("train/0.tar train/1.tar test/0.tar", "*/*.tar"),
+    ],
+)
+def test_held_out_tars_among_the_training_ones_get_a_warning(tmp_path, capsys, names, pattern):
+    (warning,) = warnings_about(tmp_path, names.split(), capsys, pattern)
+    assert f"mixes splits: {names.split()[-1]} " in warning
+    assert vlp("shards", "inspect", warning.split("'")[-2])["shards"] == 2
+    assert "warning" not in capsys.readouterr().err
+
+
+def test_one_split_alone_gets_no_warning(tmp_path, capsys):
+    assert not warnings_about(tmp_path / "val", ["contest-0.tar", "festival-0.tar"], capsys)
+    assert not warnings_about(tmp_path / "train", ["val-0.tar", "val-1.tar"], capsys)
 
 
 def test_a_side_file_that_lies_is_noticed(tmp_path):

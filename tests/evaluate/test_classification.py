@@ -171,9 +171,10 @@ def test_names_by_label_however_they_were_saved(text, tmp_path):
     ("content", "cause"),
     [
         ("0,cat\n,dog\n2,eel", "',dog'"),
-        ("1\t0.15\twall\n2\t0.1\tsky", "not '1"),
+        ("0,cat\n1,dog\n1,eel", "the label '1' several names"),
+        ('{"0": "cat", "0": "dog"}', "the key '0' has several values"),
         ("éé\ndog".encode() + b"\xff", "UTF-8"),
-        ("['cat', 'dog']", "not valid JSON"),
+        ("['cat', 'dog'", "not valid JSON"),
     ],
 )
 def test_names_that_cannot_be_told_are_refused(content, cause, tmp_path):

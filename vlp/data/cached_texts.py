@@ -5,7 +5,7 @@ JSON: an object with a sample's text members, or a list with the reason why it i
 """
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
@@ -50,14 +50,18 @@ class CachedTextReader:
     """A stand-in for `ShardReader`, whose samples have captions and labels but no image.
 
     `locate` gives the file of a shard's row, and the number of the row's record in it.
+    `with_lines` holds the numbers of the shards that have `caption_lines`.
     """
 
-    def __init__(self, locate: Callable[[int, int], tuple[Path, int]]) -> None:
+    def __init__(
+        self, locate: Callable[[int, int], tuple[Path, int]], with_lines: Collection[int] = ()
+    ) -> None:
         self._locate = locate
+        self._with_lines = with_lines
         self._mapped = lru_cache(_MAX_OPEN_FILES)(_mapped)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._locate,)
+        return type(self), (self._locate, self._with_lines)
 
     def read(self, shard: int, row: int) -> Sample:
         """Read one sample, or raise the `BadSample` that reading it from its shard gave."""
@@ -76,7 +80,8 @@ class CachedTextReader:
             if isinstance(record, list):
                 yield BadSample(*record)
             else:
-                yield Sample.of({role: text.encode("latin-1") for role, text in record.items()})
+                members = {role: text.encode("latin-1") for role, text in record.items()}
+                yield Sample.of(members, place[0] in self._with_lines)
 
 
 def _mapped(path: Path) -> np.ndarray:

@@ -261,6 +261,6 @@ class Corpus:
         return path
 
     def _cache_path(self, folder: str, shards: Sequence[Shard], how: object) -> Path:
-        identities = [shard.identity for shard in shards]
+        identities = [shard.identity + "/lines" * shard.caption_lines for shard in shards]
         choice = self.settings.caption_choice
         return files.cache_dir(folder) / files.digest(_COUNTS_VERSION, identities, choice, how)

@@ -72,7 +72,10 @@ class FeatureCache:
             for shard in shards
             for first in range(0, shard.contents.samples, _FILE_ROWS)
         )
-        return cached_texts.CachedTextReader(partial(self._locate, shards)) if has_all else None
+        if not has_all:
+            return None
+        with_lines = {number for number, shard in enumerate(shards) if shard.caption_lines}
+        return cached_texts.CachedTextReader(partial(self._locate, shards), with_lines)
 
     def _locate(self, shards: Sequence[Shard], shard: int, row: int) -> tuple[Path, int]:
         return self._texts_path(shards[shard], row - row % _FILE_ROWS), row % _FILE_ROWS

@@ -111,11 +111,12 @@ class EvalSettings(Stored):
     weight_decay: NonNegativeFloat | Literal["search"] | None = None
     """For linear and multilabel, the probe's weight decay (default: 0), or `search` to tune it."""
     classnames: str | None = None
-    """A file of class names, with one on each line or as JSON, or the word `imagenet`."""
+    """A file of class names (lines, a table, JSON or YAML), `FILE#KEY` for one of several lists
+    in it, or the word `imagenet`."""
     templates: list[str] | None = None
     """Prompt templates, each with `{}` for the class name (default: CLIP's 80)."""
     template_file: str | None = None
-    """A file with a prompt template on each line."""
+    """A file with a prompt template on each line, a JSON list, or `FILE#KEY`."""
     masks: str | None = None
     """A folder that holds a PNG of class numbers for each image, under the image's name."""
     train_masks: str | None = None

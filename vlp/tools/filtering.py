@@ -217,6 +217,7 @@ def write_kept(
             classes,
             blocks.opened.files,
             blocks.opened.legend,
+            blocks.opened.templates,
         )
         built = build_shards(source, out, BuildOptions(shuffle=False), overwrite=options.overwrite)
         if lost := built["rejected"]:

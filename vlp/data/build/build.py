@@ -231,6 +231,7 @@ def _build(
             classes = catalog.classes or source.classes or []
             plan = {"source": catalog.fingerprint, "classes": catalog.classes, **asdict(options)}
             plan |= {"legend": source.legend} if source.legend else {}
+            plan |= {"templates": source.templates} if source.templates else {}
             if not overwrite and (finished := output.finished(plan, catalog.changed_since)):
                 console.note(f"{out} already holds this build.")
                 return finished

@@ -10,13 +10,13 @@ from filelock import FileLock, Timeout
 from vlp.data.build.journal import Journal
 from vlp.data.labels.class_names import plain_class_name
 from vlp.data.shards import index_files, storage
+from vlp.data.shards.benchmark import TEMPLATES_FILE
 from vlp.data.shards.locate import is_shard_name
-from vlp.data.sources.from_shards import CLASS_NAMES_FILE, LEGEND_FILE
+from vlp.data.sources.from_shards import CLASS_NAMES_FILE, LEGEND_FILE, RECORD_FILE
 from vlp.errors import InputError, VlpError, abbreviated, option
 from vlp.utils import files
 
 VERSION = 1
-RECORD_FILE = "vlp-build.json"
 REJECTED_FILE = "rejected.jsonl"
 _PARTS = ("", "train", "val")
 
@@ -107,11 +107,10 @@ class BuildFolder:
                 f"{self.path} holds shards of another build (what differs: {changed}). "
                 f"Choose another {option('out')}, or replace them with {option('overwrite', True)}."
             )
-        names_file = self.path / CLASS_NAMES_FILE
-        if names_classes and names_file.exists() and not (self._record or self._unfinished):
-            raise InputError(
-                f"The build would replace {names_file}. Choose another {option('out')}."
-            )
+        written = {CLASS_NAMES_FILE: names_classes, TEMPLATES_FILE: "templates" in plan}
+        for file in (self.path / name for name in written if written[name]):
+            if file.exists() and not (self._record or self._unfinished):
+                raise InputError(f"The build would replace {file}. Choose another {option('out')}.")
         done = {name for part in _PARTS for name in self.journal.shards(part)}
         self._unfinished = True
         if self.journal.plan() != plan or not done <= present.keys():
@@ -127,6 +126,8 @@ class BuildFolder:
             (folder / LEGEND_FILE).unlink(missing_ok=True)
             if self._record and (self._record["plan"]["classes"] or self._record.get("named")):
                 (folder / CLASS_NAMES_FILE).unlink(missing_ok=True)
+            if "templates" in earlier:
+                (folder / TEMPLATES_FILE).unlink(missing_ok=True)
             files.remove_partials(folder)
             files.remove_partials(folder / index_files.SPANS_FOLDER)
 
@@ -147,6 +148,8 @@ class BuildFolder:
                 files.write_text(self.path / part / index_files.MANIFEST, text)
             if entries and "legend" in plan:
                 files.write_text(self.path / part / LEGEND_FILE, plan["legend"])
+            if entries and "templates" in plan:
+                files.write_text(self.path / part / TEMPLATES_FILE, plan["templates"])
             if entries and classes:
                 lines = "".join(
                     " ".join(plain_class_name(name).splitlines()) + "\n" for name in classes

@@ -6,7 +6,7 @@ from typing import Any
 
 from vlp.data.images.picture import Picture
 from vlp.data.limits import BadSample
-from vlp.data.shards import index_files, storage, tar
+from vlp.data.shards import completeness, index_files, storage, tar
 from vlp.data.shards.local_copies import local_tar
 from vlp.data.shards.locate import find_shards
 from vlp.data.shards.reader import CHANGED
@@ -22,6 +22,7 @@ def verify(pattern: str, workers: int | None = None) -> dict[str, Any]:
     """Decode every sample of the shards, and return their counts and all damage."""
     missing: list[str] = []
     shard_files = find_shards(pattern, missing)
+    completeness.warn_about(pattern, shard_files, missing)
     folders = {storage.split(file.url)[0] for file in shard_files}
     manifests = {folder: index_files.read_manifest(folder) for folder in folders}
     jobs = [(file, manifests[storage.split(file.url)[0]].get(file.name)) for file in shard_files]

@@ -1,110 +1,112 @@
-"""Files of class names or templates: a text on each line, a label and a name, or JSON."""
+"""Files of class names or templates, and the wording of a class name in a prompt."""
 
-import json
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 from functools import cache
-from itertools import dropwhile
 from pathlib import Path
 
-from vlp.errors import InputError, first_line, option
-from vlp.utils import console
-from vlp.utils.text_io import detect_encoding, read_lines
+from vlp.data.labels import name_documents, name_lines
+from vlp.data.labels.name_lines import Names
+from vlp.errors import InputError, option
+from vlp.utils.text_io import read_text
 
 IMAGENET = "imagenet"
-_KEYED_LINES = (
-    re.compile(r'"?(?P<label>n\d{8}|\d+)(?:\.0?)?"?\s*[\s,;:]\s*(?P<name>.*[^,;])[,;]*'),
-    re.compile(r'(?P<name>.+?)[\t,;:]\s*"?(?P<label>n\d{8}|\d+)"?'),
-    re.compile(r'"?(?P<label>[^\t]+?)"?\t\s*(?P<name>.+)'),
-)
+_NAME_KEYS = ("id2label", "names", "classnames", "class_names", "classes", "categories", "labels")
+_TEXT_KEYS = ("templates", "prompts", "words")
+_NUMBERED = re.compile(r"(?P<number>n\d{8}|\d+)(?P<mark>[\s._)-]+)(?P<name>[^\W\d_].*)")
+# Places and SUN397 file each class under its initial, as in /a/airfield.
+_BY_INITIAL = re.compile(r"/?(\w)/(?=\1)|/")
 
 
-def _lines(file: str | Path, flag: str) -> list[str]:
-    if not (path := Path(file).expanduser()).is_file():
-        raise InputError(f"{flag} {file} is not a file. Check the path.")
-    encoding, is_certain = detect_encoding(path)
-    if not is_certain:
-        console.warn(f"{file} is read as {encoding}. If that is wrong, save it as UTF-8.")
-    text = "".join(read_lines(path, encoding))
-    if re.search("[\0\udc80-\udcff]", text):
-        raise InputError(f"{flag} {file} is not whole text. Save it as UTF-8.")
-    lines = unicodedata.normalize("NFC", text).replace("\xa0", " ").rstrip("\x1a").splitlines()
-    # A spreadsheet saves an empty row as its separators.
-    if not (lines := [line.strip() for line in lines if line.strip(",; \t")]):
-        raise InputError(f"{flag} {file} is empty. Give one on each line.")
-    return lines
-
-
-def _is_json(file: str | Path, lines: list[str]) -> bool:
-    """Return whether the lines are JSON. A template may begin with a brace, but not a quote too."""
-    start = "".join(lines[:2]).replace(" ", "")
-    return str(file).lower().endswith(".json") or start.startswith(('["', '{"', "['", "{0:"))
-
-
-def read_text_list(file: str | Path, flag: str) -> list[str]:
+def read_text_list(file: str | Path, flag: str, encoding: str | None = None) -> list[str]:
     """Read a file's non-blank lines, or its JSON list. Messages call the file `flag`."""
-    if not _is_json(file, lines := _lines(file, flag)):
-        return [_unquoted(line) for line in lines]
-    if not isinstance(texts := _from_json("\n".join(lines), file), list):
+    path, key, text = _read(file, flag, encoding)
+    if (document := name_documents.parse(text, path)) is None and key is None:
+        lines = (line.strip() for line in text.splitlines() if line.strip(",; \t"))
+        return [name_lines.unquoted(line) for line in lines]
+    texts, *_ = name_documents.readings(
+        name_documents.chosen(document, path, key, _TEXT_KEYS), path
+    )
+    if not isinstance(texts, list):
         raise InputError(f"{flag} {file} is no list. Give one, or a text on each line.")
-    return texts
+    return [text for text in texts if text]
 
 
-def read_names(file: str | Path) -> list[str] | dict[str, str]:
-    """Read class names, in order or by label. The file has one on each line, or is JSON."""
+def read_names(file: str | Path, encoding: str | None = None) -> Names:
+    """Read class names, in order or by label. The file is lines, a table, JSON or YAML."""
+    return name_readings(file, encoding)[0]
+
+
+def name_readings(file: str | Path, encoding: str | None = None) -> list[Names]:
+    """Return each way to read a file of class names, the likeliest first.
+
+    `FILE#KEY` chooses among the lists of a JSON or YAML file.
+    """
     if str(file) == IMAGENET and not Path(file).is_file():
-        return list(imagenet_names().values())
-    if _is_json(file, lines := _lines(file, option("classnames"))):
-        return _from_json("\n".join(lines), file)
-    keyed = (_by_label(lines, form, file) for form in _KEYED_LINES)
-    return next(filter(None, keyed), None) or [_unquoted(line) for line in lines]
+        return [list(imagenet_names().values())]
+    path, key, text = _read(file, option("classnames"), encoding)
+    if (document := name_documents.parse(text, path)) is None and key is None:
+        return name_lines.readings([line.strip(" ") for line in text.splitlines()], path)
+    return name_documents.readings(name_documents.chosen(document, path, key, _NAME_KEYS), path)
 
 
-def _by_label(lines: list[str], form: re.Pattern[str], file: object) -> dict[str, str] | None:
-    """Return the names by label if most lines have this form. Earlier lines are a heading."""
-    rows = list(dropwhile(lambda line: not form.fullmatch(line), lines))
-    matches = [match for line in rows if (match := form.fullmatch(line))]
-    names = {match["label"]: _unquoted(match["name"]) for match in matches}
-    # Labels repeat where names only begin with a number, as "2 dogs" and "2 cats" do.
-    if len(names) < len(matches) or 2 * len(names) <= len(lines):
-        return None
-    for line in rows:
-        if not (match := form.fullmatch(line)) or "\t" in match["name"]:
-            raise InputError(
-                f"Most lines of {file} are a label and a name, but not {line!r}. Mend that line, "
-                "or give the names as a JSON list."
-            )
-    return names
+def decoded(data: bytes, name: object, encoding: str | None = None) -> str:
+    """Return the text of a file of names or templates.
+
+    `encoding` is often meant for the table beside such a file, so it leaves valid UTF-8 alone.
+    """
+    is_utf8 = not re.search("[\0\x1b\ufffd]", data.decode(errors="replace"))
+    text = read_text(data, None if is_utf8 else encoding, name)
+    if re.search("[\0\udc80-\udcff]", text):
+        raise InputError(f"{name} is not whole text. Save it as UTF-8.")
+    return text.rstrip("\x1a")
 
 
-def _unquoted(text: str) -> str:
-    """Remove the quotes that a spreadsheet puts around a text that holds a comma."""
-    is_quoted = len(text) > 2 and text[0] == text[-1] == '"'
-    return text[1:-1].replace('""', '"') if is_quoted else text
+def _read(file: str | Path, flag: str, encoding: str | None) -> tuple[str, str | None, str]:
+    """Return a file's name, any key that follows it after a `#`, and its text."""
+    name, mark, key = str(file).rpartition("#")
+    if not mark or Path(file).expanduser().exists():
+        name = str(file)
+        key = ""
+    if not (path := Path(name).expanduser()).is_file():
+        raise InputError(f"{flag} {file} is not a file. Check the path.")
+    text = decoded(path.read_bytes(), name, encoding)
+    if not text.strip(",; \t\r\n\xa0"):
+        raise InputError(f"{flag} {file} is empty. Give one on each line.")
+    return name, key or None, unicodedata.normalize("NFC", text).replace("\xa0", " ")
 
 
-def _from_json(text: str, file: object) -> list[str] | dict[str, str]:
-    try:
-        document = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{file} is not valid JSON: {first_line(error)}. Mend it.") from error
-    values = list(document.values()) if isinstance(document, dict) else document
-    if values and isinstance(values, list) and all(map(_is_text, values)):
-        return document
-    # Keras's index of ImageNet is {"0": ["n01440764", "tench"], ...}.
-    if values and isinstance(document, dict) and all(map(_is_two_texts, values)):
-        return {key: name for number, (wnid, name) in document.items() for key in (number, wnid)}
-    raise InputError(f"{file} holds no texts. Give a list of them, or a name for each label.")
+def spoken_names(names: Iterable[str]) -> list[str]:
+    """Word a set of class names for prompts: `001.Grey_Heron` becomes "Grey Heron".
+
+    A leading number goes only where it numbers the classes, so "3 wheeler" keeps its own.
+    """
+    plain = [plain_class_name(name) for name in names]
+    matches = [_NUMBERED.fullmatch(name) for name in plain]
+    if _number_the_classes([match for match in matches if match], len(plain)):
+        plain = [m["name"] if m else name for m, name in zip(matches, plain, strict=True)]
+    paths = [_BY_INITIAL.match(name) for name in plain]
+    if 2 * sum(map(bool, paths)) > len(plain):
+        plain = [
+            name[path.end() :].replace("/", " ") if path else name
+            for path, name in zip(paths, plain, strict=True)
+        ]
+    return [name.replace("_", " ") for name in plain]
 
 
-def _is_text(value: object) -> bool:
-    return isinstance(value, str) and bool(value.strip())
-
-
-def _is_two_texts(value: object) -> bool:
-    return isinstance(value, list) and [*map(type, value)] == [str, str]
+def _number_the_classes(matches: list[re.Match[str]], classes: int) -> bool:
+    numbers = [match["number"] for match in matches]
+    # Without their numbers, "20_kmh" and "30_kmh" would be one class. ImageNet has two cranes.
+    stay_apart = len({match["name"] for match in matches}) >= 0.9 * len(matches)
+    if 2 * len(matches) <= classes or not stay_apart:
+        return False
+    if any(re.match(r"n|0\d", number) for number in numbers):
+        return True
+    are_marked = all(match["mark"] not in (" ", "-") for match in matches)
+    are_distinct = len(set(numbers)) == classes
+    return are_distinct and (are_marked or name_lines.is_run(numbers))
 
 
 @cache

@@ -35,20 +35,22 @@ class Legend:
         file: str | Path | None,
         ignore: Collection[int] | None,
         met_in_all: Callable[[], Iterable[int]] = tuple,
+        encoding: str | None = None,
     ) -> Self:
         """Make a legend from the values `met` in some masks, and from any file of names.
 
         `met_in_all` reads every mask, and is called only if that is needed. `strays` gives the
         values that the legend leaves out.
         """
-        names = read_names(file) if file else []
+        names = read_names(file, encoding) if file else []
         met = set(met)
         # In a 16-bit mask, 255 is a class like any other.
         ignored = {_VOID_16_BITS if max(len(names), *met) > VOID else VOID, *(ignore or ())}
         if file is None:
             return cls(tuple(sorted(met - ignored)), None, tuple(sorted(ignored)))._checked()
-        if isinstance(names, dict) and all(key.isdecimal() for key in names):
-            by_value = {int(key): name for key, name in names.items() if int(key) not in ignored}
+        if isinstance(names, dict) and all(key.removeprefix("-").isdecimal() for key in names):
+            by_value = {int(key): name for key, name in names.items() if key.isdecimal()}
+            by_value = {value: name for value, name in by_value.items() if value not in ignored}
         else:
             names = list(names.values()) if isinstance(names, dict) else names
             # The highest value tells where the names start, so seek it in all masks.

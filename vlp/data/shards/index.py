@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from filelock import FileLock
 
-from vlp.data.shards import index_files, storage, tar
+from vlp.data.shards import benchmark, completeness, index_files, storage, tar
 from vlp.data.shards.local_copies import local_tar
 from vlp.data.shards.locate import find_shards
 from vlp.data.shards.scan import Contents, NeedsRebuild, Spans, probe, scan
@@ -27,6 +27,7 @@ class Shard(NamedTuple):
 
     file: File
     contents: Contents
+    caption_lines: bool = False  # Each line of a `.txt` is a caption, as in CLIP_benchmark.
 
     def __str__(self) -> str:
         return storage.shown(self.file.url)
@@ -42,7 +43,15 @@ class Shard(NamedTuple):
 def open_shards(pattern: str) -> list[Shard]:
     """Return the shards that `pattern` names, and index those that no fresh index covers."""
     shard_files = find_shards(pattern)
-    manifests = {folder: index_files.read_manifest(folder) for folder in _by_folder(shard_files)}
+    completeness.warn_about(pattern, shard_files)
+    folders = _by_folder(shard_files)
+    manifests = {folder: index_files.read_manifest(folder) for folder in folders}
+    with_lines = {
+        file
+        for folder in folders
+        if benchmark.has_caption_lines(folder)
+        for file in folders[folder]
+    }
     known = {}
     stale = list[File]()
     new = list[File]()
@@ -63,7 +72,7 @@ def open_shards(pattern: str) -> list[Shard]:
         if _can_write(folder):
             entries = manifests[folder] | {file.name: known[file] for file in added}
             files.write_text(Path(folder, index_files.MANIFEST), index_files.manifest_text(entries))
-    shards = [Shard(file, known[file]) for file in shard_files]
+    shards = [Shard(file, known[file], file in with_lines) for file in shard_files]
     if imageless := sum(shard.contents.imageless for shard in shards):
         console.warn(f"{imageless:,} entries of {pattern} have no image and are not samples.")
     if not any(shard.contents.samples for shard in shards):
@@ -80,8 +89,10 @@ def require_captions(
     """
     for shard in shards:
         contents = shard.contents
-        captioned = contents.captioned if field is None else contents.text_fields.get(field, 0)
-        if contents.samples and not captioned:
+        if not (contents.checksum or _captioned(contents, field)):
+            # These counts are an estimate from the first sample, which may just lack a caption.
+            contents = _index_one(shard.file, beside=False, side_files=False, strict=True)
+        if contents.samples and not _captioned(contents, field):
             wanted = "captions" if field is None else f"text in the JSON field '{field}'"
             fields = [name for name in contents.text_fields if name != "source"]
             hint = (
@@ -92,10 +103,15 @@ def require_captions(
             raise InputError(f"{shard} has no {wanted}, and this job needs them. {hint}")
 
 
+def _captioned(contents: Contents, field: str | None) -> int:
+    return contents.captioned if field is None else contents.text_fields.get(field, 0)
+
+
 def write_index(pattern: str, full_scan: bool = False) -> dict[str, Any]:
     """Bring the index beside the shards up to date. A run that was cut short carries on."""
     missing: list[str] = []
     shard_files = find_shards(pattern, missing)
+    completeness.warn_about(pattern, shard_files, missing)
     if missing:
         console.warn(f"Left out of the index, because they are missing: {abbreviated(missing)}.")
     known = _index_all(shard_files, beside=True, side_files=not full_scan, strict=True)
@@ -247,6 +263,8 @@ def _from_side_file(file: File) -> Contents | None:
         count = json.loads(storage.read_small(file.url[:-4] + "_stats.json") or "{}")["successes"]
     except (ValueError, KeyError, TypeError):
         return None
+    if type(count) is not int:
+        return None
     tail = storage.read_range(file, file.size - 2 * tar.BLOCK, file.size)
     if file.size % tar.BLOCK or tail != bytes(2 * tar.BLOCK):
         raise tar.DamagedTar("is cut off")
@@ -257,9 +275,9 @@ def _from_side_file(file: File) -> Contents | None:
         return None
     contents, _ = scan(head[: first[-1].start + first[-1].size].ljust(len(head) + 1024, b"\0"), 0)
     fields = dict.fromkeys(contents.text_fields, count)
-    return Contents(
-        file.size, count, contents.captioned * count, contents.labelled * count, 0, fields
-    )
+    # img2dataset writes a .txt for every sample or for none, and this one may be empty.
+    captioned = contents.captioned or any(member.extension == "txt" for member in first)
+    return Contents(file.size, count, captioned * count, contents.labelled * count, 0, fields)
 
 
 def _publish(folder: str, text: str, group: list[File]) -> str:

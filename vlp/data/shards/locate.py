@@ -8,7 +8,7 @@ from pathlib import Path
 
 from braceexpand import braceexpand
 
-from vlp.data.shards import index_files, storage
+from vlp.data.shards import benchmark, index_files, storage
 from vlp.data.shards.storage import File
 from vlp.errors import InputError, abbreviated
 
@@ -125,6 +125,9 @@ def _remote(url: str) -> dict[str, File | None]:
         return {url: None}
     folder = url.rstrip("/")
     by_url = {} if has_wildcard else _in_folder(folder, [])
+    if http and not (by_url or has_wildcard):
+        # A web server may give no listing, and CLIP_benchmark's count then stands for one.
+        by_url = {f"{folder}/{n}.tar": None for n in range(benchmark.shard_count(folder) or 0)}
     if not (http and by_url):
         remote = storage.filesystem(url)
         wanted = url if has_wildcard else f"{folder}/*"
@@ -136,6 +139,9 @@ def _remote(url: str) -> dict[str, File | None]:
             if is_shard_name(path.rpartition("/")[2]):
                 full = path if http else f"{url.partition('://')[0]}://{path}"
                 by_url[full] = None if http else storage.describe(full, details)
+    if not (by_url or has_wildcard) and (splits := benchmark.splits_of(folder)):
+        inner = abbreviated(map(storage.shown, splits.values()))
+        raise InputError(f"{storage.shown(url)} holds no .tar shards. Name one of {inner}.")
     if not by_url:
         raise InputError(
             f"Found no shards at {storage.shown(url)}. Check the address, or name the shards "

@@ -23,8 +23,9 @@ _READS_AT_ONCE = 8
 _READS_AHEAD = 32
 
 SampleAddress = tuple[int, int]  # This is a shard's number, and a row in it.
-# This is a sample's bytes with the CRC-32 that they should have, or why there are none.
-_Unchecked = tuple[bytes, int] | BadSample
+# This is a sample's bytes with the CRC-32 that they should have and its shard's `caption_lines`, or
+# why there are none.
+_Unchecked = tuple[bytes, int, bool] | BadSample
 
 
 class ShardReader:
@@ -119,10 +120,10 @@ class _ShardFile:
         if length > 2 * MAX_FILE_BYTES:
             return BadSample("file too large", f"the limit is {MAX_FILE_BYTES:,} bytes")
         if hasattr(os, "pread"):
-            return os.pread(file.fileno(), length, start), checksum
+            return os.pread(file.fileno(), length, start), checksum, self._shard.caption_lines
         with self._lock:  # Windows has no pread, so its threads share the file's offset.
             file.seek(start)
-            return file.read(length), checksum
+            return file.read(length), checksum, self._shard.caption_lines
 
 
 def _open(shard: Shard, tries: int = 3) -> tuple[BinaryIO, Spans]:
@@ -139,7 +140,7 @@ def _open(shard: Shard, tries: int = 3) -> tuple[BinaryIO, Spans]:
 def _checked(fetched: _Unchecked) -> Sample | BadSample:
     if isinstance(fetched, BadSample):
         return fetched
-    data, checksum = fetched
+    data, checksum, caption_lines = fetched
     if zlib.crc32(data) != checksum:
         return BadSample(*CHANGED.args)
-    return Sample(data, list(tar.members(data, whole=False)))
+    return Sample(data, list(tar.members(data, whole=False)), caption_lines)

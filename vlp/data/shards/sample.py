@@ -12,10 +12,14 @@ _TEXT_ROLES = ("txt", "text", "caption", "json", "cls")
 
 
 class Sample:
-    """The members of one sample, each in its role. `KEY.jpg` wins over `KEY.depth.png`."""
+    """The members of one sample, each in its role. `KEY.jpg` wins over `KEY.depth.png`.
 
-    def __init__(self, buffer: Buffer, group: list[Member]) -> None:
+    With `caption_lines`, each line of the `.txt` is a caption of its own.
+    """
+
+    def __init__(self, buffer: Buffer, group: list[Member], caption_lines: bool = False) -> None:
         self.buffer = buffer
+        self._caption_lines = caption_lines
         self.key = group[0].key if group else ""
         self._group = group
         self.roles: dict[str, Member] = {}
@@ -25,14 +29,14 @@ class Sample:
             self.roles.setdefault("image" if extension in EXTENSIONS else extension, member)
 
     @classmethod
-    def of(cls, contents: dict[str, bytes]) -> "Sample":
+    def of(cls, contents: dict[str, bytes], caption_lines: bool = False) -> "Sample":
         """Make a sample from the contents of its members, by their extensions."""
         starts = accumulate(map(len, contents.values()), initial=0)
         group = [
             Member(f"sample.{extension}", start, start, len(content))
             for (extension, content), start in zip(contents.items(), starts, strict=False)
         ]
-        return cls(b"".join(contents.values()), group)
+        return cls(b"".join(contents.values()), group, caption_lines)
 
     def text_members(self) -> dict[str, bytes]:
         """Return the contents of the members that hold captions, metadata or a label."""
@@ -89,6 +93,8 @@ class Sample:
         if listed := texts(metadata.get("captions")):
             return listed
         role = next((role for role in ("txt", "text", "caption") if role in self.roles), None)
+        if role and self._caption_lines:
+            return texts([line.strip() for line in self._text(role).splitlines()])
         return texts(self._text(role).strip() if role else metadata.get("caption"))
 
     def label(self) -> int | None:

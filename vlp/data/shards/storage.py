@@ -170,6 +170,15 @@ def read_small(url: str) -> bytes | None:
         return None
 
 
+def read_beside(folder: str, name: str) -> tuple[str, bytes] | None:
+    """Return the address and the bytes of a small file in `folder`, or else one folder up."""
+    for place in (folder, split(folder)[0]):
+        exists = is_remote(place) or not is_remote(folder)  # A host has no folder above it.
+        if exists and (data := read_small(f"{place}/{name}")):
+            return f"{place}/{name}", data
+    return None
+
+
 def read_range(file: File, start: int, stop: int) -> bytes:
     """Return the bytes of a file from `start` up to `stop`."""
     start, stop = max(0, start), min(stop, file.size)

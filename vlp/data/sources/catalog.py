@@ -187,9 +187,13 @@ class Catalog:
 
 
 def _class_order(labels: set[str]) -> list[str]:
-    """Order the classes. Numbers are their own index, and names are sorted as in torchvision."""
+    """Order the classes. Names are sorted as in torchvision, and numbers by their value.
+
+    Numbers are their own index, unless over half of the classes would then be empty.
+    """
     if all(label.isdecimal() and label == str(int(label)) and len(label) < 6 for label in labels):
-        return [str(number) for number in range(max(map(int, labels)) + 1)]
+        count = max(map(int, labels)) + 1
+        return [*map(str, range(count))] if count <= 2 * len(labels) else sorted(labels, key=int)
     return sorted(labels)
 
 

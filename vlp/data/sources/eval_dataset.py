@@ -7,16 +7,20 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import replace
 from functools import cache, cached_property
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
-from vlp.data.shards.locate import looks_like_shards
-from vlp.data.sources import Rejected, SourceOptions, open_source
+from vlp.data.labels.class_names import read_text_list
+from vlp.data.labels.legend import Legend
+from vlp.data.shards import benchmark, storage
+from vlp.data.shards.locate import SUFFIXES, find_shards, looks_like_shards
+from vlp.data.sources import Record, Rejected, SourceOptions, open_source
 from vlp.data.sources.catalog import Catalog, Entry
+from vlp.data.sources.from_shards import LEGEND_FILE
+from vlp.data.sources.records import Rows
 from vlp.errors import InputError, abbreviated, option
 from vlp.utils.arithmetic import ceil_div
 
@@ -68,12 +72,25 @@ class Block:
         return keys
 
 
+def _kept_apart(rows: Rows) -> Rows:
+    """Make each row that embeds an image a sample of its own, even if its bytes are repeated.
+
+    Rows that have only captions still join, since that is how a table gives an image several.
+    """
+    for number, row in enumerate(rows):
+        if isinstance(row, Record) and isinstance(row.image, bytes) and not row.identity:
+            is_labelled = row.label is not None or "labels" in row.extras
+            row.identity = f"row {number}" if is_labelled or not row.captions else None
+        yield row
+
+
 class Blocks:
     """A source of any size, a block at a time, as often as it is iterated."""
 
     def __init__(self, source: str, options: SourceOptions | None = None) -> None:
         self.source = source
         self.opened = open_source(source, options)
+        self.opened.rows = _kept_apart(self.opened.rows)
         self.scratch = tempfile.TemporaryDirectory(prefix="vlp-")
         self.catalog = Catalog(self.opened, Path(self.scratch.name))
         self.rejections = list(self.catalog.rejections())
@@ -99,12 +116,13 @@ class EvalDataset(Block):
     def __init__(
         self, source: str, options: SourceOptions | None = None, limit: int | None = None
     ) -> None:
+        _refuse_incomplete_split(source)
         self._options = options
         self._blocks = blocks = Blocks(source, options)  # Its folder holds any embedded images.
         with closing(blocks.catalog) as catalog:
             self.available = len(catalog)
             entries = list(catalog.entries())
-            self.used_classes = {entry.label for entry in entries if entry.label}
+            self.used_classes = {entry.label for entry in entries if entry.label is not None}
             if limit:
                 catalog.keep(limit)
                 entries = list(catalog.entries())
@@ -112,8 +130,8 @@ class EvalDataset(Block):
         self.classes = catalog.classes
         self.listed_classes = blocks.opened.classes
         self.fingerprint = catalog.fingerprint
-        if (self.folder / "nshards.txt").is_file():
-            self._complete_benchmark_layout(len(blocks.opened.files))
+        self.shard_urls = blocks.opened.files
+        self.encoding = options.encoding if options else None
 
     def unlimited(self) -> "EvalDataset":
         """Return the same data set without its `limit`."""
@@ -132,19 +150,39 @@ class EvalDataset(Block):
             (p for f in (self.folder, self.folder.parent) if (p := f / name).is_file()), None
         )
 
-    def _complete_benchmark_layout(self, shards: int) -> None:
-        """Check CLIP_benchmark's count of shards, and split its captions, one on each line."""
-        expected = (self.folder / "nshards.txt").read_text("utf-8-sig", "replace").strip()
-        is_folder = Path(self.source).expanduser().is_dir()
-        if is_folder and expected.isdecimal() and int(expected) != shards:
+    def templates(self) -> list[str] | None:
+        """Return the prompt templates that the data brings, as in CLIP_benchmark's layout."""
+        if self.shard_urls:
+            lines = (self._blocks.opened.templates or "").splitlines()
+            return [line.strip() for line in lines if line.strip()] or None
+        file = self.beside(benchmark.TEMPLATES_FILE)
+        return read_text_list(file, "The file", self.encoding) if file else None
+
+    def legend(self) -> Legend | None:
+        """Return the legend that a build stored with the shards' masks."""
+        text = self._blocks.opened.legend
+        return Legend.parse(text, f"The {LEGEND_FILE} of {self.source}") if text else None
+
+
+def _refuse_incomplete_split(source: str) -> None:
+    """Check CLIP_benchmark's count of shards, since a score on some of them would mislead."""
+    folder = _as_folder(source)
+    if folder and (expected := benchmark.shard_count(folder)) is not None:
+        shards = len(find_shards(source))
+        if shards != expected:
             raise InputError(
-                f"{self.source} has {shards:,} shards, and its nshards.txt says {expected}. "
-                "Fetch the rest."
+                f"{storage.shown(source)} has {shards:,} shards, and its {benchmark.COUNT_FILE} "
+                f"says {expected}. Fetch the rest."
             )
-        self.entries = [
-            replace(e, captions=[c for text in e.captions for c in text.splitlines() if c.strip()])
-            for e in self.entries
-        ]
+
+
+def _as_folder(source: str) -> str | None:
+    """Return the path or the URL of a source that is a folder, or may be a remote one."""
+    if not storage.is_remote(source):
+        return str(path) if (path := Path(source).expanduser()).is_dir() else None
+    is_pattern = any(mark in source for mark in "*?{") or "::" in source.rpartition("]")[2]
+    names_a_file = storage.split(source)[1].lower().endswith((*SUFFIXES, ".parquet", ".arrow"))
+    return None if is_pattern or names_a_file else source.rstrip("/")
 
 
 def is_table(source: str) -> bool:
@@ -160,7 +198,8 @@ def is_table(source: str) -> bool:
 
 def benchmark_split(source: str, *splits: str) -> str | None:
     """Return the first of these splits, if `source` is the root of CLIP_benchmark's layout."""
-    root = Path(source).expanduser()
-    if not root.is_dir() or looks_like_shards(source):
+    root = _as_folder(source)
+    if root is None or (not storage.is_remote(root) and looks_like_shards(source)):
         return None
-    return next((str(root / s) for s in splits if (root / s / "nshards.txt").is_file()), None)
+    folders = (f"{root}/{split}" for split in splits)
+    return next((each for each in folders if benchmark.shard_count(each) is not None), None)

@@ -1,14 +1,16 @@
 """Existing shards as a source. Members are paired by name, so they need not be neighbours."""
 
+import json
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from vlp.data.images.file_slice import FileSlice
 from vlp.data.images.picture import is_image_name
-from vlp.data.labels.class_names import distinct_classes
+from vlp.data.labels.class_names import decoded, distinct_classes
 from vlp.data.limits import BadSample
-from vlp.data.shards import storage, tar
+from vlp.data.shards import benchmark, completeness, storage, tar
 from vlp.data.shards.index import naming, plain_tar
 from vlp.data.shards.locate import find_shards
 from vlp.data.shards.sample import Sample
@@ -16,28 +18,49 @@ from vlp.data.shards.storage import File
 from vlp.data.sources.records import Record, Rejected, Rows, Source, SourceOptions, tidy_captions
 from vlp.data.sources.tables import json_safe
 from vlp.errors import InputError, abbreviated
+from vlp.utils import console
 
 CLASS_NAMES_FILE = "classnames.txt"
 LEGEND_FILE = "vlp-masks.json"
+RECORD_FILE = "vlp-build.json"
 
 
 def read_shards(pattern: str, options: SourceOptions) -> Source:
-    """Read existing shards as a source, with their class names and their masks' legend."""
+    """Read existing shards as a source, with their class names, templates and masks' legend."""
     shard_files = find_shards(pattern)
+    completeness.warn_about(pattern, shard_files)
     by_folder = {storage.split(file.url)[0]: file for file in shard_files}
-    names = {folder: class_names(file) for folder, file in by_folder.items()}
+    lines = {folder: _class_lines(folder, options.encoding) for folder in by_folder}
+    with_lines = set(filter(benchmark.has_caption_lines, by_folder))
+    field = options.caption_column
 
     def rows() -> Rows:
         for file in shard_files:
             path = plain_tar(file)
-            classes = names[storage.split(file.url)[0]]
+            folder = storage.split(file.url)[0]
+            classes = distinct_classes(lines[folder])
             with naming(file), tar.mapped(path) as buffer:
                 for group in _pair(list(tar.members(buffer))):
-                    yield _record(file, path, buffer, group, classes, options.caption_column)
+                    sample = Sample(buffer, group, folder in with_lines)
+                    yield _record(file, path, sample, group, classes, field)
 
-    every = list(dict.fromkeys(name for each in names.values() for name in each or []))
+    every = list(dict.fromkeys(n for folder in lines for n in _classes(lines[folder], folder)))
+    if "" in every:
+        console.note(f'Line {every.index("") + 1} of {CLASS_NAMES_FILE} names a class "".')
     urls = tuple(file.url for file in shard_files)
-    return Source("webdataset shards", rows(), every or None, urls, legend_text(by_folder))
+    source = Source("webdataset shards", rows(), every or None, urls, legend_text(by_folder))
+    source.templates = _templates(by_folder, options.encoding)
+    return source
+
+
+def _templates(folders: Iterable[str], encoding: str | None) -> str | None:
+    """Return the text of CLIP_benchmark's templates, if all these folders have the same."""
+    found = [storage.read_beside(folder, benchmark.TEMPLATES_FILE) for folder in folders]
+    texts = {decoded(each[1], storage.shown(each[0]), encoding) if each else None for each in found}
+    if len(texts) > 1:
+        console.warn(f"{abbreviated(folders)} have different templates, so none of them are used.")
+        return None
+    return texts.pop()
 
 
 def legend_text(folders: Iterable[str]) -> str | None:
@@ -53,11 +76,24 @@ def legend_text(folders: Iterable[str]) -> str | None:
 def class_names(file: File) -> list[str] | None:
     """Read the `classnames.txt` beside a shard, or one folder up as in CLIP_benchmark."""
     folder = storage.split(file.url)[0]
-    for place in (folder, storage.split(folder)[0]):
-        exists = "://" in place or not file.is_remote
-        if exists and (text := storage.read_small(f"{place}/{CLASS_NAMES_FILE}")):
-            return distinct_classes(text.decode("utf-8-sig", "replace").strip().splitlines())
-    return None
+    return _classes(_class_lines(folder, None), folder) or None
+
+
+def _class_lines(folder: str, encoding: str | None) -> list[str]:
+    """Return every line of the shards' class names, since an empty one is a class too."""
+    if not (found := storage.read_beside(folder, CLASS_NAMES_FILE)):
+        return []
+    text = decoded(found[1], storage.shown(found[0]), encoding)
+    return [line.strip() for line in text.splitlines()] if text.strip() else []
+
+
+def _classes(lines: list[str], folder: str) -> list[str]:
+    """Return the classes of these lines. Empty last lines count only if a build wrote them."""
+    count = max((number for number, line in enumerate(lines, 1) if line), default=0)
+    if count < len(lines) and (record := storage.read_beside(folder, RECORD_FILE)):
+        with suppress(ValueError, KeyError, TypeError):
+            count = max(count, len(json.loads(record[1])["plan"]["classes"]))
+    return distinct_classes(lines[:count])
 
 
 def _pair(members: list[tar.Member]) -> list[list[tar.Member]]:
@@ -99,17 +135,17 @@ def _stems(name: str) -> list[str]:
 def _record(
     file: File,
     path: Path,
-    buffer: tar.Buffer,
+    sample: Sample,
     group: list[tar.Member],
     classes: list[str] | None,
     caption_field: str | None,
 ) -> Record | Rejected:
     def content(member: tar.Member) -> FileSlice | bytes:
         # A local copy of a remote shard may be evicted before the shuffle comes back to it.
-        in_place = str(path) == file.url
-        return FileSlice(file.url, member.start, member.size) if in_place else member.read(buffer)
+        if str(path) == file.url:
+            return FileSlice(file.url, member.start, member.size)
+        return member.read(sample.buffer)
 
-    sample = Sample(buffer, group)
     name = f"{file.name}/{sample.roles.get('image', group[0]).name}"
     try:
         if "image" not in sample.roles:

@@ -73,6 +73,7 @@ class Source:
     files: tuple[str, ...] = ()  # A build must not replace these shards, which the source reads.
     # This is the masks' legend, as the text of the file beside the shards.
     legend: str | None = None
+    templates: str | None = None  # These are CLIP_benchmark's prompt templates, one on each line.
 
 
 def tidy_captions(texts: Iterable[str]) -> list[str]:

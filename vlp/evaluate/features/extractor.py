@@ -72,7 +72,7 @@ class Selection:
         """Return the selection of the entries that have a `label`, or that have `captions`."""
         lacking = BadSample(f"no {field.removesuffix('s')}")
         return self.without(
-            {i: lacking for i, e in enumerate(self.entries) if not getattr(e, field)}
+            {i: lacking for i, e in enumerate(self.entries) if getattr(e, field) in (None, [])}
         )
 
     def counts(self, prefix: str = "") -> dict[str, Any]:

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from vlp.data.labels.class_names import distinct_classes, spoken_names
 from vlp.errors import InputError
 from vlp.evaluate.features.extractor import Extractor
 from vlp.evaluate.metrics import accuracy
@@ -36,7 +37,7 @@ class Classify(Task):
         classifier = extractor.model.network.classifier
         assert classifier is not None
         names = classifier.spec.classes
-        known = {name: name.replace("_", " ") for name in names}
+        known = dict(zip(names, distinct_classes(spoken_names(names)), strict=True))
         index = matched(self.test, None, known, f"The training data of {model.name}")
         test = extractor.encode(self.test_samples)
         logits = [classifier(part.to(model.device)).cpu() for part in test.rows[:].split(1024)]

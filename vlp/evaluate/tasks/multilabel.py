@@ -213,7 +213,7 @@ class MultiLabel(Task):
             }
             metadata |= train.selection.counts("train_") | self.described_features(model)
         else:
-            templates = self.templates or prompts.default_templates(model)
+            templates = self.templates_for(self.names, prompts.default_templates(model))
             test = encode_for_texts(extractor, self.test_samples)
             scores = class_scores(model, test, self.names, templates)
             metadata = {"protocol": way_of_matching(model), "templates": len(templates)}

@@ -99,7 +99,9 @@ class Retrieval(Task):
         scores = text_scores(extractor.model, test, list(distinct))
         texts = torch.tensor([distinct[caption] for entry in entries for caption in entry.captions])
         owners = torch.repeat_interleave(torch.tensor([len(entry.captions) for entry in entries]))
-        named = [_group(entry, self.column) or place for place, entry in enumerate(entries)]
+        # Rows that embed the same image share a key, and would otherwise tie and so miss.
+        keys = selection.examples.keys[selection.indices].tolist()
+        named = [_group(e, self.column) or key for e, key in zip(entries, keys, strict=True)]
         groups = _numbered(named)
         by_direction = ranks(scores, owners, texts, torch.tensor([groups[name] for name in named]))
 

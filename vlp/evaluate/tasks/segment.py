@@ -10,7 +10,6 @@ from vlp.data.images.picture import Picture
 from vlp.data.labels.legend import Legend
 from vlp.data.sources.catalog import Entry
 from vlp.data.sources.entry_masks import read_mask
-from vlp.data.sources.from_shards import LEGEND_FILE
 from vlp.errors import InputError, option
 from vlp.evaluate.features.extractor import Extractor, each_or_problem
 from vlp.evaluate.metrics.iou import overlaps
@@ -58,15 +57,14 @@ class Segment(Task):
         }
 
     def _refuse_other_names(self, trained: Legend, name: str) -> None:
-        if self.settings.masks or not (path := self.test_samples.folder / LEGEND_FILE).is_file():
+        if self.settings.masks or not (stored := self.test.legend()):
             return
-        stored = Legend.parse(path.read_bytes(), path)
         named = dict(zip(stored.values, stored.names or (), strict=False))
         for value, label in zip(trained.values, trained.names or (), strict=False):
             if named.get(value, label) != label:
                 raise InputError(
                     f"The mask value {value} is '{label}' to {name}, and '{named[value]}' in "
-                    f"{path}. Build both sets with the same {option('classnames')}."
+                    f"{self.test.source}. Build both sets with the same {option('classnames')}."
                 )
 
 

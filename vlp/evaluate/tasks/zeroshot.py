@@ -19,6 +19,7 @@ from vlp.evaluate.tasks.shared.base import (
 from vlp.evaluate.tasks.shared.class_names import class_names
 from vlp.evaluate.tasks.shared.probe import labelled, numbers
 from vlp.models.network import Network
+from vlp.utils import console
 
 
 class ZeroShot(Task):
@@ -35,6 +36,13 @@ class ZeroShot(Task):
                 f"Add {option('classnames', 'FILE')}, or {option('classnames', 'imagenet')}."
             )
         self.names = list(names.values())
+        # A benchmark of digits has templates that are made for them.
+        are_meant = settings.classnames or self.test.templates()
+        if not are_meant and all(name.isdecimal() for name in self.names):
+            console.warn(
+                f"The classes of {self.test.source} are numbers ({abbreviated(self.names)}), and "
+                f"so are the prompts. {option('classnames', 'FILE')} gives them names."
+            )
         self.index = {label: number for number, label in enumerate(names)}
 
     def classes_as_read(self) -> object:
@@ -48,7 +56,7 @@ class ZeroShot(Task):
 
     def run(self, extractor: Extractor) -> dict[str, Any]:
         """Classify each image as the class whose prompts it matches best."""
-        templates = self.templates or prompts.default_templates(extractor.model)
+        templates = self.templates_for(self.names, prompts.default_templates(extractor.model))
         test = encode_for_texts(extractor, self.test_samples)
         scores = class_scores(extractor.model, test, self.names, templates)
         labels = numbers(test.selection, self.index)

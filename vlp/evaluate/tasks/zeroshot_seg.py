@@ -12,7 +12,7 @@ from PIL import Image
 from torch import Tensor
 
 from vlp.data.images.picture import Picture
-from vlp.data.labels.class_names import plain_class_name
+from vlp.data.labels.class_names import spoken_names
 from vlp.data.labels.legend import Legend
 from vlp.data.limits import BadSample
 from vlp.data.sources.catalog import Entry
@@ -174,11 +174,11 @@ class ZeroShotSeg(Task):
     def run(self, extractor: Extractor) -> dict[str, Any]:
         """Segment each image, and return the mIoU and the pixel accuracy."""
         model = extractor.model
-        names = [plain_class_name(n) for n in self.names]
+        names = spoken_names(self.names)
         defaults = prompts.default_templates(model) + (
             _SCENE_TEMPLATES if model.network.joint else []
         )
-        templates = self.templates or defaults
+        templates = self.templates_for(names, defaults)
         view = WholeImage(model)
         job = _Segment(
             view, prompts.class_vectors(model, names, templates), self.legend, self.settings

@@ -35,6 +35,7 @@ class Task:
     """What the task's probe reads by default."""
     templates: Sequence[str] | None = None
     """The prompt templates that the user or the data gave."""
+    _has_shown_prompts = False
 
     def __init__(self, settings: EvalSettings, opener: Opener) -> None:
         self.settings = settings
@@ -57,6 +58,14 @@ class Task:
     def classes_as_read(self) -> object:
         """Return the class names as they were read, so that a suite notices when they change."""
         return None
+
+    def templates_for(self, names: Sequence[str], defaults: Sequence[str]) -> Sequence[str]:
+        """Return the templates to use, and print the first prompts if no earlier run has."""
+        templates = self.templates or defaults
+        if not self._has_shown_prompts:
+            prompts.show_first(names, templates)
+            self._has_shown_prompts = True
+        return templates
 
     def _reading(self, source: str, other: str | None) -> SourceOptions:
         """Return how to read a source. If only one of two is a table, the options are its alone."""

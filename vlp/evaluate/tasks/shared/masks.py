@@ -39,6 +39,7 @@ class Masked:
 
     def __init__(self, examples: EvalDataset, folder: str | None, flag: str) -> None:
         self.folder = examples.folder
+        self.stored_legend = examples.legend
         self._examples = examples
         self._masks = (folder, flag)
         self.entries = with_masks(examples.entries, folder, flag, CLASS_MEMBER)
@@ -88,10 +89,11 @@ def legend_of(settings: EvalSettings, sets: Sequence[Masked]) -> Legend:
     """Return the masks' classes: from the settings, the shards' build, or a nearby file."""
     first_with = {value: name for each in sets for value, name in each.first_with.items()}
     ignore = given_ignore(settings)
-    stored = sets[0].folder / LEGEND_FILE
-    if stored.is_file() and not (settings.classnames or settings.masks):
-        legend = Legend.parse(stored.read_bytes(), stored).ignoring(ignore or ())
-        return refuse_strays(legend, first_with, stored)
+    if not settings.masks and (stored := sets[0].stored_legend()):
+        if not settings.classnames:
+            return refuse_strays(stored.ignoring(ignore or ()), first_with, LEGEND_FILE)
+        # Other names do not change which values the build found to be void.
+        ignore = [*(ignore or ()), *(set(stored.ignored) - {VOID})] or None
     file = settings.classnames or (
         names_of_masks(settings.masks) if settings.masks else names_near(sets[0].folder)
     )
@@ -100,7 +102,8 @@ def legend_of(settings: EvalSettings, sets: Sequence[Masked]) -> Legend:
         first_with.update(sets[0].unlimited().first_with)
         return first_with
 
-    return refuse_strays(Legend.of(first_with, file, ignore, values_of_all), first_with, file)
+    legend = Legend.of(first_with, file, ignore, values_of_all, settings.encoding)
+    return refuse_strays(legend, first_with, file)
 
 
 def refuse_strays(legend: Legend, met: dict[int, str], source: object) -> Legend:

@@ -44,7 +44,7 @@ def matched(
 
     `known` gives the name of each training label, and `owner` names their source in errors.
     """
-    present = {entry.label for entry in test.entries if entry.label}
+    present = {entry.label for entry in test.entries if entry.label is not None}
     by_label = {label: number for number, label in enumerate(known)}
     # Two sets that each come with their own class names may number the classes differently.
     both_name_numbers = (

@@ -15,18 +15,21 @@ from vlp.inference import Model
 from vlp.utils import console
 
 _SLOT = re.compile(r"\{(?:c|0|label|name)?\}")
-_BENCHMARK_FILE = "zeroshot_classification_templates.txt"
+_SHOWN_PROMPTS = 3
 
 
 def given_templates(settings: EvalSettings, examples: EvalDataset) -> list[str] | None:
     """Return the templates of the settings, or those that CLIP_benchmark keeps with its shards."""
     templates = settings.templates
-    file = settings.template_file or examples.beside(_BENCHMARK_FILE)
-    if file and not templates:
-        templates = read_text_list(file, option("template_file"))
+    if not templates and settings.template_file:
+        flag = option("template_file")
+        templates = read_text_list(settings.template_file, flag, settings.encoding)
+    templates = templates or examples.templates()
     for template in templates or []:
         if not _SLOT.search(template):
-            raise InputError(f"The template '{template}' has no {{}} for the class name. Add one.")
+            raise InputError(
+                f"The template '{template[:80]}' has no {{}} for the class name. Add one."
+            )
     return templates
 
 
@@ -45,6 +48,13 @@ def default_templates(model: Model) -> list[str]:
 def prompts(names: Sequence[str], templates: Sequence[str]) -> list[str]:
     """Fill every template with every name, class by class."""
     return [name.join(_SLOT.split(template)) for name in names for template in templates]
+
+
+def show_first(names: Sequence[str], templates: Sequence[str]) -> None:
+    """Print a prompt for each of the first classes, so that a misread name is seen at once."""
+    first = prompts(names[:_SHOWN_PROMPTS], templates[:1])
+    shown = ", ".join(f'"{prompt[:80]}"' for prompt in first)
+    console.note(f"The first of {len(names) * len(templates):,} prompts: {shown}")
 
 
 def class_vectors(model: Model, names: Sequence[str], templates: Sequence[str]) -> Tensor:
