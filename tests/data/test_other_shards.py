@@ -1,6 +1,7 @@
 """Shards that other tools wrote, and the index, `inspect`, `verify` and `idf`."""
 
 import gzip
+import io
 import json
 import os
 import shutil
@@ -12,6 +13,7 @@ import pytest
 import webdataset
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 
 from tests.support.data import (
     damage_images,
@@ -89,11 +91,37 @@ def test_a_real_img2dataset_run_trains_and_its_side_files_serve(tmp_path):
         quiet = os.environ | {"NO_ALBUMENTATIONS_UPDATE": "1", "PYTHONPATH": ""}
         run([IMG2DATASET, *advised[1:], *flags], cwd=tmp_path, env=quiet)
     shards = tmp_path / "shards"
+    sizes = {Image.open(io.BytesIO(sample["jpg"])).size for sample in read_samples(shards)}
+    assert sizes == {(341, 256)}  # No border was added.
+    assert "Give its folder" in refused(
+        "shards", "build", shards / "00000.parquet", "--out", tmp_path
+    )
     plain = one_step(shutil.copytree(shards, tmp_path / "copy"), tmp_path / "scanned", 11)
     found = vlp("shards", "index", shards)
     assert (found["samples"], found["from_side_files"]) == (11, 3)
     assert count_of("picture", one_step(shards, tmp_path / "run", 11)) == 11
     assert losses(tmp_path / "run") == losses(plain)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not IMG2DATASET.exists(), reason="`make test` installs img2dataset")
+def test_img2datasets_default_output_is_a_source(tmp_path):
+    captions = ["", "a kite\nover a field", "a café", "a pier", "never downloaded"]
+    for number in range(4):
+        write(tmp_path / f"site/{number}.jpg", jpeg(number))
+    with http_server(tmp_path / "site") as server:
+        rows = [{"url": f"{server.url}/{n}.jpg", "alt": text} for n, text in enumerate(captions)]
+        write(tmp_path / "urls.json", json.dumps(rows))
+        flags = ["--input_format", "json", "--caption_col", "alt", "--number_sample_per_shard", 3]
+        quiet = os.environ | {"NO_ALBUMENTATIONS_UPDATE": "1", "PYTHONPATH": "", "PYTHONUTF8": "1"}
+        run([IMG2DATASET, "urls.json", *flags, "--thread_count", 2], cwd=tmp_path, env=quiet)
+    built = vlp("shards", "build", tmp_path / "images", "--out", tmp_path / "all")
+    assert built["rejected_by_reason"] == {"no caption": 1}
+    stored = {s["json"]["url"]: s["json"]["captions"] for s in read_samples(tmp_path / "all")}
+    assert stored == {row["url"]: [row["alt"]] for row in rows[1:4]}
+    assert not (tmp_path / "all/classnames.txt").exists()
+    one = vlp("shards", "build", tmp_path / "images/00001", "--out", tmp_path / "one")
+    assert one["samples"] == 1
 
 
 @pytest.mark.parametrize("field", [None, "long"])

@@ -12,7 +12,7 @@ from typing import Any
 from vlp.data.images.picture import is_image_name
 from vlp.data.limits import MAX_JSON_DEPTH, BadSample
 from vlp.data.shards.locate import looks_like_shards
-from vlp.data.sources import annotations, dialogues, grids, tables
+from vlp.data.sources import annotations, dialogues, grids, img2dataset, tables
 from vlp.data.sources.columns import is_url
 from vlp.data.sources.folders import read_folder
 from vlp.data.sources.from_shards import read_shards
@@ -53,6 +53,10 @@ def _recognise(source: str, options: SourceOptions) -> Source:
         return read_shards(source, options)
     if not path.exists():
         raise InputError(f"{source} does not exist. Check the path.")
+    if downloads := img2dataset.download_folders(path):
+        unused = replace(options, caption_column=None)
+        _refuse_options(source, img2dataset.KIND, unused, "images", "split")
+        return img2dataset.read_downloads(downloads, options.caption_column)
     if not path.is_dir():
         return _read_file(path, options)
     if parquet := sorted(entry for name, entry in names.items() if name.endswith(".parquet")):
@@ -119,7 +123,7 @@ def _read_text(path: Path, options: SourceOptions) -> Table | Source:
         raise InputError(
             f"{path} lists URLs, and downloading them is img2dataset's job; vlp trains on its "
             f"output as it is. Run:\nimg2dataset --url_list {shlex.quote(str(path))} "
-            "--output_format webdataset --output_folder shards"
+            "--resize_mode keep_ratio --output_format webdataset --output_folder shards"
         )
     if sum(bool(annotations.TOKEN_LINE.fullmatch(line)) for line in filled) > len(filled) / 2:
         return annotations.flickr_tokens(path, lines, options)

@@ -185,6 +185,7 @@ def _use_img2dataset(path: Path, column: str, caption: str | None) -> InputError
         first = "Add a header line that names `url` and `caption`. "
     command = ["img2dataset", "--url_list", str(path), "--input_format", path.suffix[1:].lower()]
     command += ["--url_col", column, *(["--caption_col", caption] if caption else [])]
+    command += ["--resize_mode", "keep_ratio"]
     command += ["--output_format", "webdataset", "--output_folder", "shards"]
     return InputError(
         f"{path} lists URLs, and downloading them is img2dataset's job; vlp trains on its output "
