@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from tests.support.data import encoded, jpeg, read_samples, write, write_tar
 from tests.support.running import refused, vlp
-from tests.support.scenes import NAMES, picture
+from tests.support.scenes import NAMES, picture, scenes
 from vlp import InputError
 from vlp.data import ShardDataset, build_shards
 from vlp.data.labels.class_names import read_names, read_text_list, spoken_names
@@ -42,6 +42,8 @@ def named(tmp_path, text, labels=range(3), file="names.txt"):
     "text",
     [
         "id,name,count\n0,mute swan,12\n2,sand martin,7\n1,wren,12",
+        'id,name\n0,"mute\nswan"\n1,wren\n2,sand martin',
+        "id,name,description\n0,B01,mute swan\n1,B02,wren\n2,B03,sand martin",
         "0,mute swan,12\n1,wren,9\n2,sand martin,7",
         "0, mute swan, 12\n1, wren, 9\n2, sand martin, 7",
         "mute swan,12\nwren,9\nsand martin,7",
@@ -101,6 +103,11 @@ def test_a_name_keeps_what_belongs_to_it(names, tmp_path):
     assert named(tmp_path, json.dumps(names)) == names
 
 
+@pytest.mark.parametrize("text", ["0 near\n1\n2 far", "near 0\n 1\nfar 2", '0,near\n1,""\n2,far'])
+def test_a_label_alone_has_an_empty_name(text, tmp_path):
+    assert named(tmp_path, text) == ["near", "", "far"]
+
+
 @given(
     st.lists(st.text('abé ,;|:"7', max_size=8).map("x{}y".format), min_size=2, max_size=6),
     st.sampled_from(",;\t|"),
@@ -146,6 +153,17 @@ def test_two_columns_that_could_be_the_labels_are_refused(tmp_path):
         named(tmp_path, "swan,1\nwren,2\nmartin,3")
 
 
+@pytest.mark.parametrize("text", ["id,name\n0,\n1,\n2,", "id,count\n0,12\n1,9\n2,7"])
+def test_a_table_without_names_is_refused(text, tmp_path):
+    with pytest.raises(InputError, match="no column of names"):
+        named(tmp_path, text)
+
+
+def test_a_name_may_hold_a_separator_that_was_not_quoted(tmp_path):
+    text = "id,name,count\n0,swan,mute,12\n1,wren, jenny,9\n2,martin,7"
+    assert named(tmp_path, text) == ["swan,mute", "wren, jenny", "martin"]
+
+
 def test_a_key_chooses_among_the_lists_of_a_file(tmp_path):
     file = write(tmp_path / "all.json", json.dumps({"cars": ["van", "cab"], "marsh": BIRDS}))
     with pytest.raises(InputError, match="cars, marsh") as error:
@@ -164,6 +182,15 @@ def test_the_encoding_reaches_names_that_are_not_utf8(saved_as, tmp_path):
     file = write(tmp_path / "names.txt", "\n".join(names).encode(saved_as))
     data = folders(tmp_path / "data", range(2), encoding="iso8859-16")
     assert list(class_names(data, str(file)).values()) == names
+
+
+def test_the_encoding_reaches_the_names_of_masks(tmp_path):
+    scenes(tmp_path, 4)
+    names = ["șoim", "rață", "cioară", "țarcă"]
+    file = write(tmp_path / "names.txt", "\n".join(names).encode("iso8859-16"))
+    options = {"masks": tmp_path / "masks", "classnames": file, "encoding": "iso8859-16"}
+    build_shards(tmp_path / "images", tmp_path / "out", **options)
+    assert EvalDataset(str(tmp_path / "out")).legend().names == tuple(names)
 
 
 def test_zeroshot_prints_its_first_prompts(colours, tmp_path, capsys):

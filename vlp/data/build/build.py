@@ -172,6 +172,8 @@ def build_shards(
             f"Add {option('val_fraction')}."
         )
     mask_options = _mask_options(masks, classnames, checked.ignore)
+    if mask_options and not mask_options.encoding:
+        mask_options = replace(mask_options, encoding=reading.encoding)
     if not isinstance(source, Source):
         if Path(source).resolve() == Path(out).resolve():
             raise InputError(f"{option('out', out)} is the source itself. Choose another folder.")

@@ -1,5 +1,6 @@
 """Files of class names or templates, and the wording of a class name in a prompt."""
 
+import io
 import re
 import unicodedata
 from collections import Counter
@@ -10,7 +11,8 @@ from pathlib import Path
 from vlp.data.labels import name_documents, name_lines
 from vlp.data.labels.name_lines import Names
 from vlp.errors import InputError, option
-from vlp.utils.text_io import read_text
+from vlp.utils import console
+from vlp.utils.text_io import TextFile
 
 IMAGENET = "imagenet"
 _NAME_KEYS = ("id2label", "names", "classnames", "class_names", "classes", "categories", "labels")
@@ -22,7 +24,7 @@ _BY_INITIAL = re.compile(r"/?(\w)/(?=\1)|/")
 
 def read_text_list(file: str | Path, flag: str, encoding: str | None = None) -> list[str]:
     """Read a file's non-blank lines, or its JSON list. Messages call the file `flag`."""
-    path, key, text = _read(file, flag, encoding)
+    path, key, text = _read(file, flag, encoding, has_option=False)
     if (document := name_documents.parse(text, path)) is None and key is None:
         lines = (line.strip() for line in text.splitlines() if line.strip(",; \t"))
         return [name_lines.unquoted(line) for line in lines]
@@ -46,25 +48,31 @@ def name_readings(file: str | Path, encoding: str | None = None) -> list[Names]:
     """
     if str(file) == IMAGENET and not Path(file).is_file():
         return [list(imagenet_names().values())]
-    path, key, text = _read(file, option("classnames"), encoding)
+    path, key, text = _read(file, option("classnames"), encoding, has_option=True)
     if (document := name_documents.parse(text, path)) is None and key is None:
         return name_lines.readings([line.strip(" ") for line in text.splitlines()], path)
     return name_documents.readings(name_documents.chosen(document, path, key, _NAME_KEYS), path)
 
 
-def decoded(data: bytes, name: object, encoding: str | None = None) -> str:
+def decoded(data: bytes, name: object, encoding: str | None = None, has_option: bool = True) -> str:
     """Return the text of a file of names or templates.
 
     `encoding` is often meant for the table beside such a file, so it leaves valid UTF-8 alone.
+    `has_option` says whether the user can give one, for the warning about a guess.
     """
     is_utf8 = not re.search("[\0\x1b\ufffd]", data.decode(errors="replace"))
-    text = read_text(data, None if is_utf8 else encoding, name)
+    lines = TextFile(io.BytesIO(data), name, None if is_utf8 else encoding, quiet=not has_option)
+    if lines.is_guess and not has_option:
+        console.warn(f"{name} is read as {lines.encoding}. If that is wrong, save it as UTF-8.")
+    text = "".join(lines)
     if re.search("[\0\udc80-\udcff]", text):
         raise InputError(f"{name} is not whole text. Save it as UTF-8.")
     return text.rstrip("\x1a")
 
 
-def _read(file: str | Path, flag: str, encoding: str | None) -> tuple[str, str | None, str]:
+def _read(
+    file: str | Path, flag: str, encoding: str | None, has_option: bool
+) -> tuple[str, str | None, str]:
     """Return a file's name, any key that follows it after a `#`, and its text."""
     name, mark, key = str(file).rpartition("#")
     if not mark or Path(file).expanduser().exists():
@@ -72,7 +80,7 @@ def _read(file: str | Path, flag: str, encoding: str | None) -> tuple[str, str |
         key = ""
     if not (path := Path(name).expanduser()).is_file():
         raise InputError(f"{flag} {file} is not a file. Check the path.")
-    text = decoded(path.read_bytes(), name, encoding)
+    text = decoded(path.read_bytes(), name, encoding, has_option)
     if not text.strip(",; \t\r\n\xa0"):
         raise InputError(f"{flag} {file} is empty. Give one on each line.")
     return name, key or None, unicodedata.normalize("NFC", text).replace("\xa0", " ")

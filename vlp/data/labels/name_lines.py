@@ -22,7 +22,7 @@ _NUMBERS_LAST = re.compile(r"(?P<name>.*?\S)(?P<numbers>(?:\s+\d+(?:\.\d+)?)+)")
 # These are the usual titles of the column of names. An earlier one wins over a later one.
 _NAME_TITLES = (
     "(class|display|category)?names?",
-    ".+name|title|description|text|words?",
+    "(?!file|super|parent).+name|title|description|text|words?",
     "(class|category|label)(e?s)?|categories",
 )
 _LABEL_TITLES = re.compile(
@@ -104,7 +104,7 @@ def _differ(names: Sequence[str]) -> bool:
 def _rows(lines: list[str], separator: str) -> list[list[str]]:
     """Split lines into cells, which keep any space at their start."""
     try:
-        rows = list(csv.reader(lines, delimiter=separator, strict=True))
+        rows = list(csv.reader(map("{}\n".format, lines), delimiter=separator, strict=True))
     except csv.Error:
         rows = [line.split(separator) for line in lines]
     return [row for row in rows if any(cell.strip() for cell in row)]
@@ -112,7 +112,7 @@ def _rows(lines: list[str], separator: str) -> list[list[str]]:
 
 def _cell(text: str) -> str:
     # A spreadsheet may save the label 3 as 3.0.
-    return re.sub(r"^(\d+)\.0?$", r"\1", unquoted(text.strip()))
+    return re.sub(r"^(\d+)\.0?$", r"\1", unquoted(text.strip()).replace("\n", " "))
 
 
 def _cells(row: list[str], separator: str) -> list[str]:
@@ -131,10 +131,14 @@ def _is_number(cell: str) -> bool:
     return bool(_LABEL.fullmatch(cell) or _FIGURES.fullmatch(cell))
 
 
+def _titled(titles: Sequence[str]) -> list[int]:
+    """Return the columns whose titles may stand for names, the likeliest first."""
+    numbered = [*enumerate(map(_simple, titles))]
+    return [at for form in _NAME_TITLES for at, title in numbered if re.fullmatch(form, title)]
+
+
 def _is_header(cells: list[str]) -> bool:
-    titles = [_simple(cell) for cell in cells]
-    has_names = any(re.fullmatch(form, title) for form in _NAME_TITLES for title in titles)
-    return has_names and len(cells) > 1 and not any(map(_is_number, cells))
+    return len(cells) > 1 and bool(_titled(cells)) and not any(map(_is_number, cells))
 
 
 def _of_table(rows: list[list[str]], separator: str, file: object) -> list[Names]:
@@ -143,11 +147,7 @@ def _of_table(rows: list[list[str]], separator: str, file: object) -> list[Names
     header = [_cell(cell) for cell in rows[start]] if start < len(rows) else []
     below = [row for row in rows[start + 1 :] if row != rows[start]]
     if _is_header(header) and 2 * sum(len(row) > 1 for row in below) > len(below):
-        fitted = [
-            _cells(row, separator) if len(row) > len(header) else [*map(_cell, row)]
-            for row in below
-        ]
-        return of_columns(header, fitted, file)
+        return of_columns(header, [_fitted(row, header, separator) for row in below], file)
     cleaned = [_cells(row, separator) for row in rows]
     body = list(dropwhile(lambda row: not _has_number(row), cleaned))
     if 2 * sum(map(_has_number, body)) > len(rows):
@@ -162,6 +162,15 @@ def _of_table(rows: list[list[str]], separator: str, file: object) -> list[Names
     return []
 
 
+def _fitted(row: list[str], header: list[str], separator: str) -> list[str]:
+    """Clean a row's cells. Those that the header lacks come from separators inside the name."""
+    spare = max(at for at, cell in enumerate(row, 1) if cell.strip()) - len(header)
+    if spare > 0:
+        at = _titled(header)[0]
+        row = [*row[:at], separator.join(row[at : at + spare + 1]), *row[at + spare + 1 :]]
+    return [_cell(cell) for cell in row]
+
+
 def _has_number(row: list[str]) -> bool:
     return len(row) > 1 and any(map(_is_number, row))
 
@@ -170,13 +179,13 @@ def _name_column(titles: list[str], columns: list[list[str]], file: object) -> i
     filled = [at for at, column in enumerate(columns) if any(column)]
     texts = [at for at in filled if not _mostly(_is_number, columns[at])]
     words = [at for at in texts if not _mostly(_CODE.fullmatch, columns[at])] or texts
-    if "name" in titles:
-        return titles.index("name")
-    for form in _NAME_TITLES:
-        if titled := [at for at in words if re.fullmatch(form, titles[at])]:
-            return max(titled, key=lambda at: len(set(columns[at])))
+    is_word = [at in words or (titles[at] == "name" and not words) for at in range(len(titles))]
+    if titled := [at for at in _titled(titles) if at in filled and is_word[at]]:
+        return titled[0]
+    if not words and titles == ["?", "?"] and len(filled) == 2:  # Angles or digits are names too.
+        return 1
     if not words:
-        return filled[min(1, len(filled) - 1)] if filled else 0
+        raise InputError(f"{file} has no column of names. Add one, with the title `name`.")
     # A column of groups repeats itself, and a column of names does not.
     best = max(words, key=lambda at: len(set(columns[at]) - {""}))
     if len(words) > 1:
@@ -210,13 +219,15 @@ def _odd_line(line: str, file: object) -> InputError:
 
 def _label_first(lines: list[str], file: object) -> list[Names]:
     """Read lines such as `7 cat`, if most have that form. Earlier lines are a heading."""
+    if sum(map(str.isdecimal, lines)) == 1:  # One class may have an empty name.
+        lines = [f'{line} ""' if line.isdecimal() else line for line in lines]
     body = list(dropwhile(lambda line: not _LABEL_FIRST.fullmatch(line), lines))
     matches = [match for line in body if (match := _LABEL_FIRST.fullmatch(line))]
     labels = [match["label"] for match in matches]
     names = [unquoted(match["name"]) for match in matches]
     # Labels repeat where names only begin with a number, as "2 dogs" and "2 cats" do.
     are_keyed = len(set(labels)) == len(labels) and _differ(names)
-    if 2 * len(labels) <= len(lines) or not are_keyed:
+    if 2 * len(labels) <= len(lines) or not any(names) or not are_keyed:
         return []
     for line in body:
         if not _LABEL_FIRST.fullmatch(line):
@@ -255,7 +266,7 @@ def _plain(lines: list[str]) -> list[Names]:
     """Read a name on each line. An empty line is nothing, or else a class that has no name."""
     kept = [line.strip(",; \t") for line in lines if not re.match(r"# |sep=.$", line)]
     names = [unquoted(line) for line in kept if line]
-    bare, numbers = _numbers_last(names)
+    bare, numbers = _numbers_last([f'"" {name}' if name.isdecimal() else name for name in names])
     labels = [each[-1] for each in numbers]
     if bare and is_run(labels):
         return [dict(zip(labels, bare, strict=True))]

@@ -83,7 +83,7 @@ def _class_lines(folder: str, encoding: str | None) -> list[str]:
     """Return every line of the shards' class names, since an empty one is a class too."""
     if not (found := storage.read_beside(folder, CLASS_NAMES_FILE)):
         return []
-    text = decoded(found[1], storage.shown(found[0]), encoding)
+    text = decoded(found[1], storage.shown(found[0]), encoding, has_option=False)
     return [line.strip() for line in text.splitlines()] if text.strip() else []
 
 

@@ -21,6 +21,7 @@ class MaskOptions:
     folder: str
     classnames: str | None = None  # By default it is a classnames.txt near the folder.
     ignore: tuple[int, ...] | None = None
+    encoding: str | None = None  # This is the encoding of the file of names.
 
 
 def with_masks(source: Source, options: MaskOptions, workers: int | None = None) -> Source:
@@ -46,7 +47,8 @@ def with_masks(source: Source, options: MaskOptions, workers: int | None = None)
         )
     if not records:
         return replace(source, rows=iter(rows))
-    legend = Legend.of(met, options.classnames or names_of_masks(options.folder), options.ignore)
+    file = options.classnames or names_of_masks(options.folder)
+    legend = Legend.of(met, file, options.ignore, encoding=options.encoding)
     strays = []
     for place, record, mask, values in zip(places, records, masks, mask_values, strict=True):
         if isinstance(values, BadSample):
