@@ -5,7 +5,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 FLAGS = "--"
+_LONGEST_ITEM = 240
 _option_prefix = ""
+_option_names: dict[str, str] = {}
 
 
 class VlpError(Exception):
@@ -37,6 +39,17 @@ def options_spelled(prefix: str) -> Iterator[None]:
         _option_prefix = earlier
 
 
+@contextmanager
+def options_renamed(**names: str) -> Iterator[None]:
+    """Make `option` give other names in the block, as where `split` is set by `train_split`."""
+    global _option_names
+    earlier, _option_names = _option_names, names
+    try:
+        yield
+    finally:
+        _option_names = earlier
+
+
 def option(name: str, value: object = None, flag: str | None = None) -> str:
     """Spell an option for a message, in the way in which the caller would give it.
 
@@ -44,6 +57,7 @@ def option(name: str, value: object = None, flag: str | None = None) -> str:
     Python, and `eval.image_column=NAME` in a recipe. `flag` is the command's spelling where that
     is not the name with dashes.
     """
+    name = _option_names.get(name, name)
     if _option_prefix == FLAGS:
         flag = flag or f"--{name.replace('_', '-')}"
         return flag if value is None or isinstance(value, bool) else f"{flag} {value}"
@@ -58,9 +72,16 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     return f"Choose from: {abbreviated(names, 20)}."
 
 
+def clipped(text: str, most: int = 80) -> str:
+    """Fit a user's text on part of one line, by leaving out its middle."""
+    text = text.replace("\n", "\\n")
+    return text if len(text) <= most else f"{text[: most - most // 3 - 3]}...{text[-(most // 3) :]}"
+
+
 def abbreviated(items: Iterable[object], most: int = 3) -> str:
     """List the first few items, and say how many are left out."""
     texts = [str(item) for item in items]
+    texts[:most] = [clipped(text, _LONGEST_ITEM) for text in texts[:most]]
     rest = f" and {len(texts) - most:,} more" if len(texts) > most else ""
     return ", ".join(texts[:most]) + rest
 

@@ -37,7 +37,7 @@ def test_every_flag_is_an_argument_with_the_same_default(action):
         flags["rewrites"] = flags["rewrites"] or ()
     parameters = inspect.signature(ACTIONS[action]).parameters
     keywords = {name: p.default for name, p in parameters.items() if p.kind is p.KEYWORD_ONLY}
-    others = {"json", "run", "parser", "source", "shards", "out"}
+    others = {"json", "run", "parser", "doing", "source", "shards", "out"}
     assert keywords == {name: value for name, value in flags.items() if name not in others}
 
 

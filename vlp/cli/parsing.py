@@ -135,16 +135,26 @@ def add_source_flags(parser: Parser) -> Any:
     group = parser.add_argument_group("reading the source")
     add = group.add_argument
     add("--images", metavar="DIR", help="the folder that image names refer to")
-    add("--image-column", metavar="C", help="by name, or by number from 1")
+    add(
+        "--image-column",
+        metavar="C",
+        help="by name, by number from 1, or as a path such as a.*.b; commas give several",
+    )
     add("--caption-column", metavar="C", help="likewise, or `none`; for shards, a JSON field")
     add("--caption-template", metavar="T", help="join columns, as in '{brand} {title}'")
     add("--label-column", metavar="C", help="the column of class labels")
+    add("--caption-ending", metavar="END", help="of a folder's caption files, as in .tags")
+    add(
+        "--delimiter", metavar="CHAR", help="of a table, where the guess is wrong; or tab, or space"
+    )
     add("--encoding", metavar="NAME", help="of a text file, where the guess is wrong")
     add("--sheet", metavar="NAME", help="of an xlsx workbook")
+    add("--split", metavar="NAMES", help="read only these splits, as in train,restval")
     add(
-        "--split",
-        metavar="NAMES",
-        help="of Karpathy's JSON or a Parquet folder, as in train,restval",
+        "--where",
+        action="append",
+        metavar="FIELD=VALUE",
+        help="read only these rows, or with != all others (repeatable)",
     )
     return group
 

@@ -39,7 +39,8 @@ def add_commands(commands: Any) -> None:
     )
     add = parser.add_argument
     add("source", metavar="SOURCE", help="a table, a caption file, a folder of images, or shards")
-    add("--out", required=True, metavar="DIR", help="the folder for the shards")
+    add("--out", metavar="DIR", help="the folder for the shards")
+    add("--preview", action="store_true", help="show the first three pairs, and write nothing")
     add("--overwrite", action="store_true", help="replace an earlier build in --out")
     add("--workers", type=positive, metavar="N", help="processes (default: one for each core)")
     add(
@@ -214,6 +215,7 @@ def _build(options: Options) -> CommandOutput:
         overwrite=options.overwrite,
         workers=options.workers,
         max_rejected=options.max_rejected,
+        preview=options.preview,
         images=options.images,
         image_column=options.image_column,
         caption_column=options.caption_column,
@@ -222,6 +224,9 @@ def _build(options: Options) -> CommandOutput:
         encoding=options.encoding,
         sheet=options.sheet,
         split=options.split,
+        delimiter=options.delimiter,
+        where=options.where,
+        caption_ending=options.caption_ending,
         rewrites=options.rewrites or (),
         masks=options.masks,
         classnames=options.classnames,
@@ -239,11 +244,15 @@ def _build(options: Options) -> CommandOutput:
         shard_samples=options.shard_samples,
         shard_megabytes=options.shard_megabytes,
     )
+    if built.preview is not None:
+        from vlp.data.build.preview import pair_text
+
+        return CommandOutput(built, "\n".join(map(pair_text, built.preview)))
     return CommandOutput(built, build_text(built, options.out))
 
 
 def build_text(summary: dict[str, Any], out: str | Path) -> str:
-    """Describe a build's summary in a line or two."""
+    """Describe a build's summary in a few lines."""
     text = f"{_counts(summary)} in {out}"
     if "splits" in summary:
         text += " (" + ", ".join(f"{part}: {n:,}" for part, n in summary["splits"].items()) + ")"
@@ -251,6 +260,10 @@ def build_text(summary: dict[str, Any], out: str | Path) -> str:
         reasons = ", ".join(f"{name}: {n:,}" for name, n in summary["rejected_by_reason"].items())
         listed = Path(out, "rejected.jsonl")
         text += f"\nRejected rows: {summary['rejected']:,} ({reasons}), listed in {listed}"
+    for key, title in (("left_out", "Left out"), ("doubtful_captions", "Doubtful captions")):
+        if counts := summary.get(key):
+            reasons = ", ".join(f"{name}: {n:,}" for name, n in counts.items())
+            text += f"\n{title}: {sum(counts.values()):,} ({reasons})"
     return text
 
 

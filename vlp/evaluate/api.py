@@ -57,6 +57,9 @@ class EvalOptions(LoadOptions, total=False):
     encoding: str | None
     sheet: str | None
     split: str | None
+    delimiter: str | None
+    where: str | Sequence[str] | None
+    caption_ending: str | None
     max_tokens: int | None
     precision: Literal["auto", "fastest", "fp32", "bf16"]
 

@@ -137,7 +137,7 @@ class EvalSettings(Stored):
     images: str | None = None
     """The folder that the source's image names refer to."""
     image_column: str | None = None
-    """The column of the images, by name or by number from 1."""
+    """The column of the images, by name, by number from 1, or as a path into nested JSON."""
     caption_column: str | None = None
     """The column of the captions, or `none`. For shards, it is a field of the JSON."""
     caption_template: str | None = None
@@ -151,7 +151,13 @@ class EvalSettings(Stored):
     sheet: str | None = None
     """The sheet to read from an xlsx workbook."""
     split: str | None = None
-    """The splits to read from Karpathy's JSON or a Parquet folder, as in `val,test`."""
+    """The splits to read from a source that has several, as in `val,test`."""
+    delimiter: str | None = None
+    """The character between a table's cells, `tab` or `space`, for when it is guessed wrongly."""
+    where: str | list[str] | None = None
+    """Conditions that choose the rows to read, each `FIELD=VALUE` or `FIELD!=VALUE`."""
+    caption_ending: str | None = None
+    """The ending of a folder's caption files, as in `.tags`."""
     max_tokens: PositiveInt | None = None
     """For vqa and caption, the most tokens to generate (default: 16 and 40)."""
     precision: Literal["auto", "fastest", "fp32", "bf16"] = "auto"
@@ -159,7 +165,7 @@ class EvalSettings(Stored):
     bf16 on a GPU that has it. `fastest` is also bf16 on a CPU that has it. Scores
     are computed in fp32."""
 
-    later_keys = ("max_tokens", "precision")
+    later_keys = ("max_tokens", "precision", "delimiter", "where", "caption_ending")
 
     @model_validator(mode="after")
     def _fit_the_task(self) -> Self:

@@ -1,7 +1,7 @@
 """What the tools share: their options, and one pass over the features of a source of any size."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any, TypeVar
 
@@ -32,6 +32,9 @@ class ScanOptions(LoadOptions, total=False):
     encoding: str | None
     sheet: str | None
     split: str | None
+    delimiter: str | None
+    where: str | Sequence[str] | None
+    caption_ending: str | None
 
 
 class ScanResult(TypedResult):
@@ -76,7 +79,7 @@ def split_options(options: Mapping[str, Any]) -> tuple[LoadOptions, SourceOption
         raise InputError(f"There is no option '{unknown[0]}'. {did_you_mean(unknown[0], known)}")
     loading: Any = {k: v for k, v in options.items() if k in LoadOptions.__annotations__}
     reading: Any = {k: str(v) for k, v in options.items() if k not in loading and v is not None}
-    return loading, SourceOptions(**reading)
+    return loading, SourceOptions(**reading | {"where": options.get("where")})
 
 
 @contextmanager

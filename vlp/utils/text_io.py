@@ -156,7 +156,7 @@ def _guess(sample: bytes) -> str:
     ranked = chardet.detect_all(
         sample, ignore_threshold=True, compat_names=False, include_encodings=_CANDIDATES
     )
-    # English with a stray ’ or é says too little, so a near tie goes to a Western code page.
+    # English with a stray accent says too little, so a near tie goes to a Western code page.
     close = [
         each["encoding"] for each in ranked if 3 * each["confidence"] >= ranked[0]["confidence"]
     ]

@@ -18,13 +18,14 @@ from vlp.config.settings import Settings, validated
 from vlp.data.build.encode import ImageOptions
 from vlp.data.build.journal import Journal
 from vlp.data.build.output import REJECTED_FILE, BuildFolder
+from vlp.data.build.preview import counts_of, first_pairs, watched, why_rejected
 from vlp.data.build.results import BuildResult
 from vlp.data.build.writer import Prepared, prepare_all, write_shard
 from vlp.data.shards import index_files
 from vlp.data.sources import Rejected, Source, SourceOptions, open_source
 from vlp.data.sources.catalog import Catalog
 from vlp.data.sources.with_masks import MaskOptions, with_masks
-from vlp.errors import FLAGS, InputError, abbreviated, option
+from vlp.errors import FLAGS, InputError, option
 from vlp.utils import console, files, host
 
 DUPLICATE = "duplicate"
@@ -63,13 +64,14 @@ class _Ranges(Settings):
 @host.library_call()
 def build_shards(
     source: str | os.PathLike[str] | Source,
-    out: str | os.PathLike[str],
+    out: str | os.PathLike[str] | None = None,
     options: BuildOptions | None = None,
     reading: SourceOptions | None = None,
     *,
     overwrite: bool = False,
     workers: int | None = None,
     max_rejected: float = 0.5,
+    preview: bool = False,
     images: str | os.PathLike[str] | None = None,
     image_column: str | int | None = None,
     caption_column: str | int | None = None,
@@ -78,6 +80,9 @@ def build_shards(
     encoding: str | None = None,
     sheet: str | None = None,
     split: str | None = None,
+    delimiter: str | None = None,
+    where: str | Sequence[str] | None = None,
+    caption_ending: str | None = None,
     rewrites: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
     masks: str | os.PathLike[str] | MaskOptions | None = None,
     classnames: str | os.PathLike[str] | None = None,
@@ -101,20 +106,25 @@ def build_shards(
 
     Args:
         source: The file or folder to read. Its kind is recognised.
-        out: The folder for the shards.
+        out: The folder for the shards. A preview needs none.
         options: The keywords from `longest_side` on as one object, in place of them.
         reading: The keywords from `images` to `rewrites` as one object, in place of them.
         overwrite: Replace an earlier build in `out`.
         workers: How many processes encode images. By default there is one for each core.
         max_rejected: The build fails if it rejects more than this share of the rows.
+        preview: Return the first three pairs as the result's `preview`, and write nothing.
         images: The folder that image names refer to.
-        image_column: The column of images, by name or by number from 1.
+        image_column: The column of images, by name, by number from 1, or as a path such as
+            "photos.*.file". Commas give several.
         caption_column: The column of captions, or "none". For shards, it is a JSON field.
         caption_template: Joins columns into a caption, as in "{brand} {title}".
         label_column: The column of class labels.
         encoding: A text file's encoding, where the guess is wrong.
         sheet: The sheet of an xlsx workbook.
-        split: The splits of Karpathy's JSON or of a Parquet folder, as in "train,restval".
+        split: The splits to read, as in "train,restval".
+        delimiter: The character between a table's cells, "tab" or "space", in place of the guess.
+        where: Conditions that choose the rows to read, each "FIELD=VALUE" or "FIELD!=VALUE".
+        caption_ending: The ending of a folder's caption files, as in ".tags".
         rewrites: LaCLIP's files of extra captions.
         masks: A folder with a PNG of class numbers for each image.
         classnames: The file that names the masks' classes.
@@ -158,6 +168,9 @@ def build_shards(
         encoding=encoding,
         sheet=sheet,
         split=split,
+        delimiter=delimiter,
+        where=where or (),
+        caption_ending=caption_ending,
         rewrites=tuple(os.fspath(file) for file in rewrite_files),
     )
     if options and build_keywords != BuildOptions():
@@ -174,10 +187,15 @@ def build_shards(
     mask_options = _mask_options(masks, classnames, checked.ignore)
     if mask_options and not mask_options.encoding:
         mask_options = replace(mask_options, encoding=reading.encoding)
+    if out is None and not preview:
+        raise InputError(f"Add {option('out', 'DIR')}, the folder for the shards.")
     if not isinstance(source, Source):
-        if Path(source).resolve() == Path(out).resolve():
+        if out is not None and Path(source).resolve() == Path(out).resolve():
             raise InputError(f"{option('out', out)} is the source itself. Choose another folder.")
         source = open_source(os.fspath(source), reading)
+    console.note(f"Reading {source.kind}")
+    if preview or out is None:
+        return BuildResult(first_pairs(source))
     return BuildResult(
         _build(
             source,
@@ -221,7 +239,8 @@ def _build(
     max_rejected: float,
     overwrite: bool,
 ) -> dict[str, Any]:
-    console.note(f"Reading {source.kind}")
+    opened = source  # It fills in its counts as its rows are read.
+    source = replace(source, rows=watched(opened))
     if masks:
         source = with_masks(source, masks, workers)
     try:
@@ -241,7 +260,7 @@ def _build(
             build.check_rejects()
             parts = build.parts()
             output.begin(plan, source.files, bool(classes))
-            return output.finish(plan, build.run(parts), classes)
+            return output.finish(plan, build.run(parts) | counts_of(opened), classes)
     except sqlite3.OperationalError as error:
         code = errno.ENOSPC if "full" in str(error) else errno.EIO
         raise OSError(code, str(error), str(out / index_files.UNFINISHED_BUILD)) from error
@@ -370,15 +389,7 @@ class _Build:
         return chain(self.catalog.rejections(), self.journal.rejections() if begun else [])
 
     def _why(self, begun: bool = True) -> str:
-        if not self.reasons:
-            return "The source has no rows."
-        reason = self.reasons.most_common(1)[0][0]
-        example = next(row for row in self._rejections(begun) if row.reason == reason)
-        line = f" on line {example.line}" if example.line else ""
-        counts = abbreviated(f"{name} ({count:,})" for name, count in self.reasons.most_common())
-        hint = f"; check {option('images')}" if reason == "missing image" else ""
-        detail = f" ({example.advice()})" if example.detail else ""
-        return f"Reasons: {counts}. The first is '{example.source[:200]}'{line}{detail}{hint}."
+        return why_rejected(self.reasons, self._rejections(begun))
 
     def _write_rejected(self, begun: bool = True) -> bool:
         path = self.output.path / REJECTED_FILE

@@ -16,6 +16,12 @@ class BuildResult(TypedResult):
     rejected_by_reason: dict[str, int]
     splits: dict[str, int] | None = None
     """The samples in `train` and in `val`, if the build had a `val_fraction`."""
+    left_out: dict[str, int] | None = None
+    """The rows that `split` and `where` did not choose, and the captions that the source flags."""
+    doubtful_captions: dict[str, int] | None = None
+    """How many of the captions that were kept are a `file name` or `raw JSON`."""
+    preview: list[dict[str, Any]] | None = None
+    """With `preview`, the first pairs, each with its `image`, `captions` and `labels`."""
 
 
 class InspectResult(TypedResult):

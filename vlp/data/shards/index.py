@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,6 +21,8 @@ from vlp.errors import InputError, abbreviated, first_line
 from vlp.utils import console, files, parallel
 
 _PROBED_AT_START = 1024  # In a larger set, each shard is probed when it is first opened.
+# These fields hold text that nobody wants as a caption.
+_NO_CAPTIONS = re.compile(r"source|status|split|(.*[._])?(u?u?id|key|url|sha\d+|md5)", re.I)
 
 
 class Shard(NamedTuple):
@@ -94,11 +97,11 @@ def require_captions(
             contents = _index_one(shard.file, beside=False, side_files=False, strict=True)
         if contents.samples and not _captioned(contents, field):
             wanted = "captions" if field is None else f"text in the JSON field '{field}'"
-            fields = [name for name in contents.text_fields if name != "source"]
+            fields = [name for name in contents.text_fields if not _NO_CAPTIONS.fullmatch(name)]
             hint = (
                 f"Set {key} to one of its text fields: {abbreviated(fields, 8)}."
                 if fields
-                else f"Build {pattern} from a source with captions."
+                else f"Build {pattern} from a source with captions (see --caption-column)."
             )
             raise InputError(f"{shard} has no {wanted}, and this job needs them. {hint}")
 

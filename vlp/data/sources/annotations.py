@@ -2,20 +2,31 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from vlp.data.labels.class_names import distinct_classes
 from vlp.data.limits import BadSample
+from vlp.data.sources.cells import cell_texts
 from vlp.data.sources.image_finder import ImageFinder
-from vlp.data.sources.records import Record, Rejected, Rows, Source, SourceOptions, tidy_captions
-from vlp.data.sources.tables import cell_texts
-from vlp.errors import InputError, abbreviated, did_you_mean, option
+from vlp.data.sources.records import (
+    Record,
+    Rejected,
+    Rows,
+    Source,
+    SourceOptions,
+    refuse_options,
+    tidy_captions,
+)
+from vlp.data.sources.row_filter import RowFilter
+from vlp.errors import InputError, abbreviated
 from vlp.utils import console
 
 TOKEN_LINE = re.compile(r"\s*([^\t]+?\.\w+)#\d+(?:[\t ](.*))?\s*", re.DOTALL)
 _INSTANCE_KEYS = ("bbox", "segmentation", "iscrowd", "area")
+# VizWiz marks spam, and the stock sentence for a photo that cannot be described.
+_FLAG = re.compile(r"(?:is_?)?(?:pre_?)?(rejected|canned)", re.IGNORECASE)
 
 
 def _record(
@@ -30,8 +41,15 @@ def _record(
         return Rejected(line, name, problem.reason, problem.detail)
 
 
-def flickr_tokens(path: Path, lines: Iterator[str], options: SourceOptions) -> Source:
+def is_token_line(line: str) -> bool:
+    """Return whether a line is one of Flickr's token file, and not a row of several cells."""
+    match = TOKEN_LINE.fullmatch(line)
+    return bool(match and {*match[1]}.isdisjoint(',;|"'))
+
+
+def flickr_tokens(path: Path | str, lines: Iterable[str], options: SourceOptions) -> Source:
     """Read Flickr's token file, whose lines are `NAME#N<tab>caption`. Quotes are plain text."""
+    refuse_options(path, "a Flickr token file", options, "split", "where")
     finder = ImageFinder(path, options.images)
 
     def rows() -> Rows:
@@ -44,10 +62,10 @@ def flickr_tokens(path: Path, lines: Iterator[str], options: SourceOptions) -> S
     return Source("Flickr token file", rows())
 
 
-def coco(path: Path, document: dict[str, Any], options: SourceOptions) -> Source:
+def coco(path: Path | str, document: dict[str, Any], options: SourceOptions) -> Source:
     """Read a parsed COCO file of captions or of instances."""
     # COCO publishes annotations/captions_val2017.json beside val2017/.
-    beside = path.absolute().parent.parent / path.stem.rpartition("_")[2]
+    beside = Path(path).absolute().parent.parent / Path(path).name.split(".")[0].rpartition("_")[2]
     finder = ImageFinder(path, options.images, also=(beside,))
     if not all(isinstance(each, dict) for each in (*document["images"], *document["annotations"])):
         raise InputError(f"{path} has images or annotations that are no JSON objects. Mend them.")
@@ -61,7 +79,7 @@ def coco(path: Path, document: dict[str, Any], options: SourceOptions) -> Source
     if len(dict(files)) < len(files):
         raise InputError(f"{path} gives two images the same id. Give each its own.")
     if any("caption" in annotation for annotation in document["annotations"]):
-        return _coco_captions(document, finder)
+        return _coco_captions(path, document, finder, RowFilter(path, options))
     categories = document.get("categories")
     if not categories or not all(
         isinstance(c, dict) and {"id", "name"} <= {*c} for c in categories
@@ -70,7 +88,7 @@ def coco(path: Path, document: dict[str, Any], options: SourceOptions) -> Source
             f"{path} is COCO JSON with no captions and no categories. Give a captions_*.json or an "
             "instances_*.json file."
         )
-    return _coco_instances(document, finder)
+    return _coco_instances(document, finder, RowFilter(path, options))
 
 
 def has_instances(told: dict[str, Any]) -> bool:
@@ -93,11 +111,12 @@ def refuse_boxes_alone(images: Iterable[dict[str, Any]], source: object) -> None
         )
 
 
-def _coco_instances(document: dict[str, Any], finder: ImageFinder) -> Source:
+def _coco_instances(document: dict[str, Any], finder: ImageFinder, row_filter: RowFilter) -> Source:
     """Make a record for each image, even an empty one, with the annotations as its extras."""
     categories = document["categories"]
     classes = distinct_classes(str(category["name"]) for category in categories)
     names = dict(zip((category["id"] for category in categories), classes, strict=True))
+    left_out = row_filter.check(document["images"])
 
     def rows() -> Rows:
         by_image: dict[Any, list] = {image.get("id"): [] for image in document["images"]}
@@ -112,6 +131,8 @@ def _coco_instances(document: dict[str, Any], finder: ImageFinder) -> Source:
                 kept = {key: annotation[key] for key in _INSTANCE_KEYS if key in annotation}
                 by_image[image_id].append({"category": names[category], **kept})
         for number, image in enumerate(document["images"], 1):
+            if not row_filter.keeps(image):
+                continue
             name = str(image.get("file_name", ""))
             instances = by_image[image.get("id")]
             extras = {
@@ -125,44 +146,64 @@ def _coco_instances(document: dict[str, Any], finder: ImageFinder) -> Source:
             except BadSample as problem:
                 yield Rejected(number, name, problem.reason, problem.detail)
 
-    return Source("COCO instances", rows(), classes)
+    return Source("COCO instances", rows(), classes, left_out=left_out)
 
 
-def _coco_captions(document: dict[str, Any], finder: ImageFinder) -> Source:
+def _coco_captions(
+    path: object, document: dict[str, Any], finder: ImageFinder, row_filter: RowFilter
+) -> Source:
     annotations = document["annotations"]
-    names = {image.get("id"): str(image.get("file_name", "")) for image in document["images"]}
+    images = {image.get("id"): image for image in document["images"]}
+    flags = {key for key in set().union(*annotations) if _FLAG.fullmatch(key)}
+
+    def joined(annotation: dict[str, Any]) -> dict[str, Any]:
+        return images.get(annotation.get("image_id"), {}) | annotation
+
+    def flag_of(annotation: dict[str, Any]) -> str | None:
+        marked = (key for key in sorted(flags) if annotation.get(key) in (True, "true", "True"))
+        return next(marked, None)
+
+    left_out = row_filter.check(map(joined, annotations))
+    chosen = [(n, each) for n, each in enumerate(annotations, 1) if row_filter.keeps(joined(each))]
+    if flagged := Counter(filter(None, (flag_of(each) for _, each in chosen)) if flags else ()):
+        counts = abbreviated(f"{flag} ({count:,})" for flag, count in flagged.items())
+        console.note(f"Captions that {path} flags are left out: {counts}.")
+    usable = [(number, each) for number, each in chosen if not (flags and flag_of(each))]
 
     def rows() -> Rows:
-        for number, annotation in enumerate(annotations, 1):
+        for number, annotation in usable:
             image_id = annotation.get("image_id")
-            if image_id in names:
-                texts = [annotation.get("caption")]
-                yield _record(finder, number, names[image_id], texts, image_id=image_id)
+            if image_id in images:
+                name = str(images[image_id].get("file_name", ""))
+                yield _record(finder, number, name, [annotation.get("caption")], image_id=image_id)
             else:
                 yield Rejected(number, str(image_id), "unknown image id")
-        captioned = {annotation.get("image_id") for annotation in annotations}
-        for image_id, name in names.items():
-            if image_id not in captioned:
-                yield Rejected(None, name, "no caption")
+        captioned = {annotation.get("image_id") for _, annotation in usable}
+        # An image is not rejected for the want of captions that were not chosen.
+        passed_over = {each.get("image_id") for each in annotations}
+        passed_over -= {each.get("image_id") for _, each in chosen}
+        for image_id, image in images.items():
+            if (
+                image_id not in captioned
+                and image_id not in passed_over
+                and row_filter.keeps(image)
+            ):
+                yield Rejected(None, str(image.get("file_name", "")), "no caption")
 
-    return Source("COCO captions", rows())
+    return Source("COCO captions", rows(), left_out=left_out | flagged)
 
 
-def karpathy(path: Path, document: dict[str, Any], options: SourceOptions) -> Source:
+def karpathy(path: Path | str, document: dict[str, Any], options: SourceOptions) -> Source:
     """Read the wanted splits of Karpathy's parsed `dataset_*.json`."""
     finder = ImageFinder(path, options.images)
-    sizes = Counter(str(image.get("split")) for image in document["images"])
-    wanted = options.split.split(",") if options.split else list(sizes)
-    for split in wanted:
-        if split not in sizes:
-            raise InputError(f"{path} has no split '{split}'. {did_you_mean(split, sizes)}")
-    if len(sizes) > 1 and not options.split:
-        listed = abbreviated((f"{split} ({size:,})" for split, size in sizes.items()), 10)
-        console.warn(f"All splits of {path} are read: {listed}. Choose with {option('split')}.")
+    row_filter = RowFilter(path, options)
+    left_out = row_filter.check(document["images"])
 
     def rows() -> Rows:
         for number, image in enumerate(document["images"], 1):
-            if str(image.get("split")) in wanted:
+            if not isinstance(image, dict):
+                yield Rejected(number, "", "not a JSON object")
+            elif row_filter.keeps(image):
                 name = str(image.get("filename", ""))
                 texts = image.get("sentences", [])
                 extras = {"split": image.get("split")}
@@ -173,4 +214,4 @@ def karpathy(path: Path, document: dict[str, Any], options: SourceOptions) -> So
                     row = _record(finder, number, name, texts, **extras)
                 yield row
 
-    return Source("Karpathy splits", rows())
+    return Source("Karpathy splits", rows(), left_out=left_out)

@@ -13,7 +13,7 @@ from typing import Any
 
 from vlp.data.images.file_slice import FileSlice
 from vlp.data.sources import Record, Rejected, Source
-from vlp.data.sources.columns import simplified
+from vlp.data.sources.cells import simplified
 from vlp.errors import InputError, did_you_mean, option
 from vlp.utils import console, rng
 
@@ -64,7 +64,7 @@ class Catalog:
                     content.update(json.dumps(row).encode())
                 else:
                     content.update(self._add(row))
-                    labels.update([] if row.label is None else [row.label])
+                    labels.update(row.labels if row.label is None else [row.label])
                 bar.advance()
         self._database.commit()
         self.fingerprint = content.hexdigest()[:24]
@@ -206,7 +206,11 @@ def _merge(rows: list[list[Any]]) -> Entry:
             merged[name] = values[0] if values.count(values[0]) == len(values) else values
     if count := sum(map(len, rewrites)):
         merged["rewrites"] = count
-    if len(set(labels)) > 1:
+    lists = [row.get("labels") for row in extras]
+    if len(rows) > 1 and all(isinstance(each, list) for each in lists):
+        every = [label for each in lists for label in each]
+        merged["labels"] = [label for at, label in enumerate(every) if label not in every[:at]]
+    elif len(set(labels)) > 1:
         merged["labels"] = list(dict.fromkeys(labels))
     return Entry(
         name=names[0],

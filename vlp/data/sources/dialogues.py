@@ -10,10 +10,12 @@ from string import ascii_uppercase
 from typing import Any, NamedTuple
 
 from vlp.data.limits import BadSample
-from vlp.data.sources.columns import is_caption_column
+from vlp.data.sources.cells import is_caption_column, json_safe
+from vlp.data.sources.formats import replayable
 from vlp.data.sources.image_finder import ImageFinder
 from vlp.data.sources.records import Record, Rejected, Rows, Source, SourceOptions, tidy_captions
-from vlp.data.sources.tables import json_safe
+from vlp.data.sources.row_filter import RowFilter
+from vlp.errors import option
 from vlp.text.chat import IMAGE, Turn
 
 _ROLES = {"human": "user", "gpt": "assistant"} | {r: r for r in ("user", "assistant", "system")}
@@ -43,13 +45,18 @@ def is_dialogue_alone(item: Any) -> bool:
     return names_image and not any(map(is_caption_column, others))
 
 
-def dialogues(path: Path, items: Iterable[tuple[int, Any]], options: SourceOptions) -> Source:
+def dialogues(path: Path | str, items: Iterable[tuple[int, Any]], options: SourceOptions) -> Source:
     """Read numbered JSON items as a source with one sample for each dialogue."""
     finder = ImageFinder(path, options.images)
+    items = replayable(items)
+    row_filter = RowFilter(path, options)
+    left_out = row_filter.check(item for _, item in items)
 
     def rows() -> Rows:
         for line, item in items:
             fields = item if isinstance(item, dict) else {}
+            if fields and not row_filter.keeps(fields):
+                continue
             key = next((key for key in _IMAGE_KEYS if key in fields), "image")
             named = fields.get(key) or ""
             named = named[0] if isinstance(named, list) and len(named) == 1 else named
@@ -67,7 +74,13 @@ def dialogues(path: Path, items: Iterable[tuple[int, Any]], options: SourceOptio
                 name = str(named or fields.get("id", ""))[:200]
                 yield Rejected(line, name, problem.reason, problem.detail)
 
-    return Source("conversations", rows())
+    source = Source("conversations", rows(), left_out=left_out)
+    if any(isinstance(item, dict) and "conversations" in item for _, item in items):
+        source.caption_hint = (
+            "They are conversations, which is what LLaVA trains on. To take the answers as "
+            f"captions, add {option('caption_column', 'conversations')}."
+        )
+    return source
 
 
 class Question(NamedTuple):

@@ -21,6 +21,7 @@ from vlp.data.sources import Record, Rejected, SourceOptions, open_source
 from vlp.data.sources.catalog import Catalog, Entry
 from vlp.data.sources.from_shards import LEGEND_FILE
 from vlp.data.sources.records import Rows
+from vlp.data.sources.repositories import columnar_files, is_table_name
 from vlp.errors import InputError, abbreviated, option
 from vlp.utils.arithmetic import ceil_div
 
@@ -188,11 +189,10 @@ def _as_folder(source: str) -> str | None:
 def is_table(source: str) -> bool:
     """Return whether a source is a table or an annotation file, which has columns or splits."""
     if not (path := Path(source).expanduser()).is_dir():
-        return not looks_like_shards(source)
+        return is_table_name(source) or not looks_like_shards(source)
     names = [name.lower() for name in os.listdir(path)]
-    has_parquet = any(name.endswith(".parquet") for name in names)
     return any(name.startswith("metadata.") for name in names) or (
-        has_parquet and not looks_like_shards(source)
+        not looks_like_shards(source) and bool(columnar_files(path))
     )
 
 

@@ -4,15 +4,19 @@ import os
 import re
 import stat
 import unicodedata
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
 from vlp.data.images.file_slice import FileSlice
 from vlp.data.images.picture import is_image_name
 from vlp.data.limits import BadSample
+from vlp.data.sources.cells import flattened, plain_text, split_image_names
 from vlp.errors import InputError, option
 
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
+# COCO's names of 2014 have a prefix before their twelve digits.
+_PADDED = re.compile(r"(?:0+|.*_(?=\d{12}\.)0*)(\d+)(\.\w+)")
 
 
 def _folded(name: str) -> str:
@@ -26,7 +30,8 @@ class ImageFinder:
     and in the working folder, and keeps to the first of those that holds an image.
     """
 
-    def __init__(self, source: Path, images: str | None, also: tuple[Path, ...] = ()) -> None:
+    def __init__(self, source: Path | str, images: str | None, also: tuple[Path, ...] = ()) -> None:
+        source = Path(source)
         if images is not None and not Path(images).expanduser().is_dir():
             raise InputError(f"{option('images', images)} is not a folder. Check the path.")
         usual = [source.parent, source.parent / "images", source.parent / "Images", *also, Path()]
@@ -65,6 +70,14 @@ class ImageFinder:
                     return _name(file, root), file
         raise BadSample("missing image")
 
+    def finds(self, cell: object) -> bool:
+        """Return whether a cell names an image that exists."""
+        with suppress(BadSample):
+            for item in flattened(cell)[:1]:
+                if isinstance(item, str | int | float) and not isinstance(item, bool):
+                    return is_image_name(self.find(split_image_names(plain_text(item))[0])[0])
+        return False
+
     def _keep_folders_apart(self, path: str, file: FileSlice) -> None:
         """Refuse to resolve both `/old/train/1.jpg` and `/old/val/1.jpg` to one local file."""
         theirs = _folded(path.rpartition("/")[0])
@@ -73,7 +86,7 @@ class ImageFinder:
             raise BadSample("missing image", f"its namesake belongs to {taken}")
 
     def _alike(self, folder: str, path: str) -> FileSlice | None:
-        """Find the one file that differs only in case, in Unicode form, or by an extension."""
+        """Find the one file that differs only in case, Unicode form, extension or leading zeros."""
         for part in path.split("/"):
             names = (
                 [part] if part in ("", ".", "..") else self._listing(folder).get(_folded(part), [])
@@ -88,11 +101,15 @@ class ImageFinder:
     @staticmethod
     def _list(folder: str) -> dict[str, list[str]]:
         listing: dict[str, list[str]] = {}
+        unpadded: dict[str, list[str]] = {}
         for name in os.listdir(folder) if os.path.isdir(folder) else []:
             listing.setdefault(_folded(name), []).append(name)
             if is_image_name(name):
                 listing.setdefault(_folded(name.rpartition(".")[0]), []).append(name)
-        return listing
+                if padded := _PADDED.fullmatch(name.lower()):
+                    for key in (padded[1], padded[1] + padded[2]):
+                        unpadded.setdefault(key, []).append(name)
+        return unpadded | listing
 
 
 def _file(path: str) -> FileSlice | None:

@@ -1,13 +1,16 @@
 """What every source yields: a record, or a rejection, for each of its rows."""
 
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from vlp.data.images.file_slice import FileSlice
 from vlp.data.limits import MAX_CAPTION_CHARACTERS, BadSample
-from vlp.errors import option
+from vlp.errors import InputError, option
+
+COLUMN_OPTIONS = ("image_column", "caption_column", "caption_template", "label_column")
 
 # A rejection's text is part of a build's fingerprint, so it is stored in one spelling.
 _ENCODING_DETAIL = "name the file's with --encoding"
@@ -27,6 +30,7 @@ class Record:
     identity: str | None = None  # Records that share this are one image. By default it is the name.
     # These are the sample's other files, such as masks, by suffix.
     members: dict[str, FileSlice | bytes] = field(default_factory=dict)
+    labels: Sequence[str] = ()  # A row may list several. They are in its extras too.
 
 
 class Rejected(NamedTuple):
@@ -61,6 +65,24 @@ class SourceOptions:
     sheet: str | None = None
     split: str | None = None
     rewrites: tuple[str, ...] = ()
+    delimiter: str | None = None
+    where: Sequence[str] = ()  # Each is FIELD=VALUE or FIELD!=VALUE.
+    caption_ending: str | None = None
+
+    def __post_init__(self) -> None:
+        where = [self.where] if isinstance(self.where, str) else self.where or ()
+        if not (isinstance(where, list | tuple) and all(isinstance(each, str) for each in where)):
+            raise InputError(f"{option('where')} takes texts of the form FIELD=VALUE.")
+        object.__setattr__(self, "where", tuple(where))
+
+
+def refuse_options(source: object, kind: str, options: SourceOptions, *names: str) -> None:
+    """Refuse any of these options, since a source of this kind would ignore it."""
+    for name in names:
+        if getattr(options, name):
+            raise InputError(
+                f"{option(name)} does not apply to {source}, which is {kind}. Leave it out."
+            )
 
 
 @dataclass
@@ -74,6 +96,10 @@ class Source:
     # This is the masks' legend, as the text of the file beside the shards.
     legend: str | None = None
     templates: str | None = None  # These are CLIP_benchmark's prompt templates, one on each line.
+    # These count, by reason, the rows left out on purpose and the captions that look wrong.
+    left_out: dict[str, int] = field(default_factory=dict)
+    doubtful: Counter[str] = field(default_factory=Counter)
+    caption_hint: str = ""  # If there are no captions, this says how to get some.
 
 
 def tidy_captions(texts: Iterable[str]) -> list[str]:

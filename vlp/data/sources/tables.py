@@ -1,251 +1,242 @@
 """Tables of any file type, as records."""
 
-import ast
-import json
-import math
+import os
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import chain, islice
+import shlex
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from vlp.data.labels.class_names import distinct_classes
-from vlp.data.limits import MAX_JSON_DEPTH, BadSample, check_depth
-from vlp.data.sources import columns
-from vlp.data.sources.columns import Columns, Row
-from vlp.data.sources.grids import Grid
+from vlp.data.limits import BadSample
+from vlp.data.sources import cells, columns
+from vlp.data.sources.cells import Repeated, Row, at_path, cell_texts, json_safe, plain_text
+from vlp.data.sources.columns import Columns, Survey
+from vlp.data.sources.formats import Replay, Table, replayable
 from vlp.data.sources.image_finder import ImageFinder
 from vlp.data.sources.records import Record, Rejected, Rows, Source, SourceOptions, tidy_captions
-from vlp.errors import InputError, first_line
+from vlp.data.sources.row_filter import RowFilter, may_hold_splits
+from vlp.errors import InputError, abbreviated, option
+from vlp.utils import console
 
-NumberedRows = Iterator[tuple[int, Row | BadSample]]
-
-_HEAD_ROWS = 200
-_TRAILING_COMMA = re.compile(r",\s*\}\s*,?\s*$|\}\s*,\s*$")
-_SPREADSHEET_ERRORS = {"#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!", "#NULL!"}
+_SAMPLE_VALUES = 200
 
 
-@dataclass
-class Table:
-    """Numbered rows of named cells, before any column has been given a role."""
+def read_table(
+    path: Path | str, table: Table, options: SourceOptions, also: tuple[Path, ...] = ()
+) -> Source:
+    """Choose a table's columns, and return its rows as a source.
 
-    kind: str
-    rows: NumberedRows
-    names: list[str] | None = None  # This is None where each row brings its own names.
-    # These name the classes of columns that hold class numbers.
-    class_names: dict[str, list[str]] | None = None
-
-
-def from_grid(kind: str, grid: Grid, options: SourceOptions) -> Table:
-    """Make a table from rows of cells, with its header if it has one."""
-    filled = ((line, cells) for line, cells in grid if any(cell.strip() for cell in cells))
-    head = list(islice(filled, _HEAD_ROWS))
-    header = _header_index([cells for _, cells in head], options)
-    if header is None:
-        # Take the commonest width, so that a row with a stray separator stands out.
-        widths = [len(_trimmed(cells)) for _, cells in head] or [0]
-        width = max(set(widths), key=lambda width: (widths.count(width), -width))
-        titles = [""] * max(width, min(2, max(widths)))
-    else:
-        titles = _trimmed(head[header][1])
-        head = head[header + 1 :]
-    names: list[str] = []
-    for number, title in enumerate((title.strip() for title in titles), 1):
-        title = title or f"column {number}"
-        names.append(f"{title} ({number})" if title in names else title)
-
-    def rows() -> NumberedRows:
-        for line, cells in chain(head, filled):
-            if len(cells) > len(names) and len(_trimmed(cells)) > len(names):
-                yield (
-                    line,
-                    BadSample("too many cells", "put text that holds the separator in quotes"),
-                )
-            elif cells[: len(titles)] != titles:  # Joined files repeat their header.
-                yield line, dict(zip(names, map(str.strip, cells), strict=False))
-
-    return Table(kind, rows(), names)
-
-
-def _trimmed(cells: list[str]) -> list[str]:
-    return cells[: max((i + 1 for i, cell in enumerate(cells) if cell.strip()), default=0)]
-
-
-def _header_index(rows: list[list[str]], options: SourceOptions) -> int | None:
-    """Find the row of column names, which may stand below a title, or return None."""
-    flags = (options.image_column, options.caption_column, options.label_column)
-    requested = {columns.simplified(flag) for flag in flags if flag and not flag.isdecimal()}
-
-    def known(cells: list[str]) -> int:
-        return sum(
-            columns.simplified(cell) in requested
-            or columns.is_image_column(cell)
-            or columns.is_caption_column(cell)
-            for cell in cells
-        )
-
-    def is_data(cells: list[str]) -> bool:
-        return any(columns.holds_image(cell) or columns.is_url(cell) for cell in cells)
-
-    first_data = next((index for index, cells in enumerate(rows) if is_data(cells)), None)
-    above = rows[:first_data]
-    if any(map(known, above)):
-        return max(range(len(above)), key=lambda i: (known(above[i]), len(_trimmed(above[i])), -i))
-    if first_data is None:
-        return 0 if rows and not (options.image_column or "").isdecimal() else None
-    # No name is known, so take the fullest row above the data, and the first of several.
-    filled = [sum(map(bool, cells)) for cells in above]
-    if not above or max(filled) == 1:
-        return len(above) - 1 if above else None
-    return filled.index(max(filled))
-
-
-def json_rows(items: Iterator[tuple[int, Any]]) -> NumberedRows:
-    """Yield numbered JSON items as rows, with a `BadSample` for each that cannot be one."""
-    for line, item in items:
-        try:
-            check_depth(item)
-        except BadSample as problem:
-            item = problem
-        yield line, item if isinstance(item, dict | BadSample) else BadSample("not a JSON object")
-
-
-def json_lines(lines: Iterator[str]) -> Iterator[tuple[int, Any]]:
-    """Yield each line's number and value, or a `BadSample` where it does not parse."""
-    for number, line in enumerate(lines, 1):
-        if line.strip():
-            try:
-                yield number, json.loads(_TRAILING_COMMA.sub("}", line), strict=False)
-            except ValueError as error:
-                yield number, BadSample("bad JSON", getattr(error, "msg", ""))
-            except RecursionError:
-                yield number, BadSample("JSON too deep", f"the limit is {MAX_JSON_DEPTH} levels")
-
-
-def from_parquet(paths: list[Path]) -> Table:
-    """Open Parquet files as one table, with any class names that Hugging Face stored."""
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    def opened(path: Path) -> pq.ParquetFile:
-        try:
-            return pq.ParquetFile(path)
-        except (pa.ArrowException, OSError) as error:
-            raise InputError(f"{path} is not a whole Parquet file: {first_line(error)}.") from error
-
-    def rows() -> Iterator[Row]:
-        for path in paths:
-            for batch in opened(path).iter_batches(256):
-                yield from batch.to_pylist()
-
-    schema = opened(paths[0]).schema_arrow
-    described = json.loads((schema.metadata or {}).get(b"huggingface", b"{}"))
-    features = described.get("info", {}).get("features", {})
-    class_names = {
-        name: distinct_classes(feature["names"])
-        for name, feature in features.items()
-        if isinstance(feature, dict) and "names" in feature
-    }
-    return Table("Parquet", enumerate(rows(), 1), schema.names, class_names)
-
-
-def read_table(path: Path, table: Table, options: SourceOptions) -> Source:
-    """Choose a table's columns, and return its rows as a source."""
-    head = list(islice(table.rows, _HEAD_ROWS))
-    good = [row for _, row in head if isinstance(row, dict)]
-    if not good:
-        why = f" Line {head[0][0]}: {head[0][1]}." if head else ""
+    `also` holds more folders in which its images may be.
+    """
+    table = replace(table, rows=replayable(table.rows))
+    light = Replay(lambda: (r for _, r in table.light_rows or table.rows if isinstance(r, dict)))
+    names, samples = _sampled(light, table.names)
+    if not samples:
+        why = next((f" Line {n}: {row}." for n, row in table.rows if not isinstance(row, dict)), "")
         raise InputError(f"{path} has no rows to read.{why} Check the export that made it.")
-    names = table.names or list(dict.fromkeys(name for row in good for name in row))
-    chosen = columns.choose(path, names, good, options)
-    classes = (table.class_names or {}).get(chosen.label or "")
-    finder = ImageFinder(path, options.images)
+    survey = Survey(path, names, samples, light, ImageFinder(path, options.images, also).finds)
+    class_names = _by_path(table.class_names or {}, survey)
+    try:
+        chosen = columns.choose_in(survey, options, class_names)
+    except columns.ListsUrls as error:
+        raise img2dataset_advice(path, table.img2dataset_format, error) from None
+    images = [chosen.image, *chosen.more_images]
+    if not options.image_column:
+        _note_other_images(survey, chosen)
+
+    row_filter = RowFilter(path, options, lambda name: survey.named(name, "where"), class_names)
+    is_filtered = bool(options.split or options.where)
+    left_out = row_filter.check(light if is_filtered or any(map(may_hold_splits, names)) else ())
+    classes = class_names.get(chosen.label or "")
+    reader = _RowReader(chosen, ImageFinder(path, options.images, also), classes, survey, options)
 
     def records() -> Rows:
-        for line, row in chain(head, table.rows):
-            try:
-                if isinstance(row, BadSample):
-                    raise row
-                yield _record(row, line, chosen, finder, classes)
-            except BadSample as problem:
-                typed = row.get(chosen.image) if isinstance(row, dict) else ""
-                name = typed if isinstance(typed, str) else ""
-                yield Rejected(line, name, problem.reason, problem.detail)
+        for line, row in table.rows:
+            if isinstance(row, BadSample):
+                yield Rejected(line, "", row.reason, row.detail)
+            elif not is_filtered or row_filter.keeps(row):
+                yield from reader.records(row, line)
 
-    return Source(f"{table.kind}: {chosen.describe()}", records(), classes)
+    source = Source(f"{table.kind}: {chosen.describe()}", records(), classes, left_out=left_out)
+    if not (chosen.captions or chosen.template or options.caption_column):
+        source.caption_hint = columns.caption_hint(survey, [*images, chosen.label])
+    return source
 
 
-def _record(
-    row: Row, line: int, chosen: Columns, finder: ImageFinder, classes: list[str] | None
-) -> Record:
-    cell = row.get(chosen.image)
-    data, typed = (cell.get("bytes"), cell.get("path")) if isinstance(cell, dict) else (cell, cell)
-    if isinstance(data, bytes):
-        record = Record(typed if isinstance(typed, str) and typed else f"row {line}", data)
-    else:
-        record = Record(*finder.find(_text(typed)))
-    record.line = line
-    if chosen.template:
-        cells = (
-            cell_texts(row.get(column or "")) if column else [] for _, column in chosen.template
+def img2dataset_advice(
+    path: Path | str, file_format: str | None, urls: columns.ListsUrls | None = None
+) -> InputError:
+    """Make the error for a list of URLs, with the command that downloads them."""
+    names = [urls.column, urls.caption] if urls else []
+    file = str(path)
+    first = ""
+    if file_format and file.lower().endswith(".gz"):
+        file_format += ".gz"
+    if any(re.fullmatch(r"column \d+", name or "") for name in names):
+        first = "Add a header line that names `url` and `caption`. "
+        names = ["url", names[1] and "caption"]
+    if not (file_format and Path(path).is_file()):
+        first += "Save it as urls.csv, with commas. "
+        file = "urls.csv"
+        file_format = "csv"
+    command = ["img2dataset", "--url_list", file, "--input_format", file_format]
+    for flag, name in zip(("--url_col", "--caption_col"), names, strict=False):
+        command += [flag, name] if name else []
+    # Its default pads each image to a square with a white border.
+    command += ["--resize_mode", "keep_ratio"]
+    command += ["--output_format", "webdataset", "--output_folder", "shards"]
+    return InputError(
+        f"{path} lists URLs, and downloading them is img2dataset's job; vlp trains on its output "
+        f"as it is. {first}Run:\n{shlex.join(command)}"
+    )
+
+
+def _sampled(rows: Iterable[Row], known: list[str] | None) -> tuple[list[str], list[Row]]:
+    """Return all names, and the rows that hold the first values of each, however late they come."""
+    names = dict.fromkeys(known or [])
+    counts: Counter[str] = Counter()
+    full: set[str] = set()
+    samples = []
+    for row in rows:
+        if fresh := row.keys() - full:
+            names |= dict.fromkeys(row) if not fresh <= names.keys() else {}
+            if filled := [name for name in fresh if cells.is_filled(row[name])]:
+                samples.append(row)
+                counts.update(filled)
+                full.update(name for name in filled if counts[name] >= _SAMPLE_VALUES)
+        if known and len(full) == len(names):
+            break
+    return list(names), samples
+
+
+def _by_path(class_names: dict[str, list[str]], survey: Survey) -> dict[str, list[str]]:
+    """Key nested columns' class names by the paths with `*` that the survey gives them."""
+    starred = {leaf.replace(".*", ""): leaf for leaf in survey.nested}
+    return {starred.get(name, name): classes for name, classes in class_names.items()}
+
+
+def _note_other_images(survey: Survey, chosen: Columns) -> None:
+    used = [chosen.image, *chosen.more_images, *chosen.captions]
+    others = survey.mostly((name for name in survey.names if name not in used), cells.holds_image)
+    if others := survey.finding_images(others):
+        console.note(
+            f"The images in {abbreviated(others)} are not read. To add them, list the columns in "
+            f"{option('image_column')}, with commas."
         )
-        values = [", ".join(texts).strip() for texts in cells]
-        joined = "".join(text + v for (text, _), v in zip(chosen.template, values, strict=True))
-        record.captions = tidy_captions([re.sub(" +", " ", joined)] if any(values) else [])
-    else:
-        record.captions = tidy_captions(t for c in chosen.captions for t in cell_texts(row.get(c)))
-    if (chosen.captions or chosen.template) and not record.captions:
-        raise BadSample("no caption")
-    if chosen.label:
-        label = row.get(chosen.label)
-        if classes and isinstance(label, int):
-            label = classes[label] if 0 <= label < len(classes) else None
-        record.label = next(iter(tidy_captions([_text(label)])), None)
-        if record.label is None:
-            raise BadSample("no label")
-    used = {chosen.image, chosen.label, *chosen.captions} - {chosen.group}
-    record.extras = {name: json_safe(value) for name, value in row.items() if name not in used}
-    return record
 
 
-def _text(value: object) -> str:
-    if value is None or (isinstance(value, float) and math.isnan(value)):
-        return ""
-    return value if isinstance(value, str) else json.dumps(value, default=str).strip('"')
+class _RowReader:
+    """Turns each row into a record, or a rejection, for each of its images."""
 
+    def __init__(
+        self,
+        chosen: Columns,
+        finder: ImageFinder,
+        classes: list[str] | None,
+        survey: Survey,
+        options: SourceOptions,
+    ) -> None:
+        self.chosen = chosen
+        self.finder = finder
+        self.classes = classes
+        self.image_columns = [chosen.image, *chosen.more_images]
+        self.used = {*self.image_columns, chosen.label, *chosen.captions} - {chosen.group}
+        # The bytes at the end of a path must not be stored again with the cell around them.
+        embedded = survey.mostly(self.image_columns, cells.is_embedded)
+        self.used |= {column.partition(".")[0] for column in embedded}
+        self.has_captions = bool(chosen.captions or chosen.template)
+        self.needs_label = bool(options.label_column) or not self.has_captions
+        lists = [cells.cell_labels(value) or [] for value in survey.values[chosen.label or ""]]
+        self.is_multi_hot = (
+            not classes
+            and len({*map(len, lists)}) == 1
+            and len(lists[0]) > 2
+            and all(mark in (0, 1) for marks in lists for mark in marks)
+        )
 
-def cell_texts(value: object) -> list[str]:
-    """Return a cell's captions: one, or a list, even a list that pandas wrote out as text."""
-    if isinstance(value, str) and re.match(r"""\[\s*["'].*["']\s*\]$|\[\]$""", value, re.DOTALL):
-        # Python would join NumPy's ['a' 'b'] into one string.
-        with_commas = re.sub(r"""(?<=[^\\,\s]["'])\s+(?=["'])""", ", ", value)
-        for parse, text in ((json.loads, value), (ast.literal_eval, with_commas)):
+    def records(self, row: Row, line: int) -> Iterator[Record | Rejected]:
+        typed = []
+        try:
+            typed = self._images(row)
+            captions = self._captions(row)
+            label, labels = self._labels(row) if self.chosen.label else (None, None)
+        except BadSample as problem:
+            name = next((each for each in typed if isinstance(each, str)), "")
+            yield Rejected(line, name, problem.reason, problem.detail)
+            return
+        extras = {name: json_safe(value) for name, value in row.items() if name not in self.used}
+        if group := self.chosen.group:
+            extras[group] = json_safe(at_path(row, group))
+        if labels is not None:
+            extras["labels"] = labels
+        for each in typed:
             try:
-                value = parse(text)
-                break
-            except (ValueError, SyntaxError, RecursionError, MemoryError):
-                continue
-    if isinstance(value, list):
-        return [text for item in value for text in cell_texts(item)]
-    if isinstance(value, dict):
-        inner = [
-            item for name, item in value.items() if name == "raw" or columns.is_caption_column(name)
-        ]
-        return cell_texts(inner[:1])
-    if isinstance(value, str) and value in _SPREADSHEET_ERRORS:
-        raise BadSample("spreadsheet error", value)
-    return [_text(value)]
+                name, image = self.finder.find(each) if isinstance(each, str) else each
+            except BadSample as problem:
+                yield Rejected(line, each, problem.reason, problem.detail)
+            else:
+                name = name or f"row {line}"
+                yield Record(name, image, [*captions], label, {**extras}, line, labels=labels or ())
 
+    def _images(self, row: Row) -> list[Any]:
+        """Return each image's name as it was typed, or its name and its bytes."""
+        images: list[Any] = []
+        for column in self.image_columns:
+            cell = at_path(row, column)
+            if isinstance(cell, Repeated):
+                raise BadSample("repeated key", f"'{column}' is there twice; give each its own row")
+            for item in cells.flattened(cell):
+                item = cells.parsed(item)
+                data, name = (
+                    (item.get("bytes"), item.get("path")) if type(item) is dict else [item] * 2
+                )
+                if isinstance(data, bytes):
+                    images.append((name if isinstance(name, str) else "", data))
+                else:
+                    images += self._names_in(plain_text(name))
+        return images or [""] if len(images) < 2 else list(dict.fromkeys(images))
 
-def json_safe(value: Any) -> Any:
-    """Convert a value for standard JSON, which has no NaN, bytes or dates."""
-    if isinstance(value, dict):
-        return {str(name): json_safe(item) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [json_safe(item) for item in value]
-    if isinstance(value, float):
-        return value if math.isfinite(value) else None
-    if isinstance(value, bytes):
-        return value.hex()
-    return value if value is None or isinstance(value, str | int) else str(value)
+    def _names_in(self, text: str) -> list[str]:
+        names = cells.split_image_names(text)
+        if len(names) == 1 and ("|" in text or ";" in text) and not cells.holds_image(text):
+            names = [part for part in re.split("[|;]", text) if part.strip()]  # These are ids.
+        # One file may have the whole name. An absolute path must not be found by its last part.
+        if len(names) > 1 and (os.path.isfile(text) or not re.match(r"[/\\]|\w+:", text)):
+            with suppress(BadSample):
+                self.finder.find(text)
+                return [text]
+        return names
+
+    def _captions(self, row: Row) -> list[str]:
+        if template := self.chosen.template:
+            texts = (cell_texts(at_path(row, column)) if column else [] for _, column in template)
+            values = [", ".join(filter(None, each)).strip() for each in texts]
+            joined = "".join(text + v for (text, _), v in zip(template, values, strict=True))
+            captions = tidy_captions([re.sub(" +", " ", joined)] if any(values) else [])
+        else:
+            columns = self.chosen.captions
+            captions = tidy_captions(t for name in columns for t in cell_texts(at_path(row, name)))
+        if self.has_captions and not captions:
+            raise BadSample("no caption")
+        return captions
+
+    def _labels(self, row: Row) -> tuple[str | None, list[str] | None]:
+        """Return a row's label if it has just one, and its labels if its cell is a list."""
+        cell = at_path(row, self.chosen.label or "")
+        if (values := cells.cell_labels(cell)) is None:
+            label = self._label(cell)
+            if label is None and self.needs_label:
+                raise BadSample("no label")
+            return label, None
+        if self.is_multi_hot:
+            values = [number for number, mark in enumerate(values) if mark]
+        labels = list(dict.fromkeys(x for x in map(self._label, values) if x is not None))
+        return (labels[0] if len(labels) == 1 else None), labels
+
+    def _label(self, value: object) -> str | None:
+        if self.classes and isinstance(value, int):
+            return self.classes[value] if 0 <= value < len(self.classes) else None
+        return next(iter(tidy_captions([plain_text(value)])), None)

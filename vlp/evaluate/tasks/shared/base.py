@@ -11,7 +11,7 @@ from torch import Tensor
 from vlp.data.sources import SourceOptions
 from vlp.data.sources.eval_dataset import EvalDataset, benchmark_split, is_table
 from vlp.data.views import CentreView
-from vlp.errors import InputError, option
+from vlp.errors import InputError, option, options_renamed
 from vlp.evaluate.features.extractor import EncodedImages, Extractor, Selection
 from vlp.evaluate.metrics.ranking import Scores
 from vlp.evaluate.settings import EvalSettings, Features
@@ -82,13 +82,15 @@ class Task:
             hint = f"Add {option('train', 'DATA')}"
             raise InputError(f"{settings.task} learns from labelled images. {hint}.")
         reading = replace(self._reading(source, settings.data), split=settings.train_split)
-        try:
-            images = settings.train_images or reading.images
-            self.train = self._open(source, replace(reading, images=images), settings.train_limit)
-        except InputError:
-            if settings.train_images or not reading.images:
-                raise
-            self.train = self._open(source, replace(reading, images=None), settings.train_limit)
+        images = settings.train_images or reading.images
+        limit = settings.train_limit
+        with options_renamed(split="train_split", images="train_images"):
+            try:
+                self.train = self._open(source, replace(reading, images=images), limit)
+            except InputError:
+                if settings.train_images or not reading.images:
+                    raise
+                self.train = self._open(source, replace(reading, images=None), limit)
         if shared := int(np.isin(self.test.keys, self.train.keys).sum()):
             console.warn(
                 f"{shared:,} of the {len(self.test.keys):,} test images are training images too, "

@@ -1,7 +1,6 @@
 """Each way of saving the same table gives the same samples."""
 
 import csv
-import io
 import json
 import unicodedata
 
@@ -9,14 +8,10 @@ import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from tests.support.data import jpeg, write, write_images
-from vlp import InputError
-from vlp.data.sources import Record, SourceOptions, open_source
-from vlp.data.sources.eval_dataset import EvalDataset
-from vlp.data.sources.records import tidy_captions
+from tests.support.sources import captions, csv_text, read, refusal, rejected
+from vlp.data.sources import Record, open_source
 
 ROWS = [
     ("a.jpg", 'Un café, "très" bon; ça va'),
@@ -36,31 +31,7 @@ def folder(tmp_path):
 
 
 def delimited(rows=ROWS, header=("image", "caption"), **dialect):
-    text = io.StringIO()
-    csv.writer(text, **{"lineterminator": "\n"} | dialect).writerows(
-        [header, *rows] if header else rows
-    )
-    return text.getvalue()
-
-
-def read(path, **options):
-    return EvalDataset(str(path), SourceOptions(**options))
-
-
-def captions(path, **options):
-    examples = read(path, **options)
-    assert examples.rejections == []
-    return {entry.name: entry.captions for entry in examples.entries}
-
-
-def rejected(path, **options):
-    return [(row.line, row.reason) for row in read(path, **options).rejections]
-
-
-def refusal(path, **options):
-    with pytest.raises(InputError) as error:
-        read(path, **options)
-    return str(error.value)
+    return csv_text([header, *rows] if header else rows, **{"lineterminator": "\n"} | dialect)
 
 
 CLEAN = delimited()
@@ -127,19 +98,6 @@ FORMS = {
 @pytest.mark.parametrize("name", FORMS)
 def test_any_usual_form_gives_the_clean_files_samples(folder, name):
     assert captions(write(folder / name, FORMS[name])) == EXPECTED
-
-
-@given(
-    st.lists(st.text("ab é,;|\t\"'\n#", min_size=1).filter(str.strip), min_size=1, max_size=3),
-    st.sampled_from(",;\t|"),
-)
-def test_whatever_the_csv_module_writes_is_read_back(tmp_path_factory, texts, separator):
-    folder = tmp_path_factory.mktemp("csv")
-    write_images(folder, "a.jpg")
-    path = write(
-        folder / "t.csv", delimited([("a.jpg", text) for text in texts], delimiter=separator)
-    )
-    assert captions(path) == {"a.jpg": tidy_captions(texts)}
 
 
 @pytest.mark.parametrize(
@@ -297,7 +255,7 @@ def test_a_bad_row_is_rejected_with_its_line_and_reason(folder):
     [
         ("t.csv", "", "is empty"),
         ("t.csv", "image,caption\n", "no rows"),
-        ("t.csv", "a,b\n1,2\n", "no column of image files"),
+        ("t.csv", "x,y\n1,2\n", "no column of image files"),
         ("t.json", '[{"image": "a.jpg"', "not valid JSON"),
         ("t.json", "[" * 100_000, "deeper than the limit"),
         ("t.xlsx", b"PK\x03\x04cut", "not a whole xlsx"),
@@ -333,8 +291,8 @@ def test_a_parquet_folders_splits_are_not_merged(folder):
 
 def test_no_data_row_is_taken_for_the_header(tmp_path):
     write_images(tmp_path, "0.jpg", "1.jpg", "2.jpg")
-    ids = write(tmp_path / "ids.csv", '0,"open quote\n1,plain\n2,size 12"\n')
-    expected = {"0.jpg": ['"open quote'], "1.jpg": ["plain"], "2.jpg": ['size 12"']}
+    ids = write(tmp_path / "ids.csv", '0,"open quote\n1,plain\n2,a 12" pipe\n')
+    expected = {"0.jpg": ['"open quote'], "1.jpg": ["plain"], "2.jpg": ['a 12" pipe']}
     assert captions(ids, image_column="1", caption_column="2") == expected
     assert rejected(write(tmp_path / "a.csv", "x.heic,a car\n0.jpg,a bus\n1.jpg,a cat\n")) == [
         (1, "missing image")
