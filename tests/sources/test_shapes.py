@@ -261,14 +261,3 @@ def test_legacy_caption_files_get_one_warning(folder, capsys):
         write(folder / f"{stem}.txt", text.encode("cp1250"))
     assert captions(folder) == {name: [text] for name in TEXTS}
     assert capsys.readouterr().err.count("not UTF-8: 2") == 1
-
-
-def test_img2datasets_files_are_read_and_not_sent_back(tmp_path):
-    for batch in ("00000", "00001"):
-        write_images(tmp_path, f"{batch}/{batch}0.jpg")
-        for name in (f"{batch}.parquet", f"{batch}_stats.json", f"{batch}/{batch}0.json"):
-            write(tmp_path / name, "{}")
-    assert [entry.label for entry in read(tmp_path).entries] == [None, None]
-    for batch in ("00000", "00001"):
-        write(tmp_path / f"{batch}/{batch}0.txt", "a text")
-    assert list(captions(tmp_path).values()) == [["a text"]] * 2

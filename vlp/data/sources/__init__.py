@@ -8,7 +8,7 @@ from pathlib import Path
 from vlp.data.limits import BadSample
 from vlp.data.shards import storage
 from vlp.data.shards.locate import looks_like_shards
-from vlp.data.sources import caption_checks, columns, repositories, tables
+from vlp.data.sources import caption_checks, columns, img2dataset, repositories, tables
 from vlp.data.sources.files import read_file
 from vlp.data.sources.folders import SPLIT_FOLDERS, holds_images, read_folder
 from vlp.data.sources.formats.arrow import from_parquet
@@ -34,6 +34,7 @@ _METADATA_FILES = [f"metadata.{ending}" for ending in ("jsonl", "csv", "tsv", "p
 _METADATA_FILES += [f"{name}.gz" for name in _METADATA_FILES]
 _FILE_OPTIONS = ("sheet", "delimiter")
 _NOT_FOR_CAPTION_FIELDS = [name for name in COLUMN_OPTIONS if name != "caption_column"]
+_NOT_FOR_SAMPLES = (*_NOT_FOR_CAPTION_FIELDS, *_FILE_OPTIONS, "images", "caption_ending")
 _SURVEYED_SAMPLES = 200
 
 
@@ -65,6 +66,7 @@ def _recognise(source: str, options: SourceOptions) -> Source:
     if not path.exists():
         raise InputError(f"{source} does not exist. Check the path.")
     if repositories.is_columnar(path) and path.is_file():
+        img2dataset.refuse_side_file(path)
         return _read_columnar(source, [path], options)
     return read_file(path, options)
 
@@ -75,6 +77,10 @@ def _read_directory(path: Path, options: SourceOptions) -> Source:
         return read_file(metadata, options)
     if looks_like_shards(str(path)):
         return _read_shards(str(path), options)
+    if downloads := img2dataset.download_folders(path):
+        refuse_options(path, img2dataset.KIND, options, *_NOT_FOR_SAMPLES)
+        opened = img2dataset.read_downloads(downloads, options.caption_column)
+        return _chosen_by_json(str(path), opened, options)
     if found := repositories.columnar_files(path):
         return _read_columnar(path, [*found], options, (path, path / "images"))
     wanted = wanted_splits(options)
@@ -121,10 +127,12 @@ def _read_columnar(
 
 
 def _read_shards(source: str, options: SourceOptions) -> Source:
-    """Read shards, whose rows are chosen by their JSON as they pass."""
-    unused = (*_NOT_FOR_CAPTION_FIELDS, *_FILE_OPTIONS, "images", "caption_ending")
-    refuse_options(source, "shards", options, *unused)
-    opened = read_shards(source, options)
+    refuse_options(storage.shown(source), "shards", options, *_NOT_FOR_SAMPLES)
+    return _chosen_by_json(source, read_shards(source, options), options)
+
+
+def _chosen_by_json(source: str, opened: Source, options: SourceOptions) -> Source:
+    """Choose samples by their JSON as they pass, and note any text in it that is not used."""
     row_filter = RowFilter(storage.shown(source), options)
 
     def chosen(rows: Rows) -> Rows:

@@ -196,12 +196,10 @@ def read_folder(root: Path, encoding: str | None, options: SourceOptions | None 
     if captioned or pairs:
         kind = "images beside caption files" if captioned else "images and a tree of caption files"
         return Source(kind, _rows(root, reader, {k: root / v for k, v in pairs.items()} or None))
-    # img2dataset's numbered folders are batches, and no classes.
-    is_download = any(f"{top}_stats.json" in unpaired for top in sorted(tops)[:1])
-    labelled = len(tops) > 1 and loose < count / 2 and not is_download
+    labelled = len(tops) > 1 and loose < count / 2
     source = Source("class folders" if labelled else "images", _rows(root, None, None, labelled))
     source.caption_hint = _sidecar_hint(root, sidecars, reader) if reader.endings else ""
-    if table and reader.endings and not (source.caption_hint or is_download):
+    if table and reader.endings and not source.caption_hint:
         console.warn(
             f"The images get no captions. If {root / table} has them, give it as the source."
         )

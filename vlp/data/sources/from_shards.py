@@ -15,8 +15,8 @@ from vlp.data.shards.index import naming, plain_tar
 from vlp.data.shards.locate import find_shards
 from vlp.data.shards.sample import Sample
 from vlp.data.shards.storage import File
+from vlp.data.sources.cells import json_safe
 from vlp.data.sources.records import Record, Rejected, Rows, Source, SourceOptions, tidy_captions
-from vlp.data.sources.tables import json_safe
 from vlp.errors import InputError, abbreviated
 from vlp.utils import console
 

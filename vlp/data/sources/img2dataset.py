@@ -7,27 +7,25 @@ from vlp.data.images.file_slice import FileSlice
 from vlp.data.images.picture import is_image_name
 from vlp.data.limits import BadSample
 from vlp.data.shards.sample import Sample
+from vlp.data.sources.cells import json_safe
 from vlp.data.sources.records import Record, Rejected, Rows, Source, tidy_captions
-from vlp.data.sources.tables import json_safe
 from vlp.errors import InputError
 
 KIND = "img2dataset's files"
 
 
-def download_folders(path: Path) -> list[Path]:
-    """Return the folders of images, if `path` is img2dataset's output or one folder of it.
+def refuse_side_file(path: Path) -> None:
+    """Refuse the table that img2dataset leaves beside each folder or tar, which lists URLs."""
+    stem = str(path).removesuffix(".parquet")
+    if _has_stats(Path(stem)) and (Path(stem).is_dir() or Path(f"{stem}.tar").is_file()):
+        raise InputError(
+            f"{path} is img2dataset's list of its downloads. Give its folder, "
+            f"{path.absolute().parent}."
+        )
 
-    The table that it leaves beside each folder or tar lists URLs, and so is refused as a source.
-    """
-    if not path.is_dir():
-        stem = str(path).removesuffix(".parquet")
-        is_side_file = stem != str(path) and _has_stats(Path(stem))
-        if is_side_file and (Path(stem).is_dir() or Path(f"{stem}.tar").is_file()):
-            raise InputError(
-                f"{path} is img2dataset's list of its downloads. Give its folder, "
-                f"{path.absolute().parent}."
-            )
-        return []
+
+def download_folders(path: Path) -> list[Path]:
+    """Return the folders of images, if `path` is img2dataset's output or one folder of it."""
     if _has_stats(path.absolute()):
         return [path]
     # A folder whose download was cut short has no stats yet, but its images are whole.

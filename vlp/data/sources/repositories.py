@@ -117,8 +117,6 @@ def _columnar_at(folder: Path, depth: int) -> list[Path]:
             if not any(part.startswith(".") for part in path.relative_to(folder).parts)
             # `datasets` keeps the results of `map` and `filter` beside the data.
             and not re.fullmatch(r"cache-.*\.arrow|metadata\.parquet", path.name)
-            # img2dataset leaves a table of URLs beside each folder of images that it fetched.
-            and not (path.stem.isdecimal() and path.with_suffix("").is_dir())
         ]
         if paths:
             return paths

@@ -11,8 +11,8 @@ from torch import Tensor
 from vlp.data.labels.class_names import distinct_classes
 from vlp.data.limits import BadSample
 from vlp.data.sources.catalog import Entry
+from vlp.data.sources.cells import cell_texts
 from vlp.data.sources.eval_dataset import EvalDataset
-from vlp.data.sources.tables import cell_texts
 from vlp.errors import InputError, abbreviated, option
 from vlp.evaluate.features.extractor import Extractor, Selection
 from vlp.evaluate.metrics import intervals
