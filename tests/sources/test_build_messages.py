@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+from pathlib import Path
 
 import pytest
 
@@ -78,12 +79,14 @@ def test_file_names_and_raw_json_are_counted_and_shown(table, capsys):
     assert "only a file name: 2, such as 'IMG_7.JPG'" in capsys.readouterr().err
 
 
-def test_evaluation_and_tools_take_the_same_flags(table, lit, capsys):
+def test_evaluation_and_tools_take_the_same_flags(table, capsys):
+    lit = Path(__file__).parents[1] / "released/stored/lit"
     write("u.txt", "image^text^lang\n0.jpg^a dog^en\n1.jpg^a cat^en\n2.jpg^un chat^fr\n")
     flags = ["--delimiter", "^", "--where", "lang=en"]
     assert vlp("eval", "retrieval", lit, "u.txt", *flags)["samples"] == 2
     assert vlp("embed", lit, "u.txt", "--out", "e.npy", *flags)["samples"] == 2
     assert vlp("search", lit, "u.txt", "a dog", *flags)["samples"] == 2
-    labelled = write("l.csv", "image,label,split\n0.jpg,a,train\n1.jpg,b,train\n2.jpg,a,test\n")
+    rows = [(f"{n}.jpg", "ab"[n % 2], "train" if n < 2 else "test") for n in range(4)]
+    labelled = write("l.csv", csv_text([("image", "label", "split"), *rows]))
     vlp("eval", "knn", lit, labelled, "--split", "test", "--train", labelled, "--k", 1)
     assert "Choose with --train-split." in capsys.readouterr().err
