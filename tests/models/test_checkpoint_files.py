@@ -1,8 +1,14 @@
 """Weight files of open_clip and of the SuperClass authors' code."""
 
+import argparse
+import collections
+import datetime
 import json
 import os
+import zipfile
+from pathlib import Path
 
+import numpy as np
 import open_clip
 import pytest
 import torch
@@ -138,6 +144,159 @@ def test_a_pickle_with_code_is_refused_and_not_run(zipped, tmp_path):
             vlp.load(write(tmp_path / "b.pt", content), arch="ViT-B-16")
 
 
+@pytest.fixture
+def saved(tmp_path):
+    """Saves what a function makes of a model's state, and returns the model and the file."""
+    peer, config = clip()
+    write(tmp_path / "a.json", json.dumps(config))
+
+    def save(content, **options):
+        torch.save(content(peer.state_dict()), tmp_path / "a.pt", **options)
+        return peer, tmp_path / "a.pt"
+
+    return save
+
+
+def prefixed(prefix, state):
+    return {prefix + name: tensor for name, tensor in state.items()}
+
+
+def doubled(state):
+    return {name: 2 * tensor for name, tensor in state.items()}
+
+
+def trainers_values():
+    kinds = ["?", "i1", "u8", "f2", "f8", "g", "c16", "U3", "S3", "M8[s]", "m8[s]", ">i4"]
+    arrays = [np.ones((2, 3), kind) for kind in kinds]
+    return {
+        "arrays": [*arrays, np.empty(0), arrays[4].T, np.array([{"a": 1}, None])],
+        "scalars": {array[0, 0]: array[0, 1] for array in arrays},
+        "others": [np.zeros(2, "i4,f4").view(np.recarray), np.ma.masked_equal([1, 2], 2)],
+        "text": np.array(["a"], np.dtypes.StringDType()),
+        "types": [np.float32, np.dtype("f4"), np.bool_],
+        "random": [np.random.RandomState(0), np.random.default_rng(0)],
+        "args": argparse.Namespace(lr=np.float64(0.1), logs=Path("logs"), torch=torch.__version__),
+        "scores": collections.defaultdict(list, top1=[np.float32(0.5)], top5=[]),
+        "recent": collections.deque([0.5, 0.25], 5),
+        "at": datetime.datetime.now(datetime.UTC),
+    }
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_trainers_other_values_do_not_matter(zipped, saved):
+    peer, path = saved(
+        lambda state: {"state_dict": state, **trainers_values()},
+        _use_new_zipfile_serialization=zipped,
+    )
+    assert_same_outputs(vlp.load(path), peer, pixels(32))
+
+
+def test_numpy_1_named_its_functions_otherwise(saved):
+    peer, path = saved(lambda state: {"state_dict": state, "lr": np.cos(1), "at": np.ones(2)})
+    with zipfile.ZipFile(path) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    assert b"numpy._core." in members["a/data.pkl"]
+    members["a/data.pkl"] = members["a/data.pkl"].replace(b"numpy._core.", b"numpy.core.")
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, content in members.items():
+            archive.writestr(name, content)
+    assert_same_outputs(vlp.load(path), peer, pixels(32))
+
+
+def test_what_the_host_allowed_torch_to_load_is_left_as_it_was(saved):
+    peer, path = saved(lambda state: {"state_dict": state, **trainers_values()})
+    with torch.serialization.safe_globals([np.dtype, np.ndarray, np.cos(1).__reduce__()[0]]):
+        before = set(torch.serialization.get_safe_globals())
+        assert_same_outputs(vlp.load(path), peer, pixels(32))
+        assert set(torch.serialization.get_safe_globals()) == before
+
+
+def test_code_inside_a_numpy_array_is_refused_and_not_run(saved, tmp_path):
+    class Code:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    _, path = saved(lambda state: {"state_dict": state, "log": np.array([Code()])})
+    with pytest.raises(vlp.InputError, match="holds code"):
+        vlp.load(path)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_later_pickle_protocol_is_not_called_damage(saved):
+    with pytest.raises(vlp.InputError, match="pickle protocol"):
+        vlp.load(saved(dict, pickle_protocol=4)[1])
+
+
+def holding_itself(state):
+    content = {"weights": state}
+    return content | {"again": content.setdefault("again", content)}
+
+
+def moments(state):
+    return {name: {"exp_avg": tensor} for name, tensor in doubled(state).items()}
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        lambda state: {"epoch": 1, "net": state},
+        lambda state: {"state": {"model": prefixed("module.clip._orig_mod.", state)}},
+        lambda state: prefixed("_forward_module.backbone.", state),
+        lambda state: ({"lr": 0.1}, state),
+        lambda state: {"optimizer": {"state": moments(state)}, "weights": state},
+        lambda state: prefixed("module.", state) | {"n_averaged": torch.tensor(3)},
+        holding_itself,
+    ],
+)
+def test_any_key_or_prefix_may_wrap_the_model(content, saved, capsys):
+    peer, path = saved(content)
+    assert_same_outputs(vlp.load(path), peer, pixels(32))
+    assert str(path) not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        (lambda s: {"state_dict_ema": doubled(s), "state_dict": s}, "not 'state_dict_ema'"),
+        (lambda s: {"ema": doubled(s), "model": s}, "not 'ema'"),
+        (lambda s: prefixed("teacher.", doubled(s)) | s, "not 'teacher'"),
+        (lambda s: prefixed("model_ema.", doubled(s)) | prefixed("model.", s), "not 'model_ema'"),
+        (lambda s: prefixed("clip.", s) | {"fc.weight": torch.ones(2)}, "not used: fc.weight"),
+        (lambda s: s | {"vocab_size": torch.tensor(49_408)}, "need QuickGELU"),
+    ],
+)
+def test_what_lies_beside_the_model_is_named(content, said, saved, capsys):
+    peer, path = saved(content)
+    assert_same_outputs(vlp.load(path), peer, pixels(32))
+    assert said in capsys.readouterr().err
+
+
+def test_two_models_of_equal_rank_are_refused(saved):
+    _, path = saved(lambda state: {"student": state, "teacher": doubled(state)})
+    with pytest.raises(vlp.InputError, match="under 'student', 'teacher'"):
+        vlp.load(path)
+
+
+def test_openais_half_precision_weights_load_with_their_three_sizes(tmp_path, capsys):
+    peer, config = clip(quick_gelu=True)
+    sizes = {"input_resolution": 32, "context_length": 77, "vocab_size": 49_408}
+    state = peer.half().state_dict() | {name: torch.tensor(n) for name, n in sizes.items()}
+    torch.save(state, tmp_path / "a.pt")
+    write(tmp_path / "a.json", json.dumps(config))
+    assert_same_outputs(vlp.load(tmp_path / "a.pt"), peer.float(), pixels(32))
+    assert "QuickGELU" not in capsys.readouterr().err
+
+
+def test_the_superclass_authors_name_for_a_pair_pools_by_the_mean(tmp_path, monkeypatch):
+    peer, config = clip(VIT | {"pool_type": "avg"})
+    monkeypatch.setitem(open_clip.factory._MODEL_CONFIGS, "ViT-X-8", config | {"vision_cfg": VIT})
+    path = as_trained(peer, tmp_path / "checkpoints/epoch_1.pt")
+    assert_same_outputs(vlp.load(path, arch="ViT-X-8-avg"), peer, pixels(32))
+    write(tmp_path / "params.txt", "force_image_size: 32\nmodel: ViT-X-8-avg\npretrained: \n")
+    assert_same_outputs(vlp.load(path), peer, pixels(32))
+    assert vlp.load("open_clip:ViT-X-8-avg").network.image.tower.net.pool_type == "avg"
+
+
 @pytest.mark.parametrize("depth", [0, 1])
 def test_the_superclass_layout_gives_its_formulas_scores(depth, shards, tmp_path):
     peer, config = clip(VIT | {"pool_type": "avg"})
@@ -242,4 +401,4 @@ def test_a_trainer_that_began_from_a_release_keeps_its_own_activation(tmp_path):
     with pytest.raises(vlp.InputError, match="arch=ViT-B-32/openai"):
         described(tmp_path, "params.txt", "model: ViT-B-32\npretrained: openai\n")
     with pytest.raises(vlp.InputError, match=r"params\.txt names no model .* Add arch"):
-        described(tmp_path, "params.txt", "model: ViT-B-16-avg\n")
+        described(tmp_path, "params.txt", "model: ViT-B-16-max\n")

@@ -41,7 +41,7 @@ class CentreView:
     def of(cls, spec: Any) -> "CentreView":
         """Make the view that a tower's spec asks for."""
         return cls(
-            spec.size, spec.crop_fraction, spec.resize, spec.interpolation, spec.library == "hf"
+            spec.size, spec.crop_fraction, spec.resize, spec.interpolation, spec.crop_rounds_down
         )
 
     def __call__(self, picture: Picture, draws: NDArray[np.float64] | None = None) -> Tensor:

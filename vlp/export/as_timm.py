@@ -4,12 +4,12 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
-import timm
 import torch
 from torch import Tensor, nn
 
 from vlp.export.base import Inexpressible, Weights
 from vlp.models.image.encoder import ImageEncoder
+from vlp.models.image.towers import timm_configs
 from vlp.models.image.towers.from_timm import is_plain_vit
 from vlp.models.network import Network
 
@@ -85,15 +85,21 @@ def _native(encoder: ImageEncoder) -> TimmForm:
     weights = net.state_dict()
     if args.pop("cifar_stem", False):
         raise Inexpressible("timm's ResNets have no CIFAR stem")
-    if timm.get_pretrained_cfg(spec.name).fixed_input_size:
+    if timm_configs.has_fixed_size(spec.name):
         args["img_size"] = spec.size
+    projection = None
+    if args.pop(timm_configs.PROJECTION, 0):
+        layer = net.get_classifier()
+        name = next(name for name, module in net.named_modules() if module is layer)
+        projection = weights.pop(f"{name}.weight").flatten(1), weights.pop(f"{name}.bias")
     if spec.pooling != "own" and hasattr(net, "num_prefix_tokens"):
+        projection = None
         if not is_plain_vit(net) or net.attn_pool or not isinstance(net.fc_norm, nn.Identity):
             raise Inexpressible(
                 f"timm's {spec.name} cannot pool by the {spec.pooling} of its tokens"
             )
         args |= {"global_pool": _POOLS[spec.pooling], "fc_norm": False}
-    return TimmForm(spec.name.partition(".")[0], args, weights)
+    return TimmForm(spec.name.partition(".")[0], args, weights, projection)
 
 
 def _open_clips_trunk(encoder: ImageEncoder) -> TimmForm:
@@ -121,6 +127,8 @@ def _converted_vit(encoder: ImageEncoder) -> TimmForm:
     trunk = encoder.tower.trunk()
     if vit is None or trunk is None or (spec.pooling == "own" and hasattr(net, "head")):
         raise Inexpressible(f"{spec.library}:{spec.name} is no plain ViT and no timm model")
+    if spec.pooling == "own" and getattr(net, "pooler", None) is not None:
+        raise Inexpressible("its ViTs have no dense layer after the class token, as this one has")
     if spec.library == "hf":
         heads = net.config.num_attention_heads
         activation = net.config.hidden_act

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 import transformers as hf
-from torch import Tensor
+from torch import Tensor, nn
 
 from vlp.export import text_towers
 from vlp.export.as_timm import TimmForm, block_weights
@@ -85,9 +85,17 @@ def clip_vision(form: TimmForm) -> Built | None:
 
 
 def clip_text(joint: JointSpace) -> tuple[Built, Tensor]:
-    """Return the text tower as a `CLIPTextModel`, and the weight of its projection."""
-    if isinstance(joint.text, LibraryText) and joint.text.spec.library == "hf":
-        raise Inexpressible("its pairs cannot pool this text encoder, or not at this image size")
+    """Return the text tower as a pair of transformers holds it, and its projection's weight.
+
+    It is a `CLIPTextModel`, unless it came from such a pair as another class.
+    """
+    text = joint.text
+    if isinstance(text, LibraryText) and text.spec.library == "hf":
+        if not (text.spec.half_of_pair and isinstance(text.text_projection, nn.Linear)):
+            raise Inexpressible(
+                "its pairs cannot pool this text encoder, or not at this image size"
+            )
+        return (text.net.config, text.net.state_dict()), text.text_projection.weight
     text_config, weights, quick_gelu = text_towers.as_open_clip(joint)
     if not text_towers.is_plain(text_config) or joint.spec.tokenizer.kind != "clip":
         raise Inexpressible("its CLIP text tower has another shape or tokenizer")

@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from vlp.errors import InputError, option
+from vlp.models.image.towers.base import EXPORT_RECORD
 from vlp.utils import files
 
 KIND, VERSION = "vlp-export", 1
-RECORD_FILE = "vlp-export.json"
+RECORD_FILE = EXPORT_RECORD
 
 
 def check_folder(out: Path, model: str) -> None:
@@ -18,7 +19,7 @@ def check_folder(out: Path, model: str) -> None:
         raise InputError(f"{named} is a file. Name a folder.")
     if out.resolve() == Path.cwd():
         raise InputError(f"{named} is the current folder. Name a new one, such as export.")
-    source = Path(re.sub(r"^(hf|open_clip:local-dir):", "", model)).expanduser().resolve()
+    source = Path(re.sub(r"^(hf|(open_clip|timm):local-dir):", "", model)).expanduser().resolve()
     if source.exists() and source.is_relative_to(out.resolve()):
         raise InputError(f"{named} holds the model itself. Name a new folder.")
     record = out / RECORD_FILE

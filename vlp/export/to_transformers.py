@@ -15,6 +15,8 @@ from vlp.export import text_towers, to_llava
 from vlp.export.as_timm import TimmForm, preprocessing, timm_form
 from vlp.export.base import Export, Inexpressible, prefixed
 from vlp.export.clip_classes import Built, clip_text, clip_vision, image_processor
+from vlp.models.heads.contrastive import JointSpace
+from vlp.models.image.towers.from_transformers import has_trained_pooler
 from vlp.models.network import Network
 from vlp.models.text.pretrained import LibraryText
 from vlp.utils.quiet import quiet_transformers
@@ -29,12 +31,14 @@ _TOKENS = """\
 tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
 tokens = tokenizer(texts, padding="max_length", truncation=True, return_tensors="pt")["input_ids"]
 """
-_PAIR = (
-    _START.format(model="AutoModel")
-    + _TOKENS
-    + "image_features = model.get_image_features(**pixels).pooler_output\n"
-    + "text_features = model.get_text_features(tokens).pooler_output\n"
-)
+_IMAGE_SIDE = "image_features = model.get_image_features(**pixels).pooler_output\n"
+_TEXT_SIDE = _TOKENS + "text_features = model.get_text_features(tokens).pooler_output\n"
+_MASKED_TEXT_SIDE = """\
+tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+tokens = tokenizer(texts, padding=True, truncation=True, return_tensors="pt")
+text_features = model.get_text_features(**tokens).pooler_output
+"""
+_LOWER_CASE = "texts = [text.lower() for text in texts]  # The tokenizer does not do this itself.\n"
 _TEXT_APART = """\
 text_model = transformers.CLIPTextModelWithProjection.from_pretrained(folder, subfolder="text")
 text_features = text_model(tokens).text_embeds
@@ -66,15 +70,28 @@ def plan(network: Network) -> Export:
         raise Inexpressible("its projections have no bias, and this tower's has one")
     shared["visual_projection.weight"] = form.projection[0]
     sizes = {"projection_dim": joint.spec.embed_dim, "text_config": text[0].to_dict()}
-    if vision := clip_vision(form):
+    usage = _pair_usage(joint)
+    if text[0].model_type == "clip_text_model" and (vision := clip_vision(form)):
         config = hf.CLIPConfig(vision_config=vision[0].to_dict(), **sizes)
         weights = shared | prefixed("vision_model.", vision[1])
-        return _export(hf.CLIPModel, (config, weights), network, _PAIR)
+        return _export(hf.CLIPModel, (config, weights), network, usage)
     # `CLIPModel` reads only the class token, but the dual encoder takes any timm tower's pooling.
     wrapper = _wrapper(form, network, hidden_size=form.projection[0].shape[1])
     config = hf.VisionTextDualEncoderConfig(vision_config=wrapper.to_dict(), **sizes)
     weights = shared | prefixed("vision_model.timm_model.", form.weights)
-    return _export(hf.VisionTextDualEncoderModel, (config, weights), network, _PAIR)
+    return _export(hf.VisionTextDualEncoderModel, (config, weights), network, usage)
+
+
+def _pair_usage(joint: JointSpace) -> str:
+    """Return the card's code for a pair. An encoder such as BERT needs its padding masked."""
+    library = joint.spec.library
+    is_masked = library is not None and library.half_of_pair == "AutoModel"
+    return (
+        _START.format(model="AutoModel")
+        + _IMAGE_SIDE
+        + (_LOWER_CASE if joint.spec.tokenizer.clean == "lower_only" else "")
+        + (_MASKED_TEXT_SIDE if is_masked else _TEXT_SIDE)
+    )
 
 
 def _export(
@@ -131,7 +148,9 @@ def _is_native(network: Network) -> bool:
     """Whether transformers' own class gives the features with no further argument."""
     spec = network.image.spec
     net = network.image.tower.net
-    if spec.library != "hf" or spec.pooling != "own" or net.config.model_type in _MISLEADING:
+    if spec.library != "hf" or spec.pooling != "own":
+        return False
+    if net.config.model_type in _MISLEADING and not has_trained_pooler(net.config):
         return False
     takes_any_size = not network.image.tower.trunk() or net.config.model_type.startswith("dinov2")
     return takes_any_size or net.config.image_size == spec.size
@@ -172,15 +191,18 @@ def _published_pair(network: Network, text: LibraryText) -> Export:
     weights = prefixed("vision_model.", net.state_dict()) | prefixed(
         "text_model.", text.net.state_dict()
     )
+    usage = _pair_usage(joint)
     if text.spec.half_of_pair == "SiglipTextModel":
         bias = torch.zeros(1) if joint.temperature.bias is None else joint.temperature.bias
         weights |= {"logit_scale": joint.temperature.log_scale, "logit_bias": bias}
-        return _export(hf.SiglipModel, (hf.SiglipConfig(**halves), weights), network, _PAIR)
+        return _export(hf.SiglipModel, (hf.SiglipConfig(**halves), weights), network, usage)
     weights |= joint.projection.state_dict(prefix="visual_projection.")
     weights |= text.text_projection.state_dict(prefix="text_projection.")
     weights["logit_scale"] = joint.temperature.log_scale[0]
-    config = hf.CLIPConfig(**halves, projection_dim=joint.spec.embed_dim)
-    return _export(hf.CLIPModel, (config, weights), network, _PAIR)
+    is_clip = all(half["model_type"].startswith("clip_") for half in halves.values())
+    model_class: Any = hf.CLIPModel if is_clip else hf.VisionTextDualEncoderModel
+    config = model_class.config_class(**halves, projection_dim=joint.spec.embed_dim)
+    return _export(model_class, (config, weights), network, usage)
 
 
 def _dinov2_classifier(network: Network) -> Export:

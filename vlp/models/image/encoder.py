@@ -1,6 +1,7 @@
 """The image encoder, which maps uint8 pixels to pooled features and patch tokens."""
 
 import math
+import re
 from contextlib import nullcontext
 from typing import Any
 
@@ -234,6 +235,8 @@ def load_published(name: str, pretrained: bool) -> Published:
     except InputError:
         raise
     except Exception as error:  # Hubs and their HTTP clients raise many kinds of error.
+        if misfit := re.search(r"loading state_dict for \w+:\s+(.{1,300})", str(error)):
+            raise InputError(f"The weights of {name} do not fit its config. {misfit[1]}") from error
         raise InputError(
             f"Cannot load {name}: {first_line(error)}. Check the name and the network."
         ) from error

@@ -58,10 +58,21 @@ def amend_training_record(folder: Path, changes: dict[str, Any]) -> None:
     files.write_json(folder / CONFIG_FILE, "vlp-model", VERSION, config)
 
 
+def foreign_name(folder: Path) -> str | None:
+    """Return the name by which another library's folder opens, or None for any other folder."""
+    if (folder / "open_clip_config.json").is_file():
+        return f"open_clip:local-dir:{folder}"
+    config = folder / CONFIG_FILE
+    text = config.read_text("utf-8", "replace") if config.is_file() else ""
+    if "vlp-model" in text:
+        return None
+    if '"model_type"' in text:
+        return f"hf:{folder}"
+    return f"timm:local-dir:{folder}" if '"architecture"' in text else None
+
+
 def _config(folder: Path) -> dict[str, Any]:
     text = (folder / CONFIG_FILE).read_text("utf-8", "replace")
-    if '"model_type"' in text and "vlp-model" not in text:
-        raise InputError(f"{folder} is a transformers folder. Write hf:{folder}.")
     return files.parse_json(text, folder / CONFIG_FILE, "vlp-model", VERSION)
 
 
@@ -113,8 +124,8 @@ def read_folder(path: Path) -> tuple[NetworkSpec, dict[str, Tensor]]:
         weights = network_weights(stored.weights())
         return _with_true_bias(stored.network, weights, stored.training), weights
     folder = _model_folder(path)
-    if (folder / "open_clip_config.json").is_file():
-        raise InputError(f"{path} is an open_clip folder. Write open_clip:local-dir:{path}.")
+    if name := foreign_name(folder):
+        raise InputError(f"{path} is a folder of another library. Write {name}.")
     if not (folder / CONFIG_FILE).is_file():
         if (path / "config.yaml").exists():
             raise InputError(f"The run in {path} has saved no model yet. Resume its training.")

@@ -12,9 +12,9 @@ from open_clip.model import CLIPTextCfg, CLIPVisionCfg
 from pydantic import BeforeValidator, Field, FiniteFloat, PositiveInt, TypeAdapter, ValidationError
 
 from vlp.errors import InputError, abbreviated, did_you_mean, first_line, option
+from vlp.models.image.towers.from_open_clip import built_in_name, model_config
 from vlp.utils import console
 
-_SUPERCLASS_PREFIX = "CLS-"
 _TRAINER_LOG = "params.txt"
 
 
@@ -69,22 +69,21 @@ def describe(path: Path, arch: str | None) -> Described:
     raise InputError(
         f"{path} does not say its activation, pooling or preprocessing, and a wrong guess would "
         f"lower every score. Add {option('arch')} with open_clip's name, such as "
-        "ViT-B-16, ViT-B-32-quickgelu or CLS-ViT-B-16 for SuperClass's, or with a config file."
+        "ViT-B-16 or ViT-B-32-quickgelu, with the SuperClass authors' CLS-ViT-B-16 or "
+        "ViT-B-16-avg, or with a config file."
     )
 
 
 def _from_name(name: str, says_preprocessing: bool = False) -> Described:
     """Describe a built-in model. `NAME/TAG` takes that release's activation and preprocessing."""
     architecture, _, tag = name.removeprefix("open_clip:").partition("/")
-    base = architecture.removeprefix(_SUPERCLASS_PREFIX)
+    base = built_in_name(architecture)
     if base not in open_clip.list_models():
         raise InputError(
             f"open_clip has no model '{base}'. {did_you_mean(base, open_clip.list_models())}"
         )
-    config = open_clip.get_model_config(base)
+    config = model_config(architecture)
     tags = open_clip.list_pretrained_tags_by_model(base)
-    if base != architecture:
-        config["vision_cfg"]["pool_type"] = "avg"
     if tag and tag not in tags:
         raise InputError(f"{base} has no release '{tag}'. {did_you_mean(tag, tags)}")
     if tag:
@@ -178,7 +177,7 @@ def _from_trainer_log(path: Path) -> Described:
     flags = _trainer_flags(path)
     name = str(flags.get("model", "")).replace("/", "-")
     start = flags.get("pretrained")
-    if name.removeprefix(_SUPERCLASS_PREFIX) not in open_clip.list_models():
+    if built_in_name(name) not in open_clip.list_models():
         raise InputError(
             f"{path} names no model that open_clip has built in ('{flags.get('model', '')}'). "
             f"Add {option('arch')} with its name or its config file."

@@ -1,77 +1,80 @@
 """Read a weight file of open_clip or of the SuperClass authors' code, without running any code."""
 
 import math
-import pickle
 import re
-import warnings
-import zipfile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from safetensors.torch import load_file
 from torch import Tensor
 
-from vlp.errors import InputError, abbreviated, first_line
+from vlp.errors import InputError, abbreviated, option
 from vlp.models.heads.token_head import HeadSpec, TokenHead
 from vlp.models.image.towers import from_open_clip
 from vlp.models.image.towers.base import Published
-from vlp.models.io import open_clip_config
+from vlp.models.io import open_clip_config, tensor_file
+from vlp.models.io.model_folder import foreign_name
 from vlp.models.io.weights import check_names
 from vlp.utils import console
 
 Weights = dict[str, Tensor]
 
-_WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_checkpoint_wrapped_module)\.")
-_DERIVED = ("position_ids", "attn_mask")  # Older versions stored these buffers.
+_WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_(checkpoint|fsdp)_wrapped_module)\.")
+_IMAGE_TOWER = re.compile(r"(?<![^.])visual\.")
+# Trainers keep the model itself under these keys, and an average or a teacher under others.
+_MAIN_MODEL = re.compile(r"((state_dict|model|model_state_dict|module)\.)*")
+_DERIVED = ("position_ids", "attn_mask", "n_averaged")  # These buffers are no weights.
+_OPENAI_SIZES = ("input_resolution", "context_length", "vocab_size")
 _IDF = ("cap_fq", "num_samples")
 _HEAD_NAMES = {"ln_mlp.": "norm.", "text_projection.": "", "mlps.": "mlps."}
 _PUBLISHED_BATCH = 16_384
 
 
 def read_weights(path: Path) -> Weights:
-    """Read the tensors of a safetensors or a pickled file, without wrappers' name prefixes."""
-    with path.open("rb") as file:
-        is_safetensors = file.read(9)[8:] == b"{"
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            content = load_file(path) if is_safetensors else _unpickled(path)
-    except pickle.UnpicklingError as error:
-        if named := re.search(r"GLOBAL (\S+)", str(error)):
-            raise InputError(
-                f"{path} holds code ({named[1]}), and is refused. If you trust it, load it "
-                "and save its state_dict alone."
-            ) from error
-        raise InputError(f"{path} is no checkpoint file, or is damaged. Check the path.") from error
-    except InputError:
-        raise
-    except Exception as error:  # Both readers raise many kinds of error on damaged bytes.
-        raise InputError(
-            f"{path} is no checkpoint file, or is damaged: {first_line(error)}."
-        ) from error
-    if isinstance(content, dict) and isinstance(content.get("state_dict"), dict):
-        content = content["state_dict"]
-    items = content.items() if isinstance(content, dict) else []
-    weights = {_WRAPPERS.sub("", str(k)): v for k, v in items if isinstance(v, Tensor)}
-    if not any(name.startswith("visual.") for name in weights):
-        hint = (
-            "For vlp's own, name the folder" if path.suffix == ".safetensors" else "Check the path"
+    """Read the tensors of the model in a file, whichever key and prefix they are stored under."""
+    models: dict[str, Weights] = {}
+    beside: dict[str, list[str]] = {}
+    for place, stored in tensor_file.state_dicts(tensor_file.read(path)):
+        tensors = {_WRAPPERS.sub("", k): v for k, v in stored.items() if not k.endswith(_DERIVED)}
+        starts = {name[: at.start()] for name in tensors if (at := _IMAGE_TOWER.search(name))}
+        prefixes = ["", *sorted(starts - {""})]
+        # A tensor belongs to the model with the longest prefix that its name has.
+        owners = {name: max(filter(name.startswith, prefixes), key=len) for name in tensors}
+        for prefix in sorted(starts):
+            names = [name for name in tensors if owners[name] == prefix]
+            models[place + prefix] = {name.removeprefix(prefix): tensors[name] for name in names}
+            beside[place + prefix] = [name for name in tensors if owners[name] not in starts]
+    chosen = _main_model(list(models), path)
+    if beside[chosen]:
+        console.warn(
+            f"These tensors of {path} lie outside its model, and are not used: "
+            f"{abbreviated(beside[chosen])}."
         )
+    return models[chosen]
+
+
+def _main_model(places: list[str], path: Path) -> str:
+    """Choose among the places at which a file holds a model, or refuse the file."""
+    if not places:
+        if name := foreign_name(path.parent):
+            hint = f"If it belongs to the config beside it, write {name}"
+        else:
+            is_ours = path.suffix == ".safetensors"
+            hint = "For vlp's own, name the folder" if is_ours else "Check the path"
         raise InputError(f"{path} has no `visual.` tensors, as open_clip's files do. {hint}.")
-    return {name: tensor for name, tensor in weights.items() if not name.endswith(_DERIVED)}
-
-
-def _unpickled(path: Path) -> object:
-    is_archive = zipfile.is_zipfile(path)
-    if is_archive:
-        with zipfile.ZipFile(path) as archive:
-            if any(name.endswith("/constants.pkl") for name in archive.namelist()):
-                raise InputError(
-                    f"{path} is TorchScript, which is code, and is refused. OpenAI's weights load "
-                    "by name, as in open_clip:ViT-B-32/openai."
-                )
-    return torch.load(path, "cpu", weights_only=True, mmap=is_archive)
+    if len(places) == 1:
+        return places[0]
+    shown = {place: f"'{place[:-1]:.60}'" if place else "the top level" for place in places}
+    usual = [place for place in places if _MAIN_MODEL.fullmatch(place)]
+    if not usual:
+        raise InputError(
+            f"{path} holds several models, under {abbreviated(shown.values())}. Save the "
+            "state_dict of the one that you want in a file of its own."
+        )
+    chosen = min(usual, key=lambda place: (not place.startswith("state_dict."), len(place)))
+    others = abbreviated(shown[place] for place in places if place != chosen)
+    console.warn(f"{path} holds several models. That at {shown[chosen]} is used, and not {others}.")
+    return chosen
 
 
 def read(path: Path, arch: str | None) -> tuple[Published, "StoredHead | None"]:
@@ -79,6 +82,12 @@ def read(path: Path, arch: str | None) -> tuple[Published, "StoredHead | None"]:
     weights = read_weights(path)
     described = open_clip_config.describe(path, arch)
     config = described.config
+    sizes = [weights.pop(name) for name in _OPENAI_SIZES if name in weights]
+    if sizes and not config.get("quick_gelu"):
+        console.warn(
+            f"{path} is laid out as OpenAI's weights are, and they need QuickGELU. If it is one "
+            f"of them, give {option('arch', 'NAME/openai')}, or set quick_gelu in its config."
+        )
     head = None
     if "text_decoder.ln_mlp.weight" in weights or "cap_fq" in weights:
         names = [name for name in weights if name.startswith("text_decoder.") or name in _IDF]

@@ -2,22 +2,25 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from vlp.errors import InputError
+from vlp.errors import InputError, first_line
 from vlp.models.heads.contrastive import JointSpec
 from vlp.models.hf_configs import stored
 from vlp.models.image.towers.base import Published
 from vlp.models.text.encoder import TextSettings
-from vlp.models.text.pretrained import LibraryTextSpec
+from vlp.models.text.pretrained import LibraryTextSpec, positions, with_dropout
 from vlp.text import tokenizers
 
 Weights = dict[str, Tensor]
 
+_LONGEST_CONTEXT = 8192  # It bounds an encoder whose config and tokenizer give no limit.
+
 
 def joint_of(published: Published) -> tuple[JointSpec, Weights]:
     """Return the spec and the weights of the `JointSpace` that a published pair amounts to."""
-    if published.spec.library == "hf":
+    if published.spec.library != "open_clip":
         spec, weights = _from_transformers(published)
         state = published.pair.state_dict()
     else:
@@ -36,30 +39,59 @@ def _prefixed(prefix: str, weights: Weights) -> Weights:
 
 def _from_transformers(published: Published) -> tuple[JointSpec, Weights]:
     pair = published.pair
-    name = published.spec.name
+    name = f"hf:{pair.name_or_path}"
     config = pair.config.text_config
     projects = hasattr(pair, "text_projection")
     weights = _prefixed("text.net.", pair.text_model.state_dict())
     if projects:
         weights["text.text_projection.weight"] = pair.text_projection.weight.detach()
         weights["projection.weight"] = pair.visual_projection.weight.detach()
-    tokenizer = tokenizers.describe(f"hf:{name}")
+    tokenizer = tokenizers.describe(name)
     is_siglip = pair.config.model_type == "siglip"
     library = LibraryTextSpec(
-        library="hf",
-        args=stored(config),
-        half_of_pair=type(pair.text_model).__name__,
-        reads_padding=is_siglip,
-        projection=projects,
+        library="hf", args=stored(config), reads_padding=is_siglip, projection=projects
     )
+    if config.model_type in ("clip_text_model", "siglip_text_model"):
+        library.half_of_pair = type(pair.text_model).__name__
+        context = config.max_position_embeddings
+    else:
+        _check_pooler(pair.text_model)
+        library.half_of_pair = "AutoModel"
+        library.args = with_dropout(library.args, 0.0)
+        longest = _opened(tokenizer).model_max_length
+        context = int(min(positions(pair.text_model), longest, _LONGEST_CONTEXT))
+    if is_siglip and _misses_lower_casing(tokenizer):
+        tokenizer = tokenizer.model_copy(update={"clean": "lower_only"})
     spec = JointSpec(
-        text=TextSettings(name=f"hf:{name}", context_length=config.max_position_embeddings),
+        text=TextSettings(name=name, context_length=context),
         embed_dim=pair.config.projection_dim if projects else config.projection_size,
         tokenizer=tokenizer,
         library=library,
         projection=projects,
     )
     return spec, weights
+
+
+def _opened(tokenizer: tokenizers.TokenizerSpec) -> Any:
+    return tokenizers.open_tokenizer(tokenizer).inner  # type: ignore[attr-defined]
+
+
+def _misses_lower_casing(tokenizer: tokenizers.TokenizerSpec) -> bool:
+    """SigLIP 2 was trained on lower-cased text, but is published with Gemma's cased tokenizer."""
+    upper, lower = tokenizers.open_tokenizer(tokenizer).encode(["A Dog B", "a dog b"])
+    return upper != lower and _opened(tokenizer).init_kwargs.get("do_lower_case", True)
+
+
+@torch.no_grad()
+def _check_pooler(net: Any) -> None:
+    """Refuse a text encoder that `VisionTextDualEncoderModel` can hold, but cannot run."""
+    kind = net.config.model_type
+    try:
+        output = net(input_ids=torch.zeros(1, 2, dtype=torch.long))
+    except (ValueError, TypeError) as error:
+        raise InputError(f"its {kind} encodes no text by itself: {first_line(error)}") from error
+    if getattr(output, "pooler_output", None) is None:
+        raise InputError(f"its {kind} has no pooler, so transformers cannot run the pair either")
 
 
 def _from_open_clip(published: Published) -> tuple[JointSpec, Weights]:

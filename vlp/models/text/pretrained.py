@@ -20,7 +20,9 @@ class LibraryTextSpec(Settings):
     library: Literal["hf", "open_clip"]
     args: dict[str, Any]
     """The library's config."""
-    half_of_pair: str | None = Field(default=None, pattern=r"^(CLIP|Siglip)Text[A-Za-z]+$")
+    half_of_pair: str | None = Field(
+        default=None, pattern=r"^((CLIP|Siglip)Text[A-Za-z]+|AutoModel)$"
+    )
     """The class in transformers of a dual encoder's text tower, which pools in its own way."""
     reads_padding: bool = False
     """Whether it was trained on rows padded to the context length, with no mask."""
@@ -49,6 +51,14 @@ def positions(net: Any) -> float:
     return most if padding is None else most - padding - 1
 
 
+def with_dropout(args: dict[str, Any], dropout: float) -> dict[str, Any]:
+    """Return a config of transformers with all of its dropout rates set to `dropout`."""
+    rates = [
+        k for k, v in args.items() if "drop" in k and "layer" not in k and isinstance(v, float)
+    ]
+    return args | dict.fromkeys(rates, dropout)
+
+
 @quiet_transformers()
 def published_encoder(name: str, dropout: float) -> tuple[LibraryTextSpec, dict[str, Tensor]]:
     """Download a text encoder of transformers, and set all of its dropout rates to `dropout`."""
@@ -65,11 +75,7 @@ def published_encoder(name: str, dropout: float) -> tuple[LibraryTextSpec, dict[
         ) from error
     if missing := [key for key in report["missing_keys"] if not key.startswith("pooler.")]:
         raise InputError(f"hf:{name} has no weights for {min(missing)}.")
-    args = hf_configs.stored(config)
-    rates = [
-        k for k, v in args.items() if "drop" in k and "layer" not in k and isinstance(v, float)
-    ]
-    spec = LibraryTextSpec(library="hf", args=args | dict.fromkeys(rates, dropout))
+    spec = LibraryTextSpec(library="hf", args=with_dropout(hf_configs.stored(config), dropout))
     return spec, _without_pooler(net).state_dict()
 
 
@@ -94,7 +100,10 @@ class LibraryText(nn.Module):
         import transformers
 
         described = hf_configs.rebuild_config(spec.args)
-        if spec.half_of_pair:
+        if spec.half_of_pair == "AutoModel":
+            net = transformers.AutoModel.from_config(described, trust_remote_code=False)
+            self.net = net.float()
+        elif spec.half_of_pair:
             self.net = getattr(transformers, spec.half_of_pair)(described).float()
         else:
             net = _transformers_class(described).from_config(described, trust_remote_code=False)

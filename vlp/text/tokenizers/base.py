@@ -8,6 +8,9 @@ from pydantic import ConfigDict, Field
 
 from vlp.config.settings import Settings
 
+# `lower_only` is `str.lower`. The others are open_clip's, and also repair and tidy a text.
+Cleaning = Literal["whitespace", "whitespace_underscore", "lower", "canonicalize", "lower_only"]
+
 
 class TokenizerSpec(Settings):
     """All that is needed to rebuild a tokenizer with no download."""
@@ -16,8 +19,7 @@ class TokenizerSpec(Settings):
 
     kind: Literal["clip", "hf", "wordnet"] = "clip"
     name: str = "clip"
-    # This names open_clip's text cleaning, which is done first.
-    clean: Literal["whitespace", "lower", "canonicalize"] | None = None
+    clean: Cleaning | None = None  # It is done to a text first.
     files: dict[str, bytes] = Field(default_factory=dict, repr=False)
 
     def __hash__(self) -> int:
@@ -29,6 +31,7 @@ class TokenizerSpec(Settings):
             return "clip"
         # Of a transformers tokenizer's files, this one changes with the library's version.
         content = [v for k, v in sorted(self.files.items()) if k != "tokenizer_config.json"]
+        content += [b"lower"] if self.clean == "lower_only" else []
         return f"{self.kind}-{hashlib.sha256(b''.join(content)).hexdigest()[:16]}"
 
 

@@ -1,7 +1,7 @@
 """Any tokenizer of transformers: WordPiece, SentencePiece or byte-level BPE."""
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -38,8 +38,10 @@ class TransformersTokenizer(Tokenizer):
             for name, content in spec.files.items():
                 Path(folder, Path(name).name).write_bytes(content)
             self.inner = load(folder, spec.name)
-        self._clean = None
-        if spec.clean:
+        self._clean: Callable[[str], str] | None = None
+        if spec.clean == "lower_only":
+            self._clean = str.lower
+        elif spec.clean:
             from open_clip.tokenizer import get_clean_fn
 
             self._clean = get_clean_fn(spec.clean)

@@ -6,11 +6,14 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from vlp.config.settings import Settings
+from vlp.config.settings import Stored
 
 Pooling = Literal["own", "mean", "class", "class+mean"]
 Library = Literal["open_clip", "timm", "hf", "module"]
 Triple = tuple[float, float, float]
+
+EXPORT_RECORD = "vlp-export.json"
+"""The file by which a library's folder shows that vlp exported it."""
 
 # With these arguments, a library reads weights from a file or the hub while it builds a tower.
 _FIRST_WEIGHTS = {
@@ -19,7 +22,7 @@ _FIRST_WEIGHTS = {
 }
 
 
-class ImageSpec(Settings):
+class ImageSpec(Stored):
     """All that is needed beside the weights to rebuild a tower and prepare its images."""
 
     library: Library
@@ -32,6 +35,14 @@ class ImageSpec(Settings):
     crop_fraction: float = Field(default=1.0, gt=0, le=1)
     resize: Literal["shortest", "squash"] = "shortest"
     interpolation: Literal["bicubic", "bilinear"] = "bicubic"
+    has_transformers_crop: bool = False  # It marks another library's tower in such a folder.
+
+    later_keys = ("has_transformers_crop",)
+
+    @property
+    def crop_rounds_down(self) -> bool:
+        """Whether an odd margin of the centre crop is rounded down, as transformers does."""
+        return self.library == "hf" or self.has_transformers_crop
 
     @property
     def label(self) -> str:

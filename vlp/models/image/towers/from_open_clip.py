@@ -1,5 +1,6 @@
 """open_clip's image towers. `args` is its `vision_cfg`, with `embed_dim` and `quick_gelu`."""
 
+import re
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,6 +15,30 @@ from vlp.errors import InputError, did_you_mean
 from vlp.models.hf_configs import check_open_clip_text
 from vlp.models.image.towers.base import Encoding, ImageSpec, Published, Tower, Trunk, Vit, cells
 from vlp.models.image.towers.from_timm import allow_any_size, patch_tokens, pooled_alone, trunk_of
+from vlp.models.image.towers.timm_configs import warn_of_naflex
+
+# The SuperClass authors' names for a ViT that pools by the mean, as a classifier and after LiT.
+_MEAN_POOLED = re.compile(r"CLS-(.+)|(ViT-.+)-avg")
+
+
+def built_in_name(name: str) -> str:
+    """Return open_clip's name for an architecture, which the SuperClass authors may rename."""
+    match = None if name in open_clip.list_models() else _MEAN_POOLED.fullmatch(name)
+    return (match[1] or match[2]) if match else name
+
+
+def model_config(name: str) -> dict[str, Any]:
+    """Return the config of an image model that open_clip or the SuperClass authors name."""
+    base = built_in_name(name)
+    config = open_clip.get_model_config(base)
+    if config is None:
+        known = did_you_mean(base, open_clip.list_models())
+        raise InputError(f"open_clip has no image model '{name}'. {known}")
+    if "vision_cfg" not in config:
+        raise InputError(f"{name} is not supported, because it has no image tower of its own.")
+    if base != name:
+        config["vision_cfg"]["pool_type"] = "avg"
+    return config
 
 
 def _embed_at_any_size(net: Any, pixels: Tensor) -> Tensor:
@@ -126,10 +151,7 @@ class OpenClipTower(Tower):
         """Look up a model's settings, and with `pretrained` download its weights."""
         has_schema = name.startswith(("hf-hub:", "local-dir:"))
         architecture, _, tag = (name, "", "") if has_schema else name.partition("/")
-        config = open_clip.get_model_config(architecture)
-        if config is None or "vision_cfg" not in config:
-            known = did_you_mean(architecture, open_clip.list_models())
-            raise InputError(f"open_clip has no image model '{architecture}'. {known}")
+        config = model_config(architecture)
         if not (pretrained and (tag or has_schema)):
             return published(name, config, {}, None)
         if open_clip.get_pretrained_cfg(architecture, tag).get("quick_gelu"):
@@ -173,6 +195,7 @@ def published(
     )
     if state is None:
         return Published(spec, None)
+    warn_of_naflex(name, args.get("timm_model_name") or "", spec.size)
     visual = {k[7:]: v for k, v in state.items() if k.startswith("visual.")}
     weights = {f"net.{key}": value for key, value in visual.items() if key != "proj"}
     return Published(spec, weights, Pair(config, state) if "logit_scale" in state else None)

@@ -8,7 +8,7 @@ from timm.models import ResNet, VisionTransformer
 from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 
-from vlp.errors import InputError, did_you_mean
+from vlp.models.image.towers import timm_configs
 from vlp.models.image.towers.base import Encoding, ImageSpec, Published, Tower, Trunk, Vit, cells
 
 
@@ -59,8 +59,9 @@ class TimmTower(Tower):
 
     def __init__(self, spec: ImageSpec) -> None:
         super().__init__(spec)
-        args = spec.args | {"num_classes": 0}
-        if timm.get_pretrained_cfg(spec.name).fixed_input_size:
+        args = dict(spec.args)
+        args["num_classes"] = args.pop(timm_configs.PROJECTION, 0)
+        if timm_configs.has_fixed_size(spec.name):
             args["img_size"] = spec.size
         cifar_stem = args.pop("cifar_stem", False)
         self.net = timm.create_model(spec.name, **args)
@@ -109,26 +110,4 @@ class TimmTower(Tower):
     @classmethod
     def load_published(cls, name: str, pretrained: bool) -> Published:
         """Look up a model's settings, and with `pretrained` download its weights."""
-        name = name.removeprefix("timm/")
-        if not timm.is_model(name):
-            raise InputError(
-                f"timm has no model '{name}'. {did_you_mean(name, timm.list_models())}"
-            )
-        config = timm.get_pretrained_cfg(name)
-        weights = None
-        if pretrained:
-            net = timm.create_model(name, pretrained=True, num_classes=0)
-            weights = {f"net.{key}": value for key, value in net.state_dict().items()}
-        spec = ImageSpec(
-            library="timm",
-            # The tag is kept, so that a later default in timm cannot change the architecture.
-            name=name if "." in name or not config.tag else f"{name}.{config.tag}",
-            args={},
-            size=config.input_size[-1],
-            mean=config.mean,
-            std=config.std,
-            crop_fraction=min(1.0, config.crop_pct) if pretrained else 1.0,
-            resize="squash" if config.crop_mode == "squash" else "shortest",
-            interpolation="bilinear" if config.interpolation == "bilinear" else "bicubic",
-        )
-        return Published(spec, weights)
+        return timm_configs.load_published(name, pretrained)

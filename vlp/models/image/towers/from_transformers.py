@@ -4,13 +4,15 @@ import inspect
 import re
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import AutoImageProcessor, AutoModel
+from transformers import MODEL_MAPPING, AutoImageProcessor, AutoModel
 
-from vlp.errors import InputError
+from vlp.errors import InputError, abbreviated
 from vlp.models.hf_configs import published_config, rebuild_config, stored
 from vlp.models.image.towers.base import Encoding, ImageSpec, Published, Tower, Trunk, Vit, cells
+from vlp.utils import console
 from vlp.utils.quiet import quiet_transformers
 
 _BILINEAR = 2
@@ -19,11 +21,19 @@ _POOL_CLASS_TOKEN = ("vit", "deit", "dinov2", "clip_vision_model")
 _PLAIN_VITS = ("vit", "deit", "dinov2", "ijepa", "clip_vision_model", "siglip_vision_model")
 # A checkpoint may lack BatchNorm's step counter, and the norm that BEiT gets when it is fine-tuned.
 _DISPENSABLE = re.compile(r"num_batches_tracked|pooler\.layernorm\.")
-_PAIRS = ("clip", "siglip")
+_DUAL_ENCODER = "vision-text-dual-encoder"
+_PAIRS = ("clip", "siglip", _DUAL_ENCODER)
+_NAFLEX = "siglip2_vision_model"  # SigLIP 2 at a fixed size has the type of SigLIP.
+
+
+def has_trained_pooler(config: Any) -> bool:
+    """Whether a ViT comes from a dual encoder, which trains the dense layer of its pooler."""
+    return getattr(config, "trained_pooler", False)
 
 
 def _options(config: Any) -> dict[str, Any]:
-    return {"add_pooling_layer": False} if config.model_type in _UNTRAINED_POOLER else {}
+    drops_pooler = config.model_type in _UNTRAINED_POOLER and not has_trained_pooler(config)
+    return {"add_pooling_layer": False} if drops_pooler else {}
 
 
 class TransformersTower(Tower):
@@ -106,26 +116,78 @@ class TransformersTower(Tower):
     @quiet_transformers()
     def load_published(cls, name: str, pretrained: bool) -> Published:
         """Look up a model's settings, and with `pretrained` download its weights."""
-        config = published_config(name)
-        is_pair = config.model_type in _PAIRS
-        config = getattr(config, "vision_config", None) or config
-        if not hasattr(config, "num_channels"):
-            raise InputError(f"hf:{name} is a {config.model_type} model, not an image encoder.")
-        if hasattr(config, "mask_ratio"):
-            config.mask_ratio = 0.0  # MAE would hide patches from its features too.
-        weights = pair = None
-        if pretrained:
-            options = {} if is_pair else {"config": config, **_options(config)}
-            net, report = AutoModel.from_pretrained(
-                name, output_loading_info=True, trust_remote_code=False, **options
-            )
-            pair, net = (net.float(), net.vision_model) if is_pair else (None, net)
-            if missing := [k for k in report["missing_keys"] if not _DISPENSABLE.search(k)]:
-                raise InputError(f"hf:{name} has no weights for {min(missing)}.")
-            weights = {f"net.{key}": value for key, value in net.float().state_dict().items()}
+        whole = published_config(name)
+        config = _image_config(whole, name)
+        net, pair = _loaded(name, whole, config) if pretrained else (None, None)
         processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=False).to_dict()
-        spec = ImageSpec(library="hf", name=name, args=stored(config), **_preprocessing(processor))
-        return Published(spec, weights, pair)
+        if config.model_type == "timm_wrapper":
+            spec = _timm_spec(name, config, processor)
+            net = getattr(net, "timm_model", None)
+        else:
+            args = stored(config)
+            spec = ImageSpec(library="hf", name=name, args=args, **_preprocessing(processor))
+        return Published(spec, None if net is None else net.state_dict(prefix="net."), pair)
+
+
+def _image_config(whole: Any, name: str) -> Any:
+    """Return the config of a model's image tower, or refuse a tower that vlp cannot run."""
+    config = getattr(whole, "vision_config", None) or whole
+    if config.model_type == _NAFLEX:
+        raise InputError(
+            f"hf:{name} is a NaFlex model, which keeps each image's own shape, and vlp does not "
+            "support that. Use one of a fixed size, such as hf:google/siglip2-base-patch16-224."
+        )
+    is_tower = hasattr(config, "num_channels") or config.model_type == "timm_wrapper"
+    if config is not whole and not (is_tower and type(config) in MODEL_MAPPING):
+        raise InputError(
+            f"hf:{name} is a {whole.model_type} model, which vlp does not support. Of the pairs "
+            "in transformers, it opens CLIP, SigLIP and VisionTextDualEncoderModel."
+        )
+    if not is_tower:
+        raise InputError(f"hf:{name} is a {config.model_type} model, not an image encoder.")
+    if hasattr(config, "mask_ratio"):
+        config.mask_ratio = 0.0  # MAE would hide patches from its features too.
+    if config.model_type == "timm_wrapper":
+        from vlp.models.image.towers.timm_configs import architecture_args
+
+        config.model_args = architecture_args(config.model_args or {})
+    if whole.model_type == _DUAL_ENCODER and config.model_type in _UNTRAINED_POOLER:
+        config.trained_pooler = True
+    return config
+
+
+def _loaded(name: str, whole: Any, config: Any) -> tuple[Any, Any]:
+    """Load the image tower, and also the whole model if that is a pair which vlp can keep."""
+    is_pair = whole.model_type in _PAIRS
+    options = {} if is_pair else {"config": config, **_options(config)}
+    net, report = AutoModel.from_pretrained(
+        name, output_loading_info=True, trust_remote_code=False, **options
+    )
+    if missing := [key for key in report["missing_keys"] if not _DISPENSABLE.search(key)]:
+        raise InputError(f"hf:{name} has no weights for {min(missing)}.")
+    net = net.float()
+    if is_pair:
+        return net.vision_model, net
+    unused = sorted({key.partition(".")[0] for key in report["unexpected_keys"]} - {"pooler"})
+    if config is not whole:
+        console.warn(
+            f"hf:{name} is loaded without its text tower and its projection, because vlp does not "
+            f"support those of a {whole.model_type} model. Its features are the image tower's own."
+        )
+    elif unused:
+        console.note(f"The features of hf:{name} are its tower's, without {abbreviated(unused)}.")
+    return net, None
+
+
+def _timm_spec(name: str, config: Any, processor: dict[str, Any]) -> ImageSpec:
+    """Describe the timm model inside transformers' wrapper as a tower of timm."""
+    from vlp.models.image.towers.timm_configs import preprocessing
+
+    if data_config := processor.get("data_config"):
+        prepared = preprocessing(f"hf:{name}", data_config)
+    else:
+        prepared = _preprocessing(processor) | {"has_transformers_crop": True}
+    return ImageSpec(library="timm", name=config.architecture, args=config.model_args, **prepared)
 
 
 def _preprocessing(processor: dict[str, Any]) -> dict[str, Any]:
@@ -144,6 +206,17 @@ def _preprocessing(processor: dict[str, Any]) -> dict[str, Any]:
         "crop_fraction": fraction,
         "resize": "squash" if squash else "shortest",
         "interpolation": "bilinear" if processor.get("resample") == _BILINEAR else "bicubic",
-        "mean": processor["image_mean"],
-        "std": processor["image_std"],
+        **_normalisation(processor),
+    }
+
+
+def _normalisation(processor: dict[str, Any]) -> dict[str, list[float]]:
+    """Return a processor's mean and deviation, as those of pixels between 0 and 1."""
+    factor = processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 1
+    white = round(255 * factor, 6)
+    normalises = processor.get("do_normalize", True)
+    mean, std = (processor["image_mean"], processor["image_std"]) if normalises else (0, 1)
+    return {
+        key: (np.broadcast_to(values, 3) / white).tolist()
+        for key, values in {"mean": mean, "std": std}.items()
     }
