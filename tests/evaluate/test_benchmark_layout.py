@@ -45,7 +45,7 @@ def test_a_rebuild_has_the_captions_that_clip_benchmark_reads(captioned, tmp_pat
     theirs = sorted(texts for _, texts in build_wds_dataset("", str, data_dir=str(captioned)))
     assert len(theirs) == 4
     with http_server(captioned) as server:
-        for number, source in enumerate([captioned / "test", f"{server.url}/test"]):
+        for number, source in enumerate([captioned, captioned / "test", f"{server.url}/test"]):
             build_shards(source, out := tmp_path / str(number))
             assert sorted(captions_by_source(out).values()) == theirs
 
@@ -90,6 +90,18 @@ def test_names_and_templates_follow_the_shards(labelled, colours, tmp_path):
             assert (list(found["per_class"]), found["samples"]) == (theirs.classes, 4)
             assert found["templates"] == len(theirs.templates)
         assert vlp("eval", "knn", colours, server.url, "--k", 1)["metrics"]["top1"] == 1
+
+
+def test_split_chooses_a_folder_of_the_root(labelled, colours, tmp_path):
+    (labelled / "train/1.tar").unlink()
+    write(labelled / "train/nshards.txt", "1")
+    assert "--split" in refused("shards", "build", labelled, "--out", tmp_path / "no")
+    with http_server(labelled) as server:
+        for number, root in enumerate([labelled, server.url]):
+            assert vlp("eval", "zeroshot", colours, root, "--split", "train")["samples"] == 2
+            found = vlp("eval", "knn", colours, root, "--train-split", "test", "--k", 1)
+            assert found["train_samples"] == 4
+            assert build_shards(root, tmp_path / str(number), split="train").samples == 2
 
 
 def test_a_rebuild_replaces_only_its_own_templates(labelled, shards, tmp_path):

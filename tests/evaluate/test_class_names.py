@@ -249,6 +249,40 @@ def test_the_names_beside_shards_lose_their_columns_too(tmp_path):
     assert list(class_names(EvalDataset(str(tmp_path)), None).values()) == BIRDS
 
 
+def hub_table(path, colours, labels, feature):
+    """A Parquet file as Hugging Face writes it, whose column of labels has an unusual name."""
+    images = [{"bytes": plain(colour), "path": None} for colour in colours]
+    described = json.dumps({"info": {"features": {"image": {"_type": "Image"}, "hue": feature}}})
+    table = pa.table({"image": images, "hue": labels}, metadata={"huggingface": described})
+    pq.write_table(table, path)
+    return path
+
+
+def test_a_class_label_column_reaches_the_prompts(colours, tmp_path):
+    feature = {"_type": "ClassLabel", "names": ["red", "", "blue"]}
+    file = hub_table(tmp_path / "a.parquet", NAMES[:3], [0, 1, 2], feature)
+    build_shards(file, tmp_path / "out")
+    for data in (file, tmp_path / "out"):
+        found = vlp("eval", "zeroshot", colours, data, "--template", "a {}")
+        assert (list(found["per_class"]), found["samples"]) == (feature["names"], 3)
+
+
+@pytest.mark.parametrize("is_named", [True, False])
+def test_a_list_of_labels_is_scored_as_several(is_named, colours, tmp_path):
+    feature = {"_type": "Sequence", "feature": {"_type": "ClassLabel", "names": NAMES}}
+    labels = [[0], [0, 3], [1, 3], []]
+    shown = ["red", "grey", "green", "blue"]
+    file = hub_table(tmp_path / "a.parquet", shown, labels, feature if is_named else {})
+    names = [] if is_named else ["--classnames", write(tmp_path / "n.txt", "\n".join(NAMES))]
+    column = [] if is_named else ["--label-column", "hue"]
+    vlp("shards", "build", file, "--out", tmp_path / "out", *column)
+    for data, flags in ((file, column), (tmp_path / "out", [])):
+        found = vlp("eval", "multilabel", colours, data, "--template", "{}", *names, *flags)
+        assert found["per_class_samples"] == {"red": 2, "green": 1, NAMES[3]: 2}
+        assert (found["samples"], found["per_class"]["green"]) == (4, 1)
+        assert "eval multilabel" in refused("eval", "zeroshot", colours, data, *names, *flags)
+
+
 def test_rows_with_equal_bytes_are_each_scored(colours, tmp_path):
     images = [{"bytes": plain(c), "path": None} for c in ("red", "red", "red", "blue")]
     labels = ["red", "red", "blue", "blue"]

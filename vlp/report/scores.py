@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from typing import Any
 
-from vlp.data.sources.eval_dataset import EvalDataset, benchmark_split
+from vlp.data.sources.eval_dataset import EvalDataset, with_split
 from vlp.errors import VlpError
 from vlp.evaluate import results
 from vlp.evaluate.results import EvalResult
@@ -154,9 +154,9 @@ def _examples(result: EvalResult, run: Run) -> list[dict[str, Any]]:
     """Add thumbnails to a retrieval result's hits and misses, if its data is still there."""
     try:
         settings = EvalSettings(**result.provenance["settings"])
-        source = benchmark_split(settings.data, "test", "val") or settings.data
+        source, reading = with_split(settings.data, settings.reading(), "test", "val")
         # The name keeps the data set alive, and with it any images that its source embeds.
-        dataset = EvalDataset(source, settings.reading())
+        dataset = EvalDataset(source, reading)
         entries = {entry.name: entry for entry in dataset.entries}
     except (VlpError, OSError, ValueError) as error:
         run.notes.append(f"The retrieval examples have no pictures: {error}")

@@ -1,11 +1,15 @@
 """CLIP_benchmark's layout: a folder of numbered tars for each split, below its text files."""
 
+import re
+from pathlib import Path
+
 from vlp.data.shards import storage
 
 COUNT_FILE = "nshards.txt"
 TEMPLATES_FILE = "zeroshot_classification_templates.txt"
 SPLITS = ("train", "val", "test")
 _TYPE_FILE = "dataset_type.txt"
+_FILE = re.compile(r"\.(tar|t?gz|parquet|arrow|[ct]sv|jsonl?|xlsx|txt)$", re.IGNORECASE)
 
 
 def shard_count(folder: str) -> int | None:
@@ -22,7 +26,15 @@ def has_caption_lines(folder: str) -> bool:
     return kind is not None and kind[1].strip().lower().endswith(b"retrieval")
 
 
-def splits_of(root: str) -> dict[str, str]:
-    """Return the folder of each split by its name, if `root` is a data set in this layout."""
-    folders = {split: f"{root.rstrip('/')}/{split}" for split in SPLITS}
-    return {split: each for split, each in folders.items() if shard_count(each) is not None}
+def as_folder(source: str) -> str | None:
+    """Return the path or the URL of a source that is a folder, or may be a remote one."""
+    if not storage.is_remote(source):
+        return str(path) if (path := Path(source).expanduser()).is_dir() else None
+    is_pattern = any(mark in source for mark in "*?{") or "::" in source.rpartition("]")[2]
+    return None if is_pattern or _FILE.search(source) else source.rstrip("/")
+
+
+def split_folder(source: str, *splits: str) -> str | None:
+    """Return the folder of the first of these splits, if `source` is a root in this layout."""
+    folders = [f"{root}/{split}" for split in splits] if (root := as_folder(source)) else []
+    return next((folder for folder in folders if shard_count(folder) is not None), None)

@@ -73,6 +73,8 @@ def _shared_start(names: list[str]) -> str:
 def _warn_of_splits(pattern: str, urls: list[str]) -> None:
     shared = _shared_start(urls)
     root = len(shared) - len(re.split(r"[/\\]", shared)[-1])
+    if not _SPLIT.search("\n".join(url[root:] for url in urls).lower()):
+        return
     by_split = defaultdict(list)
     for url in urls:
         words = _SPLIT.findall(url[root:].lower())

@@ -139,8 +139,8 @@ def _remote(url: str) -> dict[str, File | None]:
             if is_shard_name(path.rpartition("/")[2]):
                 full = path if http else f"{url.partition('://')[0]}://{path}"
                 by_url[full] = None if http else storage.describe(full, details)
-    if not (by_url or has_wildcard) and (splits := benchmark.splits_of(folder)):
-        inner = abbreviated(map(storage.shown, splits.values()))
+    splits = (benchmark.split_folder(url, split) for split in benchmark.SPLITS)
+    if not by_url and (inner := abbreviated(storage.shown(each) for each in splits if each)):
         raise InputError(f"{storage.shown(url)} holds no .tar shards. Name one of {inner}.")
     if not by_url:
         raise InputError(

@@ -6,7 +6,7 @@ from itertools import zip_longest
 from pathlib import Path
 
 from vlp.data.limits import BadSample
-from vlp.data.shards import storage
+from vlp.data.shards import benchmark, storage
 from vlp.data.shards.locate import looks_like_shards
 from vlp.data.sources import caption_checks, columns, img2dataset, repositories, tables
 from vlp.data.sources.files import read_file
@@ -97,7 +97,8 @@ def _read_directory(path: Path, options: SourceOptions) -> Source:
             f"{path} holds the splits {', '.join(splits)}. Choose with {option('split')}."
         )
     inner = folders.get(splits[0] if len(splits) == 1 else "data")
-    if inner and len(splits) < 2 and repositories.is_repository(path) and _is_a_data_set(inner):
+    is_root = inner and (repositories.is_repository(path) or benchmark.shard_count(str(inner)))
+    if inner and len(splits) < 2 and is_root and _is_a_data_set(inner):
         console.note(f"The data of {path} is taken to be {inner}.")
         return _read_directory(inner, options)
     reads_json = (options.caption_ending or "").lower().endswith("json")
@@ -128,6 +129,9 @@ def _read_columnar(
 
 def _read_shards(source: str, options: SourceOptions) -> Source:
     refuse_options(storage.shown(source), "shards", options, *_NOT_FOR_SAMPLES)
+    if options.split and (folder := benchmark.split_folder(source, options.split)):
+        source = folder
+        options = replace(options, split=None)
     return _chosen_by_json(source, read_shards(source, options), options)
 
 

@@ -7,6 +7,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import replace
 from functools import cache, cached_property
 from itertools import islice
 from pathlib import Path
@@ -16,7 +17,7 @@ import numpy as np
 from vlp.data.labels.class_names import read_text_list
 from vlp.data.labels.legend import Legend
 from vlp.data.shards import benchmark, storage
-from vlp.data.shards.locate import SUFFIXES, find_shards, looks_like_shards
+from vlp.data.shards.locate import find_shards, looks_like_shards
 from vlp.data.sources import Record, Rejected, SourceOptions, open_source
 from vlp.data.sources.catalog import Catalog, Entry
 from vlp.data.sources.from_shards import LEGEND_FILE
@@ -167,7 +168,7 @@ class EvalDataset(Block):
 
 def _refuse_incomplete_split(source: str) -> None:
     """Check CLIP_benchmark's count of shards, since a score on some of them would mislead."""
-    folder = _as_folder(source)
+    folder = benchmark.as_folder(source)
     if folder and (expected := benchmark.shard_count(folder)) is not None:
         shards = len(find_shards(source))
         if shards != expected:
@@ -175,15 +176,6 @@ def _refuse_incomplete_split(source: str) -> None:
                 f"{storage.shown(source)} has {shards:,} shards, and its {benchmark.COUNT_FILE} "
                 f"says {expected}. Fetch the rest."
             )
-
-
-def _as_folder(source: str) -> str | None:
-    """Return the path or the URL of a source that is a folder, or may be a remote one."""
-    if not storage.is_remote(source):
-        return str(path) if (path := Path(source).expanduser()).is_dir() else None
-    is_pattern = any(mark in source for mark in "*?{") or "::" in source.rpartition("]")[2]
-    names_a_file = storage.split(source)[1].lower().endswith((*SUFFIXES, ".parquet", ".arrow"))
-    return None if is_pattern or names_a_file else source.rstrip("/")
 
 
 def is_table(source: str) -> bool:
@@ -198,8 +190,15 @@ def is_table(source: str) -> bool:
 
 def benchmark_split(source: str, *splits: str) -> str | None:
     """Return the first of these splits, if `source` is the root of CLIP_benchmark's layout."""
-    root = _as_folder(source)
-    if root is None or (not storage.is_remote(root) and looks_like_shards(source)):
+    if not storage.is_remote(source) and looks_like_shards(source):
         return None
-    folders = (f"{root}/{split}" for split in splits)
-    return next((each for each in folders if benchmark.shard_count(each) is not None), None)
+    return benchmark.split_folder(source, *splits)
+
+
+def with_split(source: str, options: SourceOptions, *usual: str) -> tuple[str, SourceOptions]:
+    """Return what to open, and how. For a benchmark's root, that is a split's own folder.
+
+    The split is the one that the options name, or else the first of the `usual` ones.
+    """
+    folder = benchmark_split(source, *([options.split] if options.split else usual))
+    return (folder, replace(options, split=None)) if folder else (source, options)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from vlp.data.sources import SourceOptions
-from vlp.data.sources.eval_dataset import EvalDataset, benchmark_split, is_table
+from vlp.data.sources.eval_dataset import EvalDataset, benchmark_split, is_table, with_split
 from vlp.data.views import CentreView
 from vlp.errors import InputError, option, options_renamed
 from vlp.evaluate.features.extractor import EncodedImages, Extractor, Selection
@@ -40,8 +40,8 @@ class Task:
     def __init__(self, settings: EvalSettings, opener: Opener) -> None:
         self.settings = settings
         self._open = opener
-        source = benchmark_split(settings.data, "test", "val") or settings.data
-        self.test = opener(source, self._reading(source, settings.train), settings.limit)
+        source, reading = with_split(settings.data, settings.reading(), "test", "val")
+        self.test = opener(source, _for_source(reading, source, settings.train), settings.limit)
         self.train: EvalDataset | None = None
 
     @classmethod
@@ -67,21 +67,17 @@ class Task:
             self._has_shown_prompts = True
         return templates
 
-    def _reading(self, source: str, other: str | None) -> SourceOptions:
-        """Return how to read a source. If only one of two is a table, the options are its alone."""
-        reading = self.settings.reading()
-        if other and is_table(other) and not is_table(source):
-            return SourceOptions(encoding=reading.encoding)
-        return reading
-
     def open_train(self) -> EvalDataset:
         """Open the training images, and warn if any of them are test images too."""
         settings = self.settings
-        source = benchmark_split(settings.train or settings.data, "train") or settings.train
+        split = settings.train_split
+        folder = benchmark_split(settings.train or settings.data, split or "train")
+        source = folder or settings.train
         if source is None:
             hint = f"Add {option('train', 'DATA')}"
             raise InputError(f"{settings.task} learns from labelled images. {hint}.")
-        reading = replace(self._reading(source, settings.data), split=settings.train_split)
+        reading = _for_source(settings.reading(), source, settings.data)
+        reading = replace(reading, split=None if folder else split)
         images = settings.train_images or reading.images
         limit = settings.train_limit
         with options_renamed(split="train_split", images="train_images"):
@@ -126,6 +122,13 @@ class Task:
         readout = self.readout(self.settings)
         is_projected = kind == "projector" or (kind == "embedding" and model.network.joint)
         return {"features": kind if is_projected else str(readout)}
+
+
+def _for_source(reading: SourceOptions, source: str, other: str | None) -> SourceOptions:
+    """Return how to read a source. If only one of two is a table, the options are its alone."""
+    if other and is_table(other) and not is_table(source):
+        return SourceOptions(encoding=reading.encoding)
+    return reading
 
 
 class PatchTask(Task):

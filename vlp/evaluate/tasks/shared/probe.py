@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from vlp.data.labels.class_names import distinct_classes
-from vlp.data.sources.eval_dataset import EvalDataset
+from vlp.data.sources.eval_dataset import MAX_REJECTED, EvalDataset
 from vlp.errors import InputError, abbreviated, option
 from vlp.evaluate.features.extractor import Selection
 from vlp.evaluate.metrics import accuracy
@@ -18,11 +18,15 @@ from vlp.evaluate.tasks.shared.class_names import class_names
 
 def labelled(examples: EvalDataset) -> Selection:
     """Select the images that have a label, and refuse a data set with fewer than two classes."""
+    has_lists = [e.label is None and "labels" in e.extras for e in examples.entries]
+    has_several = "Its images have several labels each: use `vlp eval multilabel`"
     if len(examples.classes) < 2:
         hint = f"Give class folders, labelled shards or a table with {option('label_column')}"
-        if any("objects" in entry.extras for entry in examples.entries):
-            hint = "Its images have several labels each: use `vlp eval multilabel`"
+        if any(has_lists) or any("objects" in entry.extras for entry in examples.entries):
+            hint = has_several
         raise InputError(f"{examples.source} has no classes to tell apart. {hint}.")
+    if sum(has_lists) > MAX_REJECTED * len(has_lists):
+        raise InputError(f"{examples.source} has no single class for each image. {has_several}.")
     return Selection(examples).having("label")
 
 
