@@ -2,6 +2,7 @@
 
 import json
 
+import fsspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -83,6 +84,17 @@ def test_tables_by_url(tmp_path, fresh_cache):
         assert captions(f"{url}/t.csv", images=str(tmp_path)) == {"a.jpg": ["far away"]}
         message = refusal(f"{url}/gone.parquet?token=secret")
     assert f"{url}/gone.parquet does not exist" in message and "secret" not in message
+
+
+def test_a_buckets_files_by_a_wildcard(tmp_path, fresh_cache):
+    bucket = fsspec.filesystem("memory")
+    for split in ("train", "test"):
+        path = save(tmp_path / "t.parquet", [{"text": split}])
+        bucket.pipe(f"/trees/{split}-00000-of-00001.parquet", path.read_bytes())
+    try:
+        assert captions("memory://trees/*.parquet", split="test") == {"0.jpg": ["test"]}
+    finally:
+        bucket.rm("/trees", recursive=True)
 
 
 def test_a_class_label_is_found_under_any_name(tmp_path):

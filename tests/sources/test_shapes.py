@@ -76,6 +76,17 @@ def test_a_conversations_answers_are_captions_on_request(folder, column):
     assert captions(write(folder / "t.json", json.dumps(items)), caption_column=column) == TEXTS
 
 
+def test_conversations_stay_apart_if_no_captions_are_wanted(folder):
+    items = [{"image": "s1.jpg", "conversations": turns(text)} for _, text in ROWS]
+    path = write(folder / "t.json", json.dumps(items))
+    assert [entry.captions for entry in read(path, caption_column="none").entries] == [[], []]
+
+
+def test_a_text_after_a_name_may_end_in_another_name(folder):
+    path = write(folder / "t.txt", "s1.jpg a copy, s2.jpg\ns2.jpg a copy, s1.jpg\n")
+    assert captions(path)["s1.jpg"] == ["a copy, s2.jpg"]
+
+
 def test_a_path_serves_every_option_and_leads_into_json_in_a_cell(folder):
     meta = [
         {"f": name, "say": {"en": text, "fr": "du texte"}, "kind": name[1]} for name, text in ROWS

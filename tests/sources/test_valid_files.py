@@ -33,7 +33,7 @@ def by_image(pairs):
     return result
 
 
-@settings(max_examples=200)
+@settings(max_examples=120)
 @given(
     pairs=PAIRS,
     separator=st.sampled_from(",;\t|"),

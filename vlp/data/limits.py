@@ -68,4 +68,5 @@ def check_depth(value: object, room: int = MAX_JSON_DEPTH) -> None:
         if room == 0:
             raise BadSample("JSON too deep", f"the limit is {MAX_JSON_DEPTH} levels")
         for item in value.values() if isinstance(value, dict) else value:
-            check_depth(item, room - 1)
+            if not isinstance(item, str):
+                check_depth(item, room - 1)

@@ -148,7 +148,9 @@ class Survey:
 
     def texts(self, names: Iterable[str]) -> list[str]:
         """Keep the columns of words, which are not ids, times, files or the names of splits."""
-        return self.mostly((name for name in names if not is_id_column(name)), _is_text)
+        texts = self.mostly((name for name in names if not is_id_column(name)), _is_text)
+        files = self.finding_images(self.mostly(texts, holds_image))
+        return [name for name in texts if name not in files]
 
     def sentences(self, names: Iterable[str]) -> list[str]:
         """Keep the columns of texts that have several words."""
@@ -246,8 +248,9 @@ def _image_columns(survey: Survey, options: SourceOptions) -> list[str]:
         or survey.mostly(survey.nested, _holds_url)
     )
     if not images:
+        one = f"It is read as one column; see {option('delimiter')}. " if len(names) == 1 else ""
         raise InputError(
-            f"Found no column of image files in {survey.path}. Give their folder with "
+            f"Found no column of image files in {survey.path}. {one}Give the images' folder with "
             f"{option('images')}, and if need be one of these with {option('image_column')}: "
             f"{_listed(n.removeprefix('column ') for n in names)}."
         )
@@ -345,8 +348,8 @@ def _is_text(value: object) -> bool:
         return any(cells.speaker(item) or _is_text(item) for item in value)
     if not (isinstance(value, str) and any(c.isalpha() for c in value)):
         return False
-    is_file = holds_image(value) and len(value.split()) < 3
-    is_other = is_url(value) or cells.is_base64_image(value) or _TIME.fullmatch(value)
+    is_file = (holds_image(value) or is_url(value)) and len(value.split()) < 2
+    is_other = cells.is_base64_image(value) or _TIME.fullmatch(value)
     return not (is_file or is_other or value.casefold() in SPLIT_NAMES)
 
 

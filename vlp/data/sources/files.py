@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import ExitStack
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any
@@ -40,7 +41,8 @@ def read_file(path: Path | str, options: SourceOptions, also: tuple[Path, ...] =
         opened = _recognise(path, file, options, also)
         if isinstance(opened, Source):
             unused = (*COLUMN_OPTIONS, "sheet", "delimiter")
-            refuse_options(path, f"a file of {opened.kind}", options, *unused)
+            given = _without_none(options) if opened.kind == "conversations" else options
+            refuse_options(path, f"a file of {opened.kind}", given, *unused)
         else:
             unused = {"xlsx": ("delimiter",), "table": ("sheet",)}.get(
                 opened.kind, ("delimiter", "sheet")
@@ -50,6 +52,10 @@ def read_file(path: Path | str, options: SourceOptions, also: tuple[Path, ...] =
             opened = tables.read_table(path, opened, options, also)
         opened.rows = _closing(opened.rows, stack.pop_all())
     return opened
+
+
+def _without_none(options: SourceOptions) -> SourceOptions:
+    return replace(options, caption_column=None) if options.caption_column == "none" else options
 
 
 def _closing(rows: Rows, stack: ExitStack) -> Rows:
@@ -135,9 +141,12 @@ def _of_items(
     path: Path | str, kind: str, items: Iterable[tuple[int, Any]], options: SourceOptions
 ) -> Table | Source:
     """Read JSON items as conversations or as a table. Naming a column forces a table."""
-    if not any(getattr(options, name) for name in COLUMN_OPTIONS):
+    names_a_column = any(getattr(_without_none(options), name) for name in COLUMN_OPTIONS)
+    first_items = (item for _, item in islice(items, _HEAD_LINES))
+    if not names_a_column and any(map(dialogues.is_dialogue_alone, first_items)):
         votes = [dialogues.is_dialogue_alone(item) for _, item in items]
         if 2 * sum(votes) > len(votes):
-            return dialogues.dialogues(path, items, options)
+            source = dialogues.dialogues(path, items, options)
+            return replace(source, caption_hint="") if options.caption_column else source
     rows = Replay(lambda: json_files.json_rows(items))
     return Table(kind, rows, img2dataset_format="json" if kind == "JSON" else "jsonl")

@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from vlp.data.images.picture import is_image_name
 from vlp.data.limits import BadSample
 from vlp.data.sources import cells, columns
 from vlp.data.sources.cells import Repeated, Row, at_path, cell_texts, json_safe, plain_text
@@ -122,7 +123,7 @@ def _note_other_images(survey: Survey, chosen: Columns) -> None:
     used = [chosen.image, *chosen.more_images, *chosen.captions]
     others = survey.mostly((name for name in survey.names if name not in used), cells.holds_image)
     if others := survey.finding_images(others):
-        console.note(
+        console.warn(
             f"The images in {abbreviated(others)} are not read. To add them, list the columns in "
             f"{option('image_column')}, with commas."
         )
@@ -183,6 +184,10 @@ class _RowReader:
 
     def _images(self, row: Row) -> list[Any]:
         """Return each image's name as it was typed, or its name and its bytes."""
+        cell = row.get(self.chosen.image)
+        is_one_name = type(cell) is str and cell.count(".") == 1 and is_image_name(cell)
+        if is_one_name and not self.chosen.more_images:  # Nearly every row is like this.
+            return [cell]
         images: list[Any] = []
         for column in self.image_columns:
             cell = at_path(row, column)

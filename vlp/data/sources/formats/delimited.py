@@ -104,13 +104,16 @@ def _likeliest_separator(head: list[str], finds_image: Callable[[object], bool])
     grids = {separator: _head_rows(head, separator) for separator in _SEPARATORS}
     fits = {separator: _fit(rows) for separator, rows in grids.items()}
     best = max(fits, key=fits.__getitem__)
-    if fits[best][0] or fits[best][2] > 0.5:
+    header_names, _, naming_share, _, starting_share = fits[best]
+    if header_names or starting_share > 0.5:
         return best
-    # No separator sets the images' names apart, which a space may do.
+    # No separator follows an image's name at the start of the lines, but a space may.
     spaced = [cells for line in head if len(cells := _name_and_text(line)) > 1]
     named = [cells for cells in spaced if _is_only_images(cells[0])]
     if 2 * len(named) > len(grids[best]):
         return " "
+    if naming_share > 0.5:
+        return best
     ids = (cell for cells in grids[best][:20] for cell in cells)
     starts_with_id = any(finds_image(cells[0]) for cells in spaced[:20])
     return " " if starts_with_id and not any(map(finds_image, ids)) else best

@@ -15,6 +15,7 @@ from vlp.errors import InputError, first_line
 _TRAILING_COMMA = re.compile(r",\s*\}\s*,?\s*$|\}\s*,\s*$")
 _SAMPLED_ITEMS = 200
 _MOST_OTHER_KEYS = 2
+_MOST_FIELDS = 30  # An object with more keys is a mapping, even if one of them is `image`.
 
 
 def _keeping_repeats(pairs: list[tuple[str, Any]]) -> Row:
@@ -100,6 +101,8 @@ def json_rows(items: Iterable[tuple[int, Any]]) -> Iterator[tuple[int, Row | Bad
             rows = item
         elif isinstance(item, list) and item:
             rows = [{f"column {number}": cell for number, cell in enumerate(item, 1)}]
+        elif isinstance(item, str) and holds_image(item):
+            rows = [{"image": item}]
         else:
             rows = [item if isinstance(item, dict | BadSample) else BadSample("not a JSON object")]
         for row in rows:
@@ -126,7 +129,7 @@ def items_of(document: Any, room: int = 3) -> list[Any]:
     # Beside the usual splits there may be others, and a few objects that describe the file.
     if splits and 2 * len(splits) >= len(inner) - _MOST_OTHER_KEYS:
         return [
-            {"split": key, **item} if isinstance(item, dict) else item
+            _in_split(key, item)
             for key in inner
             if key in splits or (key in lists and _names_images(inner[key][0]))
             for item in items_of(inner[key], room - 1)
@@ -134,12 +137,8 @@ def items_of(document: Any, room: int = 3) -> list[Any]:
     if len(inner) == len(document) and (by_column := _transposed(document)):
         return by_column
     naming = [key for key in lists if _names_images(inner[key][0])]
-    if len(naming) > 1:  # `where` can tell these lists apart.
-        return [
-            {"list": key, **row} if type(row) is dict else row
-            for key in naming
-            for row in inner[key]
-        ]
+    if len(naming) > 1:  # These are splits with unusual names.
+        return [_in_split(key, row) for key in naming for row in inner[key]]
     if len(naming or lists) == 1:
         return inner[(naming or lists)[0]]
     wrapped = [value for value in inner.values() if isinstance(value, dict) and _is_keyed(value)]
@@ -148,11 +147,16 @@ def items_of(document: Any, room: int = 3) -> list[Any]:
     return _keyed(document)
 
 
+def _in_split(name: str, item: Any) -> Any:
+    item = {"image": item} if isinstance(item, str) else item
+    return {"split": name, **item} if isinstance(item, dict) else item
+
+
 def _is_one_row(document: Row, inner: Row) -> bool:
     plain = {key: value for key, value in document.items() if key not in inner}
     if any(map(holds_image, plain.values())):
         return len(document) <= 1 + _MOST_OTHER_KEYS or any(map(is_usual_name, document))
-    if _lists_of_rows(inner):
+    if _lists_of_rows(inner) or len(document) > _MOST_FIELDS:
         return False
     has_photos = any(map(is_caption_column, plain)) and any(map(holds_image, inner.values()))
     return has_photos or any(map(is_image_column, plain))
