@@ -11,7 +11,11 @@ from vlp.utils import console
 
 SHOWN_PAIRS = 3
 
-_OPTION_TO_CHECK = {"missing image": "images", "no image named": "image_column"}
+_OPTION_TO_CHECK = {
+    "missing image": "images",
+    "no image named": "image_column",
+    "too many cells": "delimiter",
+}
 
 
 def pair_of(record: Record) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from vlp.data.limits import BadSample
 from vlp.data.shards import benchmark, storage
 from vlp.data.shards.locate import looks_like_shards
 from vlp.data.sources import caption_checks, columns, img2dataset, repositories, tables
+from vlp.data.sources.cells import Row
 from vlp.data.sources.files import read_file
 from vlp.data.sources.folders import SPLIT_FOLDERS, holds_images, read_folder
 from vlp.data.sources.formats.arrow import from_parquet
@@ -140,7 +141,7 @@ def _chosen_by_json(source: str, opened: Source, options: SourceOptions) -> Sour
     row_filter = RowFilter(storage.shown(source), options)
 
     def chosen(rows: Rows) -> Rows:
-        uncaptioned = []
+        uncaptioned: list[Row] = []
         for row in rows:
             if isinstance(row, Record):
                 if not row_filter.count({"label": row.label, **row.extras}):

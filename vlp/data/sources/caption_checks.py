@@ -25,10 +25,11 @@ def checked(rows: Rows, source: object, faults: Counter[str]) -> Rows:
     examples: dict[str, str] = {}
     try:
         for row in rows:
-            for caption in row.captions if isinstance(row, Record) else ():
-                if fault := fault_of(caption, row.name):
-                    faults[fault] += 1
-                    examples.setdefault(fault, caption)
+            if isinstance(row, Record):
+                for caption in row.captions:
+                    if fault := fault_of(caption, row.name):
+                        faults[fault] += 1
+                        examples.setdefault(fault, caption)
             yield row
     except GeneratorExit:  # A preview stops early.
         pass

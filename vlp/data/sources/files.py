@@ -39,16 +39,14 @@ def read_file(path: Path | str, options: SourceOptions, also: tuple[Path, ...] =
     with ExitStack() as stack:
         file = stack.enter_context(repositories.open_file(path))
         opened = _recognise(path, file, options, also)
+        kind = "a text file" if opened.kind == "table" else f"a file of {opened.kind}"
+        for name, owner in (("sheet", "xlsx"), ("delimiter", "table")):
+            if opened.kind != owner:
+                refuse_options(path, kind, options, name)
         if isinstance(opened, Source):
-            unused = (*COLUMN_OPTIONS, "sheet", "delimiter")
             given = _without_none(options) if opened.kind == "conversations" else options
-            refuse_options(path, f"a file of {opened.kind}", given, *unused)
+            refuse_options(path, kind, given, *COLUMN_OPTIONS)
         else:
-            unused = {"xlsx": ("delimiter",), "table": ("sheet",)}.get(
-                opened.kind, ("delimiter", "sheet")
-            )
-            kind = "a text file" if opened.kind == "table" else opened.kind
-            refuse_options(path, kind, options, *unused)
             opened = tables.read_table(path, opened, options, also)
         opened.rows = _closing(opened.rows, stack.pop_all())
     return opened

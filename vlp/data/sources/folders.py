@@ -80,23 +80,23 @@ def _in_tree(images: list[str], texts: dict[str, str]) -> dict[str, str]:
     The paths may agree from the image's top folder on, or below it. Failing that, the bare names
     must agree, and be the only ones on both sides.
     """
-    by_name = defaultdict(list)
+    by_name: dict[str, list[str]] = defaultdict(list)
     for stem, text in texts.items():
         by_name[stem.rpartition("/")[2]].append(text)
     stems = {image: image.rpartition(".")[0] for image in images}
     below = Counter(stem.partition("/")[2] for stem in stems.values())
     bare = Counter(stem.rpartition("/")[2] for stem in stems.values())
-    pairs = {}
+    pairs: dict[str, str] = {}
     for image, stem in stems.items():
         for path in (image, stem):
             name = path.rpartition("/")[2]
-            text = texts.get(path)
-            if not text and below[stem.partition("/")[2]] == 1:
-                text = texts.get(path.partition("/")[2])
-            if not text and bare[stem.rpartition("/")[2]] == len(by_name.get(name, ())) == 1:
-                text = by_name[name][0]
-            if text:
-                pairs.setdefault(image, text)
+            paired = texts.get(path)
+            if not paired and below[stem.partition("/")[2]] == 1:
+                paired = texts.get(path.partition("/")[2])
+            if not paired and bare[stem.rpartition("/")[2]] == len(by_name.get(name, ())) == 1:
+                paired = by_name[name][0]
+            if paired:
+                pairs.setdefault(image, paired)
     return pairs
 
 
@@ -104,8 +104,9 @@ class _CaptionFiles:
     """A reader of caption files, which warns once of all the encodings that it had to guess."""
 
     def __init__(self, options: SourceOptions) -> None:
-        ending = options.caption_ending
-        self.endings = (f".{ending.lower().lstrip('*.')}",) if ending else _CAPTION_ENDINGS
+        self.endings: tuple[str, ...] = _CAPTION_ENDINGS
+        if options.caption_ending:
+            self.endings = (f".{options.caption_ending.lower().lstrip('*.')}",)
         if options.caption_column == "none":
             self.endings = ()
         self._options = options

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import IO
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from vlp.data.shards import storage
 from vlp.data.shards.local_copies import local_tar
@@ -67,7 +67,7 @@ def matching(pattern: str) -> list[Path | str]:
     """Return the files that a URL, a glob or a brace pattern names."""
     try:
         parts = list(braceexpand(pattern, escape=False))
-    except UnbalancedBracesError as error:
+    except ValueError as error:
         raise InputError(f"'{pattern}' has an unclosed brace. Write {{000..099}}.") from error
     paths: list[Path | str] = []
     for part in (part.removeprefix("file://") for part in parts):

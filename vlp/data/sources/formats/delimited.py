@@ -110,7 +110,7 @@ def _likeliest_separator(head: list[str], finds_image: Callable[[object], bool])
     # No separator follows an image's name at the start of the lines, but a space may.
     spaced = [cells for line in head if len(cells := _name_and_text(line)) > 1]
     named = [cells for cells in spaced if _is_only_images(cells[0])]
-    if 2 * len(named) > len(grids[best]):
+    if len(named) / max(1, sum(bool(line.strip()) for line in head)) >= max(0.5, naming_share):
         return " "
     if naming_share > 0.5:
         return best

@@ -90,6 +90,7 @@ def json_document(path: object, lines: Iterable[str], head: list[str]) -> Any:
 
 def json_rows(items: Iterable[tuple[int, Any]]) -> Iterator[tuple[int, Row | BadSample]]:
     """Yield numbered JSON items as rows, with a `BadSample` for each that cannot be one."""
+    rows: list[Any]
     for line, item in items:
         try:
             check_depth(item)
@@ -115,7 +116,7 @@ def items_of(document: Any, room: int = 3) -> list[Any]:
         return document
     if not (isinstance(document, dict) and document and room):
         return [document]
-    inner = {key: value for key, value in document.items() if isinstance(value, list | dict)}
+    inner: Row = {key: value for key, value in document.items() if isinstance(value, list | dict)}
     if 2 * sum(map(holds_image, document)) > len(document):
         return _keyed(document)
     if _is_one_row(document, inner):
