@@ -24,6 +24,7 @@ from tests.support.running import (
     standing_still,
     weights,
 )
+from vlp.export import export
 
 KINDS = ["clip", "siglip", "open_clip_clip", "open_clip_siglip"]
 TEXTS = ["A red dog!", "blue", "a picture_of  green, of red", "so long " * 30, "b", "dog of dog"]
@@ -80,6 +81,11 @@ def assert_same_vectors(model, pair):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_pair_loads_with_its_librarys_outputs(pair, kind):
     assert_same_vectors(pair(kind).name, pair(kind))
+
+
+def test_a_sentencepiece_tokenizer_goes_into_an_export(pair, tmp_path):
+    export(pair("siglip").name, "transformers", tmp_path)
+    assert_same_vectors(pair("siglip").name, librarys_own(f"hf:{tmp_path}"))
 
 
 @pytest.mark.parametrize("head", ["clip", "siglip", "superclip"])

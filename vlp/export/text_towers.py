@@ -1,6 +1,6 @@
 """Describe a CLIP-style text tower in open_clip's terms, and write its tokenizer's files."""
 
-from copy import copy
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ from vlp.models.heads.contrastive import JointSpace
 from vlp.models.text.encoder import TextEncoder
 from vlp.text import tokenizer as bpe
 from vlp.text.tokenizers import open_tokenizer
+from vlp.text.tokenizers.from_transformers import rebuilt
 
 
 class OpenClipText(NamedTuple):
@@ -55,12 +56,14 @@ def write_tokenizer(joint: JointSpace, folder: Path) -> None:
     """Write the tokenizer in transformers' files, with the tower's context as its length limit."""
     import transformers
 
+    opened: AbstractContextManager[Any]
     if joint.spec.tokenizer.kind == "clip":
         ids, merges = bpe.tables()
         ids = {k: v for k, v in ids.items() if v < bpe.START}
         ids |= {"<|startoftext|>": bpe.START, "<|endoftext|>": bpe.END}
-        tokenizer = transformers.CLIPTokenizer(vocab=ids, merges=merges)
+        opened = nullcontext(transformers.CLIPTokenizer(vocab=ids, merges=merges))
     else:
-        tokenizer = copy(open_tokenizer(joint.spec.tokenizer).inner)  # type: ignore[attr-defined]
-    tokenizer.model_max_length = joint.spec.text.context_length
-    tokenizer.save_pretrained(folder)
+        opened = rebuilt(joint.spec.tokenizer)
+    with opened as tokenizer:
+        tokenizer.model_max_length = joint.spec.text.context_length
+        tokenizer.save_pretrained(folder)

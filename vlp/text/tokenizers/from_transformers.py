@@ -1,7 +1,8 @@
 """Any tokenizer of transformers: WordPiece, SentencePiece or byte-level BPE."""
 
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -30,14 +31,21 @@ def load(name: str, called: str) -> Any:
         ) from error
 
 
+@contextmanager
+def rebuilt(spec: TokenizerSpec) -> Iterator[Any]:
+    """Yield a new tokenizer of transformers from a spec. Its files exist until the block ends."""
+    with tempfile.TemporaryDirectory() as folder:
+        for name, content in spec.files.items():
+            Path(folder, Path(name).name).write_bytes(content)
+        yield load(folder, spec.name)
+
+
 class TransformersTokenizer(Tokenizer):
     """A transformers tokenizer, rebuilt from the files in its spec."""
 
     def __init__(self, spec: TokenizerSpec) -> None:
-        with tempfile.TemporaryDirectory() as folder:
-            for name, content in spec.files.items():
-                Path(folder, Path(name).name).write_bytes(content)
-            self.inner = load(folder, spec.name)
+        with rebuilt(spec) as tokenizer:
+            self.inner = tokenizer
         self._clean: Callable[[str], str] | None = None
         if spec.clean == "lower_only":
             self._clean = str.lower
