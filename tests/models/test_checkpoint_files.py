@@ -297,6 +297,24 @@ def test_the_superclass_authors_name_for_a_pair_pools_by_the_mean(tmp_path, monk
     assert vlp.load("open_clip:ViT-X-8-avg").network.image.tower.net.pool_type == "avg"
 
 
+@pytest.mark.parametrize("pooler", [True, "cascade", "parallel"])
+def test_coca_gives_the_vectors_of_its_pair(pooler, tmp_path):
+    vision = VIT | {"attentional_pool": pooler, "attn_pooler_heads": 2, "output_tokens": True}
+    text = TEXT | {"width": 16, "output_tokens": True}
+    more = {"text_cfg": text, "multimodal_cfg": TEXT | {"width": 16}}
+    peer, config = clip(vision, open_clip.CoCa, **more)
+    write(tmp_path / "a.json", json.dumps(config))
+    assert_same_outputs(vlp.load(as_trained(peer, tmp_path / "a.pt")), peer, pixels(32))
+
+
+@pytest.mark.parametrize("name", ["naflexgenlip_b16", "CLAP-HTSAT-tiny"])
+def test_a_model_without_an_image_tower_is_not_supported(name, saved):
+    with pytest.raises(vlp.InputError, match="does not support"):
+        vlp.load(f"open_clip:{name}")
+    with pytest.raises(vlp.InputError, match="does not support"):
+        vlp.load(saved(dict)[1], arch=name)
+
+
 @pytest.mark.parametrize("depth", [0, 1])
 def test_the_superclass_layout_gives_its_formulas_scores(depth, shards, tmp_path):
     peer, config = clip(VIT | {"pool_type": "avg"})

@@ -10,9 +10,12 @@ import transformers as hf
 
 import vlp
 from tests.support.data import noise
-from tests.support.pretrained import SIZES, SQUARE, VISION, wordpiece
+from tests.support.pretrained import SIZES, SQUARE, VISION, transformers_folder, wordpiece
 from tests.support.running import quick, weights
 from vlp.export import export
+from vlp.inference import Model
+from vlp.models.image.encoder import ImageSettings
+from vlp.models.io.load import open_network
 
 PICTURES = [noise(0, (70, 50)), noise(1, (41, 97)), noise(2, (32, 35))]
 TEXTS = ["A Red dog", "blue", "a picture of green " * 30]
@@ -113,7 +116,7 @@ def test_another_kind_of_pair_says_that_it_is_not_supported(tmp_path, capsys):
     assert vlp.load(saved(tmp_path / "a", net, wordpiece())).network.joint is None
     assert "without its text tower and its projection" in capsys.readouterr().err
     hf.AltCLIPConfig(**halves).save_pretrained(tmp_path / "b")
-    with pytest.raises(vlp.InputError, match="altclip model, which vlp does not support"):
+    with pytest.raises(vlp.InputError, match="altclip, which vlp does not support"):
         vlp.load(f"hf:{tmp_path / 'b'}")
     hf.Siglip2Config().save_pretrained(tmp_path / "c")
     with pytest.raises(vlp.InputError, match=r"NaFlex.*does not support"):
@@ -124,6 +127,14 @@ def test_a_projection_that_is_not_used_is_named(tmp_path, capsys):
     net = hf.CLIPVisionModelWithProjection(hf.CLIPVisionConfig(**VISION))
     vlp.load(saved(tmp_path, net, wordpiece()))
     assert "without visual_projection" in capsys.readouterr().err
+
+
+def test_dinov2s_export_says_what_it_loses_when_it_is_opened_again(tmp_path, capsys):
+    settings = ImageSettings(pooling="class+mean")
+    network = open_network(transformers_folder("dinov2", tmp_path / "tower"), settings)
+    export(Model(network, torch.device("cpu")), "transformers", tmp_path / "out")
+    vlp.load(f"hf:{tmp_path / 'out'}")
+    assert "without the pooling, the projection" in capsys.readouterr().err
 
 
 def siglip_2(folder, **options):

@@ -82,6 +82,7 @@ def read(path: Path, arch: str | None) -> tuple[Published, "StoredHead | None"]:
     weights = read_weights(path)
     described = open_clip_config.describe(path, arch)
     config = described.config
+    from_open_clip.check_supported(str(path), config)
     sizes = [weights.pop(name) for name in _OPENAI_SIZES if name in weights]
     if sizes and not config.get("quick_gelu"):
         console.warn(

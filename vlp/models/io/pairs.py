@@ -98,7 +98,7 @@ def _from_open_clip(published: Published) -> tuple[JointSpec, Weights]:
     config, state = published.pair
     name = published.spec.name
     if "text_cfg" not in config:
-        raise InputError("its config describes no text tower")
+        raise InputError("its config has no text_cfg, and vlp supports no other text tower")
     tokenizer = _open_clip_tokenizer(config["text_cfg"], name)
     # A model such as CoCa also has a caption decoder, which is no part of the pair.
     others = ("visual.", "logit_", *(["text_decoder."] if "multimodal_cfg" in config else []))
@@ -108,12 +108,15 @@ def _from_open_clip(published: Published) -> tuple[JointSpec, Weights]:
     if projection is not None:
         weights["projection.weight"] = projection.T.contiguous()
     args = config["text_cfg"] | {"quick_gelu": published.spec.args["quick_gelu"]}
+    # open_clip's ViT has a projection, unless it has an attention pooler for the shared space.
+    has_pooler = any(key.startswith("visual.attn_pool_contrastive.") for key in state)
+    needs_projection = "visual.class_embedding" in state and not has_pooler
     spec = JointSpec(
         text=TextSettings(context_length=args.get("context_length") or 77),
         embed_dim=config["embed_dim"],
         tokenizer=tokenizer,
         library=LibraryTextSpec(library="open_clip", args=args, reads_padding=True),
-        projection=projection is not None or "visual.class_embedding" in state,
+        projection=projection is not None or needs_projection,
     )
     return spec, weights
 

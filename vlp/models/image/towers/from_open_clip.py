@@ -27,6 +27,12 @@ def built_in_name(name: str) -> str:
     return (match[1] or match[2]) if match else name
 
 
+def check_supported(name: str, config: dict[str, Any]) -> None:
+    """Refuse a model for audio, or one such as GenLIP that reads images and texts in one trunk."""
+    if "vision_cfg" not in config or "genlip_cfg" in config:
+        raise InputError(f"{name} has no image tower of its own, so vlp does not support it.")
+
+
 def model_config(name: str) -> dict[str, Any]:
     """Return the config of an image model that open_clip or the SuperClass authors name."""
     base = built_in_name(name)
@@ -34,8 +40,7 @@ def model_config(name: str) -> dict[str, Any]:
     if config is None:
         known = did_you_mean(base, open_clip.list_models())
         raise InputError(f"open_clip has no image model '{name}'. {known}")
-    if "vision_cfg" not in config:
-        raise InputError(f"{name} is not supported, because it has no image tower of its own.")
+    check_supported(name, config)
     if base != name:
         config["vision_cfg"]["pool_type"] = "avg"
     return config

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,16 @@ from transformers import MODEL_MAPPING, AutoImageProcessor, AutoModel
 
 from vlp.errors import InputError, abbreviated
 from vlp.models.hf_configs import published_config, rebuild_config, stored
-from vlp.models.image.towers.base import Encoding, ImageSpec, Published, Tower, Trunk, Vit, cells
+from vlp.models.image.towers.base import (
+    EXPORT_RECORD,
+    Encoding,
+    ImageSpec,
+    Published,
+    Tower,
+    Trunk,
+    Vit,
+    cells,
+)
 from vlp.utils import console
 from vlp.utils.quiet import quiet_transformers
 
@@ -139,10 +149,7 @@ def _image_config(whole: Any, name: str) -> Any:
         )
     is_tower = hasattr(config, "num_channels") or config.model_type == "timm_wrapper"
     if config is not whole and not (is_tower and type(config) in MODEL_MAPPING):
-        raise InputError(
-            f"hf:{name} is a {whole.model_type} model, which vlp does not support. Of the pairs "
-            "in transformers, it opens CLIP, SigLIP and VisionTextDualEncoderModel."
-        )
+        raise _unsupported(name, whole)
     if not is_tower:
         raise InputError(f"hf:{name} is a {config.model_type} model, not an image encoder.")
     if hasattr(config, "mask_ratio"):
@@ -156,6 +163,13 @@ def _image_config(whole: Any, name: str) -> Any:
     return config
 
 
+def _unsupported(name: str, whole: Any) -> InputError:
+    return InputError(
+        f"hf:{name} is a model of the type {whole.model_type}, which vlp does not support. Of the "
+        "pairs in transformers, it opens CLIP, SigLIP and VisionTextDualEncoderModel."
+    )
+
+
 def _loaded(name: str, whole: Any, config: Any) -> tuple[Any, Any]:
     """Load the image tower, and also the whole model if that is a pair which vlp can keep."""
     is_pair = whole.model_type in _PAIRS
@@ -164,18 +178,27 @@ def _loaded(name: str, whole: Any, config: Any) -> tuple[Any, Any]:
         name, output_loading_info=True, trust_remote_code=False, **options
     )
     if missing := [key for key in report["missing_keys"] if not _DISPENSABLE.search(key)]:
+        if config is not whole and not is_pair:
+            raise _unsupported(name, whole)
         raise InputError(f"hf:{name} has no weights for {min(missing)}.")
     net = net.float()
     if is_pair:
         return net.vision_model, net
-    unused = sorted({key.partition(".")[0] for key in report["unexpected_keys"]} - {"pooler"})
+    names = (key.removeprefix(f"{net.base_model_prefix}.") for key in report["unexpected_keys"])
+    unused = sorted({key.partition(".")[0] for key in names} - {"pooler"})
     if config is not whole:
         console.warn(
             f"hf:{name} is loaded without its text tower and its projection, because vlp does not "
             f"support those of a {whole.model_type} model. Its features are the image tower's own."
         )
+    elif unused and Path(name, EXPORT_RECORD).is_file():
+        console.warn(
+            f"hf:{name} is loaded without the pooling, the projection and any text tower of the "
+            "model that it was exported from. Name that model's run to get its features."
+        )
     elif unused:
-        console.note(f"The features of hf:{name} are its tower's, without {abbreviated(unused)}.")
+        say = console.warn if "visual_projection" in unused else console.note
+        say(f"The features of hf:{name} are its tower's, without {abbreviated(unused)}.")
     return net, None
 
 

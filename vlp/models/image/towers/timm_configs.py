@@ -122,6 +122,6 @@ def warn_of_naflex(name: str, architecture: str, size: int) -> None:
     """Say that a NaFlex tower gets square images, although it was trained on their own shapes."""
     if architecture.startswith("naflex"):
         console.warn(
-            f"{name} is a NaFlex model. vlp does not support images of their own shapes, and gives "
-            f"it squares of {size} px, so its scores may be below the published ones."
+            f"The tower of {name} is NaFlex. vlp does not support images of their own shapes, and "
+            f"gives it squares of {size} px, so its scores may be below the published ones."
         )
