@@ -136,8 +136,9 @@ class _Embedding(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        (rows,) = ctx.saved_tensors
         gradient = large_empty(upstream, *ctx.shape).zero_()
-        return gradient.index_add_(0, *ctx.saved_tensors, upstream), None
+        return gradient.index_add_(0, rows, upstream), None
 
 
 class _Block(nn.Module):
