@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable
 from numbers import Integral, Real
+from typing import Any, cast
 
 from vlp.errors import InputError, option
 
@@ -21,7 +22,8 @@ def check_count(name: str, value: object) -> None:
 
 def as_strings(name: str, value: object) -> list[str]:
     """Return one string or path, or any number of them, as a list of strings."""
-    items = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    are_several = isinstance(value, Iterable) and not isinstance(value, str)
+    items: list[Any] = list(cast(Iterable[object], value)) if are_several else [value]
     for item in items:
         if not isinstance(item, str | os.PathLike):
             raise InputError(f"{option(name)} takes text, not a {type(item).__name__}.")
