@@ -114,12 +114,11 @@ def _input_gradient(upstream: Tensor, weight: Tensor) -> Tensor:
 
 
 def _weight_gradient(upstream: Tensor, x: Tensor) -> Tensor:
-    """Compute the weight's gradient. oneDNN needs a transpose, which pays only where BLAS lags."""
-    if not blas_lags():
-        return upstream.T @ x
-    if upstream.shape[1] <= x.shape[1]:
-        return product(upstream.T, x.T)
-    return product(x.T, upstream.T).T.contiguous()
+    """Compute the weight's gradient. Both libraries are faster with the narrow side on the left."""
+    if upstream.shape[1] > x.shape[1]:
+        return _weight_gradient(x, upstream).T.contiguous()
+    # oneDNN needs a transpose, which pays only where BLAS lags.
+    return product(upstream.T, x.T) if blas_lags() else upstream.T @ x
 
 
 class _Linear(torch.autograd.Function):
