@@ -64,7 +64,7 @@ def embed(settings: Settings) -> list[Row]:
     vlp.load(f"hf:{DINOV2}", "cpu")  # The download is no part of either side's time.
     ours = [*_VLP, "embed", f"hf:{DINOV2}", folder / "photos", "--out", folder / "ours.npy"]
     peer = [*_PEER, "embed", DINOV2, folder / "photos", folder / "peer.npy"]
-    row = _race(settings, "embed", "transformers", count, [*ours, "--overwrite"], peer)
+    row = _race(settings, "embed", "transformers", count, ours, peer)
     return [_checked(row, np.load(folder / "ours.npy"), np.load(folder / "peer.npy"))]
 
 
