@@ -2,6 +2,7 @@
 
 import copy
 
+import open_clip
 import pytest
 import torch
 from transformers import AutoConfig
@@ -11,6 +12,7 @@ from vlp.models.image import kernels
 from vlp.models.image.encoder import ImageEncoder, ImageSettings, from_library
 from vlp.models.image.towers.base import ImageSpec
 from vlp.models.text.encoder import TextEncoder, TextSettings
+from vlp.models.text.pretrained import LibraryText, LibraryTextSpec
 from vlp.text.tokens import TextForm
 from vlp.train.monitor import flops
 from vlp.utils import devices
@@ -63,6 +65,26 @@ def test_pooled_features_against_float64(name, args, pooling, skips, monkeypatch
         features = encoder.infer(images)
     torch.testing.assert_close(features, expected(images).float(), rtol=1e-4, atol=1e-4)
     assert (fast.get_total_flops() < 0.9 * plain.get_total_flops()) == skips
+
+
+@pytest.mark.parametrize(
+    ("args", "skips"),
+    [
+        ({}, True),
+        ({"no_causal_mask": True}, False),
+        ({"pool_type": "last"}, False),
+        ({"embed_cls": True}, False),
+    ],
+)
+def test_open_clips_text_tower_skips_padding_only_where_that_changes_nothing(args, skips):
+    args = args | {"width": 32, "heads": 2, "layers": 2, "quick_gelu": False}
+    spec = LibraryTextSpec(library="open_clip", args=args, reads_padding=True)
+    tower, texts = LibraryText(spec, 8, 77, 0).eval(), ["a dog", "two dogs on a red beach!", ""]
+    with flops.counter() as plain:
+        expected = tower.net(open_clip.tokenize(texts))
+    with flops.counter() as fast:
+        torch.testing.assert_close(tower(TextForm("sequence")(texts)), expected)
+    assert (fast.get_total_flops() < 0.2 * plain.get_total_flops()) == skips
 
 
 def test_a_tuned_text_tower_has_the_gradients_of_float64():

@@ -118,10 +118,17 @@ class LibraryText(nn.Module):
         else:
             self.net.set_grad_checkpointing(True)
 
+    def _stops_at_end_token(self) -> bool:
+        """Whether this is CLIP's causal tower, on whose features the padding has no effect."""
+        net = self.net
+        is_causal = getattr(net, "attn_mask", None) is not None and net.cls_emb is None
+        return is_causal and net.pool_type == "argmax" and self.pad == 0
+
     def forward(self, tokens: Tokens) -> Tensor:
         """Return (captions, embed_dim) features."""
         spec = self.spec
-        ids, real = tokens.padded(self.pad, self.context if spec.reads_padding else None)
+        is_full = spec.reads_padding and not self._stops_at_end_token()
+        ids, real = tokens.padded(self.pad, self.context if is_full else None)
         if spec.library == "open_clip":
             return self.net(ids)
         output = self.net(input_ids=ids, attention_mask=None if spec.reads_padding else real.long())
