@@ -1,11 +1,18 @@
 """vlp's errors, each with its exit code, and the helpers that word their messages."""
 
 import difflib
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 FLAGS = "--"
 _LONGEST_ITEM = 240
+_SECRETS = (
+    (re.compile(r"(https?://)[^/\s]*@|(://)[^/\s:]*+:[^/\s]*@"), r"\1\2"),
+    (re.compile(r"(://[^\s?]*+)\?[^\s=]*+=[^\s'\"]*?(?=::|[.,:;)]*(?:[\s'\"]|$))"), r"\1"),
+    (re.compile(r"(?i)(authorization: ?(?:\w+ )?|(?<=\s)(?:-u|--user) \S+?:)[^\s'\"]+"), r"\1..."),
+)
 _option_prefix = ""
 _option_names: dict[str, str] = {}
 
@@ -14,6 +21,9 @@ class VlpError(Exception):
     """The base of vlp's errors. By itself, it means that work which had begun cannot go on."""
 
     exit_code = 1
+
+    def __str__(self) -> str:
+        return redacted(super().__str__())
 
 
 class InputError(VlpError, ValueError):
@@ -26,6 +36,18 @@ class Interrupted(VlpError):
     """A run saved and stopped because it was asked to."""
 
     exit_code = 75  # EX_TEMPFAIL: run the same command again
+
+
+def redacted(value: Any) -> Any:
+    """Copy a text, or a tree of them, without the passwords and the signed queries of its URLs."""
+    if isinstance(value, dict):
+        return {key: redacted(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [redacted(item) for item in value]
+    if isinstance(value, str) and ("://" in value or "pipe:" in value):
+        for pattern, kept in _SECRETS:
+            value = pattern.sub(kept, value)
+    return value
 
 
 @contextmanager
@@ -81,12 +103,12 @@ def clipped(text: str, most: int = 80) -> str:
 def abbreviated(items: Iterable[object], most: int = 3) -> str:
     """List the first few items, and say how many are left out."""
     texts = [str(item) for item in items]
-    texts[:most] = [clipped(text, _LONGEST_ITEM) for text in texts[:most]]
+    texts[:most] = [clipped(redacted(text), _LONGEST_ITEM) for text in texts[:most]]
     rest = f" and {len(texts) - most:,} more" if len(texts) > most else ""
     return ", ".join(texts[:most]) + rest
 
 
 def first_line(error: BaseException) -> str:
     """Return the start of another library's error, short enough to quote in one of ours."""
-    lines = str(error).strip().splitlines()
+    lines = redacted(str(error)).strip().splitlines()
     return lines[0][:300].rstrip(".") if lines else type(error).__name__

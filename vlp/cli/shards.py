@@ -51,6 +51,7 @@ def add_commands(commands: Any) -> None:
         help="fail if a larger share of the rows is rejected (default: 0.5)",
     )
     add = add_source_flags(parser).add_argument
+    add("--skip-damaged", action="store_true", help="reject shards' samples that fail a checksum")
     add(
         "--rewrites",
         nargs="+",
@@ -227,6 +228,7 @@ def _build(options: Options) -> CommandOutput:
         delimiter=options.delimiter,
         where=options.where,
         caption_ending=options.caption_ending,
+        skip_damaged=options.skip_damaged,
         rewrites=options.rewrites or (),
         masks=options.masks,
         classnames=options.classnames,

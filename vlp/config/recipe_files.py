@@ -1,8 +1,9 @@
 """Find recipes, and apply `key=value` overrides to their YAML. Imports no torch."""
 
+import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import takewhile
+from itertools import chain, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import yaml
 
 from vlp.errors import InputError, did_you_mean
 
+MAX_VALUES = 200_000
 LENGTH_KEYS = ("steps", "samples", "epochs")
 _NAMED = ("model.image", "model.text", "objective")  # Each may be given as its name alone.
 
@@ -41,26 +43,46 @@ def header(name: str) -> str:
 
 
 class _StrictLoader(yaml.SafeLoader):
-    """A loader that refuses a repeated key, where YAML would silently keep the second."""
+    """A loader that refuses a repeated key, and anchors that expand without bound."""
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        if _expanded_size(node, {}) > MAX_VALUES:
+            problem = f"with its anchors expanded, it passes the limit of {MAX_VALUES:,} values"
+            raise yaml.MarkedYAMLError(None, None, problem)
+        return super().construct_document(node)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        names = [key.value for key, _ in node.value]
-        for index, (key, _) in enumerate(node.value):
-            if key.value in names[:index]:
-                raise yaml.MarkedYAMLError(
-                    None, None, f"'{key.value}' stands twice", key.start_mark
-                )
+        names = set()
+        for key, _ in node.value:
+            if (name := str(key.value)) in names:
+                raise yaml.MarkedYAMLError(None, None, f"'{name}' stands twice", key.start_mark)
+            names.add(name)
         return super().construct_mapping(node, deep)
+
+
+# No key takes a date, so one is text, such as the name of a run's folder.
+_StrictLoader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+
+
+def _expanded_size(node: yaml.Node, sizes: dict[yaml.Node, float]) -> float:
+    """Count a node's values, with each alias as a copy. A loop has infinitely many."""
+    if node not in sizes:
+        sizes[node] = math.inf
+        children = [] if isinstance(node, yaml.ScalarNode) else node.value
+        if isinstance(node, yaml.MappingNode):
+            children = chain.from_iterable(children)
+        sizes[node] = 1.0 + sum(_expanded_size(child, sizes) for child in children)
+    return sizes[node]
 
 
 def read_yaml(path: Path, expected: str = "keys") -> dict[str, Any]:
     """Read a YAML file that holds a mapping. `expected` says in an error what it should hold."""
     try:
         tree = yaml.load(path.read_bytes(), _StrictLoader)
-    except (yaml.YAMLError, RecursionError) as error:
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
         where = f" at line {mark.line + 1}" if mark else ""
-        reason = problem or "save it as UTF-8 text"
+        reason = problem or (error if isinstance(error, ValueError) else "save it as UTF-8 text")
         raise InputError(f"{path} is not valid YAML{where}: {reason}.") from error
     if not isinstance(tree, dict):
         raise InputError(f"{path} holds no {expected}.")
@@ -148,8 +170,8 @@ def _value(key: str, text: str) -> Any:
     if not (is_structure or ".args." in key):
         return text
     try:
-        value = yaml.safe_load(text)
-    except yaml.YAMLError as error:
+        value = yaml.load(text, _StrictLoader)
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise InputError(
             f"Cannot read the value of {key}. Write a list as [a,b], with quotes round an item "
             "that holds braces or commas."

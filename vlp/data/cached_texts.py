@@ -16,7 +16,7 @@ import numpy as np
 from vlp.data.limits import BadSample
 from vlp.data.shards.reader import SampleAddress
 from vlp.data.shards.sample import Sample
-from vlp.utils import files
+from vlp.utils import checksums
 
 _MAX_OPEN_FILES = 192
 _OFFSET = np.dtype("<i8")
@@ -34,16 +34,7 @@ def record_of(sample: Sample | BadSample) -> bytes:
 def write(path: Path, records: Sequence[bytes]) -> None:
     """Write one file of records."""
     offsets = accumulate(map(len, records), initial=_OFFSET.itemsize * (len(records) + 1))
-    with files.atomic(path) as scratch:
-        scratch.write_bytes(np.fromiter(offsets, _OFFSET).tobytes() + b"".join(records))
-
-
-def is_whole(path: Path, records: int) -> bool:
-    """Whether the file is there, and ends where its last offset says."""
-    if not path.exists():
-        return False
-    end = np.fromfile(path, _OFFSET, count=1, offset=_OFFSET.itemsize * records)
-    return end.tolist() == [path.stat().st_size]
+    checksums.write(path, np.fromiter(offsets, _OFFSET).tobytes() + b"".join(records))
 
 
 class CachedTextReader:

@@ -1,6 +1,7 @@
 """A run's training data: its settings, and the shards that they name."""
 
 import gc
+import io
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields, replace
@@ -15,6 +16,7 @@ from vlp.config.settings import Settings
 from vlp.data.build.label_tables import write_words
 from vlp.data.build.statistics import count_tokens, representatives
 from vlp.data.captions import ORIGINAL, REWRITES, CaptionChoice
+from vlp.data.changed_order import ChangedOrder, Places
 from vlp.data.images.colour import Colour
 from vlp.data.labels.legend import Legend
 from vlp.data.limits import BadSample
@@ -23,18 +25,20 @@ from vlp.data.shards import storage
 from vlp.data.shards.index import Shard, open_shards, require_captions
 from vlp.data.shards.reader import ShardReader
 from vlp.data.shards.sample import Sample
-from vlp.data.sources.from_shards import LEGEND_FILE, class_names, legend_text
+from vlp.data.shards.side_files import LEGEND_FILE
+from vlp.data.sources.from_shards import class_names, legend_text
 from vlp.data.views import RandomView
 from vlp.errors import InputError, abbreviated
+from vlp.text.tokenizers import wordnet
 from vlp.text.tokenizers.wordnet import CATLIP_SIZE
 from vlp.text.tokens import TextForm
-from vlp.utils import console, files
+from vlp.utils import checksums, console, files
 
 Share = Annotated[float, Field(gt=0, le=1)]
 Chance = Annotated[float, Field(ge=0, le=1)]
 Strength = Annotated[float, Field(ge=0)]
 
-_COUNTS_VERSION = 2
+_COUNTS_VERSION = 3
 _SAMPLES_TO_FIND_A_KIND = 2000
 
 
@@ -45,6 +49,11 @@ class DataSettings(Settings):
     """Shards: a folder, a tar, a glob, a brace pattern or a URL; or a list of those."""
     weights: list[Annotated[float, Field(gt=0)]] | None = None
     """Each source's share of the samples. Without it, the sources are one data set."""
+    leave_out: str | list[str] | None = None
+    """Shards that are not read, each by its name or the end of its address. A run that has begun
+    records the change, and keeps its place in the others."""
+    add_shards: bool = False
+    """Allow further shards on resume. A new epoch over all shards then begins."""
     caption_field: str | None = None
     """The field of each sample's JSON that holds its caption or captions."""
     caption_weights: dict[str, Annotated[float, Field(ge=0)]] | None = None
@@ -79,6 +88,11 @@ class DataSettings(Settings):
     def sources(self) -> list[str]:
         """The patterns of `train`, always as a list."""
         return [self.train] if isinstance(self.train, str) else self.train or []
+
+    @property
+    def left_out(self) -> list[str]:
+        """The entries of `leave_out`, always as a list."""
+        return [self.leave_out] if isinstance(self.leave_out, str) else self.leave_out or []
 
     @model_validator(mode="after")
     def _consistent(self) -> "DataSettings":
@@ -122,12 +136,36 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
+def _open_sources(settings: DataSettings, section: str) -> list[list[Shard]]:
+    """Open each source's shards, but for those of `leave_out`."""
+    named: dict[str, set[str]] = {entry: set() for entry in settings.left_out}
+
+    def is_left_out(url: str) -> bool:
+        name = storage.split(url)[1]
+        entries = [each for each in named if each in (name, url) or url.endswith(f"/{each}")]
+        for entry in entries:
+            named[entry].add(url)
+        return bool(entries)
+
+    sources = [open_shards(each, is_left_out if named else None) for each in settings.sources]
+    for entry, urls in named.items():
+        if len(urls) > 1:
+            raise InputError(
+                f"{section}leave_out={entry} fits {abbreviated(sorted(urls))}. Add its folder."
+            )
+        if not urls:
+            console.warn(f"{section}leave_out={entry} fits none of the shards that are there.")
+    return sources
+
+
 @dataclass
 class Corpus:
     """The indexed shards of a run, as one list for each source."""
 
     settings: DataSettings
     sources: list[list[Shard]]
+    places: Places | None = None
+    """The order's places, in a run whose shards have changed since its first step."""
 
     @classmethod
     def open(cls, settings: DataSettings, needs_captions: bool, section: str = "data.") -> "Corpus":
@@ -135,7 +173,7 @@ class Corpus:
         if not all(settings.sources or [""]):
             raise InputError("The recipe names no data. Add data.train=SHARDS.")
         with _collector_paused():
-            sources = [open_shards(pattern) for pattern in settings.sources]
+            sources = _open_sources(settings, section)
         for pattern, shards in zip(settings.sources, sources, strict=True):
             if needs_captions:
                 require_captions(shards, pattern, settings.caption_field, f"{section}caption_field")
@@ -169,7 +207,9 @@ class Corpus:
 
     @property
     def samples(self) -> int:
-        """The number of samples in all sources."""
+        """The length of an epoch, which a shard that a run has since left out still adds to."""
+        if self.places:
+            return sum(map(sum, self.places.sizes))
         return sum(shard.contents.samples for shard in self.shards)
 
     def require_labels(self) -> None:
@@ -228,9 +268,13 @@ class Corpus:
     def order(self, seed: int) -> Mixture:
         """Return the order in which a run with this seed reads the samples."""
         settings = self.settings
-        groups = self.sources if settings.weights else [self.shards]
-        sizes = [[shard.contents.samples for shard in group] for group in groups]
-        return Mixture(sizes, seed, settings.weights or [1.0], settings.lanes, settings.open_shards)
+        places = self.places
+        sizes = places.sizes if places else [[s.contents.samples for s in g] for g in self.sources]
+        groups = sizes if settings.weights else [[size for source in sizes for size in source]]
+        shuffle = settings.weights or [1.0], settings.lanes, settings.open_shards
+        if places:
+            return ChangedOrder(places, groups, seed, *shuffle)
+        return Mixture(groups, seed, *shuffle)
 
     def token_counts(self, form: TextForm, complete: bool) -> tuple[int, np.ndarray]:
         """Return the number of captions, and how many hold each token. The result is cached.
@@ -240,14 +284,15 @@ class Corpus:
         shards = self.shards if complete else representatives(self.shards)
         choice = self.settings.caption_choice
         path = self._cache_path("token-counts", shards, form.identity()).with_suffix(".npy")
-        try:
+        if checksums.keep_if_intact(path):
             stored = np.load(path)
-        except (OSError, ValueError, EOFError):
+        else:
             console.note("Counting the tokens of the captions")
             counts = count_tokens(shards, form, choice)
             stored = np.append(counts.frequency, counts.captions)
-            with files.atomic(path) as scratch, scratch.open("wb") as file:
-                np.save(file, stored)
+            if not counts.changed:  # A damaged shard has the same key as its healthy self.
+                np.save(content := io.BytesIO(), stored)
+                checksums.write(path, content.getvalue())
         if not stored[:-1].any():
             raise InputError(f"The captions of {self.settings.train} hold no tokens.")
         return int(stored[-1]), stored[:-1]
@@ -255,7 +300,9 @@ class Corpus:
     def word_vocabulary(self) -> Path:
         """Return a cached file of the commonest WordNet nouns, as many as CatLIP has."""
         path = self._cache_path("words", self.shards, CATLIP_SIZE).with_suffix(".json")
-        if not path.exists():
+        try:
+            files.read_json(path, "vlp-words", wordnet.VERSION)
+        except (FileNotFoundError, InputError):
             console.note("Counting the nouns of the captions")
             write_words(self.shards, path, self.settings.caption_choice, CATLIP_SIZE)
         return path

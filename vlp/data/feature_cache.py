@@ -1,11 +1,15 @@
 """A locked tower's features on disk, so that each image is encoded once.
 
 The folder is named by the weights and the preprocessing, and each file by its shard's content,
-its rows and its view. A file appears whole, so a cache that was cut short carries on.
+its rows and its view. A file appears whole and ends in a checksum, so a cache that was cut
+short or damaged carries on.
 """
 
+import io
+import os
 import shutil
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,9 +28,9 @@ from vlp.data.shards.reader import CHANGED, ShardReader
 from vlp.data.views import FixedViews
 from vlp.data.workers import reading
 from vlp.errors import VlpError
-from vlp.utils import console, files
+from vlp.utils import checksums, console, files
 
-VERSION = 1
+VERSION = 2
 _FILE_ROWS = 2048
 _BATCH_ROWS = 64
 _MAX_OPEN_FILES = 384
@@ -44,6 +48,8 @@ class FeatureCache:
     def __init__(self, weights_digest: str, views: FixedViews, width: int, precision: str) -> None:
         name = files.digest(VERSION, weights_digest, repr(views.centre), precision)
         self.folder = files.cache_dir("features", name)
+        with suppress(OSError):
+            os.utime(self.folder)  # `vlp cache` takes this for the time of its last use.
         self.views = views
         self.width = width
         self._open: dict[tuple[str, int, int], np.ndarray] = {}
@@ -65,13 +71,8 @@ class FeatureCache:
         return features
 
     def text_reader(self, shards: Sequence[Shard]) -> cached_texts.CachedTextReader | None:
-        """Return a reader of the cached captions. It is None if any are missing, as in the cache
-        of the first release, and the captions must then come from the shards."""
-        has_all = all(
-            cached_texts.is_whole(self._texts_path(shard, first), len(_rows(shard, first)))
-            for shard in shards
-            for first in range(0, shard.contents.samples, _FILE_ROWS)
-        )
+        """Return a reader of the cached captions, or None if any are missing."""
+        has_all = all(self._texts_path(shard, first).exists() for shard, first in _files(shards))
         if not has_all:
             return None
         with_lines = {number for number, shard in enumerate(shards) if shard.caption_lines}
@@ -105,11 +106,13 @@ class FeatureCache:
     def fill(
         self, shards: Sequence[Shard], encode: Callable[[Tensor], Tensor], workers: int
     ) -> None:
-        """Encode the images whose features are missing.
+        """Encode the images whose features are missing or damaged.
 
         All ranks share the work first. Machines that do not share a cache then finish their own.
         """
         place = distributed.RankInfo.from_environment()
+        with distributed.together():
+            self._discard_damaged(_files(shards)[place.local_rank :: place.local_world])
         for member, members in ((place.rank, place.world), (place.local_rank, place.local_world)):
             with distributed.together():
                 missing = self.missing(shards)
@@ -120,6 +123,14 @@ class FeatureCache:
                     encode,
                     workers,
                 )
+
+    def _discard_damaged(self, stretches: list[tuple[Shard, int]]) -> None:
+        with console.progress("checking the cache", len(stretches)) as bar:
+            for shard, first in stretches:
+                checksums.keep_if_intact(self._texts_path(shard, first))
+                for view in range(self.views.count):
+                    checksums.keep_if_intact(self._path(shard, first, view))
+                bar.advance()
 
     def _write(
         self,
@@ -165,8 +176,8 @@ class FeatureCache:
         """
         if not intact:
             path.with_suffix(".again").touch()
-        with files.atomic(path) as scratch, scratch.open("wb") as file:
-            np.save(file, features.numpy())
+        np.save(content := io.BytesIO(), features.numpy())
+        checksums.write(path, content.getvalue())
         if intact:
             path.with_suffix(".again").unlink(missing_ok=True)
 
@@ -176,9 +187,13 @@ class FeatureCache:
 
     def _is_whole(self, shard: Shard, first: int, view: int) -> bool:
         path = self._path(shard, first, view)
-        if not path.exists() or path.with_suffix(".again").exists():
-            return False
-        return path.stat().st_size > len(_rows(shard, first)) * self.width * 4
+        has_texts = view > 0 or self._texts_path(shard, first).exists()
+        return has_texts and path.exists() and not path.with_suffix(".again").exists()
+
+
+def _files(shards: Sequence[Shard]) -> list[tuple[Shard, int]]:
+    """List the shard and the first row of each stretch that has files of its own."""
+    return [(s, first) for s in shards for first in range(0, s.contents.samples, _FILE_ROWS)]
 
 
 def _rows(shard: Shard, first: int) -> range:

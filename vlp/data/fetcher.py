@@ -7,6 +7,7 @@ from contextlib import suppress
 from queue import SimpleQueue
 
 from vlp.data.shards.index import Shard, load_spans, plain_tar
+from vlp.data.shards.local_copies import is_copied
 from vlp.data.shards.storage import DOWNLOADS_AT_ONCE
 from vlp.data.stream import Stream
 from vlp.errors import VlpError
@@ -28,7 +29,7 @@ class Fetcher:
         self._batch_size = batch_size
         self._rows = rows
         self._steps = steps
-        self._is_needed = stream.reads_shards and any(map(_needs_a_copy, stream.shards))
+        self._is_needed = stream.reads_shards and any(is_copied(s.file) for s in stream.shards)
         # An order remembers its latest epochs, and looking ahead must not displace the readers'.
         self._order = copy.deepcopy(stream.order) if self._is_needed else stream.order
         window = math.ceil(
@@ -66,7 +67,7 @@ class Fetcher:
             self._queue.put(None)
 
     def _ask_for(self, shard: Shard) -> None:
-        if not _needs_a_copy(shard):
+        if not is_copied(shard.file):
             return
         self._queue.put(shard)
         if self._threads < DOWNLOADS_AT_ONCE:
@@ -79,7 +80,3 @@ class Fetcher:
             # The reader meets the same failure when it needs the shard, and reports it.
             with suppress(VlpError, OSError):
                 load_spans(shard, plain_tar(shard.file))
-
-
-def _needs_a_copy(shard: Shard) -> bool:
-    return shard.file.is_remote or shard.file.is_compressed

@@ -62,6 +62,12 @@ class RaisedLimit:
         self._lock = threading.Lock()
 
 
+def check_caption(text: str) -> None:
+    """Raise `BadSample` if a caption is too long to be one."""
+    if len(text) > MAX_CAPTION_CHARACTERS:
+        raise BadSample("caption too long", f"the limit is {MAX_CAPTION_CHARACTERS:,} characters")
+
+
 def check_depth(value: object, room: int = MAX_JSON_DEPTH) -> None:
     """Raise `BadSample` if a JSON value is nested more than `room` levels deep."""
     if isinstance(value, dict | list):

@@ -148,7 +148,7 @@ def load_steps(
     )
     lead = math.ceil(workers * prefetch_factor / passes)
     fetcher = Fetcher(stream, layout.batch_size, layout.own, steps, lead)
-    with reading(loader) as batches, closing(fetcher):
+    with reading(loader, stream.is_remote) as batches, closing(fetcher):
         # The workers are forked by now, so no thread of the fetcher can hold a lock at the fork.
         fetcher.look_ahead(steps.start)
 

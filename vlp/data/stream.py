@@ -85,6 +85,7 @@ class Stream:
         self._captions = settings.caption_choice
         cached = inputs.features.text_reader(self.shards) if inputs.features else None
         self.reads_shards = cached is None
+        self.is_remote = self.reads_shards and any(shard.file.is_remote for shard in self.shards)
         keep_open = 2 * settings.open_shards * len(self.order.orders)
         self._reader = cached or ShardReader(self.shards, keep_open)
 

@@ -7,6 +7,7 @@ Here a thread does torch's waiting, and the main thread watches the processes.
 
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from multiprocessing.connection import wait
@@ -16,23 +17,26 @@ from typing import Any, cast
 from torch.utils.data import DataLoader
 from torch.utils.data._utils.signal_handling import _remove_worker_pids
 
-from vlp.errors import VlpError
+from vlp.data.shards import retries
+from vlp.errors import Interrupted, VlpError
 
 _POLL_SECONDS = 0.2
 _SECONDS_TO_DIE = 2.0  # A worker's socket breaks a moment before its end can be seen.
+_SECONDS_AFTER_A_STOP = 5.0
 _LIKELY_CAUSES = {"SIGKILL": "for lack of memory", "SIGBUS": "because /dev/shm is full"}
 
 
 @contextmanager
-def reading(loader: DataLoader) -> Iterator[Iterator[Any]]:
+def reading(loader: DataLoader, is_remote: bool = False) -> Iterator[Iterator[Any]]:
     """Open an iterator over the loader's items, and raise any item that is an exception.
 
-    Workers return their errors, since torch would bury the messages of raised ones.
+    Workers return their errors, since torch would bury the messages of raised ones. Those
+    whose data `is_remote` may be waiting out an outage, so a request to stop ends the wait.
     """
     if not loader.num_workers:
         yield map(_unless_error, loader)
         return
-    workers = _Workers(loader)
+    workers = _Workers(loader, is_remote)
     try:
         yield (_unless_error(workers.next_item()) for _ in range(len(loader)))
     finally:
@@ -46,7 +50,8 @@ def _unless_error(item: Any) -> Any:
 
 
 class _Workers:
-    def __init__(self, loader: DataLoader) -> None:
+    def __init__(self, loader: DataLoader, is_remote: bool) -> None:
+        self._is_remote = is_remote
         self._items = cast(Any, iter(loader))
         _remove_worker_pids(id(self._items))  # torch's SIGCHLD handler now ignores them.
         self._items._worker_pids_set = False
@@ -64,11 +69,16 @@ class _Workers:
                 answers.put((None, error))
 
         threading.Thread(target=fetch, daemon=True).start()
+        late = time.monotonic() + _SECONDS_AFTER_A_STOP
         while True:
             self._report_death(within=0)
             try:
                 item, error = answers.get(timeout=_POLL_SECONDS)
             except Empty:
+                if self._is_remote and retries.stop_requests and time.monotonic() > late:
+                    raise Interrupted(
+                        "Stopped on request while waiting for shards. The same command resumes."
+                    ) from None
                 continue
             if error:
                 self._report_death(within=_SECONDS_TO_DIE)

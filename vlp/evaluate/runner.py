@@ -11,7 +11,7 @@ import torch
 from vlp import __version__, distributed
 from vlp.data.labels.segmentation_maps import MaskFolder
 from vlp.data.sources.eval_dataset import EvalDataset
-from vlp.errors import VlpError, option
+from vlp.errors import VlpError, option, redacted
 from vlp.evaluate.features.distributed import DistributedExtractor, leading, portable, serve
 from vlp.evaluate.features.extractor import Extractor
 from vlp.evaluate.results import EvalResult
@@ -133,9 +133,9 @@ class Evaluation:
         return EvalResult(
             {key: scores[key] for key in _LEADING_KEYS} | scores,
             model=model.name,
-            data=self.settings.data,
+            data=redacted(self.settings.data),
             encoded_images=extractor.encoded - encoded_before,
-            provenance=provenance,
+            provenance=redacted(provenance),
         )
 
 

@@ -18,6 +18,7 @@ from vlp.models.network import Network
 from vlp.utils import console, files, host
 from vlp.utils.arguments import check_share
 from vlp.utils.quiet import quiet_transformers
+from vlp.utils.scratch import output
 from vlp.utils.typed_result import TypedResult
 
 FORMATS = ("open_clip", "timm", "transformers")
@@ -101,7 +102,7 @@ def _write(model: Model, network: Network, kind: str, out: Path) -> dict[str, An
         console.note(f"These parts of the model are not in the export: {abbreviated(left_out, 9)}.")
     if crop_may_shift := plan.shifts_crop(model.view):
         console.note(f"{kind} may place an image's centre crop one pixel from where vlp does.")
-    with files.atomic(out.resolve()) as scratch:
+    with output(out.resolve()) as scratch:
         scratch.mkdir()
         plan.write(scratch)
         cosines = check.compare(plan, scratch, Model(network, model.device, model.name))

@@ -29,6 +29,7 @@ MOVED = {
     "data.shards.output": "data.build.output",
     "data.shards.output:Output": ":BuildFolder",
     "data.shards.statistics": "data.build.statistics",
+    "data.shards.storage:RETRIES": "data.shards.retries:RETRIES",
     "data.shards.tar:Sample": "data.shards.sample:Sample",
     "data.shards.tar:texts": "data.shards.sample:texts",
     "data.shards.verify": "data.build.verify",

@@ -165,17 +165,20 @@ class BagClassification:
         self.head = new_head(settings, width, tokenizer, count_tokens, reads_patches)
 
     def continue_from(self, earlier: TokenHead, source: str | None) -> None:
-        """Copy a trained head and its IDF counts, if it has the same labels and layers."""
+        """Copy a trained head and its IDF counts, if it has the same tokenizer and layers.
+
+        A head of seen tokens grows by those that only this run's captions hold.
+        """
         head = self.head
         keys = {"tokenizer", "stop_words", "depth", "loss", "reads"}
         same_spec = head.spec.model_dump(include=keys) == earlier.spec.model_dump(include=keys)
-        rows = [
-            each.vocabulary.select(torch.arange(len(each.idf.frequency)))
-            for each in (head, earlier)
-        ]
-        if not (same_spec and torch.equal(*rows)):
+        ids, earlier_ids = head.vocabulary.ids, earlier.vocabulary.ids
+        if not same_spec or (ids is None) != (earlier_ids is None):
             console.note(f"The head of {source} has other labels or layers, so a new one starts.")
             return
+        if ids is not None and earlier_ids is not None:
+            head.grow(earlier_ids)
+            earlier.grow(ids)
         weights = earlier.state_dict()
         if not self.counts_online:
             weights |= head.idf.state_dict(prefix="idf.")

@@ -28,7 +28,7 @@ from vlp.tools.page import GAP, SIDE, pair, pair_url, picture_url
 from vlp.tools.tagging import Tagger
 from vlp.train import setup
 from vlp.train.storage import checkpoints
-from vlp.train.storage.stored_recipe import stored_recipe
+from vlp.train.storage.stored_recipe import refuse_commands, stored_recipe
 
 _SAMPLES = 8
 _MAPS = 6
@@ -52,6 +52,8 @@ def of_run(
     model = load(run.path, "cpu", allow_import=allow_import)
     moved = {"data": run.recipe["data"] | {"train": data, "weights": None}} if data else {}
     recipe = stored_recipe(run.recipe | moved, allow_import)
+    if not data:
+        refuse_commands(recipe)
     corpus = setup.open_corpus(recipe)
     checkpoint = checkpoints.newest_whole(run.path / "checkpoints")
     inputs = setup.build_objective(recipe, corpus, _CPU, checkpoint).inputs

@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 
 from vlp.config import recipe_files
-from vlp.errors import InputError
+from vlp.errors import InputError, redacted
 from vlp.evaluate import results
+from vlp.models.io import checkpoint
 from vlp.models.io.model_folder import training_record
 from vlp.train.monitor import metrics
-from vlp.train.recipe import flat
+from vlp.train.recipe import differing_keys, flat
 from vlp.train.storage.run_folder import CONFIG_FILE
 
 
@@ -61,8 +62,22 @@ def _read(path: Path, name: str) -> Run:
     if not all(isinstance(recipe.get(section), dict) for section in ("objective", "data")):
         raise InputError(f"{path / CONFIG_FILE} is no recipe of vlp. Name the run_dir of a run.")
     series, notes = _read_log(path / metrics.FILE)
+    notes += _unlike_checkpoint(path, recipe)
     steps = training_record(path / "model").get("steps") or flat(recipe).get("train.steps")
     return Run(path, name, recipe, series, results.of_run(path), steps, notes)
+
+
+def _unlike_checkpoint(path: Path, recipe: dict[str, Any]) -> list[str]:
+    """Name the files of a run that are not as its newest checkpoint has recorded them."""
+    if (newest := checkpoint.newest_whole(path / "checkpoints", needed=())) is None:
+        return []
+    then = redacted(newest.run["recipe"])
+    are_intact = {
+        metrics.FILE: metrics.starts_as(path, newest.run.get("log")),
+        CONFIG_FILE: not differing_keys(then, redacted(recipe)).keys() & flat(then).keys(),
+    }
+    changed = [name for name, is_intact in are_intact.items() if not is_intact]
+    return [f"{name} is not what the run wrote, so the page may be wrong." for name in changed]
 
 
 def _read_log(log: Path) -> tuple[dict[str, np.ndarray], list[str]]:

@@ -2,9 +2,9 @@
 
 import json
 import os
-import re
 import subprocess
 import sys
+import threading
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -15,8 +15,10 @@ from vlp.errors import InputError, VlpError, option
 from vlp.evaluate.runner import Evaluation
 from vlp.evaluate.settings import EvalSettings
 from vlp.inference import load
+from vlp.models.io import checkpoint
 from vlp.studies import paths
 from vlp.studies.results import SweepResult
+from vlp.studies.run_folders import RunPlace, RunPlaces
 from vlp.studies.study_file import (
     Study,
     StudyLike,
@@ -26,6 +28,7 @@ from vlp.studies.study_file import (
     train_words,
 )
 from vlp.studies.tables import Figures, mean_and_deviation, write_sweep_tables
+from vlp.train.monitor import metrics
 from vlp.train.monitor.metrics import read_history
 from vlp.train.recipe import Recipe
 from vlp.train.resolve import resolve
@@ -34,6 +37,7 @@ from vlp.utils.parallel import cores
 
 _RECORD_KIND = "vlp-ablation-run"
 _RECORD_VERSION = 1
+_scoring = threading.Lock()  # Threads that score at once would share their progress bars.
 
 
 @host.library_call()
@@ -64,7 +68,13 @@ def sweep(
     if not isinstance(jobs, int) or jobs < 1:
         raise InputError(f"{option('jobs', jobs)} is not a whole number from 1.")
     columns = checked_columns(checked)
-    runs, errors = _measure_all(checked, columns, folder, jobs)
+    finder = RunPlaces(folder)
+    places = {
+        (name, seed): finder.of(name, _recipe(train_words(checked, name, seed)))
+        for seed in checked.seeds
+        for name in checked.rows
+    }
+    runs, errors = _measure_all(checked, columns, places, jobs)
     means: dict[str, dict[str, float]] = {name: {} for name in runs}
     deviations: dict[str, dict[str, float | None]] = {name: {} for name in runs}
     records = []
@@ -72,8 +82,7 @@ def sweep(
         for column in columns:
             means[name][column], deviations[name][column] = mean_and_deviation(by_seed, column)
         for seed, figures in by_seed.items():
-            recipe, *words = train_words(checked, name, seed)
-            run_dir = _run_folder(folder, name, resolve(recipe, words))
+            run_dir = places[name, seed].folder
             records.append({"row": name, "seed": seed, "run_dir": str(run_dir), **figures})
     return SweepResult(
         out=str(folder),
@@ -87,7 +96,7 @@ def sweep(
 
 
 def _measure_all(
-    study: Study, columns: list[str], out: Path, jobs: int
+    study: Study, columns: list[str], places: dict[tuple[str, int], RunPlace], jobs: int
 ) -> tuple[dict[str, dict[int, Figures]], dict[str, VlpError]]:
     """Return the figures by row and seed, and the error of each run that failed."""
     threads = max(1, cores() // jobs)
@@ -97,10 +106,9 @@ def _measure_all(
     try:
         pending = {
             (name, seed): pool.submit(
-                measure, name, train_words(study, name, seed), columns, out, threads
+                _measure, name, train_words(study, name, seed), columns, place, threads
             )
-            for seed in study.seeds
-            for name in study.rows
+            for (name, seed), place in places.items()
         }
         for (name, seed), future in pending.items():
             try:
@@ -115,29 +123,40 @@ def _measure_all(
     return runs, errors
 
 
-def _run_folder(out: Path, name: str, recipe: Recipe) -> Path:
-    """Name a run's folder by a digest of its whole recipe, so that a changed one trains anew."""
-    stem = f"{re.sub(r'[^a-z0-9]+', '-', name.lower())[:60]}-{recipe.train.seed}"
-    return out / "runs" / f"{stem}-{files.digest(recipe.as_dict())[:8]}"
+def _recipe(words: list[str]) -> Recipe:
+    return resolve(words[0], words[1:])
 
 
 def measure(name: str, words: list[str], columns: list[str], out: Path, threads: int) -> Figures:
     """Train one run unless it has finished, and return its scores and costs."""
-    recipe = resolve(words[0], words[1:])
-    folder = _run_folder(out, name, recipe)
+    return _measure(name, words, columns, RunPlaces(out).of(name, _recipe(words)), threads)
+
+
+def _measure(
+    name: str, words: list[str], columns: list[str], place: RunPlace, threads: int
+) -> Figures:
+    recipe, folder = _recipe(words), place.folder
+    assert recipe.eval is not None
     folder.mkdir(parents=True, exist_ok=True)
     record = folder / "figures.json"
     log = folder / "output.txt"
     figures = files.read_json(record, _RECORD_KIND, _RECORD_VERSION) if record.exists() else {}
+    scored_on = figures.pop("scored_on", None)
     if not figures:
         console.note(f"Training {name}, seed {recipe.train.seed}")
         train_in_subprocess([*words, f"run_dir={folder}"], log, threads)
-        assert recipe.eval is not None
         figures = logged_figures(folder, recipe.eval, _modules_named_by(recipe))
+    elif scored_on != place.scored_on:
+        console.note(f"Scoring {name}, seed {recipe.train.seed}, on the data as it is now")
+        stale = ("start/",) if scored_on else ()  # The weights of step 0 are gone.
+        figures = {key: value for key, value in figures.items() if not key.startswith(stale)}
+        figures |= _scored_again(folder, recipe.eval, _modules_named_by(recipe))
     if "gflop_per_sample" in set(columns) - figures.keys():
         estimate = train_in_subprocess([*words, "--dry-run"], log, threads)
         figures["gflop_per_sample"] = estimate["flops_per_sample"] / 1e9
-    files.write_json(record, _RECORD_KIND, _RECORD_VERSION, figures)
+    files.write_json(
+        record, _RECORD_KIND, _RECORD_VERSION, figures | {"scored_on": place.scored_on}
+    )
     if absent := set(columns) - figures.keys():
         raise VlpError(f"{folder} logged no {min(absent)}. Remove that folder to train it anew.")
     return figures
@@ -166,17 +185,25 @@ def logged_figures(
     folder: Path, settings: EvalSettings, allow_import: Iterable[str] = ()
 ) -> Figures:
     """Read a finished run's scores, training minutes and number of samples from its log."""
+    newest = checkpoint.newest_whole(folder / "checkpoints", needed=())
+    if newest and not metrics.starts_as(folder, newest.run.get("log")):
+        raise InputError(f"{folder / metrics.FILE} is damaged. Remove its folder to train it anew.")
     lines = read_history(folder)
     figures = _scores_in(lines[-1])
     if "eval_error" in lines[-1]:  # The cause may be fixed by now, and the model is still there.
-        model = load(folder, image_size=settings.image_size, allow_import=allow_import)
-        figures = Evaluation(settings).run(model).metrics
+        figures = _scored_again(folder, settings, allow_import)
     if lines[0]["step"] == 0:
         figures |= {f"start/{name}": score for name, score in _scores_in(lines.pop(0)).items()}
     # The log's rates survive a kill, and they leave out starting, saving and evaluating.
     seen = [0, *(line["samples"] for line in lines)]
     seconds = sum((seen[i + 1] - seen[i]) / line["samples_per_s"] for i, line in enumerate(lines))
     return figures | {"minutes": seconds / 60, "samples": seen[-1]}
+
+
+def _scored_again(folder: Path, settings: EvalSettings, allow_import: Iterable[str]) -> Figures:
+    with _scoring:
+        model = load(folder, image_size=settings.image_size, allow_import=allow_import)
+        return Evaluation(settings).run(model).metrics
 
 
 def _scores_in(line: dict[str, Any]) -> Figures:

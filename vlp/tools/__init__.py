@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from vlp.utils.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from vlp.tools.cache import CacheResult, inspect_cache, prune_cache
     from vlp.tools.embedding import EmbedResult, embed
     from vlp.tools.filtering import FilterResult, filter_shards
     from vlp.tools.scan import ScanOptions
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
     from vlp.tools.tagging import TagResult, tag
 
 __all__ = [
+    "CacheResult",
     "EmbedResult",
     "FilterResult",
     "ScanOptions",
@@ -19,11 +21,16 @@ __all__ = [
     "TagResult",
     "embed",
     "filter_shards",
+    "inspect_cache",
+    "prune_cache",
     "search",
     "tag",
 ]
 __getattr__ = lazy_exports(
     __name__,
+    CacheResult="cache",
+    inspect_cache="cache",
+    prune_cache="cache",
     EmbedResult="embedding",
     FilterResult="filtering",
     ScanOptions="scan",

@@ -15,6 +15,7 @@ from vlp.evaluate.runner import model_identity
 from vlp.inference import ModelLike, as_model
 from vlp.tools.scan import Scan, ScanOptions, ScanResult, split_options, with_scan
 from vlp.utils import files, host
+from vlp.utils.scratch import output
 
 KIND = "vlp-embeddings"
 VERSION = 1
@@ -124,7 +125,7 @@ def _write_parquet(out: Path, parts: Parts, width: int, about: dict[str, Any]) -
     columns = {"key": pa.string(), "caption": pa.string(), "label": pa.string()}
     columns["embedding"] = pa.list_(pa.float32(), width)
     schema = pa.schema(columns, {KIND: json.dumps({"version": VERSION, **about})})
-    with files.atomic(out) as scratch, pq.ParquetWriter(scratch, schema) as writer:
+    with output(out) as scratch, pq.ParquetWriter(scratch, schema) as writer:
         for entries, rows in parts:
             table = {
                 "key": [_utf8(entry.name) for entry in entries],
@@ -139,8 +140,8 @@ def _write_npy(out: Path, parts: Parts, width: int, about: dict[str, Any]) -> No
     keys_path, record = companions(out)
     count = 0
     with (
-        files.atomic(out) as scratch,
-        files.atomic(keys_path) as keys_scratch,
+        output(out) as scratch,
+        output(keys_path) as keys_scratch,
         scratch.open("wb") as array,
         keys_scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as keys,
     ):

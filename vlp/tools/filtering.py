@@ -26,6 +26,7 @@ from vlp.tools.filter_criteria import NearestCosine, TextMatch, caption_scores
 from vlp.tools.scan import Scan, ScanOptions, ScanResult, split_options, with_scan
 from vlp.utils import console, files, host, tables
 from vlp.utils.arguments import as_strings, check_share
+from vlp.utils.scratch import output
 
 SCORES_FILE = "scores.csv"
 _COLUMNS = (
@@ -37,6 +38,7 @@ _COLUMNS = (
     "nearest_cosine",
     "decision",
 )
+_UNFINISHED = ".vlp-filter"  # It stands from the first shard until the scores are written.
 _KEPT = "kept"
 _LOW = "low score"
 
@@ -138,7 +140,7 @@ def check_out(out: Path, blocks: Blocks, options: FilterOptions) -> None:
     if out.exists() and not out.is_dir():
         raise InputError(f"{named} is a file. Name a folder.")
     files.check_replaceable(out / SCORES_FILE, ",".join(_COLUMNS))
-    if (out / RECORD_FILE).exists() and not options.overwrite:
+    if (out / RECORD_FILE).exists() and not (options.overwrite or (out / _UNFINISHED).exists()):
         raise InputError(
             f"{named} holds shards already. Choose another, or add {option('overwrite', True)}."
         )
@@ -219,10 +221,13 @@ def write_kept(
             blocks.opened.legend,
             blocks.opened.templates,
         )
-        built = build_shards(source, out, BuildOptions(shuffle=False), overwrite=options.overwrite)
+        overwrite = options.overwrite or (out / _UNFINISHED).exists()
+        files.write_text(out / _UNFINISHED, "")
+        built = build_shards(source, out, BuildOptions(shuffle=False), overwrite=overwrite)
         if lost := built["rejected"]:
             console.warn(f"{lost:,} kept samples could not be copied: see {out / REJECTED_FILE}.")
         decisions = _write_scores(out / SCORES_FILE, _decided(blocks, spool, kept), scan.rejections)
+        (out / _UNFINISHED).unlink()
     return FilterResult(
         **scan.counts(),
         out=str(out),
@@ -241,7 +246,7 @@ def _write_scores(
     """Write a CSV row for each caption, and return how many images got each decision."""
     decisions: Counter[str] = Counter()
     with (
-        files.atomic(path) as scratch,
+        output(path) as scratch,
         scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as table,
     ):
         table.write(tables.csv_text([_COLUMNS]))

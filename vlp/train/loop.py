@@ -2,13 +2,17 @@
 
 import math
 import time
+from collections.abc import Iterator
 from copy import deepcopy
+from datetime import timedelta
 from typing import Any
 
 from torch import Tensor
 
+from vlp import distributed
 from vlp.data.batch import Batch
 from vlp.data.loader import load_steps
+from vlp.data.shards import retries
 from vlp.errors import Interrupted, VlpError
 from vlp.evaluate.runner import Evaluation
 from vlp.objectives.base import Step
@@ -20,7 +24,10 @@ from vlp.train.setup import Job
 from vlp.train.step.update import Outcome
 from vlp.train.storage.run_folder import RunFolder
 from vlp.train.storage.writer import BackgroundWriter, Snapshot
-from vlp.utils import console
+from vlp.utils import console, host
+
+# A download, the spans beside it and a second download may each meet the same outage.
+_OUTAGES_IN_A_WAIT = 3
 
 
 class Loop:
@@ -39,11 +46,18 @@ class Loop:
         self.scores: dict[str, float] = {}
         self._writer = BackgroundWriter(folder)
         self._saved_at = time.monotonic()
+        self._saved_step = job.state.step
         self._collapse = collapse.CollapseWatch(job.objective.collapse_signs)
 
-    def run(self, stop_requests: list[int]) -> None:
-        """Train to the last step. However it ends, a save in flight is finished first."""
-        with self._writer:
+    def run(self, stop_requests: list[int], saves_first: bool = False) -> None:
+        """Train to the last step. However it ends, a save in flight is finished first.
+
+        A branch `saves_first`, so that it no longer needs its parent's checkpoint.
+        """
+        with self._writer, host.replaced(retries, "stop_requests", stop_requests):
+            if saves_first:
+                self._save(None, checkpoint=True)
+                self._writer.wait()
             if self.state.step == 0 and self._evaluation_is_due():
                 self._evaluate_start()
             self._train(stop_requests)
@@ -56,14 +70,15 @@ class Loop:
         context = job.objective.context
         speed = Speed(settings.batch_size, job.utilisation, context.workers)
         todo = range(state.step, job.steps)
-        timeout = job.recipe.engine.timeout
+        is_remote = job.stream.is_remote
+        timeout = job.recipe.engine.timeout + is_remote * _OUTAGES_IN_A_WAIT * retries.patience()
         with (
             load_steps(
                 job.stream, job.layout, todo, context.device, context.workers, timeout
             ) as data,
             console.progress("training", job.steps, state.step) as bar,
         ):
-            for batches in data:
+            for batches in self._or_save(data, len(todo), timeout) if is_remote else data:
                 waited = {"waited": speed.microseconds_waited()}
                 number = state.step + 1
                 logged = number in (1, job.steps) or number % settings.log_every == 0
@@ -79,6 +94,28 @@ class Loop:
                 bar.advance(1, f"loss {outcome.loss:.3f}  {rate} samples/s")
                 self._end_step(outcome, step, logged, speed)
                 speed.restart()
+
+    def _or_save(
+        self, data: Iterator[list[Batch]], steps: int, timeout: float
+    ) -> Iterator[list[Batch]]:
+        """Yield each step's batches once every rank has its own. If one cannot, all save and stop.
+
+        Only remote shards are worth this collective, since a disk does not come back by itself.
+        """
+        for _ in range(steps):
+            try:
+                with (
+                    distributed.control_timeout(timedelta(seconds=timeout)),
+                    distributed.together(),
+                ):
+                    batches = next(data)
+            except (VlpError, OSError):
+                if self.state.step > self._saved_step:
+                    self._save(None, checkpoint=True)
+                    self._writer.wait()
+                    console.note(f"The run is saved after step {self.state.step:,}.")
+                raise
+            yield batches
 
     def _evaluate_start(self) -> None:
         weights = self._copy_weights(every_rank=True)
@@ -198,6 +235,7 @@ class Loop:
         self._writer.start(Snapshot(deepcopy(self.state), spec, weights, optimizer, score))
         if checkpoint:
             self._saved_at = time.monotonic()
+            self._saved_step = self.state.step
 
     def _evaluation_is_due(self) -> bool:
         if (settings := self.job.recipe.eval) is None:

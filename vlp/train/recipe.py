@@ -7,18 +7,21 @@ from pydantic import Field, PositiveInt, SerializeAsAny, model_validator
 from vlp.config.recipe_files import LENGTH_KEYS
 from vlp.config.settings import Settings
 from vlp.data.corpus import DataSettings
+from vlp.errors import redacted
 from vlp.evaluate.settings import METRICS, EvalSettings
 from vlp.objectives.base import ModelSettings, ObjectiveSettings
 from vlp.train.optim.optimizers import OptimizerSettings
 from vlp.utils.arithmetic import ceil_div
 
 VERSION = 1
-
+MAX_BATCH_SIZE = 2**22  # The largest published batch, SigLIP's, is a quarter of this.
 
 FREE_KEYS = (
     "version",
     "run_dir",
     "data.train",  # The shards are compared by their content, so they may move.
+    "data.leave_out",
+    "data.add_shards",
     "data.workers",
     "data.max_damaged",
     "model.image.allow_import",
@@ -41,7 +44,7 @@ FREE_KEYS = (
     "eval",
     "log",
 )
-"""Keys that cannot alter the result, and so may change when a run resumes."""
+"""Keys that may change when a run resumes: they alter no result, or ask for a change."""
 
 
 class TrainSettings(Settings):
@@ -53,7 +56,7 @@ class TrainSettings(Settings):
     """The length in samples seen, rounded up to whole steps."""
     epochs: float | None = Field(default=None, gt=0)
     """The length in passes over the data, rounded up to whole steps."""
-    batch_size: PositiveInt = 256
+    batch_size: PositiveInt = Field(default=256, le=MAX_BATCH_SIZE)
     """The samples of one step, over all ranks."""
     micro_batch_size: PositiveInt | Literal["auto"] | None = None
     """The most samples in one pass on one rank. `auto` takes what fits in memory, up to the size
@@ -79,6 +82,9 @@ class TrainSettings(Settings):
     """The run stops after this many non-finite steps in a row."""
     lengthen: bool = False
     """Allow a longer length on resume. The schedule is then that of the longer run."""
+    branch_from: str | None = None
+    """A checkpoint of another run with this recipe. This run goes on from it, and cools its rate
+    down over the steps that are left."""
 
     @model_validator(mode="after")
     def _one_length(self) -> "TrainSettings":
@@ -165,19 +171,28 @@ class Recipe(Settings):
     log: LogSettings = Field(default_factory=LogSettings)
 
     def as_dict(self) -> dict[str, Any]:
-        """Return the recipe as plain values, as `config.yaml` stores it."""
+        """Return the recipe as plain values."""
         return self.model_dump(mode="json")
+
+    def as_stored(self) -> dict[str, Any]:
+        """Return the recipe as a run's files hold it, without the secrets of its URLs."""
+        return redacted(self.as_dict())
 
     def differences(self, other: "Recipe") -> dict[str, tuple[Any, Any]]:
         """Return the keys that differ and can alter the result, except for the run's length."""
-        ours, theirs = flat(self.as_dict()), flat(other.as_dict())
-        free = (*FREE_KEYS, *(f"train.{key}" for key in LENGTH_KEYS))
-        keys = sorted(ours | theirs, key=lambda key: key != "objective.name")
-        return {
-            key: (ours.get(key), theirs.get(key))
-            for key in keys
-            if ours.get(key) != theirs.get(key) and not {key, key.partition(".")[0]} & set(free)
-        }
+        return differing_keys(self.as_stored(), other.as_stored())
+
+
+def differing_keys(first: dict[str, Any], second: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """Do what `Recipe.differences` does, for recipes as plain values."""
+    ours, theirs = flat(first), flat(second)
+    free = (*FREE_KEYS, *(f"train.{key}" for key in LENGTH_KEYS))
+    keys = sorted(ours | theirs, key=lambda key: key != "objective.name")
+    return {
+        key: (ours.get(key), theirs.get(key))
+        for key in keys
+        if ours.get(key) != theirs.get(key) and not {key, key.partition(".")[0]} & set(free)
+    }
 
 
 def flat(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -10,7 +10,9 @@ import torch
 
 from vlp import distributed
 from vlp.config.recipe_files import Overrides
+from vlp.data.corpus import Corpus
 from vlp.data.loader import load_steps
+from vlp.data.shards import retries
 from vlp.errors import InputError, options_spelled
 from vlp.evaluate.runner import Evaluation, check_model
 from vlp.losses import recycled
@@ -24,8 +26,8 @@ from vlp.train.recipe import Recipe
 from vlp.train.resolve import RecipeLike, resolve
 from vlp.train.results import DryRunResult, TrainResult
 from vlp.train.setup import Job
-from vlp.train.storage.checkpoints import State
-from vlp.train.storage.run_folder import RunFolder
+from vlp.train.storage.checkpoints import Checkpoint, State
+from vlp.train.storage.run_folder import CONFIG_FILE, RunFolder
 from vlp.utils import console, host
 
 
@@ -79,10 +81,13 @@ def _train(
         stack.callback(recycled.release)
         folder = RunFolder(recipe)
         distributed.on_leader(folder.check)
+        if (folder.path / CONFIG_FILE).exists():  # A requeued job may start within the outage.
+            retries.expect_answers(recipe.data.sources)
         corpus = setup.open_corpus(recipe)
         steps = recipe.train.total_steps(corpus.samples)
         distributed.on_leader(lambda: stack.enter_context(folder.held()))
         checkpoint = distributed.on_leader(lambda: folder.find_checkpoint(corpus, steps))
+        steps = _go_on_from(checkpoint, corpus, recipe)
 
         objective = setup.build_objective(recipe, corpus, device, checkpoint)
         evaluation = _open_evaluation(recipe, objective)
@@ -105,7 +110,7 @@ def _train(
         _announce(job)
         loop = Loop(job, folder, evaluation)
         with distributed.save_timeout(), job.updater.gradient.guard.watching():
-            loop.run(stop_requests)
+            loop.run(stop_requests, saves_first=bool(checkpoint and checkpoint.is_of_parent))
         scores = {"metrics": loop.scores} if loop.scores else {}
         return _summary(folder, recipe, job.state, started) | scores
 
@@ -128,6 +133,7 @@ def _dry_run(recipe: Recipe, device: torch.device, ceiling: int | None) -> dict[
             checkpoint = distributed.on_leader(
                 lambda: folder.find_checkpoint(corpus, steps, fetch=False)
             )
+        steps = _go_on_from(checkpoint, corpus, recipe)
         done = checkpoint.state.step if checkpoint else 0
         objective = setup.build_objective(recipe, corpus, device, checkpoint)
         _open_evaluation(recipe, objective)
@@ -171,6 +177,12 @@ def _dry_run(recipe: Recipe, device: torch.device, ceiling: int | None) -> dict[
         "available_memory_bytes": job.estimate.available,
         "warnings": warnings,
     }
+
+
+def _go_on_from(checkpoint: Checkpoint | None, corpus: Corpus, recipe: Recipe) -> int:
+    """Give the corpus the order of any resumed run, and return the run's length on it."""
+    corpus.places = checkpoint.places if checkpoint else None
+    return recipe.train.total_steps(corpus.samples)
 
 
 def _open_evaluation(recipe: Recipe, objective: Objective) -> Evaluation | None:

@@ -11,6 +11,7 @@ from vlp.data.corpus import Corpus
 from vlp.data.loader import Layout
 from vlp.data.stream import Stream
 from vlp.errors import InputError, abbreviated, first_line
+from vlp.models.heads.token_head import TokenHead
 from vlp.models.io.weights import load_exactly, named_tensors
 from vlp.models.network import NetworkSpec
 from vlp.objectives import objective_class
@@ -165,7 +166,23 @@ def restore(objective: Objective, checkpoint: Checkpoint) -> tuple[State, dict[s
             checkpoint.tensors() if shared else distributed.on_leader(checkpoint.tensors)
         )
     load_exactly(objective, weights, f"this recipe's model, from {checkpoint.folder}")
+    if checkpoint.adds_shards:
+        _grow_heads(objective, optimizer)
     return checkpoint.state, optimizer
+
+
+def _grow_heads(objective: Objective, optimizer: dict[str, Tensor]) -> None:
+    """Give each head of seen tokens, and its optimiser's state, rows for the new tokens."""
+    heads = [m for m in objective.modules() if isinstance(m, TokenHead) and m.spec.rows]
+    for head in heads:
+        moved = head.grow(objective.context.seen_tokens(head.spec.text_form()))
+        tensors = named_tensors(objective).items()
+        names = {name for name, each in tensors if each is head.weight or each is head.bias}
+        for key, state in optimizer.items():
+            if key.rpartition("/")[0] in names:
+                grown = state.new_zeros(len(head.bias), *state.shape[1:])
+                optimizer[key] = grown.index_copy_(0, moved, state)
+        console.note(f"The head gets {len(head.bias) - len(moved):,} rows for new tokens.")
 
 
 def start(
@@ -214,9 +231,10 @@ def start(
     )
     fp16 = recipe.engine.precision == "fp16"
     fresh = State(loss_scale=LossScale(_FIRST_LOSS_SCALE if fp16 else 1.0, dynamic=fp16))
+    fresh.anchors = recipe.optimizer.first_anchors(steps)
     state, optimizer_state = resumed or (fresh, None)
     engine.restore_optimizer(optimizer_state, state.updates)
-    updater = Updater(objective, engine, layers, layout, recipe.optimizer)
+    updater = Updater(objective, engine, layers, layout, recipe.optimizer, state.anchors)
     if train.micro_batch_size == "auto":
         guard = MemoryGuard(context.device, layout.largest_micro_batch, GUARDED_STEPS)
         updater.gradient.guard = guard

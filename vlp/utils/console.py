@@ -12,6 +12,8 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
+from vlp.errors import redacted
+
 if TYPE_CHECKING:
     from rich import progress as bars
 
@@ -63,10 +65,11 @@ def warn(message: str, any_rank: bool = False) -> None:
 def _log(level: int, message: str, any_rank: bool) -> None:
     if not (any_rank or _is_leader()):
         return
+    message = printable(redacted(message))
     if logger.hasHandlers():
-        logger.log(level, printable(message))
+        logger.log(level, message)
     elif level >= logger.level:
-        _Printer().emit(logging.makeLogRecord({"levelno": level, "msg": printable(message)}))
+        _Printer().emit(logging.makeLogRecord({"levelno": level, "msg": message}))
 
 
 def size_text(count: float) -> str:

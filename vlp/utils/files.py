@@ -1,8 +1,10 @@
 """Atomic writes, versioned JSON and the user's cache folder."""
 
+import errno
 import hashlib
 import json
 import os
+import re
 import shutil
 import stat
 import uuid
@@ -11,9 +13,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from vlp.errors import InputError, option
+from vlp.errors import InputError, VlpError, option
 
 PARTIAL = ".partial"
+_FULL_DISK = re.compile("No space left on device|Disk quota exceeded|disk is full")
 
 
 def cache_dir(*parts: str) -> Path:
@@ -64,25 +67,37 @@ def _scratch_beside(path: Path) -> Path:
 
 
 @contextmanager
+def writing_to(path: Path) -> Iterator[None]:
+    """Name `path` in the block's failed writes, which many libraries raise as their own errors."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno and not error.filename:
+            error.filename = str(path)
+        raise
+    except Exception as error:
+        if isinstance(error, VlpError) or not _FULL_DISK.search(str(error)):
+            raise
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(path)) from error
+
+
+@contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a scratch path; the file or folder made there becomes `path` whole, or not at all."""
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = _scratch_beside(path)
     try:
-        yield scratch
-        for written in [*scratch.rglob("*"), scratch]:
-            _sync(written)
-        if scratch.is_dir() and path.is_dir():
-            replaced = path.rename(_scratch_beside(path))  # A rename cannot replace a full folder.
-            scratch.rename(path)
-            remove(replaced)
-        else:
-            scratch.replace(path)
-        _sync(path.parent)
-    except OSError as error:
-        if error.errno and not error.filename:
-            error.filename = str(path)
-        raise
+        with writing_to(path):
+            yield scratch
+            for written in [*scratch.rglob("*"), scratch]:
+                _sync(written)
+            if scratch.is_dir() and path.is_dir():
+                replaced = path.rename(_scratch_beside(path))  # No rename replaces a full folder.
+                scratch.rename(path)
+                remove(replaced)
+            else:
+                scratch.replace(path)
+            _sync(path.parent)
     finally:
         remove(scratch)
 
@@ -111,14 +126,25 @@ def write_text(path: Path, text: str) -> None:
         scratch.write_text(text, encoding="utf-8", newline="\n")
 
 
+def json_text(kind: str, version: int, content: dict[str, Any], indent: int | None = None) -> str:
+    """Return JSON with the name and the version of its format, and a digest of its content."""
+    as_read = json.loads(json.dumps(content))
+    for key in ("format", "version", "digest"):  # The content may come from such a file.
+        as_read.pop(key, None)
+    document = {"format": kind, "version": version, **as_read, "digest": digest(as_read)}
+    return json.dumps(document, indent=indent) + "\n"
+
+
 def write_json(path: Path, kind: str, version: int, content: dict[str, Any]) -> None:
-    """Write a JSON file atomically, with the name and the version of its format."""
-    document = {"format": kind, "version": version, **content}
-    write_text(path, json.dumps(document, indent=1) + "\n")
+    """Write a `json_text` to a file, atomically."""
+    write_text(path, json_text(kind, version, content, indent=1))
 
 
 def parse_json(text: str | bytes, where: object, kind: str, version: int) -> dict[str, Any]:
-    """Read what `write_json` wrote, refusing another format or a newer version of this one."""
+    """Read what `write_json` wrote, refusing damage, another format or a newer version.
+
+    The first release wrote no digest, so a file without one is taken as it is.
+    """
     try:
         document = json.loads(text)
     except ValueError as error:
@@ -131,6 +157,11 @@ def parse_json(text: str | bytes, where: object, kind: str, version: int) -> dic
     if stored > version:
         raise NewerFormat(
             f"{where} has {kind} version {stored}, and this vlp reads up to {version}. Upgrade vlp."
+        )
+    if "digest" in document and document.pop("digest") != digest(document):
+        raise InputError(
+            f"{where} is damaged: it does not match its checksum. Restore it from a copy, or if "
+            'you edited it, delete its last key, "digest".'
         )
     return document
 

@@ -121,12 +121,18 @@ class TextFile:
 
     def _rest_of_json(self, line: str, text: IO[str]) -> str:
         """Read on past the limit only in JSON, where a whole document may stand on one line."""
-        if not line.lstrip("\ufeff \t").startswith(("[", "{")):
-            raise InputError(
-                f"{self._name} has a line of over {MAX_LINE_CHARACTERS:,} characters. "
-                "Check that it is a text file."
-            )
+        is_lines = str(self._name).lower().removesuffix(".gz").endswith((".jsonl", ".ndjson"))
+        if is_lines or not line.lstrip("\ufeff \t").startswith(("[", "{")):
+            raise line_too_long(self._name)
         return "" if line.endswith(("\n", "\r")) else text.readline()
+
+
+def line_too_long(name: object) -> InputError:
+    """Return the error for a file that has a line past the limit."""
+    return InputError(
+        f"{name} has a line of over {MAX_LINE_CHARACTERS:,} characters. Check that it is a text "
+        "file with a row on each line."
+    )
 
 
 def _encoding_of(file: IO[bytes]) -> str:

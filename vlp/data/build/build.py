@@ -83,6 +83,7 @@ def build_shards(
     delimiter: str | None = None,
     where: str | Sequence[str] | None = None,
     caption_ending: str | None = None,
+    skip_damaged: bool = False,
     rewrites: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
     masks: str | os.PathLike[str] | MaskOptions | None = None,
     classnames: str | os.PathLike[str] | None = None,
@@ -125,6 +126,7 @@ def build_shards(
         delimiter: The character between a table's cells, "tab" or "space", in place of the guess.
         where: Conditions that choose the rows to read, each "FIELD=VALUE" or "FIELD!=VALUE".
         caption_ending: The ending of a folder's caption files, as in ".tags".
+        skip_damaged: Reject the samples of shards that fail their checksum, and copy the rest.
         rewrites: LaCLIP's files of extra captions.
         masks: A folder with a PNG of class numbers for each image.
         classnames: The file that names the masks' classes.
@@ -171,6 +173,7 @@ def build_shards(
         delimiter=delimiter,
         where=where or (),
         caption_ending=caption_ending,
+        skip_damaged=skip_damaged,
         rewrites=tuple(os.fspath(file) for file in rewrite_files),
     )
     if options and build_keywords != BuildOptions():
@@ -393,6 +396,13 @@ class _Build:
 
     def _write_rejected(self, begun: bool = True) -> bool:
         path = self.output.path / REJECTED_FILE
+        if not self.output.owns_rejected_file():
+            if self.reasons:
+                raise InputError(
+                    f"{path} is not a build's, and the list of rejected rows would replace it. "
+                    f"Move it, or choose another {option('out')}. {self._why(begun)}"
+                )
+            return False
         if not self.reasons:
             path.unlink(missing_ok=True)
             return False

@@ -1,7 +1,7 @@
 """Tables counted over all captions: the offline IDF, and a vocabulary of WordNet nouns."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,8 @@ from vlp.data.build.statistics import count_tokens, each_shard
 from vlp.data.captions import CaptionChoice
 from vlp.data.limits import BadSample
 from vlp.data.shards.index import Shard, open_shards, require_captions
-from vlp.data.shards.reader import ShardReader
-from vlp.errors import InputError, option
+from vlp.data.shards.reader import CHANGED, ShardReader
+from vlp.errors import InputError, abbreviated, option
 from vlp.text.tokenizers import wordnet
 from vlp.text.tokens import TextForm
 from vlp.utils import files
@@ -27,12 +27,21 @@ def _captioned(pattern: str, caption_field: str | None) -> list[Shard]:
     return shards
 
 
+def _refuse_changed(shards: Collection[object]) -> None:
+    if shards:
+        raise InputError(
+            f"Samples of {abbreviated(shards)} are damaged, so the counts would be wrong. "
+            "`vlp shards verify` names them."
+        )
+
+
 def write_idf(
     pattern: str, out: Path, caption_field: str | None = None, form: TextForm | None = None
 ) -> dict[str, Any]:
     """Write each token's document frequency. Every caption of every sample is one document."""
     form = form or TextForm("bag")
     counts = count_tokens(_captioned(pattern, caption_field), form, CaptionChoice(caption_field))
+    _refuse_changed(sorted(counts.changed))
     summary = {"captions": counts.captions, "cut": counts.cut, "damaged": counts.damaged}
     table = {str(token): int(counts.frequency[token]) for token in np.flatnonzero(counts.frequency)}
     files.write_json(out, "vlp-idf", IDF_VERSION, form.identity() | summary | {"frequency": table})
@@ -98,7 +107,8 @@ def _count_synsets(
     for row in range(shard.contents.samples):
         try:
             by_caption = [set(wordnet.synsets(text)) for text in choice.every(reader.read(0, row))]
-        except BadSample:
+        except BadSample as problem:
+            _refuse_changed([shard] if problem.reason == CHANGED.reason else [])
             tallies["damaged"] += 1
             continue
         tallies.update(captions=len(by_caption), without_a_noun=by_caption.count(set()))

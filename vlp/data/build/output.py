@@ -1,5 +1,6 @@
 """The folder that a build writes: whose shards are in it, and whether the build is finished."""
 
+import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,23 +10,22 @@ from filelock import FileLock, Timeout
 
 from vlp.data.build.journal import Journal
 from vlp.data.labels.class_names import plain_class_name
-from vlp.data.shards import index_files, storage
+from vlp.data.shards import index_files, side_files, storage
 from vlp.data.shards.benchmark import TEMPLATES_FILE
 from vlp.data.shards.locate import is_shard_name
-from vlp.data.sources.from_shards import CLASS_NAMES_FILE, LEGEND_FILE, RECORD_FILE
+from vlp.data.shards.side_files import CLASS_NAMES_FILE, GROUP_FILE, LEGEND_FILE, RECORD_FILE
+from vlp.data.sources import Rejected
 from vlp.errors import InputError, VlpError, abbreviated, option
 from vlp.utils import files
 
-VERSION = 1
+VERSION = side_files.VERSION
 REJECTED_FILE = "rejected.jsonl"
 _PARTS = ("", "train", "val")
 
 
 def built_with(folder: Path) -> dict[str, Any]:
     """Return the plan of the build that wrote `folder`. It is empty for another tool's shards."""
-    record = (folder.parent if folder.name in _PARTS else folder) / RECORD_FILE
-    record = record if record.exists() else folder / RECORD_FILE
-    return files.read_json(record, "vlp-build", VERSION)["plan"] if record.exists() else {}
+    return side_files.build_record(str(folder)).get("plan", {})
 
 
 class BuildFolder:
@@ -124,6 +124,7 @@ class BuildFolder:
         for folder in (self.path / part for part in _PARTS):
             (folder / index_files.MANIFEST).unlink(missing_ok=True)
             (folder / LEGEND_FILE).unlink(missing_ok=True)
+            (folder / GROUP_FILE).unlink(missing_ok=True)
             if self._record and (self._record["plan"]["classes"] or self._record.get("named")):
                 (folder / CLASS_NAMES_FILE).unlink(missing_ok=True)
             if "templates" in earlier:
@@ -135,6 +136,14 @@ class BuildFolder:
         self, plan: dict[str, Any], summary: dict[str, Any], classes: list[str]
     ) -> dict[str, Any]:
         """Write the index, the class names, the legend and the record that ends the build."""
+        names = "".join(" ".join(plain_class_name(name).splitlines()) + "\n" for name in classes)
+        texts = {
+            CLASS_NAMES_FILE: names,
+            GROUP_FILE: plan.get("group_column"),
+            LEGEND_FILE: plan.get("legend"),
+            TEMPLATES_FILE: plan.get("templates"),
+        }
+        beside = {name: text for name, text in texts.items() if text}
         for part in _PARTS:
             entries = {}
             for name in self.journal.shards(part):
@@ -146,24 +155,28 @@ class BuildFolder:
             if entries:
                 text = index_files.manifest_text(entries)
                 files.write_text(self.path / part / index_files.MANIFEST, text)
-            if entries and "legend" in plan:
-                files.write_text(self.path / part / LEGEND_FILE, plan["legend"])
-            if entries and "templates" in plan:
-                files.write_text(self.path / part / TEMPLATES_FILE, plan["templates"])
-            if entries and classes:
-                lines = "".join(
-                    " ".join(plain_class_name(name).splitlines()) + "\n" for name in classes
-                )
-                files.write_text(self.path / part / CLASS_NAMES_FILE, lines)
+                for name, text in beside.items():
+                    files.write_text(self.path / part / name, text)
         record = {
             "plan": plan,
             "shards": self._shards(),
             "summary": summary,
             "named": bool(classes),
+            "side_files": beside,
         }
         files.write_json(self.path / RECORD_FILE, "vlp-build", VERSION, record)
         self._unfinished = False
         return summary
+
+    def owns_rejected_file(self) -> bool:
+        """Return whether `rejected.jsonl` is absent or a build's, as opposed to the user's own."""
+        try:
+            with (self.path / REJECTED_FILE).open("rb") as file:
+                return tuple(json.loads(file.readline(2**20))) == Rejected._fields
+        except FileNotFoundError:
+            return True
+        except (ValueError, TypeError):
+            return False
 
     def _shards(self) -> dict[str, int]:
         """Return the size of each shard in the folders that a build may write."""

@@ -10,16 +10,15 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from vlp.data.build import output
 from vlp.data.captions import CaptionChoice
 from vlp.data.images.picture import Picture
 from vlp.data.limits import BadSample
-from vlp.data.shards import storage
+from vlp.data.shards import side_files, storage
 from vlp.data.shards.index import Shard, open_shards
-from vlp.data.shards.reader import ShardReader
+from vlp.data.shards.reader import CHANGED, ShardReader
 from vlp.text import tokenizer
 from vlp.text.tokens import TextForm
-from vlp.utils import console, files, parallel
+from vlp.utils import console, parallel
 from vlp.utils.arithmetic import ceil_div
 
 T = TypeVar("T")
@@ -41,6 +40,8 @@ class TokenCounts:
     sides: Counter[int] = field(default_factory=Counter)
     # Each image has 8 bytes, and those of a chunk are joined.
     digests: list[bytes] = field(default_factory=list)
+    # These are the shards that have samples which fail their checksum.
+    changed: set[str] = field(default_factory=set)
 
     def add(self, other: "TokenCounts") -> None:
         """Add the counts of other shards to these."""
@@ -51,6 +52,7 @@ class TokenCounts:
         self.damaged += other.damaged
         self.sides += other.sides
         self.digests += other.digests
+        self.changed |= other.changed
 
 
 def representatives(shards: Sequence[Shard]) -> Sequence[Shard]:
@@ -96,8 +98,10 @@ def _count_shard(shard: Shard, form: TextForm, choice: CaptionChoice, images: bo
                     counts.sides[min(picture.width, picture.height)] += 1
                     digests.append(hashlib.sha256(data).digest()[:8])
                 captions += choice.every(sample)
-            except BadSample:
+            except BadSample as problem:
                 counts.damaged += 1
+                if problem.reason == CHANGED.reason:
+                    counts.changed.add(str(shard))
         rows = form.content(captions)
         counts.captions += len(rows)
         counts.lengths.update(map(len, rows))
@@ -150,10 +154,5 @@ def _spread(counts: Counter[int]) -> dict[str, int]:
 
 
 def _rejected_by_build(shard: Shard) -> int:
-    folder = storage.split(shard.file.url)[0]
-    parent, name = storage.split(folder)
-    url = f"{parent if name in ('train', 'val') else folder}/{output.RECORD_FILE}"
-    text = storage.read_small(f"{folder}/{output.RECORD_FILE}") or storage.read_small(url)
-    if text is None:
-        return 0
-    return files.parse_json(text, url, "vlp-build", output.VERSION)["summary"]["rejected"]
+    record = side_files.build_record(storage.split(shard.file.url)[0])
+    return record["summary"]["rejected"] if record else 0

@@ -1,13 +1,12 @@
 """`vlp shards verify`: read and decode everything, and name what is damaged."""
 
-import zlib
 from functools import partial
 from typing import Any
 
 from vlp.data.images.picture import Picture
 from vlp.data.limits import BadSample
 from vlp.data.shards import completeness, index_files, storage, tar
-from vlp.data.shards.local_copies import local_tar
+from vlp.data.shards.intact import checked_tar
 from vlp.data.shards.locate import find_shards
 from vlp.data.shards.reader import CHANGED
 from vlp.data.shards.sample import Sample
@@ -45,18 +44,19 @@ def _verify_shard(job: tuple[File, Contents | None]) -> tuple[int, list[Damage]]
     report = partial(_damage, storage.shown(file.url))
     count = 0
     damage = []
-    stored = None if file.is_remote else index_files.read_spans(index_files.beside(file))
-    same_size = stored is not None and stored[0].size == file.size
-    spans = {row[0]: row[1:] for row in stored[1].tolist()} if stored and same_size else {}
+    spans = index_files.beside(file)
+    if not file.is_remote and spans.exists() and index_files.read_spans(spans) is None:
+        damage.append(_damage(str(spans), None, "is damaged; `vlp shards index` mends it"))
+    faults_of_index = len(damage)
     try:
-        with tar.mapped(local_tar(file)) as buffer:
+        path, changed = checked_tar(file, indexed)
+        starts = {each.start for each in changed or []}
+        with tar.mapped(path) as buffer:
             for group in tar.groups(tar.members(buffer)):
                 sample = Sample(buffer, group)
-                start = group[0].header
                 count += "image" in sample.roles
                 try:
-                    length, checksum = spans.get(start, (0, 0))
-                    if zlib.crc32(buffer[start : start + length]) != checksum:
+                    if group[0].header in starts:
                         raise BadSample(*CHANGED.args)
                     Picture(sample.image).decode(scale=1 / 8)
                     sample.captions()
@@ -66,7 +66,7 @@ def _verify_shard(job: tuple[File, Contents | None]) -> tuple[int, list[Damage]]
             actual, _ = scan(buffer, file.size)
     except tar.DamagedTar as problem:
         return count, [*damage, report(None, str(problem))]
-    if indexed and not damage:
+    if indexed and len(damage) == faults_of_index:
         unchanged = indexed.checksum in ("", actual.checksum) and indexed.samples == actual.samples
         if not unchanged:
             damage.append(report(None, "changed after it was indexed"))

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from vlp.data.shards import storage
+from vlp.data.shards import addresses, storage
 
 COUNT_FILE = "nshards.txt"
 TEMPLATES_FILE = "zeroshot_classification_templates.txt"
@@ -31,7 +31,8 @@ def as_folder(source: str) -> str | None:
     if not storage.is_remote(source):
         return str(path) if (path := Path(source).expanduser()).is_dir() else None
     is_pattern = any(mark in source for mark in "*?{") or "::" in source.rpartition("]")[2]
-    return None if is_pattern or _FILE.search(source) else source.rstrip("/")
+    folder = source.removesuffix(addresses.query(source)).rstrip("/")
+    return None if is_pattern or addresses.is_command(source) or _FILE.search(folder) else folder
 
 
 def split_folder(source: str, *splits: str) -> str | None:

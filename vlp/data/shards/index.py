@@ -1,10 +1,9 @@
-"""Learn what each shard holds: from an index, from img2dataset's side files, or by a scan."""
+"""Learn what each shard holds: from an index, from other tools' counts, or by a scan."""
 
-import json
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -12,10 +11,10 @@ from typing import Any, NamedTuple
 
 from filelock import FileLock
 
-from vlp.data.shards import benchmark, completeness, index_files, storage, tar
-from vlp.data.shards.local_copies import local_tar
-from vlp.data.shards.locate import find_shards
-from vlp.data.shards.scan import Contents, NeedsRebuild, Spans, probe, scan
+from vlp.data.shards import benchmark, completeness, index_files, listed_counts, storage, tar
+from vlp.data.shards.local_copies import drop, local_tar, with_second_try
+from vlp.data.shards.locate import find_shards, refuse_missing
+from vlp.data.shards.scan import Contents, NeedsRebuild, Spans, changed_rows, is_damage, probe, scan
 from vlp.data.shards.storage import File
 from vlp.errors import InputError, abbreviated, first_line
 from vlp.utils import console, files, parallel
@@ -43,10 +42,17 @@ class Shard(NamedTuple):
         return contents.checksum or files.digest(file.url, file.size, file.stamp)
 
 
-def open_shards(pattern: str) -> list[Shard]:
-    """Return the shards that `pattern` names, and index those that no fresh index covers."""
-    shard_files = find_shards(pattern)
-    completeness.warn_about(pattern, shard_files)
+def open_shards(pattern: str, leave_out: Callable[[str], bool] | None = None) -> list[Shard]:
+    """Return the shards that `pattern` names, and index those that no fresh index covers.
+
+    A shard for whose address `leave_out` is true is not opened, and may be missing.
+    """
+    missing: list[str] = []
+    shard_files = find_shards(pattern, missing)
+    refuse_missing([url for url in missing if not (leave_out and leave_out(url))])
+    completeness.warn_about(pattern, shard_files, missing)
+    if leave_out:
+        shard_files = [file for file in shard_files if not leave_out(storage.shown(file.url))]
     folders = _by_folder(shard_files)
     manifests = {folder: index_files.read_manifest(folder) for folder in folders}
     with_lines = {
@@ -94,7 +100,7 @@ def require_captions(
         contents = shard.contents
         if not (contents.checksum or _captioned(contents, field)):
             # These counts are an estimate from the first sample, which may just lack a caption.
-            contents = _index_one(shard.file, beside=False, side_files=False, strict=True)
+            contents = _index_one((shard.file, None), beside=False, side_files=False, strict=True)
         if contents.samples and not _captioned(contents, field):
             wanted = "captions" if field is None else f"text in the JSON field '{field}'"
             fields = [name for name in contents.text_fields if not _NO_CAPTIONS.fullmatch(name)]
@@ -111,16 +117,22 @@ def _captioned(contents: Contents, field: str | None) -> int:
 
 
 def write_index(pattern: str, full_scan: bool = False) -> dict[str, Any]:
-    """Bring the index beside the shards up to date. A run that was cut short carries on."""
+    """Bring the index beside the shards up to date. Without `full_scan`, earlier work is kept."""
     missing: list[str] = []
     shard_files = find_shards(pattern, missing)
     completeness.warn_about(pattern, shard_files, missing)
     if missing:
         console.warn(f"Left out of the index, because they are missing: {abbreviated(missing)}.")
-    known = _index_all(shard_files, beside=True, side_files=not full_scan, strict=True)
+    for file in shard_files if full_scan else ():
+        drop(file)
+        index_files.cached(file).unlink(missing_ok=True)
+    known = _index_all(shard_files, True, side_files=not full_scan, strict=True, anew=full_scan)
     written = []
     for folder, group in _by_folder(shard_files).items():
-        entries = index_files.read_manifest(folder) | {file.name: known[file] for file in group}
+        earlier = index_files.read_manifest(folder)
+        entries = earlier | {file.name: known[file] for file in group}
+        if changed := [name for name in earlier if _differ(earlier[name], entries[name])]:
+            console.warn(f"Changed since the last index, and now accepted: {abbreviated(changed)}.")
         gone = {storage.split(url)[1] for url in missing if storage.split(url)[0] == folder}
         text = index_files.manifest_text({n: e for n, e in entries.items() if n not in gone})
         written.append(_publish(folder, text, group))
@@ -132,47 +144,65 @@ def write_index(pattern: str, full_scan: bool = False) -> dict[str, Any]:
     }
 
 
+def _differ(first: Contents, second: Contents) -> bool:
+    have_checksums = bool(first.checksum and second.checksum)
+    return first.samples != second.samples or (have_checksums and first.checksum != second.checksum)
+
+
 def load_spans(shard: Shard, path: Path) -> Spans:
     """Return the spans of a shard whose plain tar is at `path`, checked against its index."""
-    expected = shard.contents
-    # A mapped file would hold the GIL while a network file system answers, so this reads.
-    plain = storage.stat(str(path))
-    actual = probe(partial(storage.read_range, plain), plain.size)
-    contents, spans = _find_spans(shard, path, actual)
-    if contents.samples != expected.samples or expected.probe not in ("", actual):
-        raise InputError(
-            f"{shard} does not match its index, which counts {expected.samples:,} samples (it has "
-            f"{contents.samples:,}). Run `vlp shards index --scan` on the shards."
-        )
-    return spans
+    with naming(shard.file):
+        try:
+            return _find_spans(shard, path)
+        except tar.DamagedTar:
+            if str(path) == shard.file.url:
+                raise
+        drop(shard.file)  # The copy may be at fault, and not the shard.
+        index_files.cached(shard.file).unlink(missing_ok=True)
+        return _find_spans(shard, local_tar(shard.file))
 
 
-def _find_spans(shard: Shard, path: Path, actual_probe: str) -> tuple[Contents, Spans]:
+def _find_spans(shard: Shard, path: Path) -> Spans:
     """Return spans that fit the shard: from beside it, from the cache, or from a scan."""
     file = shard.file
+    plain = storage.stat(str(path))
 
-    def if_fresh(stored: tuple[Contents, Spans] | None) -> tuple[Contents, Spans] | None:
-        if stored is None or stored[0].probe != actual_probe:
-            return None
-        return stored if shard.contents.checksum in ("", stored[0].checksum) else None
+    def fit(stored: tuple[Contents, Spans] | None) -> bool:
+        return stored is not None and not _differ(shard.contents, stored[0]) and _fit(plain, stored)
 
-    if not file.is_remote and (
-        stored := if_fresh(index_files.read_spans(index_files.beside(file)))
-    ):
-        return stored
     cached = index_files.cached(file)
-    if stored := if_fresh(index_files.read_spans(cached)):
-        return stored
+    for place in [cached] if file.is_remote else [index_files.beside(file), cached]:
+        if (stored := index_files.read_spans(place)) and fit(stored):
+            return stored[1]
     # Every worker of a machine wants a new shard at once. One does the work while the others wait.
     with FileLock(cached.with_suffix(".lock")):
-        if stored := if_fresh(index_files.read_spans(cached)):
-            return stored
-        stored = if_fresh(index_files.fetch_spans(file)) if file.is_remote else None
-        if stored is None:
-            with naming(file), tar.mapped(path) as buffer:
-                stored = scan(buffer, file.size)
-        index_files.write_spans(cached, *stored)
-    return stored
+        stored = next(filter(fit, index_files.stored_spans(file)), None) or _scanned(file, path)
+        if not (shard.contents.checksum and _differ(shard.contents, stored[0])):
+            index_files.write_spans(cached, *stored)
+    if _differ(shard.contents, stored[0]):
+        raise NotAsIndexed(
+            f"does not match its index, which counts {shard.contents.samples:,} samples (it has "
+            f"{stored[0].samples:,})"
+        )
+    return stored[1]
+
+
+def _fit(plain: File, stored: tuple[Contents, Spans]) -> bool:
+    """Return whether spans are those of this plain tar, in which some samples may be damaged."""
+    # A mapped file would hold the GIL while a network file system answers, so this reads.
+    if stored[0].probe == probe(partial(storage.read_range, plain), plain.size):
+        return True
+    with tar.mapped(Path(plain.url)) as buffer:
+        return is_damage(changed_rows(buffer, stored[1]), stored[1])
+
+
+def _scanned(file: File, path: Path) -> tuple[Contents, Spans]:
+    with tar.mapped(path) as buffer:
+        return scan(buffer, file.size)
+
+
+class NotAsIndexed(tar.DamagedTar):
+    """A tar that reads well, and is not the one that its index describes."""
 
 
 @contextmanager
@@ -184,7 +214,9 @@ def naming(file: File) -> Iterator[None]:
         hint = "`vlp shards build` on these shards repairs that"
         raise InputError(f"{storage.shown(file.url)} {problem}. {hint}.") from problem
     except tar.DamagedTar as problem:
-        hint = "Copy or download it again, or leave it out"
+        hint = "Copy or download it again, or leave it out (in a run, with data.leave_out)"
+        if isinstance(problem, NotAsIndexed):
+            hint += ". `vlp shards index --scan` accepts it as it is"
         raise InputError(f"{storage.shown(file.url)} {problem}. {hint}.") from problem
 
 
@@ -214,33 +246,50 @@ def _is_fresh(file: File, entry: Contents, look: bool = True) -> bool:
         # Its probe is of the unpacked tar, so the times must do.
         spans = index_files.beside(file)
         return not spans.exists() or int(file.stamp) <= spans.stat().st_mtime_ns
-    return entry.probe == probe(partial(storage.read_range, file), file.size)
+    if entry.probe == probe(partial(storage.read_range, file), file.size):
+        return True
+    # A damaged shard keeps its index, since a new one would give the damage a checksum.
+    stored = index_files.stored_spans(file)
+    return any(_fit(file, each) for each in stored if not _differ(entry, each[0]))
 
 
 def _index_all(
-    shard_files: list[File], beside: bool, side_files: bool = False, strict: bool = False
+    shard_files: list[File],
+    beside: bool,
+    side_files: bool = False,
+    strict: bool = False,
+    anew: bool = False,
 ) -> dict[File, Contents]:
-    work = partial(_index_one, beside=beside, side_files=side_files, strict=strict)
+    work = partial(_index_one, beside=beside, side_files=side_files, strict=strict, anew=anew)
+    listed = {
+        folder: listed_counts.of_folder(folder) if side_files or storage.is_remote(folder) else {}
+        for folder in _by_folder(shard_files)
+    }
+    jobs = [(file, listed[storage.split(file.url)[0]].get(file.name)) for file in shard_files]
     known = {}
     small = sum(file.size for file in shard_files) < 64 * 2**20
     with console.progress("indexing", len(shard_files)) as bar:
-        results = parallel.ordered_map(work, shard_files, workers=1 if small else None)
+        results = parallel.ordered_map(work, jobs, workers=1 if small else None)
         for file, contents in zip(shard_files, results, strict=True):
             known[file] = contents
             bar.advance()
     return known
 
 
-def _index_one(file: File, beside: bool, side_files: bool, strict: bool) -> Contents:
-    """Return one shard's contents, from stored spans, a side file or a scan.
+def _index_one(
+    job: tuple[File, Any], beside: bool, side_files: bool, strict: bool, anew: bool = False
+) -> Contents:
+    """Return one shard's contents, from stored spans, from its listed count or from a scan.
 
     With `strict`, spans that are older than their shard are not trusted, even if the probe agrees.
+    With `anew`, none are.
     """
+    file, listed_count = job
     place = index_files.cached(file)
     stored = index_files.read_spans(place)
     if beside and _can_write(storage.split(file.url)[0]):
         place = index_files.beside(file)
-        local = index_files.read_spans(place)
+        local = None if anew else index_files.read_spans(place)
         trusted = local and (not strict or int(file.stamp) <= os.stat(place).st_mtime_ns)
         if local and trusted and _is_fresh(file, local[0]):
             return local[0]
@@ -249,38 +298,11 @@ def _index_one(file: File, beside: bool, side_files: bool, strict: bool) -> Cont
     with naming(file):
         # Without side files, a remote shard would have to be downloaded to be counted.
         wanted = side_files or (file.is_remote and not strict)
-        if not stored and wanted and (contents := _from_side_file(file)):
+        if not stored and wanted and (contents := listed_counts.estimate(file, listed_count)):
             return contents
-        if not stored:
-            with tar.mapped(local_tar(file)) as buffer:
-                stored = scan(buffer, file.size)
+        stored = stored or with_second_try(file, partial(_scanned, file))
     index_files.write_spans(place, *stored)
     return stored[0]
-
-
-def _from_side_file(file: File) -> Contents | None:
-    """Count a shard from img2dataset's `NAME_stats.json`, reading only the tar's two ends."""
-    if not file.url.endswith(".tar"):
-        return None
-    try:
-        count = json.loads(storage.read_small(file.url[:-4] + "_stats.json") or "{}")["successes"]
-    except (ValueError, KeyError, TypeError):
-        return None
-    if type(count) is not int:
-        return None
-    tail = storage.read_range(file, file.size - 2 * tar.BLOCK, file.size)
-    if file.size % tar.BLOCK or tail != bytes(2 * tar.BLOCK):
-        raise tar.DamagedTar("is cut off")
-    head = storage.read_range(file, 0, min(2**21, 3 * file.size // max(1, count)))
-    try:
-        first = next(tar.groups(tar.members(head)))
-    except (tar.DamagedTar, StopIteration):
-        return None
-    contents, _ = scan(head[: first[-1].start + first[-1].size].ljust(len(head) + 1024, b"\0"), 0)
-    fields = dict.fromkeys(contents.text_fields, count)
-    # img2dataset writes a .txt for every sample or for none, and this one may be empty.
-    captioned = contents.captioned or any(member.extension == "txt" for member in first)
-    return Contents(file.size, count, captioned * count, contents.labelled * count, 0, fields)
 
 
 def _publish(folder: str, text: str, group: list[File]) -> str:
@@ -289,9 +311,9 @@ def _publish(folder: str, text: str, group: list[File]) -> str:
     if _can_write(folder):
         files.write_text(Path(url), text)
         return url
-    if storage.is_remote(folder) and not storage.is_http(folder):
+    if storage.is_remote(folder) and not (storage.is_http(folder) or storage.is_command(folder)):
         try:
-            storage.filesystem(url).pipe_file(url, text.encode())
+            storage.write_small(url, text.encode())
         except OSError:
             pass
         else:

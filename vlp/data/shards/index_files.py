@@ -3,14 +3,14 @@
 A `.spans` file is one line of JSON (its shard's `Contents`), then the spans as little-endian int64.
 """
 
-import json
+from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 
 from vlp.data.shards import storage
-from vlp.data.shards.scan import Contents, Spans
+from vlp.data.shards.scan import Contents, Spans, spans_checksum
 from vlp.data.shards.storage import File
 from vlp.errors import InputError
 from vlp.utils import console, files
@@ -47,7 +47,7 @@ def _parse_manifest(text: bytes, url: str) -> dict[str, Contents]:
 def manifest_text(shards: dict[str, Contents]) -> str:
     """Return the text of the `vlp-index.json` that lists these shards."""
     entries = {name: shards[name]._asdict() for name in sorted(shards)}
-    return json.dumps({"format": "vlp-index", "version": VERSION, "shards": entries}) + "\n"
+    return files.json_text("vlp-index", VERSION, {"shards": entries})
 
 
 def beside(file: File) -> Path:
@@ -67,9 +67,9 @@ def cached(file: File) -> Path:
 
 def write_spans(path: Path, contents: Contents, spans: Spans) -> None:
     """Write a spans file atomically."""
-    header = json.dumps({"format": "vlp-spans", "version": VERSION, **contents._asdict()})
+    header = files.json_text("vlp-spans", VERSION, contents._asdict())
     with files.atomic(path) as scratch:
-        scratch.write_bytes(header.encode() + b"\n" + spans.astype("<i8").tobytes())
+        scratch.write_bytes(header.encode() + spans.astype("<i8").tobytes())
 
 
 def read_spans(path: Path) -> tuple[Contents, Spans] | None:
@@ -83,17 +83,24 @@ def read_spans(path: Path) -> tuple[Contents, Spans] | None:
 def fetch_spans(file: File) -> tuple[Contents, Spans] | None:
     """Download the spans beside a remote shard, or return None if there are no whole ones."""
     url = beside_remote(file)
-    try:
-        data = storage.read_small(url)
-    except InputError:
-        return None
+    data = storage.read_small(url)
     return _parse_spans(data, storage.shown(url)) if data else None
+
+
+def stored_spans(file: File) -> Iterator[tuple[Contents, Spans]]:
+    """Yield the intact spans that were stored for a shard of this size: beside it, then cached."""
+    stored = fetch_spans(file) if file.is_remote else read_spans(beside(file))
+    for each in (stored, read_spans(cached(file))):
+        if each and each[0].size == file.size:
+            yield each
 
 
 def _parse_spans(data: bytes, source: Path | str) -> tuple[Contents, Spans] | None:
     header, _, table = data.partition(b"\n")
     try:
         contents = Contents(**files.parse_json(header, source, "vlp-spans", VERSION))
+        if spans_checksum(table) != contents.checksum:
+            return None
         return contents, np.frombuffer(table, "<i8").reshape(contents.samples, 3)
     except files.NewerFormat:
         raise

@@ -6,9 +6,7 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from braceexpand import braceexpand
-
-from vlp.data.shards import benchmark, index_files, storage
+from vlp.data.shards import addresses, benchmark, index_files, storage
 from vlp.data.shards.storage import File
 from vlp.errors import InputError, abbreviated
 
@@ -49,12 +47,18 @@ def find_shards(pattern: str, missing: list[str] | None = None) -> list[File]:
     absent = [storage.shown(url) for url, file in by_url.items() if file is None]
     if missing is not None:
         missing += absent
-    elif absent:
+    else:
+        refuse_missing(absent)
+    return [file for file in by_url.values() if file is not None]
+
+
+def refuse_missing(urls: list[str]) -> None:
+    """Raise an error that names these shards, if there are any."""
+    if urls:
         raise InputError(
-            f"Missing shards: {abbreviated(absent)}. Restore them or mend the pattern; if they "
+            f"Missing shards: {abbreviated(urls)}. Restore them or mend the pattern; if they "
             "were removed on purpose from an indexed folder, run `vlp shards index` on it."
         )
-    return [file for file in by_url.values() if file is not None]
 
 
 def _refuse_unfinished(folder: str) -> None:
@@ -75,12 +79,13 @@ def _stat(url: str) -> File | None:
 def _expand(pattern: str) -> list[str]:
     if os.path.exists(pattern):
         return [pattern]
-    try:
-        # `::` joins patterns in webdataset and open_clip.
-        parts = [pattern] if "[::" in pattern else pattern.split("::")
-        return [url.removeprefix("file://") for p in parts for url in braceexpand(p, escape=False)]
-    except ValueError as error:
-        raise InputError(f"'{pattern}' has an unclosed brace. Write {{000..099}}.") from error
+    # `::` joins patterns in webdataset and open_clip.
+    parts = [pattern] if "[::" in pattern else pattern.split("::")
+    urls = [url for part in parts for url in addresses.expand_braces(part)]
+    # Whoever opens a stored pattern can then tell from its start whether it would run anything.
+    if not addresses.is_command(pattern) and any(map(addresses.is_command, urls)):
+        raise InputError(f"'{pattern}' holds a command. Start the whole pattern with pipe:.")
+    return urls
 
 
 def _in_folder(folder: str, names: Iterable[str]) -> dict[str, File | None]:
@@ -120,24 +125,21 @@ _BUILD_THEM = "Make shards with `vlp shards build SOURCE --out DIR`."
 
 def _remote(url: str) -> dict[str, File | None]:
     http = storage.is_http(url)
-    has_wildcard = "*" in url if http else glob.has_magic(url)
-    if is_shard_name(storage.split(url)[1]) and not has_wildcard:
+    query = addresses.query(url)
+    has_wildcard = "*" in url.removesuffix(query) if http else glob.has_magic(url)
+    if addresses.is_command(url) or (is_shard_name(storage.split(url)[1]) and not has_wildcard):
         return {url: None}
+    if query:
+        storage.sign_like(url)
+        return dict.fromkeys(shard + query for shard in _remote(url.removesuffix(query)))
     folder = url.rstrip("/")
     by_url = {} if has_wildcard else _in_folder(folder, [])
     if http and not (by_url or has_wildcard):
         # A web server may give no listing, and CLIP_benchmark's count then stands for one.
         by_url = {f"{folder}/{n}.tar": None for n in range(benchmark.shard_count(folder) or 0)}
     if not (http and by_url):
-        remote = storage.filesystem(url)
-        wanted = url if has_wildcard else f"{folder}/*"
-        try:
-            listing = storage.retrying(url, lambda: remote.glob(wanted, detail=True))
-        except FileNotFoundError:
-            listing = {}
-        for path, details in listing.items():
-            if is_shard_name(path.rpartition("/")[2]):
-                full = path if http else f"{url.partition('://')[0]}://{path}"
+        for full, details in storage.matching(url if has_wildcard else f"{folder}/*").items():
+            if is_shard_name(full.rpartition("/")[2]):
                 by_url[full] = None if http else storage.describe(full, details)
     splits = (benchmark.split_folder(url, split) for split in benchmark.SPLITS)
     if not by_url and (inner := abbreviated(storage.shown(each) for each in splits if each)):

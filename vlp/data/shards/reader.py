@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, BinaryIO
 
 from vlp.data.limits import MAX_FILE_BYTES, BadSample
-from vlp.data.shards import tar
+from vlp.data.shards import local_copies, tar
 from vlp.data.shards.index import Shard, load_spans, plain_tar
 from vlp.data.shards.sample import Sample
 from vlp.data.shards.scan import Spans
@@ -23,9 +23,8 @@ _READS_AT_ONCE = 8
 _READS_AHEAD = 32
 
 SampleAddress = tuple[int, int]  # This is a shard's number, and a row in it.
-# This is a sample's bytes with the CRC-32 that they should have and its shard's `caption_lines`, or
-# why there are none.
-_Unchecked = tuple[bytes, int, bool] | BadSample
+# This is a sample's checked bytes and its shard's `caption_lines`, or why there are none.
+_Fetched = tuple[bytes, bool] | BadSample
 
 
 class ShardReader:
@@ -37,6 +36,7 @@ class ShardReader:
     def __init__(self, shards: Sequence[Shard], keep_open: int = 128) -> None:
         self.shards = shards
         self._keep_open = min(keep_open, _MAX_OPEN_FILES)
+        self._began = time.time()
         self._start_afresh()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -48,7 +48,7 @@ class ShardReader:
 
     def read(self, shard: int, row: int) -> Sample:
         """Read one sample. Raises `BadSample` if its bytes are not those that were indexed."""
-        sample = _checked(self._fetch((shard, row)))
+        sample = _parsed(self._fetch((shard, row)))
         if isinstance(sample, BadSample):
             raise BadSample(*sample.args)  # A local exception would form a cycle with its frame.
         return sample
@@ -65,10 +65,10 @@ class ShardReader:
             started = time.perf_counter()
             fetched = self._fetch(place)
             slow_reads += time.perf_counter() - started > _SLOW_READ_SECONDS
-            yield _checked(fetched)
+            yield _parsed(fetched)
             # A busy machine makes the odd read look slow, so a few of them prove nothing.
             if slow_reads > 1 + _SLOW_READ_SHARE * reads:
-                yield from map(_checked, self._fetch_ahead(remaining))
+                yield from map(_parsed, self._fetch_ahead(remaining))
 
     def places(self) -> Iterator[SampleAddress]:
         """Yield every shard and row, in stored order."""
@@ -76,19 +76,19 @@ class ShardReader:
             for row in range(shard.contents.samples):
                 yield index, row
 
-    def _fetch_ahead(self, places: Iterable[SampleAddress]) -> Iterator[_Unchecked]:
+    def _fetch_ahead(self, places: Iterable[SampleAddress]) -> Iterator[_Fetched]:
         pool = ThreadPoolExecutor(_READS_AT_ONCE, "vlp-read")
         try:
             yield from parallel.map_ahead(pool, self._fetch, places, _READS_AHEAD)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def _fetch(self, place: SampleAddress) -> _Unchecked:
+    def _fetch(self, place: SampleAddress) -> _Fetched:
         index, row = place
         if self._process != os.getpid():  # A thread of the parent may have held a lock at the fork.
             self._start_afresh()
         with self._lock:
-            file = self._open.pop(index, None) or _ShardFile(self.shards[index])
+            file = self._open.pop(index, None) or _ShardFile(self.shards[index], self._began)
             self._open[index] = file
             if len(self._open) > self._keep_open:
                 del self._open[next(iter(self._open))]
@@ -103,27 +103,43 @@ class ShardReader:
 class _ShardFile:
     """One shard's file and spans. It opens at the first read, and closes with its last user."""
 
-    def __init__(self, shard: Shard) -> None:
+    def __init__(self, shard: Shard, began: float) -> None:
         self._shard = shard
+        self._began = began
         self._lock = threading.Lock()
+        self._files: list[BinaryIO] = []  # A thread may still read a copy that was replaced.
         self._opened: tuple[BinaryIO, Spans] | None = None
+        self._may_refetch = local_copies.is_copied(shard.file)
 
     def __del__(self) -> None:
-        if self._opened:
-            self._opened[0].close()
+        for file in self._files:
+            file.close()
 
-    def fetch(self, row: int) -> _Unchecked:
+    def fetch(self, row: int) -> _Fetched:
+        """Read and check a sample. A copy that fails the check is fetched again, once in a job."""
         with self._lock:
-            self._opened = self._opened or _open(self._shard)
-        file, spans = self._opened
+            if not self._opened:
+                self._opened = _open(self._shard)
+                self._files.append(self._opened[0])
+            opened = self._opened
+        file, spans = opened
         start, length, checksum = spans[row].tolist()
         if length > 2 * MAX_FILE_BYTES:
             return BadSample("file too large", f"the limit is {MAX_FILE_BYTES:,} bytes")
+        if zlib.crc32(data := self._read(file, start, length)) == checksum:
+            return data, self._shard.caption_lines
+        with self._lock:
+            if self._may_refetch:
+                local_copies.drop(self._shard.file, unless_since=self._began)
+                self._opened, self._may_refetch = None, False
+        return BadSample(*CHANGED.args) if self._opened is opened else self.fetch(row)
+
+    def _read(self, file: BinaryIO, start: int, length: int) -> bytes:
         if hasattr(os, "pread"):
-            return os.pread(file.fileno(), length, start), checksum, self._shard.caption_lines
+            return os.pread(file.fileno(), length, start)
         with self._lock:  # Windows has no pread, so its threads share the file's offset.
             file.seek(start)
-            return file.read(length), checksum, self._shard.caption_lines
+            return file.read(length)
 
 
 def _open(shard: Shard, tries: int = 3) -> tuple[BinaryIO, Spans]:
@@ -137,10 +153,8 @@ def _open(shard: Shard, tries: int = 3) -> tuple[BinaryIO, Spans]:
         return _open(shard, tries - 1)  # Another process evicted the local copy.
 
 
-def _checked(fetched: _Unchecked) -> Sample | BadSample:
+def _parsed(fetched: _Fetched) -> Sample | BadSample:
     if isinstance(fetched, BadSample):
         return fetched
-    data, checksum, caption_lines = fetched
-    if zlib.crc32(data) != checksum:
-        return BadSample(*CHANGED.args)
+    data, caption_lines = fetched
     return Sample(data, list(tar.members(data, whole=False)), caption_lines)

@@ -5,7 +5,7 @@ from itertools import accumulate
 from typing import Any
 
 from vlp.data.images.picture import EXTENSIONS
-from vlp.data.limits import BadSample, check_depth
+from vlp.data.limits import BadSample, check_caption, check_depth
 from vlp.data.shards.tar import Buffer, Member
 
 _TEXT_ROLES = ("txt", "text", "caption", "json", "cls")
@@ -84,6 +84,12 @@ class Sample:
 
         By default they are the JSON's `captions`, or else the `.txt`, or else the JSON's `caption`.
         """
+        captions = self._captions(field)
+        for caption in captions:
+            check_caption(caption)
+        return captions
+
+    def _captions(self, field: str | None) -> list[str]:
         metadata = self.metadata()
         if field is not None:
             value: Any = metadata

@@ -82,9 +82,28 @@ def scan(buffer: tar.Buffer, size: int) -> tuple[Contents, Spans]:
         imageless=len(without_image),
         text_fields=dict(fields.most_common(_MAX_FIELDS)),
         probe=probe(lambda start, stop: buffer[start:stop], len(buffer)),
-        checksum=hashlib.sha256(table.tobytes()).hexdigest()[:16],
+        checksum=spans_checksum(table.tobytes()),
     )
     return contents, table
+
+
+def spans_checksum(table: bytes) -> str:
+    """Return the digest of a shard's spans, which stands for its whole content."""
+    return hashlib.sha256(table).hexdigest()[:16]
+
+
+def changed_rows(buffer: tar.Buffer, spans: Spans) -> list[int]:
+    """Return the samples whose bytes no longer have their checksum."""
+    return [
+        row
+        for row, (start, length, checksum) in enumerate(spans.tolist())
+        if _crc(buffer, start, start + length) != checksum
+    ]
+
+
+def is_damage(changed: list[int], spans: Spans) -> bool:
+    """Return whether a shard that kept its size has been damaged, as opposed to replaced."""
+    return 0 < len(changed) < max(2, len(spans))
 
 
 class NeedsRebuild(tar.DamagedTar):

@@ -15,7 +15,7 @@ from vlp.data.images.file_slice import FileSlice
 from vlp.data.sources import Record, Rejected, Source
 from vlp.data.sources.cells import simplified
 from vlp.errors import InputError, did_you_mean, option
-from vlp.utils import console, rng
+from vlp.utils import console, files, rng
 
 _SCHEMA = """
 PRAGMA journal_mode = OFF;
@@ -51,7 +51,11 @@ class Catalog:
         self._seed = seed
         self._group = group
         self._spool_path = folder / "embedded"
-        self._database = sqlite3.connect(folder / "catalog.sqlite")
+        with files.writing_to(folder):
+            self._database = sqlite3.connect(folder / "catalog.sqlite")
+            self._fill(source)
+
+    def _fill(self, source: Source) -> None:
         self._database.executescript(_SCHEMA)
         labels: set[str] = set()
         content = hashlib.sha256()
@@ -72,7 +76,7 @@ class Catalog:
         unlisted = sorted(labels - set(fixed))
         self.classes = (fixed + unlisted if fixed else _class_order(labels)) if labels else []
         self._sql("CREATE INDEX by_identity ON rows (identity)")
-        if group:
+        if self._group:
             self._join_groups_that_share_an_image()
         self._sql(
             "CREATE TABLE images AS SELECT identity, min(rowid) AS first, min(place) AS place, "
@@ -109,7 +113,8 @@ class Catalog:
     def entries(self, shuffled: bool = False, held_out: bool = False) -> Iterator[Entry]:
         """Yield the training side's entries, or the held-out side's."""
         order = "place, first" if shuffled else "first"
-        self._sql(f"CREATE INDEX IF NOT EXISTS by_{order[:5]} ON images (held_out, {order})")
+        with files.writing_to(self._spool_path.parent):
+            self._sql(f"CREATE INDEX IF NOT EXISTS by_{order[:5]} ON images (held_out, {order})")
         rows = self._sql(
             "SELECT first, record FROM images CROSS JOIN rows USING (identity) WHERE held_out = ? "
             f"ORDER BY images.{order}, rows.rowid",
@@ -153,17 +158,20 @@ class Catalog:
         image = self._on_disk(record.image)
         members = {name: self._on_disk(content) for name, content in record.members.items()}
         fields = [record.name, record.captions, record.rewrites, record.label, record.extras]
+        # Remote shards must be shuffled and split as they are on a disk, where no bytes are held.
+        telling = "" if record.is_from_shard else embedded
         self._sql(
             "INSERT INTO rows VALUES (?, ?, ?, ?)",
             hashlib.blake2b(identity, digest_size=16).digest(),
             # The place depends on the name, so that the order of the source's rows does not matter.
-            rng.key(self._seed, "place", record.name, embedded),
-            rng.key(self._seed, "split", self._group_of(record) or embedded or record.name),
+            rng.key(self._seed, "place", record.name, telling),
+            rng.key(self._seed, "split", self._group_of(record) or telling or record.name),
             json.dumps([*fields, record.line, image, members]),
         )
-        return json.dumps(
-            [*fields, embedded, [each.size for each in (image, *members.values())]]
-        ).encode()
+        # The prefix keeps a build from resuming one that was begun in the order of those bytes.
+        content = embedded if telling == embedded else f"copy of {embedded}"
+        sizes = [each.size for each in (image, *members.values())]
+        return json.dumps([*fields, content, sizes]).encode()
 
     def _group_of(self, record: Record) -> str:
         if self._group is None:

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
@@ -16,14 +15,14 @@ import numpy as np
 
 from vlp.data.labels.class_names import read_text_list
 from vlp.data.labels.legend import Legend
-from vlp.data.shards import benchmark, storage
+from vlp.data.shards import benchmark, side_files, storage
 from vlp.data.shards.locate import find_shards, looks_like_shards
 from vlp.data.sources import Record, Rejected, SourceOptions, open_source
 from vlp.data.sources.catalog import Catalog, Entry
-from vlp.data.sources.from_shards import LEGEND_FILE
 from vlp.data.sources.records import Rows
 from vlp.data.sources.repositories import columnar_files, is_table_name
 from vlp.errors import InputError, abbreviated, option
+from vlp.utils import scratch
 from vlp.utils.arithmetic import ceil_div
 
 MAX_REJECTED = 0.5
@@ -93,8 +92,8 @@ class Blocks:
         self.source = source
         self.opened = open_source(source, options)
         self.opened.rows = _kept_apart(self.opened.rows)
-        self.scratch = tempfile.TemporaryDirectory(prefix="vlp-")
-        self.catalog = Catalog(self.opened, Path(self.scratch.name))
+        self.scratch = scratch.Folder()
+        self.catalog = Catalog(self.opened, self.scratch.path)
         self.rejections = list(self.catalog.rejections())
         self._block([]).check(self.rejections, self.catalog.rows)
 
@@ -146,11 +145,24 @@ class EvalDataset(Block):
         path = Path(self.source).expanduser().absolute()
         return path if path.is_dir() else path.parent
 
-    def beside(self, name: str) -> Path | None:
-        """Find a file in that folder, or one folder up, where CLIP_benchmark keeps it."""
-        return next(
-            (p for f in (self.folder, self.folder.parent) if (p := f / name).is_file()), None
-        )
+    def beside(self, name: str, above: bool = True) -> Path | None:
+        """Find a file in that folder or, with `above`, one folder up, as in CLIP_benchmark.
+
+        One that lies beside remote shards is fetched.
+        """
+        folder = storage.split(self.shard_urls[0])[0] if self.shard_urls else str(self.folder)
+        if not storage.is_remote(folder):
+            folders = [Path(folder), Path(folder).parent][: 1 + above]
+            return next((path for each in folders if (path := each / name).is_file()), None)
+        if found := side_files.read(folder, name, above):
+            (copy := self._blocks.scratch.path / name).write_bytes(found[1])
+            return copy
+        return None
+
+    def group_column(self) -> str | None:
+        """Return the column by which the build of these shards kept groups together."""
+        urls = self.shard_urls
+        return side_files.group_column(storage.split(urls[0])[0]) if urls else None
 
     def templates(self) -> list[str] | None:
         """Return the prompt templates that the data brings, as in CLIP_benchmark's layout."""
@@ -163,7 +175,9 @@ class EvalDataset(Block):
     def legend(self) -> Legend | None:
         """Return the legend that a build stored with the shards' masks."""
         text = self._blocks.opened.legend
-        return Legend.parse(text, f"The {LEGEND_FILE} of {self.source}") if text else None
+        return (
+            Legend.parse(text, f"The {side_files.LEGEND_FILE} of {self.source}") if text else None
+        )
 
 
 def _refuse_incomplete_split(source: str) -> None:

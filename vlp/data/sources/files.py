@@ -15,7 +15,7 @@ from vlp.data.sources.image_finder import ImageFinder
 from vlp.data.sources.records import COLUMN_OPTIONS, Rows, Source, SourceOptions, refuse_options
 from vlp.errors import InputError
 from vlp.utils import console
-from vlp.utils.text_io import TextFile
+from vlp.utils.text_io import MAX_LINE_CHARACTERS, TextFile, line_too_long
 
 _HEAD_LINES = 50
 _UNPACK = "compressed. Unpack it first"
@@ -124,6 +124,8 @@ def _read_json(
 ) -> Table | Source:
     document = json_files.json_document(path, lines, head)
     if document is None:
+        if max(map(len, lines)) > MAX_LINE_CHARACTERS:
+            raise line_too_long(path)
         return _of_items(path, "JSON Lines", Replay(lambda: json_files.json_lines(lines)), options)
     images = document.get("images") if isinstance(document, dict) else None
     if isinstance(images, list) and images and isinstance(first := images[0], dict):

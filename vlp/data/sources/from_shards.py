@@ -1,28 +1,26 @@
 """Existing shards as a source. Members are paired by name, so they need not be neighbours."""
 
-import json
 from collections import defaultdict
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 
 from vlp.data.images.file_slice import FileSlice
 from vlp.data.images.picture import is_image_name
 from vlp.data.labels.class_names import decoded, distinct_classes
 from vlp.data.limits import BadSample
-from vlp.data.shards import benchmark, completeness, storage, tar
-from vlp.data.shards.index import naming, plain_tar
+from vlp.data.shards import benchmark, completeness, index_files, side_files, storage, tar
+from vlp.data.shards.index import NotAsIndexed, naming
+from vlp.data.shards.intact import checked_tar
 from vlp.data.shards.locate import find_shards
+from vlp.data.shards.reader import CHANGED
 from vlp.data.shards.sample import Sample
+from vlp.data.shards.scan import Contents
+from vlp.data.shards.side_files import CLASS_NAMES_FILE, LEGEND_FILE
 from vlp.data.shards.storage import File
 from vlp.data.sources.cells import json_safe
 from vlp.data.sources.records import Record, Rejected, Rows, Source, SourceOptions, tidy_captions
 from vlp.errors import InputError, abbreviated
 from vlp.utils import console
-
-CLASS_NAMES_FILE = "classnames.txt"
-LEGEND_FILE = "vlp-masks.json"
-RECORD_FILE = "vlp-build.json"
 
 
 def read_shards(pattern: str, options: SourceOptions) -> Source:
@@ -33,16 +31,24 @@ def read_shards(pattern: str, options: SourceOptions) -> Source:
     lines = {folder: _class_lines(folder, options.encoding) for folder in by_folder}
     with_lines = set(filter(benchmark.has_caption_lines, by_folder))
     field = options.caption_column
+    manifests = {folder: index_files.read_manifest(folder) for folder in by_folder}
 
     def rows() -> Rows:
         for file in shard_files:
-            path = plain_tar(file)
             folder = storage.split(file.url)[0]
             classes = distinct_classes(lines[folder])
-            with naming(file), tar.mapped(path) as buffer:
-                for group in _pair(list(tar.members(buffer))):
-                    sample = Sample(buffer, group, folder in with_lines)
-                    yield _record(file, path, sample, group, classes, field)
+            indexed = manifests[folder].get(file.name)
+            with naming(file):
+                path, damaged = _checked(file, indexed, options.skip_damaged)
+                for each in damaged:
+                    yield Rejected(None, f"{file.name} at byte {each.start:,}", *CHANGED.args)
+                with tar.mapped(path) as buffer:
+                    sound = [
+                        m for m in tar.members(buffer) if not any(m.header in r for r in damaged)
+                    ]
+                    for group in _pair(sound):
+                        sample = Sample(buffer, group, folder in with_lines)
+                        yield _record(file, path, sample, group, classes, field)
 
     every = list(dict.fromkeys(n for folder in lines for n in _classes(lines[folder], folder)))
     if "" in every:
@@ -53,9 +59,22 @@ def read_shards(pattern: str, options: SourceOptions) -> Source:
     return source
 
 
+def _checked(file: File, indexed: Contents | None, skip_damaged: bool) -> tuple[Path, list[range]]:
+    """Return a shard's plain tar and the bytes to skip. Damage is refused unless it is skipped."""
+    path, damaged = checked_tar(file, indexed)
+    if damaged is None:
+        console.warn(f"{file.url} is not the shard that was indexed, and is read as it is now.")
+    elif damaged and not skip_damaged:
+        raise NotAsIndexed(
+            f"is damaged: {len(damaged):,} of its samples fail their checksum. "
+            "`vlp shards build --skip-damaged` copies the others"
+        )
+    return path, damaged or []
+
+
 def _templates(folders: Iterable[str], encoding: str | None) -> str | None:
     """Return the text of CLIP_benchmark's templates, if all these folders have the same."""
-    found = [storage.read_beside(folder, benchmark.TEMPLATES_FILE) for folder in folders]
+    found = [side_files.read(folder, benchmark.TEMPLATES_FILE) for folder in folders]
     texts = {decoded(each[1], storage.shown(each[0]), encoding) if each else None for each in found}
     if len(texts) > 1:
         console.warn(f"{abbreviated(folders)} have different templates, so none of them are used.")
@@ -65,7 +84,8 @@ def _templates(folders: Iterable[str], encoding: str | None) -> str | None:
 
 def legend_text(folders: Iterable[str]) -> str | None:
     """Return the stored legend of the masks in these folders of shards, which must agree."""
-    text, *others = (storage.read_small(f"{folder}/{LEGEND_FILE}") for folder in folders)
+    found = (side_files.read(folder, LEGEND_FILE, above=False) for folder in folders)
+    text, *others = (each[1] if each else None for each in found)
     if any(each != text for each in others):
         raise InputError(
             f"The masks of {abbreviated(folders)} have other classes. Build them as one."
@@ -81,7 +101,7 @@ def class_names(file: File) -> list[str] | None:
 
 def _class_lines(folder: str, encoding: str | None) -> list[str]:
     """Return every line of the shards' class names, since an empty one is a class too."""
-    if not (found := storage.read_beside(folder, CLASS_NAMES_FILE)):
+    if not (found := side_files.read(folder, CLASS_NAMES_FILE)):
         return []
     text = decoded(found[1], storage.shown(found[0]), encoding, has_option=False)
     return [line.strip() for line in text.splitlines()] if text.strip() else []
@@ -90,9 +110,8 @@ def _class_lines(folder: str, encoding: str | None) -> list[str]:
 def _classes(lines: list[str], folder: str) -> list[str]:
     """Return the classes of these lines. Empty last lines count only if a build wrote them."""
     count = max((number for number, line in enumerate(lines, 1) if line), default=0)
-    if count < len(lines) and (record := storage.read_beside(folder, RECORD_FILE)):
-        with suppress(ValueError, KeyError, TypeError):
-            count = max(count, len(json.loads(record[1])["plan"]["classes"]))
+    if count < len(lines):
+        count = max(count, len(side_files.build_record(folder).get("plan", {}).get("classes", [])))
     return distinct_classes(lines[:count])
 
 
@@ -155,6 +174,7 @@ def _record(
         number = sample.label()
         record = Record(name, content(image), tidy_captions(sample.captions(caption_field)))
         record.identity = f"{file.url}/{image.start}"
+        record.is_from_shard = True
         if caption_field and not record.captions:
             raise BadSample("no caption", f"its JSON has no text in '{caption_field}'")
         built_by_vlp = isinstance(metadata.get("source"), str) and "captions" in metadata

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from vlp.data.images.file_slice import FileSlice
-from vlp.data.limits import MAX_CAPTION_CHARACTERS, BadSample
+from vlp.data.limits import BadSample, check_caption
 from vlp.errors import InputError, option
 
 COLUMN_OPTIONS = ("image_column", "caption_column", "caption_template", "label_column")
@@ -31,6 +31,7 @@ class Record:
     # These are the sample's other files, such as masks, by suffix.
     members: dict[str, FileSlice | bytes] = field(default_factory=dict)
     labels: Sequence[str] = ()  # A row may list several. They are in its extras too.
+    is_from_shard: bool = False  # Its image is then bytes or a slice, by where the shard lies.
 
 
 class Rejected(NamedTuple):
@@ -68,6 +69,7 @@ class SourceOptions:
     delimiter: str | None = None
     where: Sequence[str] = ()  # Each is FIELD=VALUE or FIELD!=VALUE.
     caption_ending: str | None = None
+    skip_damaged: bool = False  # Samples of shards that fail their checksum are only rejected.
 
     def __post_init__(self) -> None:
         where = [self.where] if isinstance(self.where, str) else self.where or ()
@@ -106,10 +108,7 @@ def tidy_captions(texts: Iterable[str]) -> list[str]:
     """Trim captions, compose their accents (macOS stores them apart), and drop empty ones."""
     captions = []
     for text in texts:
-        if len(text) > MAX_CAPTION_CHARACTERS:
-            raise BadSample(
-                "caption too long", f"the limit is {MAX_CAPTION_CHARACTERS:,} characters"
-            )
+        check_caption(text)
         if not text.isascii():
             try:
                 text.encode()

@@ -6,9 +6,7 @@ import re
 from pathlib import Path
 from typing import IO
 
-from braceexpand import braceexpand
-
-from vlp.data.shards import storage
+from vlp.data.shards import addresses, storage
 from vlp.data.shards.local_copies import local_tar
 from vlp.data.shards.tar import DamagedTar
 from vlp.data.sources.columns import SPLIT_NAMES
@@ -65,12 +63,8 @@ def open_file(path: Path | str) -> IO[bytes]:
 
 def matching(pattern: str) -> list[Path | str]:
     """Return the files that a URL, a glob or a brace pattern names."""
-    try:
-        parts = list(braceexpand(pattern, escape=False))
-    except ValueError as error:
-        raise InputError(f"'{pattern}' has an unclosed brace. Write {{000..099}}.") from error
     paths: list[Path | str] = []
-    for part in (part.removeprefix("file://") for part in parts):
+    for part in addresses.expand_braces(pattern):
         matches = _matches(part)
         if not matches:
             raise InputError(f"{storage.shown(part)} does not exist. Check the path.")
@@ -81,14 +75,7 @@ def matching(pattern: str) -> list[Path | str]:
 def _matches(part: str) -> list[str]:
     if not storage.is_remote(part):
         return sorted(glob.glob(os.path.expanduser(part), recursive=True))
-    if "*" not in part:
-        return [part]
-    try:
-        paths = storage.retrying(part, lambda: storage.filesystem(part).glob(part))
-    except FileNotFoundError:
-        return []
-    protocol = "" if storage.is_http(part) else f"{part.partition('://')[0]}://"
-    return sorted(protocol + path for path in paths)
+    return sorted(storage.matching(part)) if "*" in part else [part]
 
 
 def columnar_files(folder: Path) -> list[Path]:

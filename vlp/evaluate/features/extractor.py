@@ -1,11 +1,9 @@
 """Compute a data set's features once, and count the images that cannot be read."""
 
-import tempfile
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -25,7 +23,7 @@ from vlp.evaluate.features.distributed import DistributedExtractor, EncodeJob
 from vlp.evaluate.features.store import FeatureStore, Rows
 from vlp.inference import Model
 from vlp.models.image.readout import POOLED, Readout
-from vlp.utils import console, files
+from vlp.utils import console, files, scratch
 
 T = TypeVar("T")
 
@@ -114,7 +112,7 @@ class Extractor:
         self.model = team.model
         self.encoded = 0  # This counts the images that were not in the cache.
         self._stores: dict[str, FeatureStore] = {}
-        self._scratch = None if cached else tempfile.TemporaryDirectory(prefix="vlp-")
+        self._scratch = None if cached else scratch.Folder()
 
     @cached_property
     def tower_digest(self) -> str:
@@ -180,11 +178,9 @@ class Extractor:
     def _store(self, readout: Readout, view: CentreView) -> FeatureStore:
         # A scratch folder serves one model, so it needs no digest.
         tower = None if self._scratch else self.tower_digest
-        # fp32 adds nothing to the name, so that the caches of earlier releases stay valid.
-        precision = [] if self.model.precision == "fp32" else [self.model.precision]
-        name = files.digest(store.VERSION, tower, repr(view), str(readout), *precision)
+        name = files.digest(store.VERSION, tower, repr(view), str(readout), self.model.precision)
         if name not in self._stores:
-            root = Path(self._scratch.name) if self._scratch else files.cache_dir("evaluation")
+            root = self._scratch.path if self._scratch else files.cache_dir("evaluation")
             self._stores[name] = FeatureStore(root / name)
         return self._stores[name]
 

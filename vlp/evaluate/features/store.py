@@ -1,12 +1,13 @@
 """The feature cache. One folder holds one kind of feature, of one model, view and precision.
 
-Each file holds the keys and features of some images, and is written atomically. So data sets that
-share images share their features, and an interrupted pass carries on where it stopped.
+Each file holds the keys and features of some images, and is named by their checksum. So data sets
+that share images share their features, and an interrupted pass carries on where it stopped.
 """
 
+import os
 import shutil
 import time
-import uuid
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -16,10 +17,11 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from vlp.errors import VlpError, option
+from vlp.evaluate.features.key_index import KeyIndex
 from vlp.models.io.weights import save_weights
-from vlp.utils import console, files
+from vlp.utils import checksums, console, files
 
-VERSION = 1
+VERSION = 2
 _FILE_BYTES = 2**28
 _FILE_SECONDS = 60
 
@@ -56,23 +58,22 @@ class FeatureStore:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._parts: dict[Path, dict[str, Tensor]] = {}
         self._waiting: list[tuple[np.ndarray, Tensor]] = []
         self._opened_at = self._written_at = time.monotonic()
+        self._forget_files()
+        with suppress(OSError):
+            os.utime(folder)  # `vlp cache` takes this for the time of its last use.
 
     def holds(self, keys: np.ndarray) -> np.ndarray:
-        """Return, for each key, whether its features are stored."""
-        return np.isin(keys, self._keys())
+        """Return, for each key, whether its features are stored and intact."""
+        return self._find(keys)[0] >= 0
 
     def rows(self, keys: np.ndarray) -> Rows:
         """Return the features of these keys, which must all be stored."""
-        stored = self._keys()
-        order = np.argsort(stored, kind="stable")
-        places = order[np.searchsorted(stored, keys, sorter=order)]
-        parts = [part["values"] for part in self._parts.values()]
-        starts = np.cumsum([0, *map(len, parts)])
-        part = np.searchsorted(starts, places, "right") - 1
-        return Rows(parts, part, places - starts[part])
+        part, row = self._find(keys)
+        if (part < 0).any():
+            raise VlpError(f"Features have vanished from {self.folder}. Run the command again.")
+        return Rows([each["values"] for each in self._parts], part, row)
 
     def add(self, keys: np.ndarray, values: Tensor) -> None:
         """Queue features for writing, and write them if enough bytes or time have gathered."""
@@ -91,7 +92,7 @@ class FeatureStore:
         if waiting:
             keys, values = zip(*waiting, strict=True)
             tensors = {"keys": torch.from_numpy(np.concatenate(keys)), "values": torch.cat(values)}
-            with files.atomic(self.folder / f"{uuid.uuid4().hex}.safetensors") as scratch:
+            with files.atomic(self.folder / f"{_checksum(tensors)}.safetensors") as scratch:
                 save_weights(tensors, scratch)
 
     def check_room(self, needed: int) -> None:
@@ -104,12 +105,47 @@ class FeatureStore:
                 f"{option('train_limit')}."
             )
 
-    def _keys(self) -> np.ndarray:
-        for path in sorted({*self.folder.glob("[!.]*.safetensors")} - self._parts.keys()):
+    def _find(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return each key's file and row, or -1. A file is checked when it is first needed."""
+        part, row = self._index.find(keys)
+        if (part < 0).any() and self._open_new_files():
+            part, row = self._index.find(keys)
+        needed = np.flatnonzero(np.bincount(part[part >= 0])).tolist()
+        unchecked = [number for number in needed if number not in self._checked]
+        damaged = [n for n in unchecked if _checksum(self._parts[n]) != self._paths[n].stem]
+        self._checked.update(unchecked)
+        if not damaged:
+            return part, row
+        for number in damaged:
+            checksums.discard(self._paths[number])
+        self._forget_files()
+        return self._find(keys)
+
+    def _forget_files(self) -> None:
+        self._paths: list[Path] = []
+        self._parts: list[dict[str, Tensor]] = []
+        self._checked: set[int] = set()
+        self._index = KeyIndex()
+
+    def _open_new_files(self) -> bool:
+        """Add the files that have appeared, and return whether there were any."""
+        known = len(self._parts)
+        for path in sorted({*self.folder.glob("[!.]*.safetensors")} - {*self._paths}):
             try:
-                self._parts[path] = load_file(path)  # This maps the file and reads nothing.
+                tensors = load_file(path)  # This maps the file and reads nothing.
             except (SafetensorError, OSError):
-                console.warn(f"The cached features in {path} are damaged, and are made again.")
-                path.unlink(missing_ok=True)
-        keys = [part["keys"].numpy() for part in self._parts.values()]
-        return np.concatenate([np.zeros(0, np.int64), *keys])
+                tensors = {}
+            if tensors.keys() == {"keys", "values"} and tensors["keys"].dtype == torch.int64:
+                self._paths.append(path)
+                self._parts.append(tensors)
+            else:
+                checksums.discard(path)
+        self._index.extend([part["keys"].numpy() for part in self._parts[known:]])
+        return len(self._parts) > known
+
+
+def _checksum(tensors: dict[str, Tensor]) -> str:
+    keys, values = tensors["keys"], tensors["values"]
+    layout = f"{values.dtype} {tuple(values.shape)}".encode()
+    contents = (each.flatten().view(torch.uint8).numpy() for each in (keys, values))
+    return checksums.checksum([layout, *contents])

@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vlp.data.build.output import built_with
 from vlp.data.sources.catalog import Entry
 from vlp.data.sources.columns import simplified
 from vlp.data.sources.eval_dataset import EvalDataset
@@ -79,7 +78,7 @@ class Retrieval(Task):
         if not any(entry.captions for entry in self.test.entries):
             raise InputError(f"{settings.data} has no captions to retrieve. Give captioned images.")
         self.test_samples = Selection(self.test).having("captions")
-        self.column = settings.group_column or built_with(self.test.folder).get("group_column")
+        self.column = settings.group_column or self.test.group_column()
         if self.column:
             _check_column(self.test, self.column)
         if self.column and not settings.group_column:

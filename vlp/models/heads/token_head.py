@@ -69,6 +69,27 @@ class TokenHead(nn.Module):
         self.bias = nn.Parameter(torch.zeros(self.vocabulary.size))
         self.softmax = chunk_softmax
 
+    @torch.no_grad()
+    def grow(self, ids: Tensor) -> Tensor:
+        """Give a row to each of these tokens that has none, and return where the old rows went.
+
+        A new row starts as the mean row with the lowest bias, so it is unlikely for every image.
+        """
+        old_ids = self.vocabulary.ids
+        assert old_ids is not None
+        every = torch.cat([old_ids, ids]).unique()
+        moved = torch.searchsorted(every, old_ids)
+        # A sum in float64 rounds to the same float32 on any number of threads.
+        weight = self.weight.double().mean(0).float().repeat(len(every), 1)
+        self.weight = nn.Parameter(weight.index_copy_(0, moved, self.weight))
+        self.bias = nn.Parameter(
+            self.bias.min().repeat(len(every)).index_copy_(0, moved, self.bias)
+        )
+        self.spec = self.spec.model_copy(update={"rows": len(every)})
+        self.vocabulary = Vocabulary(len(self.idf.frequency), len(every))
+        self.vocabulary.choose(every)
+        return moved
+
     def tune_kernels(self, tuner: Tuner) -> None:
         """Compile the softmax over each chunk of logits, in a run that is compiled."""
         if tuner.compile:

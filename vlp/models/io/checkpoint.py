@@ -15,7 +15,7 @@ from vlp.models.network import NetworkSpec
 from vlp.utils import console, files
 
 KIND = "vlp-checkpoint"
-VERSION = 1
+VERSION = 2
 STATE_FILE = "state.json"
 WEIGHTS_FILE = "weights.safetensors"
 TENSOR_FILES = (WEIGHTS_FILE, "optimizer.safetensors")
@@ -57,8 +57,10 @@ def read(folder: Path, needed: Sequence[str] = TENSOR_FILES) -> StoredCheckpoint
 
     It raises `InputError` or `OSError` if any of those bytes is not as it was written.
     """
-    content = files.read_json(folder / STATE_FILE, KIND, VERSION)
-    if (digest := content.pop("digest", None)) != files.digest(content):
+    text = (folder / STATE_FILE).read_bytes()
+    content = files.parse_json(text, folder / STATE_FILE, KIND, VERSION)
+    # Unlike other files, a checkpoint has had a digest in every version.
+    if (digest := files.digest(content)).encode() not in text:
         raise InputError(f"{STATE_FILE} does not match its checksum")
     for name in needed:
         if files.file_digest(folder / name) != content["sha256"][name]:

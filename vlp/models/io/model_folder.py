@@ -15,7 +15,7 @@ from vlp.models.io.weights import save_weights
 from vlp.models.network import TOKENIZED_PARTS, NetworkSpec
 from vlp.utils import console, files
 
-VERSION = 1
+VERSION = 2
 CHECKPOINT_VERSION = checkpoint.VERSION
 CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
@@ -37,7 +37,33 @@ def save_folder(
             for name, content in stored.items():
                 (scratch / f"{part}-tokenizer").mkdir(exist_ok=True)
                 (scratch / f"{part}-tokenizer" / name).write_bytes(content)
+        config["sha256"] = {
+            path.relative_to(scratch).as_posix(): files.file_digest(path)
+            for path in sorted(scratch.rglob("*"))
+            if path.is_file()
+        }
         files.write_json(scratch / CONFIG_FILE, "vlp-model", VERSION, config)
+
+
+def checked_config(folder: Path) -> dict[str, Any]:
+    """Read a model's config, and refuse the model if any of its files is not as it was written.
+
+    A folder of version 1 has no checksums.
+    """
+    config = _config(folder)
+    for name, expected in config.pop("sha256", {}).items():
+        path = folder / name
+        if not path.is_file() or files.file_digest(path) != expected:
+            problem = "does not match its checksum" if path.exists() else "is missing"
+            raise _damaged(folder, f"{name} {problem}")
+    return config
+
+
+def _damaged(folder: Path, problem: str) -> InputError:
+    return InputError(
+        f"The model in {folder} is damaged: {problem}. Restore it from a copy, or run its "
+        "training command again to rewrite it."
+    )
 
 
 def training_record(folder: Path) -> dict[str, Any]:
@@ -72,6 +98,8 @@ def foreign_name(folder: Path) -> str | None:
 
 
 def _config(folder: Path) -> dict[str, Any]:
+    if not (folder / CONFIG_FILE).is_file():
+        raise _damaged(folder, f"{CONFIG_FILE} is missing")
     text = (folder / CONFIG_FILE).read_text("utf-8", "replace")
     return files.parse_json(text, folder / CONFIG_FILE, "vlp-model", VERSION)
 
@@ -88,13 +116,17 @@ def run_of(path: Path) -> Path | None:
 
 def _model_folder(path: Path) -> Path:
     """Return the model folder inside a run's folder, or else `path` itself."""
-    return path / "model" if (path / "model" / CONFIG_FILE).is_file() else path
+    return path / "model" if _holds_model(path / "model") else path
+
+
+def _holds_model(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in (CONFIG_FILE, WEIGHTS_FILE))
 
 
 def _checkpoint_of(path: Path) -> checkpoint.StoredCheckpoint | None:
     """Read the checkpoint that `path` stands for. The optimiser's file may be missing."""
     needed = [checkpoint.WEIGHTS_FILE]
-    if (_model_folder(path) / CONFIG_FILE).is_file():
+    if _holds_model(_model_folder(path)):
         return None
     if (path / checkpoint.STATE_FILE).is_file():
         try:
@@ -126,14 +158,14 @@ def read_folder(path: Path) -> tuple[NetworkSpec, dict[str, Tensor]]:
     folder = _model_folder(path)
     if name := foreign_name(folder):
         raise InputError(f"{path} is a folder of another library. Write {name}.")
-    if not (folder / CONFIG_FILE).is_file():
+    if not _holds_model(folder):
         if (path / "config.yaml").exists():
             raise InputError(f"The run in {path} has saved no model yet. Resume its training.")
         problem = "is not a run folder or a model folder" if path.exists() else "does not exist"
         raise InputError(
             f"{path} {problem}. A published model is timm:NAME, hf:NAME or open_clip:NAME/TAG."
         )
-    config = _config(folder)
+    config = checked_config(folder)
     training = config.pop("training", {})
     _warn_if_unfinished(path, training)
     try:
@@ -146,10 +178,7 @@ def read_folder(path: Path) -> tuple[NetworkSpec, dict[str, Tensor]]:
         weights = load_file(folder / WEIGHTS_FILE)
         return _with_true_bias(NetworkSpec.model_validate(config), weights, training), weights
     except (ValidationError, SafetensorError, FileNotFoundError, KeyError, TypeError) as error:
-        raise InputError(
-            f"The model in {folder} is damaged: {first_line(error)}. Restore it from a copy, or "
-            "run its training command again to rewrite it."
-        ) from error
+        raise _damaged(folder, first_line(error)) from error
 
 
 def network_weights(weights: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -1,5 +1,6 @@
 """`metrics.jsonl`, and the dashboards that get the same numbers."""
 
+import hashlib
 import importlib.util
 import json
 import math
@@ -25,8 +26,13 @@ def check_dashboards(settings: LogSettings) -> None:
 class Metrics:
     """The writer of a run's log and its dashboards."""
 
-    def __init__(self, folder: Path, recipe: Recipe, after_step: int) -> None:
-        """Lines later than `after_step` are dropped, because those steps will be run again."""
+    def __init__(
+        self, folder: Path, recipe: Recipe, after_step: int, run_id: str | None = None
+    ) -> None:
+        """Lines later than `after_step` are dropped, because those steps will be run again.
+
+        A dashboard's curves go on after a resume if the `run_id` is the same.
+        """
         self.path = folder / FILE
         lines = self.path.read_text("utf-8", "replace").splitlines() if self.path.exists() else []
         kept = [line for line in lines if after_step and _step_of(line) <= after_step]
@@ -37,7 +43,7 @@ class Metrics:
         if recipe.log.tensorboard:
             self._open_tensorboard(folder, after_step)
         if recipe.log.wandb:
-            self._open_wandb(folder, recipe)
+            self._open_wandb(folder, recipe, run_id or id_by_path(folder, recipe))
 
     def write(self, line: dict[str, Any]) -> None:
         """Append a line, and pass its numbers to the dashboards."""
@@ -81,25 +87,42 @@ class Metrics:
         self._sinks.append(write)
         self._closers.append(writer.close)
 
-    def _open_wandb(self, folder: Path, recipe: Recipe) -> None:
+    def _open_wandb(self, folder: Path, recipe: Recipe, run_id: str) -> None:
         import wandb
 
-        # The same id after a resume, so that the curves go on in one run.
-        name = files.digest(folder.resolve(), recipe.objective.name, recipe.train.seed)
         try:
             run = wandb.init(
                 project=recipe.log.wandb,
                 name=folder.resolve().name,
-                id=name,
+                id=run_id,
                 resume="allow",
                 dir=str(folder),
-                config=recipe.as_dict(),
+                config=recipe.as_stored(),
             )
         except wandb.Error as error:
             raise InputError(f"Weights & Biases did not start: {error}") from error
         run.define_metric("*", step_metric="step")
         self._sinks.append(lambda numbers, step: run.log(numbers | {"step": step}))
         self._closers.append(run.finish)
+
+
+def id_by_path(folder: Path, recipe: Recipe) -> str:
+    """Return the id of a run whose checkpoints are of version 1, and so hold none."""
+    return files.digest(folder.resolve(), recipe.objective.name, recipe.train.seed)
+
+
+def fingerprint(folder: Path, length: int | None = None) -> dict[str, Any]:
+    """Return the length and the digest of a log, or of its start."""
+    with (folder / FILE).open("rb") as log:
+        content = log.read(length)
+    return {"bytes": len(content), "sha256": hashlib.sha256(content).hexdigest()}
+
+
+def starts_as(folder: Path, recorded: dict[str, Any] | None) -> bool:
+    """Return whether a log still starts as a checkpoint has `recorded`, if it has."""
+    if not recorded:
+        return True
+    return (folder / FILE).is_file() and fingerprint(folder, recorded["bytes"]) == recorded
 
 
 def read_history(folder: Path) -> list[dict[str, Any]]:

@@ -33,6 +33,15 @@ class Rates(NamedTuple):
     weight_decay: float
 
 
+@dataclass(frozen=True)
+class Anchors:
+    """The points of a schedule that stay where they are when a run's length changes."""
+
+    warmup_steps: int | None = None
+    branch_step: int | None = None  # A branch cools down from this step and this rate.
+    branch_lr: float = 0.0
+
+
 class OptimizerSettings(Settings):
     """The `optimizer` section: the update rule and its schedules."""
 
@@ -43,8 +52,10 @@ class OptimizerSettings(Settings):
     """The peak learning rate."""
     lr_scaling: Literal["none", "linear", "sqrt"] = "none"
     """Multiply `lr` by the batch size over 256, or by the root of that."""
-    decay: Literal["cosine", "linear"] = "cosine"
-    """How the rate falls after the warm-up."""
+    decay: Literal["cosine", "linear", "hold"] = "cosine"
+    """How the rate falls after the warm-up. `hold` keeps the peak until the cool-down."""
+    cooldown: float = Field(default=0.2, ge=0, le=1)
+    """With `hold`: the last share of the run, over which the rate falls in a straight line."""
     final_lr: float = Field(default=0.0, ge=0)
     """The learning rate at which the decay ends."""
     drops: list[Annotated[float, Field(gt=0, lt=1)]] | None = None
@@ -72,24 +83,44 @@ class OptimizerSettings(Settings):
             self.lr * (batch_size / 256) ** {"none": 0, "linear": 1, "sqrt": 0.5}[self.lr_scaling]
         )
 
-    def learning_rate(self, step: int, steps: int, batch_size: int = 256) -> float:
+    def first_anchors(self, steps: int) -> Anchors:
+        """Return a new run's anchors. A run that holds its rate never warms up again."""
+        return Anchors(round(self.warmup * steps)) if self.decay == "hold" else Anchors()
+
+    def learning_rate(
+        self, step: int, steps: int, batch_size: int = 256, anchors: Anchors | None = None
+    ) -> float:
         """Return the learning rate of a step that is counted from 0."""
+        anchors = anchors or Anchors()
+        if (first := anchors.branch_step) is not None:
+            return self._cooling(anchors.branch_lr, step - first, steps - first)
         peak = self.peak(batch_size)
-        warmup = round(self.warmup * steps)
+        warmup = (
+            round(self.warmup * steps) if anchors.warmup_steps is None else anchors.warmup_steps
+        )
         if step < warmup:
             return peak * (step + 1) / warmup
         if self.drops is not None:
             return peak * 0.1 ** sum(step >= share * steps for share in self.drops)
-        progress = (step - warmup) / (steps - warmup)
+        if self.decay == "hold":
+            first = max(warmup, steps - round(self.cooldown * steps))
+            return self._cooling(peak, step - first, steps - first)
+        progress = (step - warmup) / max(1, steps - warmup)
         if self.decay == "linear":
             return ramp(peak, self.final_lr, progress, until=1)
         return cosine(peak, self.final_lr, progress)
 
-    def rates(self, step: int, steps: int, batch_size: int) -> Rates:
+    def _cooling(self, rate: float, done: int, length: int) -> float:
+        return rate if done <= 0 else ramp(rate, self.final_lr, done / length, until=1)
+
+    def rates(
+        self, step: int, steps: int, batch_size: int, anchors: Anchors | None = None
+    ) -> Rates:
         """Return all scheduled values of a step that is counted from 0."""
         final = self.weight_decay if self.final_weight_decay is None else self.final_weight_decay
         decay = cosine(self.weight_decay, final, step / steps)
-        return Rates(self.learning_rate(step, steps, batch_size), self.peak(batch_size), decay)
+        rate = self.learning_rate(step, steps, batch_size, anchors)
+        return Rates(rate, self.peak(batch_size), decay)
 
     def build(
         self, parameters: list[tuple[nn.Parameter, Rate]], orthogonal: Collection[nn.Parameter] = ()

@@ -13,7 +13,7 @@ from vlp.data.batch import Batch
 from vlp.data.loader import Layout
 from vlp.objectives.base import Objective, Step
 from vlp.train.engine import Engine
-from vlp.train.optim.optimizers import LossScale, OptimizerSettings
+from vlp.train.optim.optimizers import Anchors, LossScale, OptimizerSettings
 from vlp.train.step.grad_cache import GradientCache
 from vlp.train.step.layout_invariance import LayoutInvariantLayers
 from vlp.utils import devices
@@ -45,7 +45,9 @@ class Updater:
         layers: LayoutInvariantLayers,
         layout: Layout,
         settings: OptimizerSettings,
+        anchors: Anchors | None = None,
     ) -> None:
+        self.anchors = anchors
         self.objective, self.engine, self.settings = objective, engine, settings
         self.gradient = GradientCache(objective, engine, layers, layout)
         self._running = layers.running_statistics()
@@ -81,7 +83,7 @@ class Updater:
             total / over.clamp_min(1e-12)
             for total, over in zip(statistics[::2], statistics[1::2], strict=True)
         ]
-        rates = self.settings.rates(step.number - 1, step.total, step.batch_size)
+        rates = self.settings.rates(step.number - 1, step.total, step.batch_size, self.anchors)
         outcome = Outcome(
             losses=dict(zip(sums.losses, losses.tolist(), strict=True)),
             statistics={

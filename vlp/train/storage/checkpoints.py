@@ -10,10 +10,11 @@ from typing import Any
 from safetensors.torch import load_file
 from torch import Tensor
 
+from vlp.data.changed_order import Places
 from vlp.models.io import checkpoint
 from vlp.models.io.checkpoint import STATE_FILE, TENSOR_FILES, listed, step_of
 from vlp.models.io.weights import save_weights
-from vlp.train.optim.optimizers import LossScale
+from vlp.train.optim.optimizers import Anchors, LossScale
 from vlp.utils import files
 
 NAME = checkpoint.NAME
@@ -30,6 +31,7 @@ class State:
     captions_cut: int = 0
     loss: float | None = None
     loss_scale: LossScale = field(default_factory=LossScale)
+    anchors: Anchors = field(default_factory=Anchors)
 
 
 @dataclass
@@ -40,6 +42,10 @@ class Checkpoint:
     state: State
     run: dict[str, Any]  # This holds the recipe, the network, the length and the shards.
     digest: str
+    # The next three say how the run that resumes from it differs from the one that wrote it.
+    places: Places | None = None
+    adds_shards: bool = False
+    is_of_parent: bool = False
 
     def is_here(self) -> bool:
         """Whether this machine sees the same checkpoint under that path."""
@@ -66,7 +72,6 @@ def save(
             save_weights(part, scratch / name)
         checksums = {name: files.file_digest(scratch / name) for name in TENSOR_FILES}
         content: dict[str, Any] = {"state": asdict(state), "run": run, "sha256": checksums}
-        content |= {"digest": files.digest(content)}
         files.write_json(scratch / STATE_FILE, checkpoint.KIND, checkpoint.VERSION, content)
     return folder
 
@@ -100,4 +105,5 @@ def newest_whole(root: Path) -> Checkpoint | None:
 def _resumable(stored: checkpoint.StoredCheckpoint) -> Checkpoint:
     state = dict(stored.state)
     state["loss_scale"] = LossScale(**state["loss_scale"])
+    state["anchors"] = Anchors(**state.get("anchors", {}))
     return Checkpoint(stored.folder, State(**state), stored.run, stored.digest)

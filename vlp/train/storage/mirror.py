@@ -1,6 +1,5 @@
 """A copy of the newest checkpoints at an fsspec URL, from which a fresh machine resumes."""
 
-import json
 import os
 import tarfile
 import tempfile
@@ -10,6 +9,7 @@ from typing import Any
 
 from vlp.data.shards import storage
 from vlp.errors import InputError, first_line
+from vlp.models.io import checkpoint
 from vlp.train.storage import checkpoints
 from vlp.train.storage.checkpoints import STATE_FILE, TENSOR_FILES, Checkpoint
 from vlp.utils import console, files
@@ -23,17 +23,17 @@ class Mirror:
 
     def __init__(self, url: str) -> None:
         self.url = (url if storage.is_remote(url) else f"file://{os.path.abspath(url)}").rstrip("/")
-        if storage.is_http(url):
+        if storage.is_http(url) or storage.is_command(url):
             raise InputError(
                 "train.mirror cannot be written over HTTP. Use s3://, gs:// or a folder."
             )
         self._remote = storage.filesystem(self.url)
 
-    def _names(self) -> list[str]:
+    def _names(self, patient: bool = True) -> list[str]:
         """List the finished copies, newest first. A copy's state file goes up last."""
         pattern = f"{self.url}/step-*/{STATE_FILE}"
         try:
-            paths = storage.retrying(self.url, lambda: self._remote.glob(pattern))
+            paths = storage.retrying(self.url, lambda: self._remote.glob(pattern), patient)
         except FileNotFoundError:
             return []
         names = [path.split("/")[-2] for path in paths]
@@ -44,8 +44,9 @@ class Mirror:
     def newest(self) -> tuple[int, dict[str, Any]] | None:
         """Return the step of the newest readable copy, and what it says of its run."""
         for name in self._names():
+            text = storage.read_small(url := f"{self.url}/{name}/{STATE_FILE}")
             with suppress(ValueError, KeyError, TypeError):
-                state = json.loads(storage.read_small(f"{self.url}/{name}/{STATE_FILE}") or "")
+                state = files.parse_json(text or "", url, checkpoint.KIND, checkpoint.VERSION)
                 return checkpoints.step_of(name), state["run"]
         return None
 
@@ -76,7 +77,7 @@ class Mirror:
                 self._remote.put_file(str(folder / name), f"{target}/{name}")
             older = [
                 n
-                for n in self._names()
+                for n in self._names(patient=False)
                 if checkpoints.step_of(n) <= checkpoints.step_of(folder.name)
             ]
             for name in older[keep:]:
@@ -84,7 +85,7 @@ class Mirror:
                 self._remote.rm(f"{self.url}/{name}", recursive=True)
 
         try:
-            storage.retrying(self.url, copy)
+            storage.retrying(self.url, copy, patient=False)
         except (InputError, OSError) as error:
             console.warn(f"{folder.name} was not copied to the mirror: {error}")
 
@@ -129,7 +130,7 @@ class Mirror:
                 self._remote.mv(f"{self.url}/{_MODEL}{files.PARTIAL}", f"{self.url}/{_MODEL}")
 
             try:
-                storage.retrying(self.url, copy)
+                storage.retrying(self.url, copy, patient=False)
             except (InputError, OSError) as error:
                 console.warn(f"The best model was not copied to the mirror: {error}")
                 return False

@@ -1,8 +1,10 @@
 """The run folder: whether this run may use it, what to resume from, and saving. Rank 0 only."""
 
-import json
+import shutil
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +14,10 @@ from torch import Tensor
 from vlp import __version__
 from vlp.config import recipe_files
 from vlp.data.corpus import Corpus
-from vlp.errors import InputError, abbreviated
+from vlp.errors import InputError, redacted
 from vlp.models.io.model_folder import (
     amend_training_record,
+    checked_config,
     network_weights,
     save_folder,
     training_record,
@@ -23,7 +26,7 @@ from vlp.models.network import NetworkSpec
 from vlp.train.monitor import metrics
 from vlp.train.monitor.metrics import Metrics
 from vlp.train.recipe import Recipe
-from vlp.train.storage import checkpoints
+from vlp.train.storage import checkpoints, continuation, shard_record
 from vlp.train.storage.checkpoints import Checkpoint, State
 from vlp.train.storage.lease import Lease
 from vlp.train.storage.mirror import Mirror
@@ -45,6 +48,7 @@ class RunFolder:
         self.metrics: Metrics | None = None
         self._run: dict[str, Any] = {}
         self._fetched: Checkpoint | None = None
+        self._parent: Checkpoint | None = None
         self._mirrored_step = 0
         self._best_is_mirrored = False
         self._keeps_best = bool(recipe.eval and recipe.eval.keep_best)
@@ -65,7 +69,7 @@ class RunFolder:
                     f"{self.path / CONFIG_FILE} is not that of a run ({error}) "
                     "Choose another run_dir."
                 ) from error
-            self._refuse_other_recipe(stored, self.path)
+            continuation.refuse_other_recipe(stored, self.recipe, self.path / CONFIG_FILE)
         elif not checkpoints.listed(self.checkpoints):
             for name in ("model", metrics.FILE):
                 if (self.path / name).exists():
@@ -93,16 +97,21 @@ class RunFolder:
                     self.path.rmdir()  # This works only where a refused run left it empty.
 
     def find_checkpoint(self, corpus: Corpus, steps: int, fetch: bool = True) -> Checkpoint | None:
-        """Find the newest whole checkpoint, here or at the mirror. Refuse one of another run."""
-        self._run = {"recipe": self.recipe.as_dict(), "steps": steps, "shards": _identities(corpus)}
+        """Find the newest whole checkpoint: here, at the mirror, or else of a branch's parent.
+
+        It refuses one of another run.
+        """
+        self._run = {"recipe": self.recipe.as_stored(), "steps": steps, "id": uuid.uuid4().hex}
+        self._run |= shard_record.record_of(corpus)
         newest = checkpoints.newest_whole(self.checkpoints)
         if self.mirror and fetch:
             if mirrored := self.mirror.newest():
                 self._mirrored_step, run = mirrored
-                self._refuse_other_recipe(
-                    earlier_recipe(run["recipe"], self.recipe), self.mirror.url
-                )
-                self._refuse_other_shards(run["shards"], self.mirror.url)
+                stored = earlier_recipe(run["recipe"], self.recipe)
+                continuation.refuse_other_recipe(stored, self.recipe, self.mirror.url)
+                # An older copy may lack shards that have been added since.
+                if not newest or newest.state.step <= self._mirrored_step:
+                    shard_record.resume(run, self._mirrored_step, corpus, self.mirror.url)
             self.mirror.check_writable()
             scratch = self.path / _FETCHED
             self._fetched = self.mirror.download(scratch, newest.state.step if newest else 0)
@@ -121,20 +130,35 @@ class RunFolder:
                     f"{self.path} holds a trained model and no checkpoint to go on from. Choose "
                     "another run_dir."
                 )
-            return None
+            if not (parent := self.recipe.train.branch_from):
+                return None
+            self._parent = newest = continuation.parent_checkpoint(parent)
+        return self._continued(newest, corpus)
+
+    def _continued(self, checkpoint: Checkpoint, corpus: Corpus) -> Checkpoint:
+        """Check that the run may go on from a checkpoint, and note in both how it does."""
+        recipe, state, is_branch = self.recipe, checkpoint.state, checkpoint.is_of_parent
         where = self.mirror.url if self.mirror and self._fetched else self.path
-        self._refuse_other_recipe(earlier_recipe(newest.run["recipe"], self.recipe), where)
-        self._refuse_other_shards(newest.run["shards"], where)
-        before = newest.run["steps"]
-        if steps < before or (steps > before and not self.recipe.train.lengthen):
-            hint = (
-                "Add train.lengthen=true to go on" if steps > before else "Choose another run_dir"
-            )
+        where = checkpoint.folder if is_branch else where
+        stored = earlier_recipe(checkpoint.run["recipe"], recipe)
+        continuation.refuse_other_recipe(stored, recipe, where, is_branch)
+        shards = shard_record.resume(checkpoint.run, state.step, corpus, where)
+        checkpoint.places, checkpoint.adds_shards = shards.places, shards.adds_shards
+        steps = recipe.train.total_steps(replace(corpus, places=shards.places).samples)
+        self._run |= shards.record | {"steps": steps}
+        if is_branch:
+            state.anchors = continuation.cool_down(checkpoint, recipe, steps)
+            return checkpoint
+        continuation.check_length(checkpoint, recipe, steps, where)
+        if shards.adds_shards and state.step == steps:
             raise InputError(
-                f"{where} holds a run of {before:,} steps, and train.steps is now {steps:,}. "
-                f"{hint}."
+                f"{where} has finished its {steps:,} steps, so it would not see the added shards. "
+                "Add train.lengthen=true and a longer length."
             )
-        return newest
+        self._run["id"] = checkpoint.run.get("id") or metrics.id_by_path(self.path, recipe)
+        if not self._fetched and not metrics.starts_as(self.path, checkpoint.run.get("log")):
+            console.warn(f"{self.path / metrics.FILE} is not what the run wrote. It goes on.")
+        return checkpoint
 
     def begin(self, step: int) -> None:
         """Make the folder ready to go on after `step`. This is the first write to it."""
@@ -152,9 +176,13 @@ class RunFolder:
                 self._fetched.folder.rename(scratch)
         if self.mirror and self._fetched and self._keeps_best:
             self._best_is_mirrored = self.mirror.download_model(self.path / "model")
+        if self._parent and (log := self._parent.folder.parents[1] / metrics.FILE).is_file():
+            shutil.copyfile(log, self.path / metrics.FILE)
         files.remove_partials(self.path)
-        self.metrics = Metrics(self.path, self.recipe, step)
-        if self.mirror and self._mirrored_step < step:
+        self._set_damaged_model_aside()
+        shard_record.announce(self._run, step)
+        self.metrics = Metrics(self.path, self.recipe, step, self._run["id"])
+        if self.mirror and self._mirrored_step < step and not self._parent:
             newest = checkpoints.listed(self.checkpoints)[0]
             self.mirror.upload(newest, self.metrics.path, self.recipe.train.keep_checkpoints)
         self._mirror_best()
@@ -163,6 +191,20 @@ class RunFolder:
                 f"The evaluation is not that which chose step {best['step']:,} as the best, so "
                 f"{self.path / 'model'} will be replaced. Copy it now to keep it."
             )
+
+    def _set_damaged_model_aside(self) -> None:
+        """A best model is never written again, so its damage would otherwise stay."""
+        try:
+            if (self.path / "model").exists():
+                checked_config(self.path / "model")
+        except files.NewerFormat:
+            raise
+        except InputError as error:
+            files.remove(aside := self.path / "damaged-model")
+            (self.path / "model").rename(aside)
+            self._best_is_mirrored = False
+            cause = str(error).partition(". Restore")[0]
+            console.warn(f"{cause}. It is now {aside}, and the run writes its latest weights.")
 
     def log(self, line: dict[str, Any]) -> None:
         """Append a line to `metrics.jsonl` and to the dashboards."""
@@ -190,6 +232,7 @@ class RunFolder:
         self._lease.check()
         self.metrics.sync()
         run = self._run | {"network": spec.model_dump(mode="json")}
+        run["log"] = metrics.fingerprint(self.path, logged_bytes)
         folder = checkpoints.save(self.checkpoints, state, run, (weights, optimizer))
         self._lease.check()  # The write may have taken minutes.
         # While steps are being skipped, the older checkpoints may be the last healthy ones.
@@ -213,7 +256,9 @@ class RunFolder:
     def best(self) -> dict[str, Any] | None:
         """Return the metric, score and step of `model/`, if this run's evaluation kept it."""
         best = self._stored_best() if self._keeps_best else None
-        return best if best and best["evaluation"] == self._evaluation() else None
+        # Version 1 took the digest with any signature of the data's URL.
+        same = self._evaluation(), self._evaluation(with_secrets=True)
+        return best if best and best["evaluation"] in same else None
 
     def _stored_best(self) -> dict[str, Any] | None:
         return training_record(self.path / "model").get("best")
@@ -238,10 +283,11 @@ class RunFolder:
         self._best_is_mirrored = False
         self._mirror_best()
 
-    def _evaluation(self) -> str:
+    def _evaluation(self, with_secrets: bool = False) -> str:
         """Return a digest that is the same for evaluations whose scores can be compared."""
         settings, ignored = self.recipe.eval, {"every", "at_start", "precision"}
-        return files.digest(settings and settings.model_dump(exclude=ignored))
+        keys = settings and settings.model_dump(exclude=ignored)
+        return files.digest(keys if with_secrets else redacted(keys))
 
     def _training(self, state: State) -> dict[str, Any]:
         return {
@@ -251,36 +297,3 @@ class RunFolder:
             "batch_size": self.recipe.train.batch_size,
             "vlp": __version__,
         }
-
-    def _refuse_other_recipe(self, stored: Recipe, where: object) -> None:
-        if changed := stored.differences(self.recipe):
-            listed = abbreviated(
-                f"{k} was {json.dumps(a)}, now {json.dumps(b)}" for k, (a, b) in changed.items()
-            )
-            raise InputError(
-                f"{where} holds a run of another recipe: {listed}. Restore those values to resume, "
-                "or choose another run_dir."
-            )
-
-    def _refuse_other_shards(self, stored: list[list[Any]], where: object) -> None:
-        now = self._run["shards"]
-        changed = [
-            name
-            for (name, size, count, checksum), (_, *before) in zip(now, stored, strict=False)
-            if [size, count] != before[:2] or (checksum and before[2] and checksum != before[2])
-        ]
-        names, earlier = ([shard[0] for shard in shards] for shards in (now, stored))
-        if len(now) != len(stored):
-            changed = sorted(set(names) ^ set(earlier)) or changed
-        if changed or len(now) != len(stored):
-            raise InputError(
-                f"The shards are not those that {where} was trained on ({len(stored):,} then, "
-                f"{len(now):,} now; changed: {abbreviated(changed)}). Restore data.train to "
-                "resume, or choose another run_dir."
-            )
-
-
-def _identities(corpus: Corpus) -> list[list[Any]]:
-    return [
-        [s.file.name, s.file.size, s.contents.samples, s.contents.checksum] for s in corpus.shards
-    ]

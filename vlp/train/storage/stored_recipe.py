@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from vlp.errors import InputError
+from vlp.data.shards.addresses import is_command
+from vlp.errors import InputError, option
 from vlp.models import imports
 from vlp.objectives import OBJECTIVES
 from vlp.train.recipe import Recipe
@@ -26,6 +27,15 @@ def stored_recipe(tree: dict[str, Any], allow_import: imports.AllowImport = ()) 
         raise imports.not_allowed(image.own_class, "The run's tower")
     image.allow_import = allowed or None
     return recipe
+
+
+def refuse_commands(recipe: Recipe) -> None:
+    """Refuse a stored recipe whose shards a command prints, since anyone may have written it."""
+    if any(map(is_command, recipe.data.sources)):
+        raise InputError(
+            "The run's shards come from a pipe: command, which is run only if you give it "
+            f"yourself. Add {option('data', 'SHARDS')}."
+        )
 
 
 def earlier_recipe(tree: dict[str, Any], current: Recipe) -> Recipe:

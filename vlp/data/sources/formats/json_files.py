@@ -12,7 +12,7 @@ from vlp.data.sources.columns import SPLIT_NAMES, is_image_column
 from vlp.data.sources.formats.grids import is_usual_name
 from vlp.errors import InputError, first_line
 
-_TRAILING_COMMA = re.compile(r",\s*\}\s*,?\s*$|\}\s*,\s*$")
+_TRAILING_COMMA = re.compile(r",\s*+\}\s*+,?\s*+$|\}\s*+,\s*+$")
 _SAMPLED_ITEMS = 200
 _MOST_OTHER_KEYS = 2
 _MOST_FIELDS = 30  # An object with more keys is a mapping, even if one of them is `image`.

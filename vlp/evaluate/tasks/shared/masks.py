@@ -10,10 +10,10 @@ import numpy as np
 from vlp.data.labels.legend import VOID, Legend, names_near, names_of_masks, values_in
 from vlp.data.labels.segmentation_maps import CLASS_MEMBER, MaskFolder
 from vlp.data.limits import BadSample
+from vlp.data.shards.side_files import CLASS_NAMES_FILE, LEGEND_FILE
 from vlp.data.sources.catalog import Entry
 from vlp.data.sources.entry_masks import read_mask
 from vlp.data.sources.eval_dataset import EvalDataset
-from vlp.data.sources.from_shards import LEGEND_FILE
 from vlp.errors import InputError, abbreviated, option
 from vlp.evaluate.features.extractor import Selection
 from vlp.evaluate.metrics import intervals
@@ -39,6 +39,7 @@ class Masked:
 
     def __init__(self, examples: EvalDataset, folder: str | None, flag: str) -> None:
         self.folder = examples.folder
+        self.beside = examples.beside
         self.stored_legend = examples.legend
         self._examples = examples
         self._masks = (folder, flag)
@@ -95,7 +96,7 @@ def legend_of(settings: EvalSettings, sets: Sequence[Masked]) -> Legend:
         # Other names do not change which values the build found to be void.
         ignore = [*(ignore or ()), *(set(stored.ignored) - {VOID})] or None
     file = settings.classnames or (
-        names_of_masks(settings.masks) if settings.masks else names_near(sets[0].folder)
+        names_of_masks(settings.masks) if settings.masks else _names_beside(sets[0])
     )
 
     def values_of_all() -> dict[int, str]:
@@ -104,6 +105,11 @@ def legend_of(settings: EvalSettings, sets: Sequence[Masked]) -> Legend:
 
     legend = Legend.of(first_with, file, ignore, values_of_all, settings.encoding)
     return refuse_strays(legend, first_with, file)
+
+
+def _names_beside(images: Masked) -> Path | None:
+    file = images.beside(CLASS_NAMES_FILE, above=False)
+    return names_near(file.parent) if file else None
 
 
 def refuse_strays(legend: Legend, met: dict[int, str], source: object) -> Legend:
