@@ -108,11 +108,11 @@ def test_a_fresh_machine_resumes_from_the_mirror(s3, shards, from_disk, tmp_path
 
 
 def test_retries_are_bounded_and_a_signed_query_stays_private(shards, monkeypatch):
-    monkeypatch.setattr(storage, "_FIRST_WAIT", 0.001)
+    monkeypatch.setenv("VLP_RETRY_SECONDS", "0.2")
     with http_server(shards, drop_after=0) as server:
         message = refused("shards", "inspect", f"{server.url}/shard-000000.tar?signature=secret")
         assert "Missing shards" in refused("shards", "inspect", f"{server.url}/absent.tar")
-    assert "shard-000000.tar (tries: 6)" in message
+    assert "shard-000000.tar" in message and "VLP_RETRY_SECONDS" in message
     assert "secret" not in message
 
 
