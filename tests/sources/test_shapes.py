@@ -113,6 +113,16 @@ def test_where_chooses_rows(folder):
     assert "Write FIELD=VALUE" in refusal(path, where="lang")
 
 
+def test_where_matches_whole_numbers_and_warns_of_a_mistyped_exclusion(folder, capsys):
+    rows = [("image", "caption", "ok"), ("s1.jpg", "one", "1.0"), ("s2.jpg", "two", "1.05")]
+    path = write(folder / "t.csv", csv_text(rows))
+    assert captions(path, where="ok=1") == {"s1.jpg": ["one"]}
+    assert captions(path, where="ok!=1") == {"s2.jpg": ["two"]}
+    assert "warning" not in capsys.readouterr().err
+    assert len(captions(path, where="caption!=onee")) == 2
+    assert "has caption=onee. Did you mean 'one'" in capsys.readouterr().err
+
+
 def split_sources():
     rows = [(*ROWS[0], "TRAIN"), (*ROWS[1], "Test")]
     images = [{"id": n, "file_name": name, "split": s} for n, (name, _, s) in enumerate(rows)]

@@ -228,7 +228,8 @@ def _mask_options(
     if classnames or ignore:
         raise InputError(
             f"{option('classnames')} and {option('ignore')} describe masks. "
-            f"Add {option('masks', 'DIR')}."
+            f"Add {option('masks', 'DIR')}. To name numeric labels, edit the shards' "
+            "classnames.txt after the build."
         )
     return masks if isinstance(masks, MaskOptions) else None
 

@@ -19,6 +19,8 @@ NOT_CHOSEN = "not chosen"
 _SPLIT_COLUMN = re.compile("(data|dataset|image|traintest)?split(s|name)?")
 # These hold splits only if their values say so.
 _VAGUE_COLUMN = re.compile(r"(data|sub|image)?set|partition|phase|usage|stage|fold|column\d+")
+# pandas writes 1 as 1.0 in a column that has an empty cell.
+_WHOLE_NUMBER = re.compile(r"(-?\d+)\.0+")
 _REMEMBERED_VALUES = 1000
 
 
@@ -120,10 +122,12 @@ class RowFilter:
             met = self._values[name]
             if not met - {""}:
                 raise InputError(f"No row of {self._source} has a '{name}' for {option('where')}.")
-            unmet = sorted(wanted - met) if is_equal and len(met) < _REMEMBERED_VALUES else []
-            if unmet:
+            if len(met) < _REMEMBERED_VALUES and (unmet := sorted(wanted - met)):
                 hint = did_you_mean(unmet[0], (clipped(value, 20) for value in met - {""}))
-                raise InputError(f"No row of {self._source} has {name}={unmet[0]}. {hint}")
+                message = f"No row of {self._source} has {name}={unmet[0]}. {hint}"
+                if is_equal:
+                    raise InputError(message)
+                console.warn(message)
         if self._conditions and not self._fitting:
             conditions = " and ".join(self._options.where)
             raise InputError(f"No row of {self._source} has {conditions}. Check {option('where')}.")
@@ -157,6 +161,8 @@ class RowFilter:
             spellings = [str(item), str(cells.json_safe(item))]
             if isinstance(item, float) and item.is_integer():
                 spellings.insert(0, str(int(item)))
+            elif isinstance(item, str) and (whole := _WHOLE_NUMBER.fullmatch(item)):
+                spellings.append(whole[1])
             elif isinstance(item, int) and 0 <= item < len(classes):
                 spellings.insert(0, classes[item])
             texts += spellings[:1] if one_spelling else spellings
