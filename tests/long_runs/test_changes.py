@@ -133,6 +133,22 @@ def test_a_shard_that_is_gone_is_left_out_as_a_broken_one_is(changed, tmp_path):
     ]
 
 
+def test_a_left_out_command_is_not_run(changed, tmp_path):
+    vlp("train", *changed("leave out", "folder"))
+    (tmp_path / "broken" / BAD).unlink()
+    piped = f"data.train=pipe:cat {tmp_path}/broken/shard-{{000000..000003}}.tar"
+    vlp("train", *changed("leave out", "piped", piped))
+    assert_identical(tmp_path / "folder", tmp_path / "piped")
+
+
+def test_a_left_out_shard_comes_back_only_when_asked(shards, begun, tmp_path):
+    again = words(shards, folder := shutil.copytree(begun, tmp_path / "run"))
+    train_until([*again, f"data.leave_out={BAD}", "stop_at=8"])
+    assert f"trained without {BAD}" in refused("train", *again)
+    vlp("train", *again, "data.add_shards=true")
+    assert state(folder, 20)["run"]["changes"][-1] == {"after_step": 8, "left_out": []}
+
+
 def test_a_run_by_epochs_keeps_its_length_without_a_shard(shards, tmp_path):
     train_until([*words(shards, tmp_path, "train.steps=null", "train.epochs=1"), "stop_at=4"])
     again = words(shards, tmp_path, "train.steps=null", "train.epochs=1", f"data.leave_out={BAD}")

@@ -48,11 +48,9 @@ def open_shards(pattern: str, leave_out: Callable[[str], bool] | None = None) ->
     A shard for whose address `leave_out` is true is not opened, and may be missing.
     """
     missing: list[str] = []
-    shard_files = find_shards(pattern, missing)
+    shard_files = find_shards(pattern, missing, leave_out)
     refuse_missing([url for url in missing if not (leave_out and leave_out(url))])
     completeness.warn_about(pattern, shard_files, missing)
-    if leave_out:
-        shard_files = [file for file in shard_files if not leave_out(storage.shown(file.url))]
     folders = _by_folder(shard_files)
     manifests = {folder: index_files.read_manifest(folder) for folder in folders}
     with_lines = {

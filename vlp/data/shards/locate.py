@@ -2,7 +2,7 @@
 
 import glob
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -29,18 +29,24 @@ def looks_like_shards(pattern: str) -> bool:
     return storage.is_remote(pattern) or is_pattern or is_shard_name(path.name)
 
 
-def find_shards(pattern: str, missing: list[str] | None = None) -> list[File]:
+def find_shards(
+    pattern: str,
+    missing: list[str] | None = None,
+    leave_out: Callable[[str], bool] | None = None,
+) -> list[File]:
     """Return the files that `pattern` names.
 
     A shard that is named but absent is an error, unless the caller gives the list `missing` to
-    collect it.
+    collect it. One for whose address `leave_out` is true counts as absent, and is not looked at.
     """
     by_url: dict[str, File | None] = {}
     for part in _expand(pattern):
         by_url |= _remote(part) if storage.is_remote(part) else _local(part)
     for folder in {storage.split(url)[0] for url in by_url if not storage.is_remote(url)}:
         _refuse_unfinished(folder)
-    unknown = [url for url, file in by_url.items() if file is None]
+    left_out = {url for url in by_url if leave_out and leave_out(storage.shown(url))}
+    unknown = [url for url, file in by_url.items() if file is None and url not in left_out]
+    by_url |= dict.fromkeys(left_out)
     with ThreadPoolExecutor(16 if any(map(storage.is_remote, unknown)) else 1) as pool:
         stats = pool.map if any(map(storage.is_remote, unknown)) else map
         by_url |= zip(unknown, stats(_stat, unknown), strict=True)
@@ -57,7 +63,8 @@ def refuse_missing(urls: list[str]) -> None:
     if urls:
         raise InputError(
             f"Missing shards: {abbreviated(urls)}. Restore them or mend the pattern; if they "
-            "were removed on purpose from an indexed folder, run `vlp shards index` on it."
+            "were removed on purpose from an indexed folder, run `vlp shards index` on it. "
+            "A run that has begun goes on without them by data.leave_out."
         )
 
 

@@ -44,6 +44,12 @@ def resume(run: dict[str, Any], step: int, corpus: Corpus, where: object) -> Res
             now[n] if n != LEFT_OUT else old for n, old in zip(shards, stored, strict=True)
         ]
         left_out = [each[0] for n, each in zip(shards, stored, strict=True) if n == LEFT_OUT]
+        back = [name for name in run.get("left_out", []) if name not in left_out]
+        if back and not corpus.settings.add_shards:
+            raise InputError(
+                f"{where} was trained without {abbreviated(back)}. Give data.leave_out again, "
+                "or add data.add_shards=true to take it back."
+            )
         if left_out != run.get("left_out", []):
             changes = [*changes, {"after_step": step, "left_out": left_out}]
         counts = _places_in_sources(run, shards, corpus)
@@ -62,9 +68,10 @@ def resume(run: dict[str, Any], step: int, corpus: Corpus, where: object) -> Res
             advice += f" To go on without a shard, add data.leave_out={lost[0]}."
         elif added:
             advice += " To go on with the added ones, add data.add_shards=true."
+        kind = "added" if added and not lost else "changed"
         raise InputError(
             f"The shards are not those that {where} was trained on ({len(stored):,} then, "
-            f"{len(now):,} now; changed: {abbreviated(lost or added or ['their order'])}). {advice}"
+            f"{len(now):,} now; {kind}: {abbreviated(lost or added or ['their order'])}). {advice}"
         )
     first = step * run["recipe"]["train"]["batch_size"]
     change = {"after_step": step, "added": added, "left_out": sorted(may_lack)}
@@ -83,8 +90,8 @@ def announce(record: dict[str, Any], step: int) -> None:
 
 
 def _is_same(first: Identity, second: Identity) -> bool:
-    """A shard that was only counted, and never read, has no checksum."""
-    return first[1:3] == second[1:3] and (first[3] == second[3] or not (first[3] and second[3]))
+    """A shard that was only counted has no checksum, and a command's output has no known size."""
+    return first[2:] == second[2:] if first[3] and second[3] else first[1:3] == second[1:3]
 
 
 def _kept_places(
