@@ -13,6 +13,7 @@ from PIL import Image
 
 import vlp
 from tests.support import pretrained
+from tests.support.data import edited
 from tests.support.running import refused, run, train, weights
 from vlp.cli import build_parser
 from vlp.cli.parsing import load_model
@@ -89,7 +90,7 @@ def test_a_bad_image_is_named(tower, tmp_path):
 
 def test_a_damaged_or_newer_model_is_refused(tower, tmp_path):
     folder = shutil.copytree(tower / "model", tmp_path / "model")
-    config = json.loads((folder / "config.json").read_text())
+    config = edited(folder / "config.json")
     for changed, cause in [({"version": 99}, "Upgrade vlp"), ({"head": None}, "left over: head")]:
         (folder / "config.json").write_text(json.dumps(config | changed))
         with pytest.raises(vlp.InputError, match=cause):

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support.data import shard_of, write
+from tests.support.data import edited, shard_of, write
 from tests.support.running import vlp
 from vlp import InputError
 from vlp.data.build.label_tables import read_idf
@@ -58,7 +58,7 @@ def test_a_table_of_other_labels_is_refused(table, form, flag):
     ],
 )
 def test_unsound_counts_are_refused(table, change):
-    write(table, json.dumps(json.loads(table.read_text()) | change))
+    write(table, json.dumps(edited(table) | change))
     with pytest.raises(InputError, match="no sound counts"):
         read_idf(table, BAG)
 

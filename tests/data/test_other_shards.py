@@ -29,7 +29,7 @@ from tests.support.data import (
 from tests.support.running import VLP, losses, refused, run, train, train_words, vlp, weights
 from tests.support.servers import http_server
 from vlp.data import build_idf_table
-from vlp.data.shards import tar
+from vlp.data.shards import index_files, tar
 from vlp.text import tokenizer
 
 IMG2DATASET = Path(sys.prefix, "img2dataset", "bin", "img2dataset")
@@ -279,6 +279,9 @@ def test_a_spoilt_shard_is_refused_before_step_one(shards, tmp_path, spoil, caus
     shard = shutil.copytree(shards, tmp_path / "s") / "shard-000002.tar"
     data = spoil(shard.read_bytes())
     shard.unlink() if data is None else shard.write_bytes(data)
+    if "hole" in cause:  # Beside an index, a hole costs only the samples that it touches.
+        (shard.parent / index_files.MANIFEST).unlink()
+        shutil.rmtree(shard.parent / index_files.SPANS_FOLDER)
     message = refused_run(shard.parent, tmp_path)
     assert cause in message
     assert "shard-000002.tar" in message

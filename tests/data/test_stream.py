@@ -116,7 +116,7 @@ class TestFeatureCache:
         assert sum(encoded_rows) == 90 + 25
         assert losses(tmp_path / "a") == losses(tmp_path / "c")
 
-    def test_steps_read_no_shard_unless_the_cache_lacks_its_captions(
+    def test_steps_read_no_shard_and_damaged_captions_are_cached_again(
         self, shards, tower, tmp_path, encoded_rows, fresh_cache, monkeypatch
     ):
         reads, fetch = [], ShardReader._fetch
@@ -128,12 +128,10 @@ class TestFeatureCache:
         first, second, *_ = fresh_cache.glob("features/*/*.texts")
         first.write_bytes(first.read_bytes()[:-1])
         self.lit(shards, tower, tmp_path / "cut")
-        assert len(reads) >= 8 * 32
-        first.unlink()  # The first release wrote no captions.
+        assert len(reads) == sum(encoded_rows) - 90 in (15, 25)  # One shard is read once.
         second.unlink()
-        self.lit(shards, tower, tmp_path / "old")
-        assert sum(encoded_rows) == 90
-        assert losses(tmp_path / "b") == losses(tmp_path / "cut") == losses(tmp_path / "old")
+        self.lit(shards, tower, tmp_path / "lost")
+        assert losses(tmp_path / "b") == losses(tmp_path / "cut") == losses(tmp_path / "lost")
 
     def test_cached_captions_are_as_good_or_as_bad_as_the_shards(
         self, tower, tmp_path, fresh_cache

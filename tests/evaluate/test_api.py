@@ -40,7 +40,7 @@ def run_copy(tower, tmp_path):
 
 def test_the_keywords_the_settings_and_the_flags_are_the_same():
     options = cli.build_parser().parse(["eval", "knn", "MODEL", "DATA"])
-    flags = vars(options).keys() - {"run", "parser", "json"}
+    flags = vars(options).keys() - {"run", "parser", "doing", "json"}
     keywords = EvalOptions.__annotations__.keys()
     assert flags == keywords | {"task", "model", "data", "out", "no_cache"}
     assert keywords | {"task", "data"} == {*EvalSettings.model_fields, *LoadOptions.__annotations__}

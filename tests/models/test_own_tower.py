@@ -10,11 +10,12 @@ import torch
 import vlp
 from tests.models import own_classes
 from tests.support import pretrained
-from tests.support.data import noise, write
+from tests.support.data import edited, noise, write
 from tests.support.running import assert_identical, quick, quick_words, refused, weights
 from tests.support.running import vlp as command
 from vlp.models.heads.own import OwnHeadSpec
 from vlp.models.image.encoder import ImageSettings, from_library
+from vlp.models.io.checkpoint import KIND, VERSION
 from vlp.models.io.model_folder import read_folder
 from vlp.models.network import Network
 from vlp.train.storage.stored_recipe import stored_recipe
@@ -45,11 +46,10 @@ def unwanted(tmp_path, monkeypatch):
 
 
 def edit_state(checkpoint, change):
-    content = files.read_json(checkpoint / "state.json", "vlp-checkpoint", 1)
-    del content["digest"]
+    path = checkpoint / "state.json"
+    content = files.read_json(path, KIND, VERSION)
     change(content["run"])
-    content["digest"] = files.digest(content)
-    files.write_json(checkpoint / "state.json", "vlp-checkpoint", 1, content)
+    files.write_json(path, KIND, VERSION, content)
 
 
 def test_the_loaded_model_gives_the_features_of_the_class_itself(run):
@@ -130,7 +130,7 @@ def test_only_the_exact_module_is_allowed(run, unwanted, tmp_path):
     with pytest.raises(vlp.InputError, match="would run its code"):
         vlp.load(folder, allow_import="tests.models")
     config = folder / "config.json"
-    config.write_text(config.read_text().replace(f"{MODULE}:Map", unwanted))
+    config.write_text(json.dumps(edited(config)).replace(f"{MODULE}:Map", unwanted))
     with pytest.raises(vlp.InputError, match="allow_import='unwanted'"):
         vlp.load(folder, allow_import=MODULE)
 
@@ -168,7 +168,8 @@ def test_a_report_imports_no_objective_that_only_the_run_names(run, unwanted, tm
     write(copy / "config.yaml", text.replace("name: superclass", f"name: {unwanted}"))
     words = ["--out", tmp_path / "report.html", "--allow-import", MODULE]
     assert command("report", run, *words)["notes"] == []
-    (note,) = command("report", copy, *words)["notes"]
+    changed, note = command("report", copy, *words)["notes"]
+    assert "config.yaml" in changed
     assert "--allow-import 'unwanted'" in note
 
 
@@ -182,7 +183,7 @@ def test_a_head_that_was_not_allowed_stays_unimported(run, unwanted):
 
 def test_a_stored_timm_tower_reads_no_other_weight_file(shards, tmp_path):
     quick("tiny/dcl", shards, tmp_path)
-    config = json.loads((path := tmp_path / "model/config.json").read_text())
+    config = edited(path := tmp_path / "model/config.json")
     expected = vlp.load(tmp_path, "cpu").network.digest()
     config["image"]["args"]["checkpoint_path"] = str(tmp_path / "absent.pt")
     path.write_text(json.dumps(config))
@@ -208,7 +209,7 @@ def test_a_transformers_config_cannot_name_code(shards, tmp_path, monkeypatch):
         (pair, published, lambda c: c["vision_config"].update(kernel), "code from the hub"),
     ]:
         original = path.read_text()
-        change(config := json.loads(original))
+        change(config := edited(path))
         path.write_text(json.dumps(config))
         with pytest.raises(vlp.InputError, match=cause):
             vlp.load(model, "cpu")

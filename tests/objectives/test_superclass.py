@@ -142,7 +142,9 @@ def test_superclip_adds_the_loss_on_the_patches_mean_to_clips(shard, tmp_path):
     model, tokens = vlp.load(tmp_path, "cpu"), []
     last_norm = model.network.image.tower.net.ln_post
     with last_norm.register_forward_hook(lambda _, __, output: tokens.append(output)):
-        images = model.encode_images(squares(6))
+        # Inference would leave out the last block's patches, which this loss reads.
+        model.network.image(next(model.decoded(squares(6))))
+    images = model.encode_images(squares(6))
     contrastive = formulas.clip(images, model.encode_texts(CAPTIONS), 1 / 0.07).item()
     scores = logits(tmp_path, tokens[0][:, 1:].mean(1))
     classification = formulas.idf_softmax(scores, LABELS[:, LABELS.any(0)]).item()

@@ -241,9 +241,10 @@ def test_a_run_cannot_choose_a_module_for_the_report_to_import(tower, tmp_path, 
     write(recipe, recipe.read_text().replace("name: superclass", "name: my_method:Mine"))
     source = "from vlp.objectives import objective_class\nMine = objective_class('superclass')\n"
     monkeypatch.syspath_prepend(write(tmp_path / "code/my_method.py", source).parent)
-    (note,) = write_report(run, tmp_path / "a.html").notes
+    changed, note = write_report(run, tmp_path / "a.html").notes
+    assert "config.yaml" in changed
     assert "allow_import='my_method'" in note and "my_method" not in sys.modules
-    assert write_report(run, tmp_path / "a.html", allow_import="my_method").notes == []
+    assert write_report(run, tmp_path / "a.html", allow_import="my_method").notes == [changed]
     del sys.modules["my_method"]
 
 

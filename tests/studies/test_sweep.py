@@ -71,6 +71,7 @@ def test_a_failed_row_is_named_and_the_others_are_in_the_table(finished, shards,
 
 def test_a_run_whose_evaluation_failed_is_scored_without_training_again(finished, tmp_path):
     folder = shutil.copytree(next((finished / "runs").iterdir()), tmp_path / "run")
+    shutil.rmtree(folder / "checkpoints")  # They would show that the log was edited.
     *earlier, last = logged(folder)
     failed = {k: v for k, v in last.items() if not k.startswith("eval/")} | {"eval_error": "lost"}
     write(folder / "metrics.jsonl", "".join(json.dumps(x) + "\n" for x in [*earlier, failed]))

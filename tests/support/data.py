@@ -36,6 +36,11 @@ def write(path, content):
     return path
 
 
+def edited(path):
+    """One of vlp's JSON files without its checksum, as the docs ask of whoever edits it."""
+    return {key: value for key, value in json.loads(path.read_text()).items() if key != "digest"}
+
+
 def write_images(folder, *names):
     for seed, name in enumerate(names):
         write(Path(folder, name), jpeg(seed))

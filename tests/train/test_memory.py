@@ -51,7 +51,9 @@ def test_the_tracker_on_a_worked_example(tensors):
 
 @pytest.mark.parametrize("name", ["clip", "lit"])
 def test_the_estimate_of_a_pass_is_the_allocators(name, shards, tower):
-    more = [f"init_from={tower}", "objective.fresh_crops=true"] if name == "lit" else []
+    # A full vocabulary's gradient would be most of LiT's pass, and lies outside torch's allocator.
+    lit = [f"init_from={tower}", "objective.fresh_crops=true", "objective.vocabulary=seen"]
+    more = lit if name == "lit" else []
     job = job_of(f"tiny/{name}", shards, *more, "train.batch_size=64", AUTO)
     layers, batch = job.updater.gradient.layers, job.stream.batch(job.stream.order.batch(0, 64))
     real = allocator_peak(lambda: trial.trial_pass(job.objective, layers, batch))

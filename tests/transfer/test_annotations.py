@@ -136,7 +136,8 @@ def test_palette_masks_in_ade20ks_numbering(tmp_path):
 def test_shards_that_list_no_classes_take_them_from_the_recipe(tmp_path):
     scenes.scenes(tmp_path, 8)
     build_masks(tmp_path)
-    (tmp_path / "shards/vlp-masks.json").unlink()
+    for name in ("vlp-masks.json", "vlp-build.json"):  # The build's record holds a copy.
+        (tmp_path / "shards" / name).unlink()
     words = train_words("tiny/upernet", tmp_path / "shards", tmp_path / "run")
     assert "objective.classes=N" in refused("train", *words)
     said = refused("train", *words, "objective.classes=3", "engine.name=torch")

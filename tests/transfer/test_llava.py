@@ -15,6 +15,7 @@ from tests.support import annotated, pretrained, scenes
 from tests.support.data import write
 from tests.support.one_step import OneStep
 from tests.support.running import logged, quick, refused, train_words, vlp, weights
+from vlp.models.heads.llava import patch_features
 from vlp.models.text import language_models
 from vlp.text.chat import Chat, Turn
 
@@ -148,7 +149,7 @@ def test_a_models_own_capping_of_its_logits_counts(conversation_shards, tmp_path
         train_words("tiny/llava", conversation_shards, "unused", f"objective.language_model={name}")
     )
     network, (ids, places) = step.objective.network, step.batch.targets.values()
-    patches = library.models.assistant.patch_features(network.image, step.batch.views[0])
+    patches = patch_features(network.image, step.batch.views[0])
     labels = torch.full_like(ids, -100).flatten().index_copy(0, places, ids.flatten()[places])
     embedded = network.assistant._embedded(patches, ids)
     expected = network.assistant.language(inputs_embeds=embedded, labels=labels.view_as(ids)).loss

@@ -94,8 +94,8 @@ def evaluate(
 
     def score(extractor: Extractor) -> EvalResult:
         # Through JSON, so that the result equals its file and what `--json` prints.
-        scores = json.loads(json.dumps(Evaluation(settings).run(extractor)))
-        result = EvalResult({"format": results.KIND, "version": results.VERSION, **scores})
+        scores = Evaluation(settings).run(extractor)
+        result = EvalResult(json.loads(files.json_text(results.KIND, results.VERSION, scores)))
         if run := _owning_run(model):
             results.keep_with_run(run, result)
         if out_file:
