@@ -11,7 +11,7 @@ import torch
 import yaml
 from safetensors.torch import save_file
 
-from tests.support.data import write
+from tests.support.data import edited, write
 from tests.support.running import deepspeed, run, torchrun, train, vlp, weights
 from tests.support.scenes import NAMES, scenes
 from vlp.evaluate import results
@@ -69,6 +69,7 @@ def test_one_rank_and_two_give_the_same_scores_on_odd_sets(
     diverged = shutil.copytree(lit / "model", tmp_path / "diverged")
     broken = {k: v * torch.nan if k.startswith("image.") else v for k, v in weights(lit).items()}
     save_file(broken, diverged / "model.safetensors")
+    write(diverged / "config.json", json.dumps(edited(diverged / "config.json") | {"sha256": {}}))
     models = {"diverged": str(diverged), "lit": str(lit)}
     suite = write(tmp_path / "suite.yaml", yaml.safe_dump({"models": models, "data": data}))
     tables = []

@@ -23,7 +23,8 @@ from tests.support.running import (
 
 DOCS = Path(__file__).parents[2] / "docs"
 FENCES = re.findall(r"```(\w+)\n(.*?)```", (DOCS / "new-objective.md").read_text(), re.S)
-BLOCKS = dict(reversed(FENCES))  # This keeps the first block of each language.
+# This keeps each language's first block on VICReg.
+BLOCKS = {language: text for language, text in reversed(FENCES) if "vicreg" in text}
 SHORT = ["train.steps=6", "train.batch_size=12"]
 
 

@@ -103,6 +103,6 @@ def test_an_old_name_is_the_very_object_that_has_the_new_one():
     assert pickle.loads(b"cvlp.data.limits\nUnusable\n.") is BadSample
     starred = {}
     exec("from vlp.ranks import *", starred)
-    assert starred["Place"] is distributed.RankInfo and starred["world"] is distributed.world
+    assert starred["Place"] is distributed.RankInfo and starred["share"] is distributed.share
     with pytest.raises(ImportError, match="no_such_name"):
         from vlp.ranks import no_such_name  # noqa: F401

@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
@@ -80,7 +81,7 @@ def test_file_names_and_raw_json_are_counted_and_shown(table, capsys):
 
 
 def test_evaluation_and_tools_take_the_same_flags(table, capsys):
-    lit = Path(__file__).parents[1] / "released/stored/lit"
+    lit = shutil.copytree(Path(__file__).parents[1] / "released/stored/lit/model", "lit")
     write("u.txt", "image^text^lang\n0.jpg^a dog^en\n1.jpg^a cat^en\n2.jpg^un chat^fr\n")
     flags = ["--delimiter", "^", "--where", "lang=en"]
     assert vlp("eval", "retrieval", lit, "u.txt", *flags)["samples"] == 2

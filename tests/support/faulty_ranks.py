@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from tests.support.held_writer import HeldWriter
-from vlp import cli, distributed
+from vlp import cli, distributed, ranks
 from vlp.errors import VlpError
 from vlp.evaluate.features import extractor
 from vlp.evaluate.tasks import retrieval
@@ -95,8 +95,9 @@ def main(runs):
                 error = error if isinstance(error, VlpError) else cli.explain(error)
                 ending = {"error": str(error), "exit_code": error.exit_code}
         ending["saved"] = sorted(path.name for path in run_dir.glob("checkpoints/step-*"))
-        run_dir.with_name(f"{fault}-{distributed.rank()}.json").write_text(json.dumps(ending))
-    distributed.leave()
+        # The job has ended by now, and a program of the first release still knows its rank.
+        run_dir.with_name(f"{fault}-{ranks.rank()}.json").write_text(json.dumps(ending))
+    assert ranks.world() == 2
 
 
 if __name__ == "__main__":

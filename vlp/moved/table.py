@@ -139,6 +139,8 @@ MOVED = {
     "ranks:add_up": ":all_reduce_sum",
     "ranks:largest": ":all_reduce_max",
     "ranks:less_patient": ":save_timeout",
+    "ranks:rank": "moved.launcher:rank",
+    "ranks:world": "moved.launcher:world",
     "recipe_files": "config.recipe_files",
     "report.page": "tools.page",
     "report.page:write_hits": "tools.searching:write_hits",

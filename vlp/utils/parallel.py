@@ -1,5 +1,6 @@
 """An ordered map over worker processes, with bounded memory."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -19,6 +20,9 @@ R = TypeVar("R")
 
 # Forking starts at once and asks no `__main__` guard of users' scripts, but is safe on Linux only.
 START_METHOD = "fork" if sys.platform == "linux" else "spawn"
+if START_METHOD == "fork":
+    # A worker that collected its parent's closed process group would wait for ever for its threads.
+    os.register_at_fork(after_in_child=gc.freeze)
 
 
 def cores() -> int:
