@@ -120,3 +120,27 @@ def test_the_key_index_finds_what_a_search_of_every_array_finds(additions):
         for key, number, row in zip(asked, *index.find(asked), strict=True):
             is_stored = any(key in each for each in arrays)
             assert (number >= 0) == is_stored and (not is_stored or arrays[number][row] == key)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_key_index_finds_stretches_of_keys_with_gaps_and_strangers(seed):
+    random = np.random.default_rng(seed)
+    keys = random.integers(-(2**63), 2**63, 20_000)
+    arrays = np.split(keys[:18_000], np.sort(random.integers(18_000, size=12)))
+    random.shuffle(arrays)
+    index = KeyIndex()
+    index.extend(arrays)
+    stored = {key: (n, row) for n, each in enumerate(arrays) for row, key in enumerate(each)}
+    start = random.integers(10_000)
+    for asked in (keys[start:17_000], np.delete(keys, random.integers(20_000, size=9)), keys[::-1]):
+        found = [(n, row) if n >= 0 else None for n, row in zip(*index.find(asked), strict=True)]
+        assert found == [stored.get(key) for key in asked]
+
+
+def test_a_pass_in_the_stored_order_sorts_few_keys(monkeypatch):
+    keys, sorted_keys = np.random.default_rng(0).integers(-(2**63), 2**63, 100_000), []
+    monkeypatch.setattr(np, "argsort", lambda some: sorted_keys.append(len(some)) or some.argsort())
+    index = KeyIndex()
+    index.extend(np.split(keys, 5)[::-1])
+    assert all((index.find(block)[0] >= 0).all() for block in np.split(keys, 8))
+    assert 0 < sum(sorted_keys) < len(keys) / 10

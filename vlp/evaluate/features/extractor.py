@@ -126,8 +126,8 @@ class Extractor:
         view = view or self.model.view
         keys = selection.examples.keys[selection.indices]
         cache = self._store(readout, view)
-        _, firsts = np.unique(keys, return_index=True)
-        missing = np.sort(firsts[~cache.holds(keys[firsts])])
+        firsts = np.sort(np.unique(keys, return_index=True)[1])
+        missing = firsts[~cache.holds(keys[firsts])]
         entries = selection.entries
         failed = self._fill(keys[missing], [entries[i].image for i in missing], readout, view)
         problems = {i: failed[key] for i, key in enumerate(keys.tolist()) if key in failed}
