@@ -1,5 +1,6 @@
 """What makes a step faster must not change it; and what the log says of speed must be true."""
 
+import sys
 from copy import deepcopy
 from functools import partial
 from queue import SimpleQueue
@@ -97,6 +98,7 @@ def test_the_last_block_of_a_class_token_tower_skips_its_patches(shards):
     assert not build(train_words("tiny/superclip", shards, "unused", SEEN)).reads_pooled_only
 
 
+@pytest.mark.slow
 def test_compiled_blocks_and_softmax_give_the_eager_losses(shards, tmp_path, monkeypatch):
     """Through Dynamo and autograd's tracing, whole; Inductor would need a compiler and minutes."""
     graphs, real = [], torch.compile
@@ -114,6 +116,7 @@ def test_compiled_blocks_and_softmax_give_the_eager_losses(shards, tmp_path, mon
     assert losses[0] == pytest.approx(losses[1], rel=1e-3)
 
 
+@pytest.mark.slow
 def test_compiled_blocks_are_recomputed_at_two_crop_sizes(shards, tmp_path, monkeypatch):
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
     more = ["train.activation_checkpointing=true", "engine.compile=true"]
@@ -122,6 +125,7 @@ def test_compiled_blocks_are_recomputed_at_two_crop_sizes(shards, tmp_path, monk
     assert_close_losses(tmp_path / "compiled", tmp_path / "eager")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compiled", ["true", "false"])
 def test_transformers_blocks_are_recomputed_as_they_ran(compiled, shards, tmp_path, monkeypatch):
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
@@ -291,3 +295,11 @@ def test_sizes_rise_at_their_shares_of_the_run(shards):
 )
 def test_what_cannot_work_is_refused(shards, tmp_path, recipe, overrides, cause):
     assert cause in refused("train", *train_words(f"tiny/{recipe}", shards, tmp_path, *overrides))
+
+
+def test_a_run_on_a_cpu_does_not_probe_the_compiler(shards, tmp_path, monkeypatch):
+    quick("tiny/superclass", shards, tmp_path / "first", "engine.name=deepspeed")
+    ops = vars(sys.modules["deepspeed.ops"])
+    monkeypatch.delitem(ops, "__compatible_ops__", raising=False)
+    monkeypatch.setitem(ops, "_probe_compatible_ops", lambda: pytest.fail("It was probed."))
+    assert quick("tiny/superclass", shards, tmp_path / "run", "engine.name=deepspeed")["steps"] == 2

@@ -57,9 +57,13 @@ def _import_deepspeed(device: torch.device) -> Any:
         deepspeed.accelerator.get_accelerator()  # DeepSpeed keeps its first choice.
     if device.type == "cpu":
         # DeepSpeed would spend a minute compiling a C++ op, and fail without a compiler.
-        ops = deepspeed.ops
-        host.undo_later(setattr, ops, "__compatible_ops__", ops.__compatible_ops__)
-        ops.__compatible_ops__ = defaultdict(bool)
+        # Reading its list as an attribute would start a probe of the compiler, too.
+        names, name = vars(deepspeed.ops), "__compatible_ops__"
+        if name in names:
+            host.undo_later(names.update, {name: names[name]})
+        else:
+            host.undo_later(names.pop, name)
+        names[name] = defaultdict(bool)
     return deepspeed
 
 
