@@ -100,6 +100,7 @@ def unbroken(table, tmp_path_factory):
     return tree(out)
 
 
+@pytest.mark.slow
 def test_a_killed_build_carries_on_to_the_same_bytes(table, unbroken, tmp_path):
     command = [*VLP, "shards", "build", table, "--out", tmp_path, *FLAGS, "--workers", 2]
     for shard in ("train/shard-000003.tar", "train/shard-000040.tar", "val/shard-000001.tar"):
@@ -117,6 +118,7 @@ def test_a_killed_build_carries_on_to_the_same_bytes(table, unbroken, tmp_path):
     assert (tmp_path / "train/shard-000000.tar").stat().st_mtime_ns == first
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_no_half_shard(table, unbroken, tmp_path):
     command = [*VLP, "shards", "build", table, "--out", tmp_path / "disk", *FLAGS]
     done = run_on_small_disk(tmp_path / "disk", 2_000_000, command, code=1)
@@ -200,6 +202,7 @@ def test_names_in_a_tar_cannot_write_outside_out(tmp_path):
     assert [sample["npy"] for sample in read_samples(tmp_path / "a/b/out")] == [b"kept"] * 2
 
 
+@pytest.mark.slow
 def test_building_imports_no_model_code(shards, tmp_path):
     words = ["shards", "build", str(shards), "--out", str(tmp_path)]
     heavy = {"timm", "open_clip", "transformers", "deepspeed", "vlp.models"}

@@ -127,6 +127,7 @@ def test_the_builder_and_encode_images_see_the_same_picture(tower, tmp_path):
             assert torch.equal(model.encode_images(sample["png"]), model.encode_images(original))
 
 
+@pytest.mark.slow
 def test_every_ordinary_format_builds(real_data, tmp_path):
     folder = real_data("formats")
     files = [path for path in folder.rglob("*") if path.is_file()]

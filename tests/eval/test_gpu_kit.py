@@ -133,6 +133,7 @@ def test_gathering_replaces_no_other_folder(tmp_path):
         gather.gather(tmp_path, "3.12", "x86_64")
 
 
+@pytest.mark.slow
 def test_tests_that_fail_hang_or_crash_do_not_stop_the_rest(tmp_path):
     write(tmp_path / "toy/pytest.ini", "[pytest]\nmarkers = gpu")
     write(tmp_path / "toy/test_toy.py", TOY_TESTS)
@@ -157,6 +158,7 @@ def test_a_command_ends_at_its_deadline():
     assert run_until(time.monotonic(), ["sleep", 1000], dict(os.environ), print) is None
 
 
+@pytest.mark.slow
 def test_an_interrupted_command_leaves_no_rank_behind():
     ranks = []
 

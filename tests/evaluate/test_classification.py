@@ -60,6 +60,7 @@ def test_a_head_scores_before_lit_and_says_so(tower, classes):
     assert found["metrics"]["top1"] > 0.9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", PROBES)
 def test_a_probe_matches_labels_by_name(task, tower, classes, pool):
     found = vlp("eval", task, tower, classes, "--train", pool)

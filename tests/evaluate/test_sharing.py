@@ -49,6 +49,7 @@ def test_the_cache_is_keyed_by_weights_preprocessing_and_files(
     assert after["metrics"] == scored(tower, "--no-cache")["metrics"] != before["metrics"]
 
 
+@pytest.mark.slow
 def test_one_rank_and_two_give_the_same_scores_on_odd_sets(
     lit, shards, classes, pool, tmp_path, monkeypatch
 ):

@@ -112,6 +112,7 @@ def test_a_stop_signal_ends_the_wait_and_saves(shards, from_disk, last_shard, tm
     assert_identical(tmp_path / "run", from_disk)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spelled", [lambda: "2", lambda: formatdate(time.time() + 3, usegmt=True)])
 def test_retry_after_is_honoured(shards, spelled):
     times = []
@@ -149,6 +150,7 @@ LIES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lie", LIES)
 def test_one_bad_download_is_fetched_again(shards, from_disk, last_shard, tmp_path, lie):
     with http_server(shards) as server:
@@ -160,6 +162,7 @@ def test_one_bad_download_is_fetched_again(shards, from_disk, last_shard, tmp_pa
     assert server.gets[last_shard] == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lie", LIES)
 def test_a_store_that_has_been_mended_is_read_again(shards, last_shard, tmp_path, monkeypatch, lie):
     monkeypatch.setenv("VLP_RETRY_SECONDS", "0.1")

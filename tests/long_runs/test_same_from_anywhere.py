@@ -99,6 +99,7 @@ def test_a_task_scores_alike_from_a_folder_a_server_and_a_bucket(task, roots, mo
     assert from_folder["metrics"] and from_folder == from_server == from_bucket
 
 
+@pytest.mark.slow
 def test_a_build_shuffles_and_splits_remote_shards_as_local_ones(shards, tmp_path):
     with http_server(shards) as server:
         for name, source in (("near", shards), ("far", server.url)):
@@ -128,6 +129,7 @@ def test_ftp_keeps_its_host_and_its_password_stays_private(shards, from_disk, tm
     assert f"ftp://{host}/shards" in (tmp_path / "run/config.yaml").read_text()
 
 
+@pytest.mark.slow
 def test_commands_give_shards_only_to_whoever_typed_them(shards, from_disk, tmp_path):
     witness = tmp_path / "witness"
     pattern = f"pipe:touch {witness}; gzip -c {shards}/shard-{{000000..000003}}.tar || true"

@@ -27,6 +27,7 @@ def assert_same_features(name, expected, shards, run_dir):
         torch.testing.assert_close(found, expected.detach(), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["dinov2", "siglip", "resnet"])
 def test_transformers(kind, shards, tmp_path):
     torch.manual_seed(0)
@@ -82,6 +83,7 @@ def test_timm(shards, tmp_path):
         assert vlp.load("timm:test_vit", image_size=64).encode_images(PICTURES).shape == (2, 64)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "args", "width"),
     [

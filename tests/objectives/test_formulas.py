@@ -275,6 +275,7 @@ def test_every_image_only_objective_has_a_formula():
     assert {n for n in OBJECTIVES if issubclass(objective_class(n), ImageOnly)} <= CASES.keys()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_the_terms_and_the_gradient_are_the_formulas(case, shards):
     (formula, *overrides), copies = CASES[case], []

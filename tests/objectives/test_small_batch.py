@@ -40,6 +40,7 @@ def test_a_method_that_compares_samples_refuses_one(name, overrides, shards_for,
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LEARN_FROM_ONE)
 def test_every_other_method_learns_from_one(name, shards_for, tmp_path):
     quick(f"tiny/{name}", shards_for(name), tmp_path, "train.batch_size=1")

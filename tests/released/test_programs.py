@@ -24,6 +24,7 @@ RELEASED = {
 REMOVED = ["vlp.models.text:Groups", "vlp.train.engine.reducer"]
 
 
+@pytest.mark.slow
 def test_every_import_of_its_scripts_and_docs_works_in_a_new_process():
     run([sys.executable, HERE / "imports.txt"])
 

@@ -97,6 +97,7 @@ def hostile(shards, tmp_path_factory):
     return root / "shards"
 
 
+@pytest.mark.slow
 def test_the_report_draws_all_its_parts_and_keeps_text_as_text(opened, hostile, tmp_path):
     runs, short = (
         [tmp_path / name for name in ("<i>tower", "lit", "slots")],
@@ -160,6 +161,7 @@ def test_the_search_page(opened, lit, hostile, tmp_path):
         assert (page.locator("h1").text_content(), drawn(page, "img")) == (HOSTILE, 4)
 
 
+@pytest.mark.slow
 def test_a_run_that_is_still_going(shards, tmp_path):
     endless = (
         "train.steps=100000",
@@ -235,6 +237,7 @@ def test_data_sets_get_names_that_tell_them_apart():
     assert list(names.data_names(sources).values()) == expected
 
 
+@pytest.mark.slow
 def test_a_run_cannot_choose_a_module_for_the_report_to_import(tower, tmp_path, monkeypatch):
     run = shutil.copytree(tower, tmp_path / "run")
     recipe = run / "config.yaml"

@@ -146,6 +146,7 @@ def test_two_rows_in_one_object_are_rejected_and_not_crossed(folder):
     assert rejected(path) == [(2, "repeated key")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pack", [bytes, gzip.compress], ids=["plain", "gzip"])
 @pytest.mark.parametrize("ending", ["csv", "jsonl"])
 def test_pipes_and_gzip_give_every_row(folder, tmp_path, pack, ending):

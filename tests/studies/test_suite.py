@@ -19,6 +19,7 @@ from vlp.studies.suite_file import build_suite, columns_of
 SCRIPTS = Path(__file__).parents[2] / "eval"
 
 
+@pytest.mark.slow
 def test_a_suite_skips_what_is_done_and_what_a_model_cannot_do(
     tower, shards, classes, pool, tmp_path, capsys
 ):

@@ -16,6 +16,8 @@ from vlp.studies import paths, sweep
 from vlp.studies.study_file import build_study, checked_columns, override_words
 from vlp.train.resolve import resolve
 
+pytestmark = pytest.mark.slow
+
 SCRIPTS = Path(__file__).parents[2] / "eval"
 SCRIPT = SCRIPTS / "ablate.py"
 STUDY = """

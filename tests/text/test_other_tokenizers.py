@@ -18,6 +18,7 @@ from vlp.text.tokens import TextForm
 TEXTS = ["A Dog's naïve façade!", "", "草 🐶  twice twice", "so long " * 20]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["google-bert/bert-base-uncased", "google-t5/t5-small"])
 def test_ids_are_the_librarys(name, tmp_path):
     peer, spec = AutoTokenizer.from_pretrained(name), tokenizers.describe(f"hf:{name}")
@@ -41,6 +42,7 @@ def test_ids_are_the_librarys(name, tmp_path):
     ).get("input_ids")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "key"),
     [

@@ -28,6 +28,7 @@ for line in sys.argv[1:]:
 """
 
 
+@pytest.mark.slow
 def test_a_port_in_use_and_a_missing_rank_are_named():
     job = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}
     with socket.create_server(("127.0.0.1", 0)) as taken:
@@ -84,6 +85,7 @@ def three_ranks():
     return json.loads(done.stdout.splitlines()[-1]), done.stderr
 
 
+@pytest.mark.slow
 def test_uneven_rows_are_gathered_in_order_and_get_their_gradients(three_ranks):
     for rank, found in enumerate(three_ranks[0]):
         assert found["gathered"] == list(range(7))

@@ -15,6 +15,8 @@ from tests.support.running import (
 )
 from vlp.evaluate import results
 
+pytestmark = pytest.mark.slow
+
 POISONED = ["objective={name: 'tests.support.objectives:EveryHook', poisoned_steps: [3]}"]
 
 

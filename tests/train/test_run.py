@@ -156,6 +156,7 @@ def test_clipping_scales_the_whole_gradient_to_its_limit(short, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_loss_scale_is_undone_survives_a_resume_and_falls_on_overflow(
     short, reference, tmp_path, monkeypatch
 ):
@@ -169,6 +170,7 @@ def test_a_loss_scale_is_undone_survives_a_resume_and_falls_on_overflow(
     assert vlp("train", *short("b", "train.steps=30"))["skipped"] in range(7, 30)
 
 
+@pytest.mark.slow
 def test_bf16_ends_within_two_percent_of_fp32(shards, tmp_path):
     ends = []
     for precision in ("fp32", "bf16"):
@@ -181,6 +183,7 @@ def test_bf16_ends_within_two_percent_of_fp32(shards, tmp_path):
     assert weights(tmp_path / "bf16")["head.weight"].dtype == torch.float32
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", [2, 3])
 def test_a_users_deepspeed_json_is_merged(short, tmp_path, stage):
     zero = {"reduce_bucket_size": 5000, "offload_optimizer": {"device": "cpu"}}
@@ -271,6 +274,7 @@ def test_a_dry_runs_memory_is_that_of_a_real_step(short, shards):
     assert estimate == pytest.approx(allocator_peak(build_and_step), rel=0.25)
 
 
+@pytest.mark.slow
 def test_auto_counts_a_locked_towers_memory(shards, tower, tmp_path):
     def needed(size):
         overrides = [f"init_from={tower}", "model.image.size=64", f"train.batch_size={size}"]

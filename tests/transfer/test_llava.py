@@ -102,6 +102,7 @@ def test_a_users_text_stays_text(chat, pieces):
     assert answers_in(chat, found).replace("\u200b", "").strip().startswith(text)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("template", "more"), [("chatml", []), ("llama2", ["objective.pad=true"]), ("none", [])]
 )
@@ -196,6 +197,7 @@ def test_cut_and_answerless_conversations_are_counted(tmp_path, capsys):
     assert "no answer within" in refused("train", *words, "objective.context_length=24")
 
 
+@pytest.mark.slow
 def test_it_learns_and_vqa_scores_it(transferred, conversation_shards, tmp_path):
     run, source = transferred("llava"), conversation_shards.parent / "conversations.json"
     found = vlp("eval", "vqa", run, source)
@@ -207,6 +209,7 @@ def test_it_learns_and_vqa_scores_it(transferred, conversation_shards, tmp_path)
     assert "<td>red.png<td>Hue?<td>red<td>red" in page
 
 
+@pytest.mark.slow
 def test_caption_scores_a_model_that_has_learned_its_captions(tower, tmp_path):
     annotated.plain_pictures(tmp_path)
     write(tmp_path / "images/torn.png", b"no picture")
@@ -226,6 +229,7 @@ def test_caption_scores_a_model_that_has_learned_its_captions(tower, tmp_path):
     assert found["loss"]["right_image"] < found["loss"]["another_image"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["dinov2", "siglip", "convnet"])
 def test_other_towers_export_or_say_why_not(shards, tmp_path, kind):
     towers = {
