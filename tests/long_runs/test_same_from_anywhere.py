@@ -93,7 +93,8 @@ def test_a_task_scores_alike_from_a_folder_a_server_and_a_bucket(task, roots, mo
     def scores(root):
         train = {"train": f"{root}/{options['train']}"} if "train" in options else {}
         found = evaluate(task, model(recipe), f"{root}/{data}", device="cpu", **options | train)
-        return {k: v for k, v in found.items() if k not in ("data", "provenance", "encoded_images")}
+        of_the_place = ("data", "provenance", "encoded_images", "digest")
+        return {k: v for k, v in found.items() if k not in of_the_place}
 
     from_folder, from_server, from_bucket = map(scores, roots)
     assert from_folder["metrics"] and from_folder == from_server == from_bucket
