@@ -53,6 +53,7 @@ def test_in_bf16_the_rows_are_close_and_still_float32(lit, paths):
     assert not any(map(torch.equal, rounded, exact))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("vocabulary", ["full", "seen"])
 def test_the_heads_score_is_the_published_formula(vocabulary, shards, paths, tmp_path):
     overrides = ["train.steps=3", f"objective.vocabulary={vocabulary}", "objective.prior_bias=true"]
@@ -101,12 +102,14 @@ def test_a_damaged_or_newer_model_is_refused(tower, tmp_path):
         vlp.load(folder)
 
 
+@pytest.mark.slow
 def test_inference_does_not_import_deepspeed(lit):
     use = f"import sys, vlp; vlp.load({str(lit)!r}).encode_texts('a')"
     code = f"{use}; print('deepspeed' in sys.modules)"
     assert run([sys.executable, "-c", code]).stdout == "False\n"
 
 
+@pytest.mark.slow
 def test_an_asl_head_that_sees_nothing_prefers_no_text(shards, paths, tmp_path):
     blind = "objective={loss: asl, vocabulary: seen, prior_bias: true, head_init: 0, idf: 'off'}"
     train("tiny/superclass", shards, tmp_path, blind, "optimizer.lr=1e-9", "engine.name=torch")

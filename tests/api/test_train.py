@@ -25,6 +25,7 @@ def small(shards, tmp_path):
     return {"data.train": shards, "run_dir": tmp_path / "run", **engine, **sizes}
 
 
+@pytest.mark.slow
 def test_it_trains_what_the_command_trains(small, shards, tmp_path):
     printed = quick("tiny/dcl", shards, tmp_path / "command")
     run = train("tiny/dcl", small)

@@ -23,6 +23,7 @@ def test_help_imports_no_torch():
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
@@ -41,6 +42,7 @@ def test_bad_input_exits_2_with_one_line(words, cause, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_training_needs_no_compiler_shows_a_bar_and_keeps_stdout_for_json(shards, tmp_path):
     bare = os.environ | {
         "PATH": str(tmp_path),
@@ -70,6 +72,7 @@ def test_users_text_cannot_steer_the_terminal(tmp_path):
     assert "\\x1b[2Jgone.jpg" in done.stderr
 
 
+@pytest.mark.slow
 def test_the_wheel_installs_vlp_alone_and_runs_the_demo_from_another_folder(tmp_path):
     run([sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path / "dist", ROOT])
     (wheel,) = (tmp_path / "dist").glob("*.whl")
@@ -96,6 +99,7 @@ def test_the_wheel_installs_vlp_alone_and_runs_the_demo_from_another_folder(tmp_
     assert not any(name in captions for name in unseen)
 
 
+@pytest.mark.slow
 def test_the_reference_is_up_to_date():
     made = run([sys.executable, ROOT / "docs/make_reference.py"]).stdout
     assert made == (ROOT / "docs/reference.md").read_text(), "run `make reference`"

@@ -131,6 +131,7 @@ def test_a_full_disk_leaves_no_half_shard(table, unbroken, tmp_path):
     assert tree(tmp_path / "disk") == unbroken
 
 
+@pytest.mark.slow
 def test_it_writes_over_nothing_unasked(table, tmp_path):
     foreign = write_tar(tmp_path / "theirs/shard-000000.tar", pairs([1]))
     before = tree(foreign.parent)

@@ -35,6 +35,7 @@ def rewritten(tmp_path):
     return tmp_path / "shards"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("chances", "original", "each_rewrite"),
     [
@@ -50,6 +51,7 @@ def test_rewrites_are_drawn_and_one_of_a_single_word_gives_the_original(
     assert shares(rewritten, caption_weights=chances) == pytest.approx(expected, abs=0.035)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("field", ["synthetic", "rewrites"])
 def test_a_field_is_a_kind_and_a_sample_without_it_gives_its_original(tmp_path, field):
     samples = [{"captions": ["dog"], field: ["a hound", "a puppy"]}, {"captions": ["cat"]}]

@@ -88,6 +88,7 @@ def test_an_epoch_holds_each_sample_once(tmp_path):
     assert len(ShardDataset(tmp_path, pixels, batch_size=8, epochs=2.5)) == 10
 
 
+@pytest.mark.slow
 def test_it_resumes_exactly_with_other_workers_and_ranks(shards):
     whole = loaded(shards)
     assert loaded(shards, workers=2) == whole
@@ -124,6 +125,7 @@ mp.start_processes(main, tuple(sys.argv[1:]), 2, start_method="fork")
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
 def test_the_ranks_of_a_process_group_share_each_batch(shards, tmp_path):
     run([sys.executable, write(tmp_path / "ranks.py", RANKS), shards, tmp_path])

@@ -45,6 +45,7 @@ assert os.wait()[1] == 0
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
 def test_imports_and_tokenising_change_nothing_and_a_fork_is_silent():
     assert "parallelism" not in run([sys.executable, "-c", IMPORTS]).stderr

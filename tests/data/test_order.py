@@ -3,6 +3,7 @@ import tracemalloc
 from collections import Counter
 
 import numpy as np
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -34,6 +35,7 @@ def test_each_epoch_holds_each_sample_once(sizes, seed, lanes, open_shards):
         )
 
 
+@pytest.mark.slow
 @given(SIZES, st.integers(1, 40), st.data())
 def test_no_layout_or_stop_loses_or_repeats_a_sample(sizes, batch, data):
     """After each stop a new job, with other ranks, micro-batches and workers, seeks its place."""

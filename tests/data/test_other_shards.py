@@ -77,6 +77,7 @@ def test_shard_writers_output_trains(tmp_path):
     assert [count_of(str(number), run_dir) for number in range(9)] == [1] * 9
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not IMG2DATASET.exists(), reason="`make test` installs img2dataset")
 def test_a_real_img2dataset_run_trains_and_its_side_files_serve(tmp_path):
     for number in range(11):
@@ -260,6 +261,7 @@ def test_indexing_carries_on_from_the_shards_it_has_done(tmp_path):
     assert (tmp_path / "vlp-index/0.tar.spans").stat().st_mtime_ns == done
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [
@@ -309,6 +311,7 @@ def test_shards_without_captions_or_samples_are_refused(tmp_path):
     assert "hold no images" in refused_run(write_tar(tmp_path / "b.tar", []), tmp_path)
 
 
+@pytest.mark.slow
 def test_verify_names_each_damaged_sample_and_exits_1(shards, tmp_path):
     assert vlp("shards", "verify", shards) == {"samples": 90, "shards": 4, "ok": True, "damage": []}
     copy = shutil.copytree(shards, tmp_path / "s")

@@ -41,6 +41,7 @@ def s3(shards, tmp_path_factory):
         yield log
 
 
+@pytest.mark.slow
 def test_two_ranks_read_a_server_that_drops_connections_and_fetch_each_byte_once(
     shards, from_disk, tmp_path
 ):
@@ -55,6 +56,7 @@ def test_two_ranks_read_a_server_that_drops_connections_and_fetch_each_byte_once
         assert 3 < server.requests[shard.name] <= 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranges", [True, False])
 def test_shards_with_no_index_are_fetched_once_too(shards, from_disk, tmp_path, ranges):
     bare = shutil.copytree(shards, tmp_path / "bare", ignore=shutil.ignore_patterns("vlp-*"))
@@ -66,6 +68,7 @@ def test_shards_with_no_index_are_fetched_once_too(shards, from_disk, tmp_path, 
     assert server.sent == {shard.name: shard.stat().st_size for shard in bare.glob("*.tar")}
 
 
+@pytest.mark.slow
 def test_s3_gives_the_same_losses_in_one_request_for_each_shard(s3, from_disk, tmp_path):
     seen = len(s3.read_text())
     run(
@@ -93,6 +96,7 @@ def test_s3_patterns_indexing_and_errors(s3, shards):
     assert "no shards" in refused("shards", "inspect", "s3://no-such-bucket/x")
 
 
+@pytest.mark.slow
 def test_a_fresh_machine_resumes_from_the_mirror(s3, shards, from_disk, tmp_path):
     mirrored = [*EPOCH, "train.mirror=s3://bucket/mirror", "train.checkpoint_every=3"]
     train("tiny/superclass", shards, tmp_path / "first", *mirrored)

@@ -51,6 +51,7 @@ def scans(monkeypatch):
 
 
 class TestFetcher:
+    @pytest.mark.slow
     def test_16_downloads_run_at_once_before_the_first_step_is_asked_for(self, small_shards):
         under_way, all_started, may_end = [], threading.Event(), threading.Event()
 

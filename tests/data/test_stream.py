@@ -59,6 +59,7 @@ def rotten(shards, tmp_path):
     return copy
 
 
+@pytest.mark.slow
 def test_damaged_samples_are_replaced_alike_in_every_layout_and_counted(rotten, tmp_path, capsys):
     sizes = ["train.batch_size=30", "train.epochs=2"]
     whole = train("tiny/superclass", rotten, tmp_path / "a", *sizes)
@@ -75,6 +76,7 @@ def test_damaged_samples_are_replaced_alike_in_every_layout_and_counted(rotten, 
     np.testing.assert_allclose(losses(tmp_path / "a"), losses(tmp_path / "b"), rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_too_much_damage_stops_the_run_and_names_the_shard(rotten, tmp_path):
     message = refused("train", *train_words("tiny/superclass", rotten, tmp_path / "run"))
     assert "shard-000001.tar" in message
@@ -89,6 +91,7 @@ def test_cut_captions_are_counted(tmp_path):
     assert found["captions_cut"] == 8
 
 
+@pytest.mark.slow
 class TestFeatureCache:
     @pytest.fixture
     def encoded_rows(self, fresh_cache, monkeypatch):

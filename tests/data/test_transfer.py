@@ -147,6 +147,7 @@ def test_a_step_ahead_opens_no_context_on_gpu_0(cuda):
     assert {call.gpu for call in cuda.calls} == {GPU.index}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", [GPU, CPU], ids=str)
 @pytest.mark.parametrize(("passes", "workers"), [(1, 2), (9, 2), (4, 0)])
 def test_batches_held_is_what_the_loader_holds(cuda, stream, monkeypatch, device, passes, workers):

@@ -81,6 +81,7 @@ def test_items_come_in_order_and_an_error_comes_as_it_is(workers):
         list(items)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "death",
     [while_it_works, without_a_signal, while_it_hands_over_a_tensor, in_the_middle_of_a_message],
@@ -100,6 +101,7 @@ def test_a_death_does_not_break_into_the_step_or_the_save_under_way():
             list(items)
 
 
+@pytest.mark.slow
 def test_a_stuck_worker_times_out_and_is_ended():
     def stick():
         signal.signal(signal.SIGTERM, signal.SIG_IGN)

@@ -29,6 +29,7 @@ def narrow(speed):
     return speed("workloads").Towers(**sizes, patch=8, size=32, batch=12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("objective", ["superclass", "clip", "lit"])
 def test_equal_weights_and_batches_give_the_peers_losses(speed, shards, objective):
     ours, theirs = speed("same_work").losses(objective, narrow(speed), shards)
@@ -79,6 +80,7 @@ def test_the_search_comes_within_a_fifth_of_the_shortest_run(speed, needed, firs
     assert steps is None if needed > 1000 else needed <= steps <= 1.2 * needed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("objective", ["superclass", "clip"])
 def test_accumulation_gives_the_losses_of_the_peers_whole_batch(speed, shards, objective):
     towers = replace(narrow(speed), batch=4, accumulation=3)

@@ -79,6 +79,7 @@ def test_other_weights_never_replace_a_runs_result(run_copy, classes):
     assert results.of_run(run_copy) == []
 
 
+@pytest.mark.slow
 def test_a_loaded_model_and_its_process_are_left_as_they_were(colours, classes, pool):
     model = library.load(colours, "cpu")
     expected = evaluate("attentive", model, classes, train=pool, train_limit=40).metrics
@@ -121,6 +122,7 @@ def test_bad_arguments_are_named_as_python_spells_them(task, keywords, cause, co
     assert "--" not in str(refusal.value)
 
 
+@pytest.mark.slow
 def test_every_rank_gets_each_result_and_each_error(colours, classes, tmp_path):
     script = write(tmp_path / "script.py", TWO_RANKS)
     run([*torchrun(2)[:-2], script, colours, classes, tmp_path], patience=120)

@@ -50,6 +50,7 @@ def test_a_rebuild_has_the_captions_that_clip_benchmark_reads(captioned, tmp_pat
             assert sorted(captions_by_source(out).values()) == theirs
 
 
+@pytest.mark.slow
 def test_captions_stay_apart_in_a_remote_evaluation(captioned, colours):
     with http_server(captioned) as server:
         for ending in ("", "/", "/test", "/test/{0..1}.tar"):
@@ -81,6 +82,7 @@ def test_the_lines_of_other_shards_are_one_caption(captioned, tmp_path):
     assert vlp("shards", "inspect", captioned / "test")["captions"] == 4
 
 
+@pytest.mark.slow
 def test_names_and_templates_follow_the_shards(labelled, colours, tmp_path):
     theirs = build_wds_dataset("", str, data_dir=str(labelled))
     build_shards(labelled / "test", tmp_path / "again")
@@ -92,6 +94,7 @@ def test_names_and_templates_follow_the_shards(labelled, colours, tmp_path):
         assert vlp("eval", "knn", colours, server.url, "--k", 1)["metrics"]["top1"] == 1
 
 
+@pytest.mark.slow
 def test_split_chooses_a_folder_of_the_root(labelled, colours, tmp_path):
     (labelled / "train/1.tar").unlink()
     write(labelled / "train/nshards.txt", "1")

@@ -267,6 +267,7 @@ def test_a_class_label_column_reaches_the_prompts(colours, tmp_path):
         assert (list(found["per_class"]), found["samples"]) == (feature["names"], 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_named", [True, False])
 def test_a_list_of_labels_is_scored_as_several(is_named, colours, tmp_path):
     feature = {"_type": "Sequence", "feature": {"_type": "ClassLabel", "names": NAMES}}

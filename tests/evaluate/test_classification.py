@@ -95,6 +95,7 @@ def test_several_shot_counts_give_the_scores_of_each(tower, classes, pool):
     assert "fewer than 26 of blue circle (25)" in refused(*words, 1, 26)
 
 
+@pytest.mark.slow
 def test_what_is_tuned_never_sees_the_test_labels(tower, classes, pool, tmp_path):
     swapped = shutil.copytree(classes, tmp_path / "swapped")
     (swapped / "red_star").rename(swapped / "white_ring")
@@ -120,6 +121,7 @@ def test_an_unreadable_image_is_counted(tower, classes, pool, tmp_path, capsys):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("folders", "names"),
     [
@@ -298,6 +300,7 @@ def test_a_result_says_enough_to_repeat_it(tower, classes, pool, tmp_path):
     assert (found["samples"], found["provenance"]["data"]["images"]) == (10, 21)
 
 
+@pytest.mark.slow
 def test_the_augmented_probe_trains_a_classifier_on_a_locked_tower(
     tower, shards, classes, pool, tmp_path
 ):

@@ -26,6 +26,7 @@ def zeroshot_seg(model, folder, *flags, names=NAMES):
     return "eval", "zeroshot-seg", model, *data, *flags
 
 
+@pytest.mark.slow
 def test_both_patch_probes_find_the_colours(colours, tmp_path):
     scenes(tmp_path / "train", 12)
     grids = scenes(tmp_path / "test", 5, 1)
@@ -75,6 +76,7 @@ def test_maskclip_segments_a_wide_image_whole(flags, colours, tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("values", "flags", "names", "ignored"),
     [
@@ -187,6 +189,7 @@ def test_discovery_draws_cocos_polygons_run_lengths_and_crowds(colours, tmp_path
     assert [found[name] for name in ("miou", "fg_ari", "mbo_class")] == pytest.approx([1, 1, 2 / 3])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("method", "protocol"), [("slotmim", "slots"), ("cgssl", "concepts")])
 def test_a_models_own_grouping_is_used(method, protocol, shards, tmp_path):
     train(f"tiny/{method}", shards, tmp_path / "run", "train.steps=2", "engine.name=torch")

@@ -103,6 +103,7 @@ class Bf16Watch(TorchFunctionMode):
         return output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", sorted({*TASKS, *CASES}))
 def test_only_the_networks_run_in_bf16_and_scores_stay_close(case, models, places):
     name, keys, parts = CASES[case]

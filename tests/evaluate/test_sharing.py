@@ -19,6 +19,7 @@ from vlp.evaluate import results
 SCRIPTS = Path(__file__).parents[2] / "eval"
 
 
+@pytest.mark.slow
 def test_all_probes_share_one_pass(tower, classes, pool, fresh_cache):
     def encoded(task, *flags):
         return vlp("eval", task, tower, classes, "--train", pool, *flags)["encoded_images"]
@@ -29,6 +30,7 @@ def test_all_probes_share_one_pass(tower, classes, pool, fresh_cache):
     assert vlp("eval", "zeroshot", tower, classes)["encoded_images"] == 0
 
 
+@pytest.mark.slow
 def test_the_cache_is_keyed_by_weights_preprocessing_and_files(
     tower, shards, classes, tmp_path, fresh_cache
 ):

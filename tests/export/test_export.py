@@ -99,6 +99,7 @@ def stock(models, tmp_path_factory):
     return root, images, torch.load(root / "found.pt")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "kind"), PAIRS)
 def test_a_stock_library_gives_our_embeddings(name, kind, models, stock):
     root, images, features = stock
@@ -114,6 +115,7 @@ def test_a_stock_library_gives_our_embeddings(name, kind, models, stock):
         assert F.cosine_similarity(*apart).min() > 0.99
 
 
+@pytest.mark.slow
 def test_transformers_gets_its_own_clip_where_that_pools_alike(stock):
     classes = {
         name: json.loads((stock[0] / name / "transformers/config.json").read_text())[
@@ -146,6 +148,7 @@ def test_a_refusal_names_the_formats_that_work(name, kind, message, models, tmp_
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_open_clip_has_no_crop_fraction(shards, tower, tmp_path):
     crops = (
         f"init_from={tower}",
@@ -252,6 +255,7 @@ def test_the_check_sees_an_error_that_a_shared_direction_hides(tower, tmp_path, 
         export(model, "timm", tmp_path / "wrong")
 
 
+@pytest.mark.slow
 def test_transformers_crops_an_odd_margin_as_we_do_or_the_export_says_so(models, stock):
     model, picture = library.load(models("lit"), "cpu"), noise(0, (32, 35))
     ours = model.network.image.normalised(next(model.decoded(picture)))
@@ -261,6 +265,7 @@ def test_transformers_crops_an_odd_margin_as_we_do_or_the_export_says_so(models,
     assert ["one pixel" in card.read_text() for card in cards] == [False, True]
 
 
+@pytest.mark.slow
 def test_a_logit_bias_that_a_class_lacks_is_reported(stock):
     left_out = {
         kind: json.loads((stock[0] / "class-token" / kind / "vlp-export.json").read_text())[
@@ -271,6 +276,7 @@ def test_a_logit_bias_that_a_class_lacks_is_reported(stock):
     assert left_out == {"open_clip": [], "transformers": ["logit_bias"]}
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_an_unfinished_zero_3_run_exports_with_its_card(shards, tower, tmp_path):
     saves = "engine.zero_stage=3", "train.steps=6", "train.checkpoint_every=2", "stop_at=4"
     train_until(

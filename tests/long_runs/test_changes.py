@@ -123,6 +123,7 @@ def test_a_change_of_shards_needs_its_key(changed, shards, tmp_path):
     assert "Add its folder" in refused("train", *changed("leave out", "a", twice))
 
 
+@pytest.mark.slow
 def test_a_shard_that_is_gone_is_left_out_as_a_broken_one_is(changed, tmp_path):
     vlp("train", *changed("leave out", "with it"))
     (tmp_path / "broken" / BAD).unlink()
@@ -133,6 +134,7 @@ def test_a_shard_that_is_gone_is_left_out_as_a_broken_one_is(changed, tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_a_left_out_command_is_not_run(changed, tmp_path):
     vlp("train", *changed("leave out", "folder"))
     (tmp_path / "broken" / BAD).unlink()

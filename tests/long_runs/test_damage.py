@@ -254,6 +254,7 @@ def test_the_training_command_rewrites_a_damaged_model(here):
     assert tree("run/model") == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "old", "new"),
     [

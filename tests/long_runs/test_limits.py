@@ -22,11 +22,13 @@ LIMITS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", oversized.REFUSED)
 def test_a_refusal_names_its_limit(case, tmp_path):
     assert LIMITS[case] in refused(*oversized.REFUSED[case](tmp_path))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", oversized.READ)
 def test_a_padded_file_reads_as_a_plain_one(case, tmp_path):
     vlp(*oversized.READ[case](tmp_path))

@@ -174,6 +174,7 @@ def test_a_store_that_has_been_mended_is_read_again(shards, last_shard, tmp_path
         assert vlp(*words)["samples"] == 90
 
 
+@pytest.mark.slow
 def test_a_shard_that_is_damaged_at_its_store_is_fetched_twice_and_no_more(
     shards, last_shard, tmp_path
 ):

@@ -122,6 +122,7 @@ def from_disk(shards, tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_ftp_keeps_its_host_and_its_password_stays_private(shards, from_disk, tmp_path):
     with ftp_server(shards.parent, "me", "SECRET") as host:
         quick("tiny/superclass", f"ftp://me:SECRET@{host}/shards", tmp_path / "run", *EPOCH)
@@ -159,6 +160,7 @@ def test_a_command_that_fails_or_changes_is_noticed(tmp_path, monkeypatch):
         assert vlp("shards", "inspect", pattern)["samples"] == count
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("listing", ["sizes.json", "_info.json"])
 def test_listed_counts_spare_the_download_before_the_first_step(listing, tmp_path):
     counts = {"a-0.tar": 60, "a-1.tar": 70}

@@ -19,6 +19,7 @@ def problem(loss_of, batch, width, seed=0):
     return [*vectors, 1 + 30 * scale, *([-12 * bias] if loss_of is siglip_loss else [])]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("loss_of", "peer"),
     [

@@ -38,6 +38,7 @@ def assert_formula(loss_of, formula, sizes, chunk):
     torch.testing.assert_close(found, expected, rtol=1e-7, atol=1e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("loss_of", "formula"), LOSSES)
 @given(SIZES, CHUNKS)
 def test_loss_and_gradients_are_the_dense_formulas(loss_of, formula, sizes, chunk):

@@ -59,6 +59,7 @@ def assert_same_outputs(model, peer, images):
     torch.testing.assert_close(model.encode_texts(TEXTS), expected, atol=1e-5, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("vision", "more"),
     [
@@ -315,6 +316,7 @@ def test_a_model_without_an_image_tower_is_not_supported(name, saved):
         vlp.load(saved(dict)[1], arch=name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("depth", [0, 1])
 def test_the_superclass_layout_gives_its_formulas_scores(depth, shards, tmp_path):
     peer, config = clip(VIT | {"pool_type": "avg"})

@@ -58,6 +58,7 @@ def assert_vectors(model, expected):
     torch.testing.assert_close(found, expected, atol=2e-5, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("vision", "text", "length"),
     [
@@ -80,6 +81,7 @@ def test_any_pair_of_towers_loads_and_exports(vision, text, length, tmp_path):
     assert_vectors(f"hf:{tmp_path / 'out'}", expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("vision", ["vit", "timm_wrapper"])
 def test_a_run_goes_on_from_a_pair_and_then_needs_it_no_more(vision, shards, tmp_path):
     start = f"init_from={dual_encoder(tmp_path / 'pair', vision)}", "model.image.pooling=null"

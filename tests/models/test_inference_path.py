@@ -49,6 +49,7 @@ def tower(name, args, pooling):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "args", "pooling", "skips"), TOWERS)
 @torch.no_grad()
 def test_pooled_features_against_float64(name, args, pooling, skips, monkeypatch):

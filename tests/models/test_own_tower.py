@@ -162,6 +162,7 @@ def test_a_stored_recipe_cannot_give_itself_permission(unwanted):
         stored_recipe(tree | {"model": {"image": image | {"name": unwanted}}})
 
 
+@pytest.mark.slow
 def test_a_report_imports_no_objective_that_only_the_run_names(run, unwanted, tmp_path):
     copy = shutil.copytree(run, tmp_path / "run")
     text = (copy / "config.yaml").read_text()

@@ -88,6 +88,7 @@ def test_a_sentencepiece_tokenizer_goes_into_an_export(pair, tmp_path):
     assert_same_vectors(pair("siglip").name, librarys_own(f"hf:{tmp_path}"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("head", ["clip", "siglip", "superclip"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_head_starts_at_the_pairs_own_loss(pair, kind, head, shard, tmp_path):
@@ -103,6 +104,7 @@ def test_each_head_starts_at_the_pairs_own_loss(pair, kind, head, shard, tmp_pat
     assert_same_vectors(tmp_path / "run", start)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_only_the_last_blocks_move_and_a_resume_needs_the_pair_no_more(kind, shard, tmp_path):
     start = starting_from(getattr(pretrained, kind)(tmp_path / "pair"))

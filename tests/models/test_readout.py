@@ -110,6 +110,7 @@ def test_the_baselines_of_transformers_give_their_tokens_in_order(kind, tmp_path
     assert encoder.grid(32, 48) == (4, 6)
 
 
+@pytest.mark.slow
 def test_features_that_a_tower_lacks_are_refused_before_the_data_is_read(shards, tmp_path):
     def message(model, *flags):
         return refused("eval", "knn", model, "nowhere", "--train", "nowhere", *flags)

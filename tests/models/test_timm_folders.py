@@ -61,6 +61,7 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setattr(module, "hf_hub_download", download)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", MODELS)
 def test_a_folder_gives_timms_features_by_each_name(architecture, tmp_path, hub):
     expected = timm_folder(folder := tmp_path / "me/net", architecture)

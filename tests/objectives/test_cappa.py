@@ -26,6 +26,7 @@ def test_plain_captionings_loss_is_the_likelihood_of_a_token(shard, tmp_path):
     assert masked["loss"] != pytest.approx(plain, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_it_learns_word_order_and_retrieves_by_likelihood(shard, tmp_path):
     run = tmp_path / "run"
     quick("tiny/cappa", shard, run, "train.steps=80", "data.crop_area=[1,1]", "optimizer.lr=3e-3")

@@ -35,6 +35,7 @@ def moved(before, after):
     return {name for name, value in before.items() if not value.equal(after[name])}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["dcl", "ocl", "slotmim", "cgssl"])
 def test_lit_locks_the_tower_of_a_run_of_each_family(name, shards, tmp_path):
     train(f"tiny/{name}", shards, tmp_path / "tower", *SHORT)
@@ -45,6 +46,7 @@ def test_lit_locks_the_tower_of_a_run_of_each_family(name, shards, tmp_path):
     assert {key.partition(".")[0] for key in lit} == {"image", "joint"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", IMAGE_ONLY)
 def test_bf16_gives_nearly_the_loss_of_fp32(name, shards, tmp_path):
     phases = ["objective.phases=[0,0]"] if name == "cgssl" else []
@@ -160,6 +162,7 @@ def test_slotcon_has_no_slot_loss_without_two_anchors(anchors, shards):
     assert not any(p.grad.any() for p in objective.predictor.parameters())
 
 
+@pytest.mark.slow
 def test_cgssl_adds_its_terms_phase_by_phase(shards, tmp_path):
     every = ["train.steps=10", "train.checkpoint_every=1", "train.keep_checkpoints=10"]
     train("tiny/cgssl", shards, tmp_path, *SHORT, *every)
@@ -173,6 +176,7 @@ def test_cgssl_adds_its_terms_phase_by_phase(shards, tmp_path):
     assert [saved(tmp_path, n)["region_centre.value"].any() for n in (6, 7)] == [False, True]
 
 
+@pytest.mark.slow
 def test_cgssl_takes_all_of_an_ibot_run_and_begins_at_phase_two(shards, tmp_path):
     train("tiny/ibot", shards, tmp_path / "ibot", *SHORT)
     start, earlier = f"init_from={tmp_path / 'ibot'}", saved(tmp_path / "ibot", 4)
@@ -214,6 +218,7 @@ def test_the_cifar_stem_keeps_the_resolution(shards):
     assert (usual.network.image.cells, cifar.network.image.cells) == (1, 16)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "overrides", "message"),
     [

@@ -47,6 +47,7 @@ def test_either_loss_is_its_formula_on_the_locked_features(
     assert line["loss"] == pytest.approx(expected.item(), rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tower", "switches", "unlocked"),
     [
@@ -92,6 +93,7 @@ def test_cached_views_are_those_that_a_run_without_the_cache_sees(
     assert losses(tmp_path / "three")[0] != pytest.approx(losses(tmp_path / "one")[0], rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["bert", "distilbert", "t5"])
 def test_a_transformers_text_tower_gives_the_mean_of_its_tokens(starts, shard, tmp_path, family):
     name = pretrained.text_encoder(tmp_path / "text", family)

@@ -32,6 +32,7 @@ def test_the_page_shows_the_file():
     assert BLOCKS["python"] == "# vicreg.py\n" + (DOCS / "vicreg.py").read_text()
 
 
+@pytest.mark.slow
 def test_the_pages_command_trains_vicreg_on_any_split(shards, tmp_path, monkeypatch):
     _, _, recipe, *overrides, _, _ = BLOCKS["sh"].splitlines()[-1].split()
     monkeypatch.syspath_prepend(DOCS)

@@ -80,6 +80,7 @@ def test_every_image_only_objective_has_a_paper_recipe():
     assert {n for n in OBJECTIVES if issubclass(objective_class(n), ImageOnly)} == RECIPES.keys()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_recipe_builds_the_published_network_and_views(name, shards):
     objective, (tower, layers, *_) = on_meta(name, shards), RECIPES[name]
@@ -136,6 +137,7 @@ def test_cgssls_recipes_say_that_they_are_a_reconstruction(name):
     assert "reconstruction" in recipe_files.summary(recipe_files.built_in()[name])
 
 
+@pytest.mark.slow
 def test_ocls_forward_pass_costs_at_most_72_percent_of_a_whole_images(shards):
     objective = on_meta("ocl", shards, "objective.mask_ratio=0.3")
     images = torch.zeros(2, 224, 224, 3, dtype=torch.uint8, device="meta")

@@ -87,6 +87,7 @@ def test_a_bad_sum_is_refused(parts, overrides, message, shards, summed, tmp_pat
 NO_PARTS = ["lit", "linear_probe", "finetune", "upernet", "maskrcnn", "llava", "sum"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OBJECTIVES)
 def test_every_objective_trains_in_a_sum_or_is_refused_with_its_reason(
     name, shards, summed, tmp_path

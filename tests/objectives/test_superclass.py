@@ -57,6 +57,7 @@ def logits(run_dir, features=None):
     return F.layer_norm(x, x.shape[1:], *layer("norm")) @ head["weight"].T + head["bias"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("switches", "formula"),
     [

@@ -204,6 +204,7 @@ def three_steps(rows, wrap):
     return modules.state_dict()
 
 
+@pytest.mark.slow
 def test_two_ranks_under_ddp_train_as_one_process_on_the_whole_batch(tmp_path):
     run([*torchrun(2, "tests.objectives.test_superclass_loss"), tmp_path])
     expected = three_steps(slice(None), wrap=lambda module: module)

@@ -34,6 +34,7 @@ def planner(name):
     return Planner(name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WITH_CAPTIONS)
 def test_a_published_recipe_fits_on_1_8_and_512_h100s(name):
     assert not resolve(name).train.activation_checkpointing
@@ -44,6 +45,7 @@ def test_a_published_recipe_fits_on_1_8_and_512_h100s(name):
         assert found.pinned_memory_gb < 10
 
 
+@pytest.mark.slow
 def test_the_figures_of_vit_b16_by_hand():
     found = planner(B16).plan(8)
     tokens, width, blocks, vocabulary = 197, 768, 12, 49_408
@@ -63,6 +65,7 @@ def test_the_figures_of_vit_b16_by_hand():
     assert found.warnings == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["paper/lit-s", "paper/superclass-convnext-t"])
 def test_the_traced_forward_pass_keeps_what_a_fake_gpus_does(name, monkeypatch):
     # A fake GPU has no fused attention, so both sides get a stand-in that is as frugal.
@@ -82,6 +85,7 @@ def test_the_traced_forward_pass_keeps_what_a_fake_gpus_does(name, monkeypatch):
         assert torch.ones(2).bfloat16().softmax(0).dtype == torch.bfloat16
 
 
+@pytest.mark.slow
 def test_a_contrastive_head_pays_for_its_second_pass():
     clip = planner("paper/clip-b16-1b")
     accumulating, whole = clip.plan(1), clip.plan(512)
@@ -89,6 +93,7 @@ def test_a_contrastive_head_pays_for_its_second_pass():
     assert accumulating.flops_per_sample / whole.flops_per_sample == pytest.approx(4 / 3, rel=0.01)
 
 
+@pytest.mark.slow
 def test_it_agrees_with_a_dry_run_on_the_users_data(shards):
     words = train_words("tiny/clip", shards, "unused")
     planned, tried = vlp("plan", *words, "--gpu", "cpu"), vlp("train", *words, "--dry-run")
@@ -98,6 +103,7 @@ def test_it_agrees_with_a_dry_run_on_the_users_data(shards):
     assert planned["read_mb_per_s"] == pytest.approx(planned["samples_per_s"] * stored / 1e6)
 
 
+@pytest.mark.slow
 def test_it_plans_from_a_run_and_from_a_published_pair(tower, lit, tmp_path):
     trained = sum(each.numel() for each in load(lit).network.parameters())
     assert vlp("plan", "tiny/lit", f"init_from={tower}")["parameters"] == trained
@@ -106,6 +112,7 @@ def test_it_plans_from_a_run_and_from_a_published_pair(tower, lit, tmp_path):
     assert planned["parameters"] == sum(p.numel() for p in load(published).network.parameters())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", [["plan"], ["train", "--dry-run"]])
 def test_both_commands_warn(command, shards, tmp_path):
     mistakes = [
@@ -122,6 +129,7 @@ def test_both_commands_warn(command, shards, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["file"]
 
 
+@pytest.mark.slow
 def test_it_warns_of_lanes_of_memory_and_of_an_unknown_length():
     assert "64 machines share 8 lanes" in planner(B16).plan(512).warnings[0]
     huge = [

@@ -68,6 +68,7 @@ def test_its_runs_resume_to_where_it_took_them(name, stored):
     )
 
 
+@pytest.mark.slow
 def test_its_result_appears_in_a_report(stored):
     (result,) = STORED.glob("lit/evals/*.json")
     recall = json.loads(result.read_text())["metrics"]["text_to_image_r5"]

@@ -179,6 +179,7 @@ def test_a_run_that_is_still_going(shards, tmp_path):
     assert "of 100,000, unfinished" in (tmp_path / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_long_log_gives_a_small_page_that_says_what_it_lacks(tower, tmp_path):
     run = tmp_path / "run"
     write(run / "config.yaml", (tower / "config.yaml").read_text())
@@ -202,6 +203,7 @@ def chart_texts(url):
     return re.findall(r"<text[^>]*>([^<]*)</text>", base64.b64decode(url.split(",")[1]).decode())
 
 
+@pytest.mark.slow
 def test_a_task_has_one_chart_that_names_each_data_set(opened, tower, tmp_path):
     run = shutil.copytree(tower, tmp_path / "run", ignore=shutil.ignore_patterns("evals"))
     expected = set()
@@ -251,6 +253,7 @@ def test_a_run_cannot_choose_a_module_for_the_report_to_import(tower, tmp_path, 
     del sys.modules["my_method"]
 
 
+@pytest.mark.slow
 def test_a_tower_of_ones_own_gets_its_pictures_once_it_is_allowed(shards, tmp_path):
     module = "tests.models.own_classes"
     tower = f"model.image={module}:Map", "model.image.size=16"

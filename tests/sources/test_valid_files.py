@@ -54,6 +54,7 @@ def test_without_a_header_the_options_settle_any_doubt(folder, pairs, separator)
     assert captions(path, **options) == by_image(pairs)
 
 
+@pytest.mark.slow
 @given(pairs=PAIRS, indent=st.sampled_from([None, 0, 2]), is_ascii=st.booleans())
 def test_each_caption_that_json_dumps_comes_back(folder, pairs, indent, is_ascii):
     rows = [{"image": name, "caption": text} for name, text in pairs]

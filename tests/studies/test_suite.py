@@ -84,6 +84,7 @@ def test_a_suite_scores_each_cell_at_its_own_size(colours, tmp_path):
     assert [row["image_size"] for row in rows] == [16, 48, 224]
 
 
+@pytest.mark.slow
 def test_a_suite_notices_files_that_it_found_by_itself(colours, tmp_path, capsys):
     scenes(tmp_path, 2)
     keys = {"data": tmp_path / "images", "masks": tmp_path / "masks", "tasks": ["zeroshot-seg"]}

@@ -31,12 +31,14 @@ def test_ids_are_open_clips(text):
     assert tokenizer.encode([text]) == [PEER.encode(text)]
 
 
+@pytest.mark.slow
 @settings(max_examples=400)
 @given(st.text(max_size=40) | st.text(st.characters(max_codepoint=127), max_size=60))
 def test_ids_are_open_clips_on_any_text(text):
     assert tokenizer.encode([text]) == [PEER.encode(text)]
 
 
+@pytest.mark.slow
 def test_ids_are_open_clips_on_all_flickr8k_captions(real_data):
     files = real_data("flickr8k").glob("*.token.txt")
     captions = [line.partition("\t")[2] for file in files for line in file.read_text().splitlines()]

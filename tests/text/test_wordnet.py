@@ -19,6 +19,7 @@ def shard(tmp_path):
     return shard_of(tmp_path / "a.tar", CAPTIONS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "nouns"),
     [
@@ -69,6 +70,7 @@ def test_without_a_file_the_captions_nouns_are_counted(shard, tmp_path):
     assert weights(tmp_path)["head.idf.frequency"].tolist() == [12, 8, 4, 4]
 
 
+@pytest.mark.slow
 def test_missing_data_exits_2_and_says_how_to_get_it(shard, tmp_path):
     """In a new process, because nltk keeps a corpus that it has once loaded."""
     commands = [

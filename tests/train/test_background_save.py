@@ -65,6 +65,7 @@ def test_steps_go_on_and_the_checkpoint_is_that_of_its_own_step(
     assert not writers()
 
 
+@pytest.mark.slow
 def test_a_kill_during_a_save_leaves_the_older_checkpoint_and_each_step_once(
     go, unbroken, tmp_path, monkeypatch
 ):

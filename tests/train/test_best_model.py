@@ -47,6 +47,7 @@ def whole(data):
     return data / "whole"
 
 
+@pytest.mark.slow
 def test_the_start_is_scored_and_kept_when_training_only_harms(data, whole, capsys):
     start = vlp("eval", "retrieval", data / "start", data / "right.tar", "--device", "cpu")
     found = scores(whole)
@@ -58,6 +59,7 @@ def test_the_start_is_scored_and_kept_when_training_only_harms(data, whole, caps
     assert "unfinished" not in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_later_best_is_the_weights_of_its_step(data, tmp_path):
     best = vlp("train", *words(data, tmp_path, "init_from=null", pairs="right.tar"))["best"]
     found = scores(tmp_path)
@@ -67,6 +69,7 @@ def test_a_later_best_is_the_weights_of_its_step(data, tmp_path):
     assert all(torch.equal(w, saved[f"network.{name}"]) for name, w in weights(tmp_path).items())
 
 
+@pytest.mark.slow
 def test_a_resume_keeps_the_best_and_scores_the_start_once(data, whole, tmp_path):
     train_until(words(data, tmp_path, "stop_at=5"))
     assert vlp("train", *words(data, tmp_path))["best"]["step"] == 0
@@ -75,6 +78,7 @@ def test_a_resume_keeps_the_best_and_scores_the_start_once(data, whole, tmp_path
     assert_same_model(tmp_path, whole)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mirrored_from_the_start", [True, False])
 def test_a_fresh_machine_gets_the_best_from_the_mirror(
     data, whole, tmp_path, mirrored_from_the_start
@@ -96,6 +100,7 @@ def test_a_finished_runs_best_outlives_another_evaluation(data, whole, tmp_path)
         assert_same_model(run_dir, whole)
 
 
+@pytest.mark.slow
 def test_an_unfinished_run_says_that_another_evaluation_chooses_anew(data, tmp_path, capsys):
     train_until(words(data, tmp_path, "stop_at=5"))
     found = vlp("train", *words(data, tmp_path, f"eval.data={data / 'wrong.tar'}"))
@@ -112,6 +117,7 @@ def test_a_damaged_best_is_rewritten_from_the_checkpoint(data, whole, tmp_path):
     assert found["metrics"]["mean_recall"] == scores(whole)[STEPS]
 
 
+@pytest.mark.slow
 def test_a_run_killed_before_its_first_checkpoint_starts_over_with_no_best(data, tmp_path):
     fresh = ["init_from=null", "train.checkpoint_every=99"]
     train_until(words(data, tmp_path, *fresh, "stop_at=11", pairs="right.tar"))
@@ -121,6 +127,7 @@ def test_a_run_killed_before_its_first_checkpoint_starts_over_with_no_best(data,
     assert best["score"] == max(scores(tmp_path).values()) < before
 
 
+@pytest.mark.slow
 def test_a_dry_run_of_a_started_run_uses_its_weights(data, tmp_path):
     train_until(words(data, tmp_path, "init_from=null", "stop_at=11", pairs="right.tar"))
     found = vlp("train", *words(data, tmp_path, "init_from=null", pairs="right.tar"), "--dry-run")

@@ -62,6 +62,7 @@ def test_a_sign_that_lasts_after_the_start_is_named_once(name, bad, good, words,
     assert words in warning and "at step 13" in warning
 
 
+@pytest.mark.slow
 def test_a_run_on_blank_images_warns_and_one_on_pictures_does_not(shards, tmp_path, capsys):
     train("tiny/slotmim", shards, tmp_path / "sound", *SHORT)
     assert "collapsing" not in capsys.readouterr().err
@@ -88,6 +89,7 @@ class Declaring(Dcl):
         return super().forward(batch)._replace(statistics=statistics)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_a_sum", [False, True])
 def test_an_objective_declares_its_own_signs(in_a_sum, shards, tmp_path, capsys):
     keys = f"{{name: '{__name__}:Declaring', projector: [8]}}"

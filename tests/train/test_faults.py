@@ -55,6 +55,7 @@ def wait_for_step(step, run_dir, process):
     wait_for(lambda: len(logged(run_dir)) >= step, process)
 
 
+@pytest.mark.slow
 def test_sigkill_at_random_moments_changes_no_bit(shards, tmp_path):
     script = [sys.executable, ROOT / "eval/kill_and_resume.py", shards, "--out", tmp_path]
     found = json.loads(run([*script, "--kills", 3, "--steps", 40]).stdout)
@@ -63,6 +64,7 @@ def test_sigkill_at_random_moments_changes_no_bit(shards, tmp_path):
     assert_identical(tmp_path / "killed", tmp_path / "unbroken")
 
 
+@pytest.mark.slow
 def test_a_signal_to_the_whole_job_saves_and_exits_75(words, tmp_path):
     # Endless, so that it cannot finish before a signal, however late that is sent.
     endless = [*VLP, "train", *words(ENDLESS, "data.workers=1")]
@@ -80,6 +82,7 @@ def test_a_signal_to_the_whole_job_saves_and_exits_75(words, tmp_path):
     assert_identical(tmp_path / "run", tmp_path / "unbroken")
 
 
+@pytest.mark.slow
 def test_a_dead_loader_worker_ends_the_job_and_a_live_job_keeps_its_folder(words, tmp_path):
     with started([*VLP, "train", *words(ENDLESS, "data.workers=1")]) as process:
         wait_for_step(2, tmp_path / "run", process)
@@ -108,6 +111,7 @@ def test_the_lease_of_another_host_blocks_only_while_it_beats(tmp_path, monkeypa
             theirs.check()
 
 
+@pytest.mark.slow
 def test_a_full_disk_keeps_the_last_good_checkpoint(shards, unbroken, tmp_path):
     words = train_words(
         "tiny/superclass", shards, tmp_path / "disk/run", *SMALL, "train.checkpoint_every=20"
@@ -123,6 +127,7 @@ def test_a_full_disk_keeps_the_last_good_checkpoint(shards, unbroken, tmp_path):
     assert_identical(tmp_path / "disk/run", unbroken)
 
 
+@pytest.mark.slow
 def test_bad_input_under_the_launcher_exits_2(words, tmp_path):
     done = run([*deepspeed(2), *words("train.batch_size=1")], code=2)
     assert "smaller than the 2 ranks" in done.stderr
@@ -130,6 +135,7 @@ def test_bad_input_under_the_launcher_exits_2(words, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 class TestTwoNodes:
     @pytest.fixture
     def nodes(self, tmp_path):

@@ -49,6 +49,7 @@ def test_the_tracker_on_a_worked_example(tensors):
             before + 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["clip", "lit"])
 def test_the_estimate_of_a_pass_is_the_allocators(name, shards, tower):
     # A full vocabulary's gradient would be most of LiT's pass, and lies outside torch's allocator.
@@ -68,6 +69,7 @@ def test_speed_stops_growing_sooner_for_a_larger_model(gflop, on_gpu, size):
     assert memory.saturating_size(gflop * 1e9, on_gpu) == size
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "passes"), [("superclass", 4), ("clip", 1)])
 def test_auto_stops_there_unless_accumulating_costs_a_second_pass(
     name, passes, shards, monkeypatch
@@ -76,6 +78,7 @@ def test_auto_stops_there_unless_accumulating_costs_a_second_pass(
     assert job_of(f"tiny/{name}", shards, "train.batch_size=16", AUTO).layout.passes == passes
 
 
+@pytest.mark.slow
 def test_auto_counts_the_decoded_batches_of_two_steps(shards, monkeypatch):
     monkeypatch.setattr(memory, "saturating_size", lambda *_: 4)
     small, large = (
@@ -85,6 +88,7 @@ def test_auto_counts_the_decoded_batches_of_two_steps(shards, monkeypatch):
     assert large.fixed - small.fixed == pytest.approx(2 * 1000 * 32 * 32 * 3, rel=0.05)
 
 
+@pytest.mark.slow
 def test_auto_halves_until_a_real_pass_fits(short, shards, tmp_path, monkeypatch):
     large = ["train.batch_size=64", "model.image.size=64", "train.steps=2"]
     # The allocator, and not the estimate, says what passes of 16 and of 32 samples take.
@@ -104,6 +108,7 @@ def test_auto_halves_until_a_real_pass_fits(short, shards, tmp_path, monkeypatch
     assert "One sample needs" in refused("train", *short("other", AUTO))
 
 
+@pytest.mark.slow
 def test_auto_believes_a_trial_pass_that_runs_out(shards, monkeypatch):
     def refusing(objective, layers, batch):
         if len(batch) > 4:
@@ -114,6 +119,7 @@ def test_auto_believes_a_trial_pass_that_runs_out(shards, monkeypatch):
     assert job_of("tiny/superclass", shards, "train.batch_size=32", AUTO).layout.passes == 8
 
 
+@pytest.mark.slow
 def test_running_out_in_a_first_step_halves_the_micro_batch(short, reference, tmp_path, capsys):
     # The third step fails after a checkpoint, so the second attempt resumes.
     where = ["objective.step=3", "objective.where=backward", "engine.zero_stage=1"]
@@ -130,6 +136,7 @@ def test_later_or_at_a_chosen_size_it_is_an_error(short, change):
         vlp("train", *short("run", *HUNGRY, "objective.largest=2", change))
 
 
+@pytest.mark.slow
 def test_one_rank_that_runs_out_takes_the_others_along(shards, reference, tmp_path):
     words = train_words("tiny/superclass", shards, tmp_path, *SHORT, *HUNGRY)
     done = run([*deepspeed(2), *words, "objective.rank=1", "objective.largest=2"])

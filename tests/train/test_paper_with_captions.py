@@ -58,6 +58,7 @@ def shard(tmp_path_factory):
     return shard_of(tmp_path_factory.mktemp("nouns") / "a.tar", ["dog goose", "zebra"])
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("real_wordnet")
 @pytest.mark.parametrize("name", RECIPES)
 def test_it_builds_the_librarys_tower_and_the_head(name, shard):
@@ -94,6 +95,7 @@ def test_both_stages_have_the_published_schedule(run, steps, warmup):
         assert recipe.optimizer.warmup * steps == pytest.approx(warmup, abs=0.5)
 
 
+@pytest.mark.slow
 def test_a_b16_takes_real_steps(shard):
     """A dry run takes three, and spares the disk a checkpoint of 1.5 GB."""
     small = ["train.batch_size=2", "train.micro_batch_size=null", "engine.name=torch"]

@@ -20,6 +20,7 @@ from vlp.train.optim.optimizers import (
 from vlp.train.resolve import resolve
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", recipe_files.built_in())
 def test_a_built_in_recipe_resolves_to_a_file_that_is_the_same_recipe(name, tmp_path):
     resolved = vlp("recipes", name)

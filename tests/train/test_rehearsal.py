@@ -27,6 +27,7 @@ def objective_of(name, shards_for, tower):
     return build([*words, "engine.precision=bf16"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OBJECTIVES)
 def test_a_whole_step_in_bf16_under_cudas_rules_gives_about_the_fp32_loss(name, shards_for, tower):
     losses = []
@@ -42,6 +43,7 @@ def test_a_whole_step_in_bf16_under_cudas_rules_gives_about_the_fp32_loss(name, 
     assert losses[1] != losses[0] == pytest.approx(losses[1], rel=0.05, abs=0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OBJECTIVES)
 def test_a_forward_pass_on_a_fake_gpu_mixes_no_devices_and_reads_no_value(name, shards_for, tower):
     objective = objective_of(name, shards_for, tower)
@@ -78,6 +80,7 @@ def jobs(shards):
     return dict(zip(names, json.loads(done.stdout.splitlines()[-1]), strict=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["superclass", "clip"])
 def test_a_step_on_512_ranks_has_about_as_many_operations_as_on_8(jobs, recipe):
     few, many = jobs[recipe, 8], jobs[recipe, 512]
@@ -86,12 +89,14 @@ def test_a_step_on_512_ranks_has_about_as_many_operations_as_on_8(jobs, recipe):
     assert counts[1] == pytest.approx(counts[0], rel=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["superclass", "clip"])
 def test_buckets_are_reduced_while_the_backward_pass_goes_on(jobs, recipe):
     assert jobs[recipe, 8]["stage"] == 1
     assert jobs[recipe, 8]["reduced_during_backward"] >= 6
 
 
+@pytest.mark.slow
 def test_deepspeed_waits_for_the_device_once_in_a_step_and_never_on_one_rank(jobs):
     found = {name: job["synchronisations"] for name, job in jobs.items()}
     assert found == {(recipe, ranks): STEPS * (ranks > 1) for recipe, ranks in jobs}

@@ -114,6 +114,7 @@ def test_batch_norm_statistics_move_once_for_each_micro_batch(shards, tmp_path, 
     assert {v.item() for k, v in weights(tmp_path).items() if "num_batches_tracked" in k} == {6}
 
 
+@pytest.mark.slow
 def test_dropout_repeats_on_replay_and_after_a_resume(shards, tower, tmp_path, monkeypatch):
     from vlp.objectives.lit import Lit
 

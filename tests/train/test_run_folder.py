@@ -113,6 +113,7 @@ def test_checkpoints_by_the_clock(short, tmp_path):
     assert len(list((tmp_path / "run/checkpoints").iterdir())) == 8
 
 
+@pytest.mark.slow
 def test_a_resume_needs_init_from_no_more(shards, tower, lit, tmp_path):
     copy = shutil.copytree(tower, tmp_path / "tower")
     words = train_words("tiny/lit", shards, tmp_path / "run", f"init_from={copy}")

@@ -34,6 +34,7 @@ def seen_by_a_rank(job, tmp_path):
     return lambda name, **given: run(["bash", SCRIPT, name], env=unset | given).stdout.strip()
 
 
+@pytest.mark.slow
 def test_the_warning_is_forwarded_and_the_job_requeued(short, job, tmp_path):
     with started(["bash", SCRIPT, *short("run", "train.steps=100000")], env=job) as process:
         wait_for(lambda: len(logged(tmp_path / "run")) >= 2, process)

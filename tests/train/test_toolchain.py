@@ -81,6 +81,7 @@ def test_a_driver_that_triton_cannot_use_is_named():
     assert "Triton cannot use the GPU's driver" in toolchain.problem("cuda")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_lru_switch", [True, False])
 def test_each_crop_size_keeps_to_one_graph(has_lru_switch, shards, tmp_path, monkeypatch):
     """Inductor's graphs save different tensors, so a recomputed block must meet its own again."""

@@ -38,6 +38,7 @@ from vlp.train.step import acceleration
 SEEN = "objective.vocabulary=seen"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not kernels.has_onednn(), reason="needs oneDNN")
 @pytest.mark.parametrize("blas_lags", [False, True])
 @given(st.lists(st.integers(1, 9), min_size=3, max_size=5), st.booleans(), st.booleans())

@@ -81,6 +81,7 @@ def test_true_answers_score_1():
     }
 
 
+@pytest.mark.slow
 @given(st.lists(st.tuples(st.booleans(), st.booleans()), min_size=1, max_size=12).filter(np.any))
 def test_f1_is_scikit_learns(pairs):
     questions = [question({"question": "Q?", "answer": is_true}) for is_true, _ in pairs]

@@ -82,6 +82,7 @@ def test_windows_keep_attention_local_in_all_but_four_blocks():
     assert torch.equal(blocks[0](tokens), whole[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["upernet", "maskrcnn"])
 @pytest.mark.parametrize(
     "image",
@@ -140,6 +141,7 @@ def test_the_published_windows():
     assert prediction.window_starts(1200, 512) == [0, 341, 682, 688]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(4, 4), (4, 9), (11, 4)])
 def test_true_masks_score_1(transferred, tmp_path, shape):
     """A segmenter that reads each pixel's colour, through the real windows and scoring."""
@@ -158,6 +160,7 @@ def test_true_masks_score_1(transferred, tmp_path, shape):
     assert np.array_equal(model.segment(tmp_path / "images/000.png"), scenes.mask(grids[0]))
 
 
+@pytest.mark.slow
 def test_upernet_learns_and_segment_scores_it(transferred, mask_shards, tmp_path):
     run = transferred("upernet")
     scenes.scenes(tmp_path, 6, seed=1, shape=(4, 7))
@@ -186,6 +189,7 @@ def test_true_boxes_and_masks_score_1(box_shards):
     assert set(detect.report(true, [[] for _ in true])["metrics"].values()) == {0}
 
 
+@pytest.mark.slow
 def test_maskrcnn_learns_and_detect_gives_pycocotools_own_scores(transferred, box_shards):
     run, source = transferred("maskrcnn"), box_shards.parent / "instances.json"
     found = vlp("eval", "detect", run, source)["metrics"]
@@ -242,6 +246,7 @@ def test_a_missing_extra_gives_its_install_command(box_shards, tmp_path, monkeyp
     assert "pip install 'vlp[coco]'" in said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["segment", "detect", "vqa", "caption"])
 def test_a_model_without_the_part_is_refused(transferred, shards, task):
     assert "Train one with `vlp train cpu/" in refused(
@@ -249,6 +254,7 @@ def test_a_model_without_the_part_is_refused(transferred, shards, task):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "shown"), [("upernet", "segments"), ("maskrcnn", "objects")])
 def test_the_report_shows_predictions(transferred, tmp_path, name, shown):
     assert vlp("report", transferred(name), "--out", tmp_path / "a.html")["notes"] == []
@@ -265,6 +271,7 @@ def test_maskrcnn_in_bf16_keeps_its_boxes_exact(box_shards):
     assert not torch.equal(seen[0], seen[0].bfloat16().float())
 
 
+@pytest.mark.slow
 def test_a_mask_whose_box_reaches_into_the_padding_is_cut_and_not_squeezed(transferred):
     shape = torch.zeros(1, 1, 28, 28)
     shape[:, :, :14] = 1

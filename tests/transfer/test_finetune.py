@@ -121,6 +121,7 @@ def test_drop_path_reaches_each_kind_of_tower(labelled_shards, tower):
         assert encoder(same).std(0).max() < 1e-5
 
 
+@pytest.mark.slow
 def test_it_learns_and_classify_scores_it(transferred, labelled_shards):
     found = vlp("eval", "classify", transferred("finetune"), labelled_shards.parent / "classes")
     assert (found["samples"], found["metrics"]["top1"]) == (40, 1)

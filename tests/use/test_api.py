@@ -106,6 +106,7 @@ def test_a_wrong_argument_is_named_before_any_model_is_loaded(call, message):
     assert "--" not in str(refusal.value)
 
 
+@pytest.mark.slow
 def test_two_ranks_embed_what_one_does(tower, photos, tmp_path, fresh_cache):
     words = "embed", tower, photos[0].parent, "--out", tmp_path / "a.npy", "--device", "cpu"
     printed = json.loads(run([*torchrun(2, "vlp"), *words, "--json"]).stdout)

@@ -67,6 +67,7 @@ def test_embed_counts_what_it_cannot_read_and_replaces_only_its_own_files(tower,
     assert ".parquet or .npy" in refused(*words, tmp_path / "a.csv")
 
 
+@pytest.mark.slow
 def test_embed_carries_on_after_a_kill(tower, tmp_path, fresh_cache):
     for number in range(1500):
         write(tmp_path / f"images/{number}.jpg", jpeg(number))
@@ -102,6 +103,7 @@ def test_search_refuses_what_it_cannot_answer(tower, shards, capsys):
     assert "empty" in refused("search", tower, shards, " ")
 
 
+@pytest.mark.slow
 def test_tag_gives_whole_words_that_take_several_tokens(tmp_path, capsys):
     words, rows = {"red": "vermilionish", "blue": "ultramarinish"}, []
     for number, colour in enumerate([*words] * 16):
