@@ -23,6 +23,7 @@ MOVED = {
     "data.name_files": "data.labels.class_names",
     "data.parallel": "utils.parallel",
     "data.shards.build": "data.build.build",
+    "data.shards.build:DUPLICATE": "data.build.job:DUPLICATE",
     "data.shards.encode": "data.build.encode",
     "data.shards.journal": "data.build.journal",
     "data.shards.label_tables": "data.build.label_tables",
