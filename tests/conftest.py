@@ -152,6 +152,38 @@ def lit(shards, tower, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def text_encoder(tmp_path_factory):
+    from tests.support import pretrained
+
+    return pretrained.text_encoder(tmp_path_factory.mktemp("text"), "bert")
+
+
+@pytest.fixture(scope="session")
+def start_for(tower, text_encoder):
+    """The keys that name the trained models which an objective's tiny recipe needs."""
+    frozen = [f"init_from={tower}"]
+    needs = dict.fromkeys(("lit", "linear_probe", "llava", "head"), frozen)
+    needs["frozen_pair"] = [*frozen, f"model.text={text_encoder}"]
+    needs["distil"] = [f"objective.teacher={tower}"]
+    return lambda objective: needs.get(objective, [])
+
+
+@pytest.fixture(scope="session")
+def head(shards, start_for, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("head") / "run"
+    train("tiny/head", shards, folder, *start_for("head"), "optimizer.lr=0.02", "engine.name=torch")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def frozen_pair(shards, start_for, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pair") / "run"
+    keys = [*start_for("frozen_pair"), "optimizer.lr=0.02", "engine.name=torch"]
+    train("tiny/frozen_pair", shards, folder, *keys)
+    return folder
+
+
+@pytest.fixture(scope="session")
 def real_wordnet():
     wordnet.install()
 

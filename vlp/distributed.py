@@ -243,10 +243,14 @@ def all_reduce_max(number: int, device: torch.device) -> int:
 
 def on_any_rank(flag: bool) -> bool:
     """Whether any rank raises the flag. It uses no device, so it works when that is full."""
-    if world() == 1:
-        return flag
-    dist.all_reduce(count := torch.tensor(int(flag)), group=_control_group)
-    return bool(count)
+    return flag if world() == 1 else bool(sum_on_host(torch.tensor(int(flag))))
+
+
+def sum_on_host(tensor: Tensor) -> Tensor:
+    """Sum a CPU tensor over all ranks, in place. It waits for them as long as for an object."""
+    if world() > 1:
+        dist.all_reduce(tensor, group=_control_group)
+    return tensor
 
 
 def is_first_to_claim(name: str) -> bool:
@@ -321,10 +325,15 @@ def together() -> Iterator[None]:
 
 def on_leader(work: Callable[[], T]) -> T:
     """Run `work` on rank 0, and give every rank its result or its error."""
+    return on_rank(0, work)
+
+
+def on_rank(worker: int, work: Callable[[], T]) -> T:
+    """Run `work` on one rank, and give every rank its result or its error."""
     box: list[Any] = [None]
     with together():
-        if rank() == 0:
+        if rank() == worker:
             box[0] = work()
     if world() > 1:
-        dist.broadcast_object_list(box, src=0, group=_control_group)
+        dist.broadcast_object_list(box, src=worker, group=_control_group)
     return box[0]

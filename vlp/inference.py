@@ -19,10 +19,11 @@ from vlp.data.captions import CaptionChoice
 from vlp.data.images.picture import Picture
 from vlp.data.limits import BadSample
 from vlp.data.views import CentreView
-from vlp.errors import InputError, did_you_mean, option
+from vlp.errors import InputError, abbreviated, did_you_mean, option
 from vlp.models.heads.contrastive import JointSpace
 from vlp.models.heads.llava import patch_features
 from vlp.models.heads.token_head import TokenHead
+from vlp.models.heads.word_scorer import WordScorer
 from vlp.models.image import kernels
 from vlp.models.image.encoder import ImageSettings
 from vlp.models.imports import module_names
@@ -111,7 +112,7 @@ class Model:
         A model with no text encoder gives its pooled features, which are not normalised.
         """
         features = self.image_features(images)
-        return self.image_vectors(features) if self.network.joint else features
+        return self.embeddings(features) if self.network.joint else features
 
     def encode_texts(self, texts: Iterable[str]) -> Tensor:
         """Embed texts as unit vectors, whose dot product with `encode_images` is a cosine."""
@@ -120,12 +121,13 @@ class Model:
                 f"{self.name} has no text encoder. `model.score(images, texts)` works from its "
                 f"head, and `vlp train cpu/lit init_from={self.name}` gives it one."
             )
-        return self.text_vectors(texts)
+        return self.vectors_of(self.matcher, texts)
 
     def score(self, images: Images, texts: Iterable[str]) -> Tensor:
         """Score every text against every image, as an (images, texts) tensor.
 
-        The scores are cosines, a SuperClass head's scores, or a captioner's log-likelihoods.
+        The scores are cosines, a SuperClass head's scores, a captioner's log-likelihoods, or for a
+        frozen pair the cosines plus its head's weighted scores.
         """
         if self.scores_by_likelihood:
             texts = [texts] if isinstance(texts, str) else list(texts)
@@ -133,6 +135,38 @@ class Model:
             return torch.cat([torch.empty(0, len(texts)), *scores])
         by_text = self.text_vectors(texts)
         return self.image_vectors(self.image_features(images)) @ by_text.T
+
+    def tag(self, images: Images, words: Iterable[str]) -> Tensor:
+        """Return (images, words) probabilities that one of an image's captions would use a word.
+
+        A word that the head was not trained on gets 0, with a warning.
+        """
+        words = [words] if isinstance(words, str) else list(words)
+        scorer = WordScorer(self.tagging_head(), words)
+        if unknown := [
+            w for w, known in zip(words, scorer.known.tolist(), strict=True) if not known
+        ]:
+            console.warn(f"The head was not trained on, and gives 0 to: {abbreviated(unknown)}.")
+        features = map(self.head_features, self.decoded(images))
+        return torch.cat(
+            [torch.empty(0, len(words)), *(scorer.probabilities(f).cpu() for f in features)]
+        )
+
+    def tagging_head(self) -> TokenHead:
+        """Return the SuperClass head, with a warning if its probabilities are not calibrated."""
+        head = needed_head(self.network, self.name)
+        if head.calibration is None:
+            console.warn(
+                f"{self.name} has no calibration, so its probabilities are rough. Train with "
+                "objective.held_out=0.1 for one."
+            )
+        return head
+
+    def head_features(self, pixels: Tensor) -> Tensor:
+        """Return what the SuperClass head reads of a batch of pixels, on the device."""
+        with self.autocast():
+            readout = needed_head(self.network, self.name).spec.readout
+            return readout(self.network.image, pixels.to(self.device))[0].float()
 
     def image_features(self, images: Images) -> Tensor:
         """Return the tower's pooled features, before any head or projection."""
@@ -200,14 +234,39 @@ class Model:
             raise no_text_error(self.name)
         return head
 
+    @property
+    def head_weight(self) -> float | None:
+        """The factor with which a score adds the head's to the cosine, or None if it does not."""
+        joint = self.network.joint
+        return None if joint is None or joint.head_weight is None else joint.head_weight.item()
+
+    @property
+    def _matchers(self) -> list[JointSpace | TokenHead]:
+        head = None if self.head_weight is None else self.network.head
+        return [self.matcher, head] if head else [self.matcher]
+
+    def embeddings(self, features: Tensor) -> Tensor:
+        """Map pooled features to the `matcher`'s vectors, which are unit vectors in a pair."""
+        return self._image_vectors([self.matcher], features)
+
     def image_vectors(self, features: Tensor) -> Tensor:
         """Map pooled features to vectors whose dot product with `text_vectors` is the score."""
-        parts = features.split(_TEXT_BATCH)
-        return torch.cat([self.matcher.image_vectors(p.to(self.device)).cpu() for p in parts])
+        return self._image_vectors(self._matchers, features)
+
+    def _image_vectors(self, matchers: list[JointSpace | TokenHead], features: Tensor) -> Tensor:
+        parts = (part.to(self.device) for part in features.split(_TEXT_BATCH))
+        return torch.cat(
+            [torch.cat([m.image_vectors(p) for m in matchers], 1).cpu() for p in parts]
+        )
 
     def text_vectors(self, texts: Iterable[str]) -> Tensor:
         """Map texts to vectors whose dot product with `image_vectors` is the score."""
-        matcher = self.matcher
+        texts = [texts] if isinstance(texts, str) else list(texts)
+        first, *added = (self.vectors_of(matcher, texts) for matcher in self._matchers)
+        return torch.cat([first, *((self.head_weight or 0) * each for each in added)], 1)
+
+    def vectors_of(self, matcher: JointSpace | TokenHead, texts: Iterable[str]) -> Tensor:
+        """Return the vectors that one of the model's heads gives to texts."""
         texts = [texts] if isinstance(texts, str) else list(texts)
         batches = self._tokens(matcher.spec.text_form(), texts)
         with self.autocast():
@@ -308,6 +367,16 @@ def needed_part(network: Network, name: str, part: str, recipe: str) -> Any:
             f"{name} has no {part}. Train one with `vlp train cpu/{recipe} init_from=MODEL`."
         )
     return head
+
+
+def needed_head(network: Network, name: str) -> TokenHead:
+    """Return a network's SuperClass head, or refuse a network that has none."""
+    if network.head is None:
+        raise InputError(
+            f"{name} has no SuperClass head. Name the run that trained the tower, train one with "
+            "`vlp train cpu/head init_from=MODEL`, or use `vlp eval zeroshot` with class names."
+        )
+    return network.head
 
 
 def no_text_error(name: str) -> InputError:

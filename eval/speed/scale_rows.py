@@ -15,7 +15,7 @@ import workloads
 from measure import Row, Settings, seconds
 
 import vlp
-from vlp.evaluate.features.store import FeatureStore
+from vlp.data.features.store import FeatureStore
 from vlp.tools import embed
 from vlp.train import train
 from vlp.utils import files

@@ -8,7 +8,8 @@ from tests.support.running import refused, vlp
 from tests.support.scenes import NAMES, picture
 from tests.support.servers import http_server
 from vlp.data import ShardDataset, build_shards
-from vlp.data.feature_cache import FeatureCache
+from vlp.data.features.image_cache import FeatureCache
+from vlp.data.features.listing import Listing
 from vlp.data.shards.index import open_shards
 from vlp.data.views import CentreView, FixedViews, RandomView
 
@@ -72,7 +73,7 @@ def test_cached_captions_stay_apart_too(captioned, tmp_path):
     shards = open_shards(str(captioned / "test"))
     cache = FeatureCache("weights", FixedViews(CentreView(8), RandomView(8)), 3, "fp32")
     cache.fill(shards, lambda pixels: pixels.float().mean((1, 2)), workers=0)
-    assert cache.text_reader(shards).read(1, 0).captions() == ["blue", "all blue"]
+    assert Listing(shards).read(1, 0).captions() == ["blue", "all blue"]
 
 
 def test_the_lines_of_other_shards_are_one_caption(captioned, tmp_path):

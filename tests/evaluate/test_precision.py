@@ -38,6 +38,7 @@ CASES = {
     "vqa": ("llava", {"data": "{questions}", "limit": 4, "max_tokens": 2}, {IMAGE, "assistant"}),
     "caption": ("llava", {"data": "{shards}", "limit": 4, "max_tokens": 2}, {IMAGE, "assistant"}),
     "multilabel": ("lit", {"data": "{boxes}", "templates": ["a {{}}"]}, {IMAGE, TEXT}),
+    "tags": ("tower", {"data": "{shards}", "top_words": 6}, {IMAGE}),
     "zeroshot-seg": (
         "lit",
         MASKS | {"classnames": "{names}", "templates": ["{{}}"], "key_smoothing": True},
@@ -131,11 +132,11 @@ def test_the_cache_and_the_results_keep_the_precisions_apart(tower, classes, fre
         return vlp("eval", "zeroshot", tower, classes, "--device", "cpu", *flags)
 
     exact = scored()
-    assert len(list(fresh_cache.glob("evaluation/*"))) == 1
+    assert len(list(fresh_cache.glob("features/*"))) == 1
     rounded, again, asked = (scored("--precision", each) for each in ("bf16", "bf16", "fp32"))
     assert [each["encoded_images"] for each in (exact, rounded, again, asked)] == [21, 21, 0, 0]
     assert results.setting_of(exact) == results.setting_of(asked) != results.setting_of(rounded)
-    stored = [load_file(path)["values"] for path in fresh_cache.glob("evaluation/*/*")]
+    stored = [load_file(path)["values"] for path in fresh_cache.glob("features/*/*")]
     assert [values.dtype for values in stored] == [torch.float32] * 2
     assert not torch.equal(*stored)
     assert torch.cosine_similarity(*stored).min() > 0.999

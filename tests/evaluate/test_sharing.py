@@ -42,7 +42,7 @@ def test_the_cache_is_keyed_by_weights_preprocessing_and_files(
     train("tiny/superclass", shards, tmp_path / "other", "train.steps=1", "engine.name=torch")
     assert scored(tmp_path / "other")["encoded_images"] == 21
     assert scored(tower, "--image-size", 48)["encoded_images"] == 21
-    for file in fresh_cache.glob("evaluation/*/*"):
+    for file in fresh_cache.glob("features/*/*"):
         file.write_bytes(file.read_bytes()[:-9])
     assert (scored(tower)["encoded_images"], scored(tower)["metrics"]) == (21, before["metrics"])
     shutil.copy2(classes / "red_star/0.png", classes / "blue_circle/0.png")

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from tests.support.data import pairs, tree, write, write_images, write_tar
 from tests.support.running import VLP, kill_tree, quick, refused, started, vlp
 from tests.support.small_disk import run_on_small_disk
-from vlp.evaluate.features.key_index import KeyIndex
+from vlp.data.features.key_index import KeyIndex
 from vlp.tools import filtering
 
 WRITER = """

@@ -26,6 +26,7 @@ TRIED = {
     "linear": ("clip", "classes/val", {"train": "classes/train", "weight_decay": 0.1}),
     "attentive": ("clip", "classes/val", {"train": "classes/train"}),
     "multilabel": ("clip", "boxes", {}),
+    "tags": ("head", "classes/val", {}),
     "classify": ("finetune", "classes/val", {}),
     "segment": ("upernet", "masks", {}),
     "zeroshot-seg": ("clip", "others-masks", {}),

@@ -3,13 +3,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers as hf
+from safetensors.torch import load_file
 
 import vlp
 from tests.support import caption_formulas as formulas
 from tests.support import pretrained
 from tests.support.data import shard_of, squares
 from tests.support.running import losses, quick, quick_words, refused, standing_still, weights
-from vlp.data.feature_cache import FeatureCache
+from vlp.data.features.image_cache import FeatureCache
 
 CAPTIONS = ["a red dog", "blue", "a picture of green, of red", "dog of dog"]
 RESNET = ["model.image=timm:resnet10t", "model.image.args={channels: [8, 8, 8, 8], stem_width: 8}"]
@@ -85,7 +86,7 @@ def test_cached_views_are_those_that_a_run_without_the_cache_sees(
     switches = [*on(starts / "vit"), "data.crop_area=[0.2,0.5]", "train.steps=4"]
     quick("tiny/lit", shard, tmp_path / "one", *switches)
     quick("tiny/lit", shard, tmp_path / "three", *switches, "objective.cached_views=3")
-    stored = [np.load(path) for path in fresh_cache.glob("features/*/*.npy")]
+    stored = [load_file(path)["values"] for path in fresh_cache.glob("features/*/*.safetensors")]
     assert len(np.unique(np.concatenate(stored), axis=0)) == 4 * len(stored) == 12
     monkeypatch.setattr(FeatureCache, "bytes_free", lambda _: -1)
     quick("tiny/lit", shard, tmp_path / "plain", *switches, "objective.cached_views=3")

@@ -8,6 +8,8 @@ from vlp.objectives import OBJECTIVES
 # These have negatives from a queue or from the image itself, or need none.
 LEARN_FROM_ONE = [
     "superclass",
+    "head",
+    "distil",
     "cappa",
     "moco",
     "mae",
@@ -21,7 +23,6 @@ LEARN_FROM_ONE = [
     "maskrcnn",
     "llava",
 ]
-NEED_A_TOWER = ("lit", "linear_probe")
 
 
 @pytest.mark.parametrize(
@@ -33,8 +34,10 @@ NEED_A_TOWER = ("lit", "linear_probe")
         ("upernet", ["objective.batch_norm=true"]),
     ],
 )
-def test_a_method_that_compares_samples_refuses_one(name, overrides, shards_for, tower, tmp_path):
-    start = [f"init_from={tower}"] if name in NEED_A_TOWER else []
+def test_a_method_that_compares_samples_refuses_one(
+    name, overrides, shards_for, start_for, tmp_path
+):
+    start = start_for(name)
     words = quick_words(f"tiny/{name}", shards_for(name), tmp_path / "run", *start, *overrides)
     assert "Give 2 or more" in refused("train", *words, "train.batch_size=1")
     assert not (tmp_path / "run").exists()
@@ -42,7 +45,7 @@ def test_a_method_that_compares_samples_refuses_one(name, overrides, shards_for,
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", LEARN_FROM_ONE)
-def test_every_other_method_learns_from_one(name, shards_for, tmp_path):
-    quick(f"tiny/{name}", shards_for(name), tmp_path, "train.batch_size=1")
+def test_every_other_method_learns_from_one(name, shards_for, start_for, tmp_path):
+    quick(f"tiny/{name}", shards_for(name), tmp_path, *start_for(name), "train.batch_size=1")
     last = logged(tmp_path)[-1]
     assert last["loss"] > 0.01 and last["grad_norm"] > 0.01

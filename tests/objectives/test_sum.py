@@ -85,6 +85,7 @@ def test_a_bad_sum_is_refused(parts, overrides, message, shards, summed, tmp_pat
 
 
 NO_PARTS = ["lit", "linear_probe", "finetune", "upernet", "maskrcnn", "llava", "sum"]
+NO_PARTS += ["head", "frozen_pair", "distil"]
 
 
 @pytest.mark.slow

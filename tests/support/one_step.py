@@ -34,6 +34,7 @@ class OneStep:
         if change:
             with torch.no_grad():
                 change(objective)
+        objective.prepare()
         size, seed = objective.context.batch_size, objective.context.seed
         stream = Stream(objective.context.corpus, objective.inputs, seed)
         batch = self.batch = stream.batch(stream.order.batch(0, size)).to(torch.device("cpu"))

@@ -18,21 +18,19 @@ from vlp.train.engine.deepspeed_config import zero_stage
 from vlp.train.resolve import resolve
 
 
-def start_of(name, tower):
-    return [f"init_from={tower}"] if name in ("lit", "linear_probe", "llava") else []
-
-
-def objective_of(name, shards_for, tower):
-    words = train_words(f"tiny/{name}", shards_for(name), "unused", *start_of(name, tower))
+def objective_of(name, shards_for, start_for):
+    words = train_words(f"tiny/{name}", shards_for(name), "unused", *start_for(name))
     return build([*words, "engine.precision=bf16"])
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", OBJECTIVES)
-def test_a_whole_step_in_bf16_under_cudas_rules_gives_about_the_fp32_loss(name, shards_for, tower):
+def test_a_whole_step_in_bf16_under_cudas_rules_gives_about_the_fp32_loss(
+    name, shards_for, start_for
+):
     losses = []
     for precision in ("bf16", "fp32"):
-        more = [*start_of(name, tower), f"engine.precision={precision}", "train.micro_batch_size=4"]
+        more = [*start_for(name), f"engine.precision={precision}", "train.micro_batch_size=4"]
         job = job_of(f"tiny/{name}", shards_for(name), *more, "train.steps=1")
         positions = job.stream.order.batch(0, 8).reshape(2, 4)
         batches = [job.stream.batch(each).to(job.engine.device) for each in positions]
@@ -45,8 +43,10 @@ def test_a_whole_step_in_bf16_under_cudas_rules_gives_about_the_fp32_loss(name, 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", OBJECTIVES)
-def test_a_forward_pass_on_a_fake_gpu_mixes_no_devices_and_reads_no_value(name, shards_for, tower):
-    objective = objective_of(name, shards_for, tower)
+def test_a_forward_pass_on_a_fake_gpu_mixes_no_devices_and_reads_no_value(
+    name, shards_for, start_for
+):
+    objective = objective_of(name, shards_for, start_for)
     with on_fake_cuda(objective, np.arange(4)) as batch:
         if name == "maskrcnn":  # torchvision picks its regions by value, so the tower is all.
             results = objective.network.detector._pyramid(objective.network.image, batch.views[0])
@@ -61,8 +61,8 @@ def test_a_forward_pass_on_a_fake_gpu_mixes_no_devices_and_reads_no_value(name, 
     ("fault", "error"),
     [(lambda x: x + torch.ones(3), "device"), (lambda x: x.sum().item(), "local_scalar")],
 )
-def test_the_fake_gpu_catches_both_faults(fault, error, shards_for, tower):
-    objective = objective_of("superclass", shards_for, tower)
+def test_the_fake_gpu_catches_both_faults(fault, error, shards_for, start_for):
+    objective = objective_of("superclass", shards_for, start_for)
     with pytest.raises(RuntimeError, match=error), on_fake_cuda(objective, np.arange(2)) as batch:
         fault(batch.views[0].float())
 

@@ -18,7 +18,7 @@ from tests.support.scenes import NAMES, picture
 from vlp.data import synthetic
 from vlp.data.sources import eval_dataset
 from vlp.models.text.vocabulary import Vocabulary
-from vlp.tools.tagging import Tagger
+from vlp.tools.tagger import Tagger
 from vlp.utils import tables
 
 
@@ -73,7 +73,7 @@ def test_embed_carries_on_after_a_kill(tower, tmp_path, fresh_cache):
         write(tmp_path / f"images/{number}.jpg", jpeg(number))
     words = ["embed", tower, tmp_path / "images", "--out", tmp_path / "a.npy"]
     with started([*VLP, *words]) as process:
-        wait_for(lambda: any(fresh_cache.glob("evaluation/*/[!.]*.safetensors")), process)
+        wait_for(lambda: any(fresh_cache.glob("features/*/[!.]*.safetensors")), process)
     result = vlp(*words)
     assert result["encoded_images"] < result["samples"] == 1500
     last = (tmp_path / "a.keys.txt").read_text().split()[-1]

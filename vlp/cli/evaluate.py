@@ -32,6 +32,7 @@ TASKS = (
     "vqa",
     "caption",
     "multilabel",
+    "tags",
     "zeroshot-seg",
     "linear-seg",
     "discovery",
@@ -99,6 +100,10 @@ def add_command(commands: Any) -> None:
     add(prompts, "--template", dest="templates", nargs="+", action="extend", metavar="TEXT")
     add(prompts, "--template-file", metavar="FILE")
 
+    tags = parser.add_argument_group("tags")
+    add(tags, "--words", metavar="FILE")
+    add(tags, "--top-words", type=positive, metavar="N")
+
     masks = parser.add_argument_group("masks")
     add(masks, "--masks", metavar="DIR")
     add(masks, "--train-masks", metavar="DIR")
@@ -134,4 +139,13 @@ def _describe(result: "EvalResult") -> str:
     for name, value in result.metrics.items():
         bounds = result.intervals.get(name)
         rows.append((name, f"{value:.1%}", "{:.1%} to {:.1%}".format(*bounds) if bounds else ""))
-    return f"{result.protocol}: {', '.join(counts)}\n{table(rows)}"
+    lines = [f"{result.protocol}: {', '.join(counts)}", table(rows)]
+    if calibration := result.get("calibration"):
+        error = calibration["error"]
+        lines.append(f"Chance is {result['chance']:.1%}. The calibration error is {error:.1%}.")
+        lines += [
+            f"{each['tags']:,} tags are above {each['from']}: {each['precision']:.1%} are right, "
+            f"at a mean probability of {each['probability']:.1%}."
+            for each in calibration["above"]
+        ]
+    return "\n".join(lines)

@@ -302,10 +302,7 @@ def _inspect(options: Options) -> CommandOutput:
             ("captions", f"{statistics['captions']:,}"),
             ("tokens in a caption", spread("caption_tokens")),
             ("cut by the tokenizer", f"{statistics['share_cut']:.2%}"),
-            (
-                "commonest tokens",
-                " ".join(each["token"] for each in statistics["commonest_tokens"]),
-            ),
+            ("commonest words", " ".join(each["word"] for each in statistics["commonest_words"])),
         ]
     return CommandOutput(statistics, table(rows, left=2))
 

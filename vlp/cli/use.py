@@ -99,15 +99,24 @@ def add_commands(commands: Any) -> None:
     )
     add_model(parser)
     add = parser.add_argument
-    add("files", nargs="+", metavar="IMAGE", help="one or more image files")
+    add("files", nargs="+", metavar="DATA", help=f"image files, or {_DATA['help']}")
     add(
         "--top",
         type=positive,
-        default=10,
         metavar="N",
-        help="the most words for an image (default: 10)",
+        help="the most words for an image (default: 10, or with a threshold all)",
     )
     add("--words", metavar="FILE", help="score only the words of this file, one on each line")
+    add("--threshold", type=_some_share, metavar="P", help="list the words of this probability up")
+    add(
+        "--precision",
+        type=_some_share,
+        metavar="SHARE",
+        help="take the threshold at which this share of the held-out images' tags was right",
+    )
+    add("--function-words", action="store_true", help="also list words such as 'the' and 'with'")
+    add("--out", type=Path, metavar="FILE", help="write the tags to NAME.csv or NAME.parquet")
+    add_source_flags(parser)
 
     parser = command(
         commands,
@@ -251,14 +260,25 @@ def _search(options: Options) -> CommandOutput:
 def _tag(options: Options) -> CommandOutput:
     from vlp.tools import tag
 
+    keywords = _scan_options(options)
     result = tag(
-        options.model, options.files, top=options.top, words=options.words, **load_options(options)
+        options.model,
+        options.files[0] if len(options.files) == 1 else options.files,
+        top=options.top,
+        words=options.words,
+        threshold=options.threshold,
+        precision=options.precision,
+        function_words=options.function_words,
+        out=options.out,
+        folder=keywords.pop("images"),
+        **keywords,
     )
-    lines = []
+    lines = [f"The tags of {result.samples:,} images: {result.out}"] if result.out else []
+    shown = "probability" if result.calibrated or result.threshold is not None else "score"
     for tagged in result.images:
-        words = ", ".join(f"{each.word} {each.score:.3f}" for each in tagged.tags)
+        words = ", ".join(f"{each.word} {each[shown]:.3f}" for each in tagged.tags)
         lines.append(f"{tagged.image}: {words or '(none)'}")
-    return CommandOutput(result, "\n".join(lines))
+    return with_counts(result, "\n".join(lines), rejected="Rejected")
 
 
 def _filter(options: Options) -> CommandOutput:

@@ -31,6 +31,11 @@ def built_in() -> dict[str, Path]:
     return {path.relative_to(folder).with_suffix("").as_posix(): path for path in paths}
 
 
+def is_recipe(name: str) -> bool:
+    """Whether a name that could be a model's is that of a built-in recipe or of a YAML file."""
+    return (name in built_in() and not Path(name).is_dir()) or name.endswith((".yaml", ".yml"))
+
+
 def summary(path: Path) -> str:
     """Return a recipe's first comment line."""
     return path.read_text("utf-8").partition("\n")[0].removeprefix("# ")

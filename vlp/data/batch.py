@@ -1,5 +1,6 @@
 """What an objective asks of each sample, and the batch that it gets."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -8,7 +9,9 @@ import torch
 from torch import Tensor
 
 from vlp.data.annotators.base import Annotator
-from vlp.data.feature_cache import FeatureCache
+from vlp.data.features.caption_cache import CaptionCache
+from vlp.data.features.image_cache import FeatureCache
+from vlp.data.held_out import HeldOut
 from vlp.data.images.colour import Colour
 from vlp.data.images.jpeg import Jpegs
 from vlp.data.order import Integers
@@ -26,6 +29,10 @@ class Inputs:
     classes: int = 0  # The number of classes, or 0 if no labels are wanted.
     # An annotator gives one view and `targets`, and the other fields are then unused.
     annotator: Annotator[Any] | None = None
+    # Further cached features, of the image or of the caption, which arrive in `targets`.
+    cached: Mapping[str, FeatureCache | CaptionCache] = field(default_factory=dict)
+    held_out: HeldOut | None = None  # Other samples take the place of these images.
+    needs_caption: bool = True  # Without this, a sample that has no caption gets an empty one.
 
 
 @dataclass(frozen=True)
@@ -51,7 +58,7 @@ class Batch:
     damage: list[Damage] = field(default_factory=list)  # There is one for each replaced sample.
     # The colour changes that `to` has yet to make, with their random numbers, by view.
     colours: dict[int, tuple[Colour, np.ndarray]] = field(default_factory=dict)
-    targets: dict[str, Tensor] = field(default_factory=dict)  # An annotator makes these.
+    targets: dict[str, Tensor] = field(default_factory=dict)  # From an annotator or a cache.
     cut: int = 0  # The number of texts that lost tokens to a length limit.
     jpegs: Jpegs | None = None  # The samples whose views `to` has yet to decode.
 

@@ -13,7 +13,7 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from vlp.config.settings import Settings
-from vlp.data.build.label_tables import write_words
+from vlp.data.build.label_tables import count_words, write_words
 from vlp.data.build.statistics import count_tokens, representatives
 from vlp.data.captions import ORIGINAL, REWRITES, CaptionChoice
 from vlp.data.changed_order import ChangedOrder, Places
@@ -40,6 +40,7 @@ Strength = Annotated[float, Field(ge=0)]
 
 _COUNTS_VERSION = 3
 _SAMPLES_TO_FIND_A_KIND = 2000
+_SAMPLES_FOR_WORDS = 2_000_000
 
 
 class DataSettings(Settings):
@@ -174,13 +175,18 @@ class Corpus:
             raise InputError("The recipe names no data. Add data.train=SHARDS.")
         with _collector_paused():
             sources = _open_sources(settings, section)
-        for pattern, shards in zip(settings.sources, sources, strict=True):
-            if needs_captions:
-                require_captions(shards, pattern, settings.caption_field, f"{section}caption_field")
         corpus = cls(settings, sources)
-        if needs_captions and settings.caption_weights:
-            corpus._check_caption_kinds(settings.caption_weights, section)
+        if needs_captions:
+            corpus.check_captions(section)
         return corpus
+
+    def check_captions(self, section: str = "data.") -> None:
+        """Refuse shards that lack captions, or a kind of them that the settings name."""
+        settings = self.settings
+        for pattern, shards in zip(settings.sources, self.sources, strict=True):
+            require_captions(shards, pattern, settings.caption_field, f"{section}caption_field")
+        if settings.caption_weights:
+            self._check_caption_kinds(settings.caption_weights, section)
 
     def _check_caption_kinds(self, weights: dict[str, float], section: str) -> None:
         wanted = {kind for kind, weight in weights.items() if weight}
@@ -306,6 +312,23 @@ class Corpus:
             console.note("Counting the nouns of the captions")
             write_words(self.shards, path, self.settings.caption_choice, CATLIP_SIZE)
         return path
+
+    def common_words(self, least: int, most: int) -> list[str]:
+        """List up to `most` words that `least` captions hold, with the commonest first.
+
+        Evenly spaced shards stand for a data set of millions.
+        """
+        shards = representatives(self.shards, _SAMPLES_FOR_WORDS)
+        counts = count_words(shards, self.settings.caption_choice)
+        ranked = sorted(counts, key=lambda word: (-counts[word], word))[:most]
+        return [word for word in ranked if counts[word] >= least]
+
+    @property
+    def captioned(self) -> int:
+        """How many samples have a caption."""
+        field = self.settings.caption_field
+        contents = [shard.contents for shard in self.shards]
+        return sum(c.text_fields.get(field, 0) if field else c.captioned for c in contents)
 
     def _cache_path(self, folder: str, shards: Sequence[Shard], how: object) -> Path:
         identities = [shard.identity + "/lines" * shard.caption_lines for shard in shards]

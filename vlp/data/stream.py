@@ -14,6 +14,8 @@ from torch import Tensor
 from vlp.data.annotators.base import Annotator
 from vlp.data.batch import Batch, Damage, Inputs
 from vlp.data.corpus import Corpus
+from vlp.data.features.caption_cache import CaptionCache
+from vlp.data.features.listing import Listing
 from vlp.data.images.colour import Colour
 from vlp.data.images.jpeg import Jpegs
 from vlp.data.images.picture import Picture
@@ -21,7 +23,7 @@ from vlp.data.limits import BadSample
 from vlp.data.order import Integers
 from vlp.data.shards.reader import ShardReader
 from vlp.data.shards.sample import Sample
-from vlp.data.views import Crop, RandomView, crops_of, render
+from vlp.data.views import Crop, RandomView, Replayed, crops_of, random_part, render, resized
 from vlp.errors import InputError
 from vlp.utils import rng
 
@@ -30,6 +32,10 @@ __all__ = ["Batch", "Damage", "Inputs", "Stream"]  # Users' objectives may impor
 T = TypeVar("T")
 
 _REPLACEMENT_TRIES = 100
+
+
+class _IsHeldOut(BadSample):
+    """The sample is sound, and the run must not train on it."""
 
 
 class _Stored(NamedTuple):
@@ -54,6 +60,7 @@ class _Sample:
     caption: str
     features: np.ndarray | None
     label: int | None
+    cached: dict[str, np.ndarray]
     jpeg: bytes | None = None  # This takes the views' place where the device decodes.
 
 
@@ -83,7 +90,8 @@ class Stream:
         settings = corpus.settings
         self._decodes_on_device = settings.decode == "device"
         self._captions = settings.caption_choice
-        cached = inputs.features.text_reader(self.shards) if inputs.features else None
+        listing = Listing(self.shards) if inputs.features and not inputs.views else None
+        cached = listing if listing and listing.is_complete() else None
         self.reads_shards = cached is None
         self.is_remote = self.reads_shards and any(shard.file.is_remote for shard in self.shards)
         keep_open = 2 * settings.open_shards * len(self.order.orders)
@@ -102,24 +110,23 @@ class Stream:
         if inputs.annotator:
             return self._annotated(inputs.annotator, positions)
         if size := self.size_at(int(positions[0])):
-            views = (
-                replace(v, size=size) if isinstance(v, RandomView) else v for v in inputs.views
-            )
-            inputs = replace(inputs, views=tuple(views))
+            inputs = replace(inputs, views=tuple(resized(view, size) for view in inputs.views))
         defers = may_defer and self._decodes_on_device
         read = partial(self._sample, inputs, defers)
         choices = self._caption_draws(positions)
-        # Stored features take the draws of the view that they stand for, and so choose as it would.
-        drawing = (inputs.features.views,) if inputs.features else inputs.views
         crops = [
-            rng.uniform(rng.key(self.seed, "view", index), positions, view.draws)
-            for index, view in enumerate(drawing)
+            self._view_draws(0 if isinstance(view, Replayed) else index, positions, view.draws)
+            for index, view in enumerate(inputs.views)
         ]
+        # Cached features take the first view's draw, and so choose among fixed views as it would.
+        stored_views = self._view_draws(0, positions, 1)
         pixels = [_empty_pixels(len(positions), view.size) for view in inputs.views]
         samples: list[_Sample] = []
         damage: list[Damage] = []
         for index, stored in enumerate(self._read(positions)):
-            attempt = partial(read, choices[index], [crop[index] for crop in crops])
+            attempt = partial(
+                read, choices[index], stored_views[index], [crop[index] for crop in crops]
+            )
             sample = self._or_replacement(attempt, stored, positions[index], damage)
             for whole in pixels if sample.views else ():
                 whole[index] = sample.views.pop(0)  # Copy it now, while it is in the CPU's cache.
@@ -134,12 +141,16 @@ class Stream:
             cut=max((tokens.cut for tokens in texts), default=0),
             features=torch.from_numpy(np.stack(features)) if features else None,
             labels=torch.tensor([s.label for s in samples]) if inputs.classes else None,
+            targets={
+                name: torch.from_numpy(np.stack([sample.cached[name] for sample in samples]))
+                for name in inputs.cached
+            },
             damage=damage,
             jpegs=Jpegs.of([sample.jpeg for sample in samples]),
             colours={
                 index: (view.colour, self._colour_draws(index, positions))
-                for index, view in enumerate(inputs.views)
-                if isinstance(view, RandomView) and view.colour
+                for index, view in enumerate(map(random_part, inputs.views))
+                if view and view.colour
             },
         )
 
@@ -195,7 +206,18 @@ class Stream:
         if batch.damage or not self.inputs.texts:
             return [""] * len(batch)
         drawn = zip(self._read(batch.positions), self._caption_draws(batch.positions), strict=True)
-        return [self._captions.pick(stored.sample, choice) for stored, choice in drawn]
+        return [
+            "" if self._is_held_out(stored.sample) else self._caption(stored.sample, choice)
+            for stored, choice in drawn
+        ]
+
+    def _is_held_out(self, sample: Sample) -> bool:
+        held_out = self.inputs.held_out
+        return held_out is not None and sample.image_key in held_out.keys
+
+    def _caption(self, sample: Sample, choice: float) -> str:
+        may_lack = not (self.inputs.needs_caption or self._captions.kinds(sample))
+        return "" if may_lack else self._captions.pick(sample, choice)
 
     def _read(self, positions: Integers) -> Iterator[_Stored]:
         shards, rows = (each.tolist() for each in self.order.locate(positions))
@@ -203,6 +225,9 @@ class Stream:
 
     def _caption_draws(self, positions: Integers) -> np.ndarray:
         return rng.uniform(rng.key(self.seed, "caption"), positions)[:, 0]
+
+    def _view_draws(self, view: int, positions: Integers, count: int) -> np.ndarray:
+        return rng.uniform(rng.key(self.seed, "view", view), positions, count)
 
     def _colour_draws(self, view: int, positions: Integers) -> np.ndarray:
         return rng.uniform(rng.key(self.seed, "colour", view), positions, Colour.draws)
@@ -212,35 +237,46 @@ class Stream:
         inputs: Inputs,
         defers: bool,
         choice: float,
+        stored_view: np.ndarray,
         numbers: list[np.ndarray],
         stored: _Stored,
     ) -> _Sample:
         sample = stored.sample
-        caption = self._captions.pick(sample, choice) if inputs.texts else ""
+        if self._is_held_out(sample):
+            raise _IsHeldOut("held out")
+        caption = self._caption(sample, choice) if inputs.texts else ""
         label = sample.class_number(inputs.classes) if inputs.classes else None
-        if cache := inputs.features:
-            view = cache.views.index(numbers[0])
-            features = cache.read(self.shards[stored.shard], stored.row, view)
-            return _Sample([], [], caption, features, label)
+        own = inputs.features
+        features = own.features(sample, own.views.index(stored_view)) if own else None
+        cached = {
+            name: cache.features(caption)
+            if isinstance(cache, CaptionCache)
+            else cache.features(sample, cache.views.index(stored_view))
+            for name, cache in inputs.cached.items()
+        }
+        rest = caption, features, label, cached
         if not inputs.views:
-            return _Sample([], [], caption, None, label)
+            return _Sample([], [], *rest)
         picture = Picture(sample.image)
         is_cropped = all(isinstance(view, RandomView) for view in inputs.views)
         if defers and is_cropped and (jpeg := picture.plain_jpeg()):
-            return _Sample([], crops_of(picture, inputs.views, numbers), caption, None, label, jpeg)
-        return _Sample(*render(picture, inputs.views, numbers), caption, None, label)
+            return _Sample([], crops_of(picture, inputs.views, numbers), *rest, jpeg)
+        pixels, crops = render(picture, inputs.views, numbers)
+        return _Sample(pixels, crops, *rest)
 
     def _or_replacement(
         self, decode: Callable[[_Stored], T], stored: _Stored, position: int, noted: list[Damage]
     ) -> T:
-        """Decode a sample, or a deterministic replacement if it is damaged.
+        """Decode a sample, or a deterministic replacement if it is damaged or held out.
 
         The same shard is tried first, since it is already open.
         """
         try:
             return decode(stored)
         except BadSample as problem:
-            noted.append(damage := Damage(stored.shard, stored.row, str(problem)))
+            damage = Damage(stored.shard, stored.row, str(problem))
+            if not isinstance(problem, _IsHeldOut):
+                noted.append(damage)
         stream = rng.key(self.seed, "replacement")
         picks = rng.uniform(stream, [position], _REPLACEMENT_TRIES)[0]
         for attempt, pick in enumerate(picks):

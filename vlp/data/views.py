@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -158,21 +158,29 @@ class FixedViews:
     centre: CentreView
     others: RandomView
     count: int = 1
+    skips_centre: bool = False  # With this, all are random crops.
 
     draws = 1
 
     @property
     def size(self) -> int:
         """The side of every view."""
-        return self.centre.size
+        return self.others.size if self.skips_centre else self.centre.size
 
     def index(self, draws: NDArray[np.float64]) -> int:
         """Return which view a random number selects."""
         return int(draws[0] * self.count)
 
+    def describe(self, index: int) -> str:
+        """Return all that decides one view's pixels, beside the image."""
+        number = index + self.skips_centre
+        return (
+            f"{replace(self.others, colour=Colour())!r} {number}" if number else repr(self.centre)
+        )
+
     def view(self, picture: Picture, index: int) -> Tensor:
         """Return the (size, size, 3) pixels of one view."""
-        if index == 0:
+        if (index := index + self.skips_centre) == 0:
             return self.centre(picture)
         stream = rng.key("fixed view", picture.checksum())
         return self.others(picture, rng.uniform(stream, [index], self.others.draws)[0])
@@ -181,7 +189,44 @@ class FixedViews:
         return self.view(picture, self.index(draws))
 
 
-View = CentreView | RandomView | FixedViews
+@dataclass(frozen=True)
+class Replayed:
+    """A view that gets the random numbers of a sample's first view, and so shows the same crop.
+
+    It keeps its own size throughout, and its colours are never changed.
+    """
+
+    view: RandomView | FixedViews
+
+    @property
+    def size(self) -> int:
+        """The view's side."""
+        return self.view.size
+
+    @property
+    def draws(self) -> int:
+        """The count of random numbers that the view needs."""
+        return self.view.draws
+
+    def __call__(self, picture: Picture, draws: NDArray[np.float64]) -> Tensor:
+        return self.view(picture, draws)
+
+
+View = CentreView | RandomView | FixedViews | Replayed
+
+
+def random_part(view: View) -> RandomView | None:
+    """Return the random crop that gives a view its size and its changes of colour, if one does."""
+    if isinstance(view, FixedViews) and view.skips_centre:
+        return view.others
+    return view if isinstance(view, RandomView) else None
+
+
+def resized(view: View, size: int) -> View:
+    """Return a random view at another size. Any other view stays as it is."""
+    if isinstance(view, FixedViews) and view.skips_centre:
+        return replace(view, others=replace(view.others, size=size))
+    return replace(view, size=size) if isinstance(view, RandomView) else view
 
 
 def crops_of(

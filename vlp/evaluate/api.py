@@ -40,6 +40,8 @@ class EvalOptions(LoadOptions, total=False):
     classnames: _Path | None
     templates: str | Sequence[str] | None
     template_file: _Path | None
+    words: _Path | None
+    top_words: int | None
     masks: _Path | None
     train_masks: _Path | None
     instance_masks: _Path | None

@@ -48,6 +48,7 @@ TASKS = {
     "multilabel": TaskEntry(
         "multilabel:MultiLabel", ("map", "map_all_classes"), (*_PROBES, *_PROMPTS, "weight_decay")
     ),
+    "tags": TaskEntry("tags:Tags", ("map",), ("words", "top_words")),
     "zeroshot-seg": TaskEntry(
         "zeroshot_seg:ZeroShotSeg",
         _PIXELS,
@@ -117,6 +118,10 @@ class EvalSettings(Stored):
     """Prompt templates, each with `{}` for the class name (default: CLIP's 80)."""
     template_file: str | None = None
     """A file with a prompt template on each line, a JSON list, or `FILE#KEY`."""
+    words: str | None = None
+    """For tags, a file of the words to score, one on each line."""
+    top_words: PositiveInt | None = None
+    """For tags, score this many of the captions' commonest content words (default: 100)."""
     masks: str | None = None
     """A folder that holds a PNG of class numbers for each image, under the image's name."""
     train_masks: str | None = None
@@ -165,7 +170,15 @@ class EvalSettings(Stored):
     bf16 on a GPU that has it. `fastest` is also bf16 on a CPU that has it. Scores
     are computed in fp32."""
 
-    later_keys = ("max_tokens", "precision", "delimiter", "where", "caption_ending")
+    later_keys = (
+        "max_tokens",
+        "precision",
+        "delimiter",
+        "where",
+        "caption_ending",
+        "words",
+        "top_words",
+    )
 
     @model_validator(mode="after")
     def _fit_the_task(self) -> Self:
@@ -180,6 +193,8 @@ class EvalSettings(Stored):
         if self.templates and self.template_file:
             templates = option("templates", flag="--template")
             raise InputError(f"Give {templates} or {option('template_file')}, not both.")
+        if self.words and self.top_words:
+            raise InputError(f"Give {option('words')} or {option('top_words')}, not both.")
         pools = "features" in TASKS[self.task].settings
         if self.last_blocks and pools and self.features not in ("class", "mean", "class+mean"):
             raise InputError(

@@ -77,6 +77,8 @@ def planned(network: Network, kind: str) -> Export:
             f"its image tower is your own class {network.image.spec.name}, and an export holds "
             "no code"
         )
+    if network.joint and network.joint.spec.adapter:
+        raise Inexpressible("its projections are linear, and this pair has an MLP on each side")
     return importlib.import_module(f"vlp.export.to_{kind}").plan(network)
 
 

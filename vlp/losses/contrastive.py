@@ -4,6 +4,8 @@ Embeddings are (batch, width) and have unit norm. Each loss is summed over the `
 are compared with the whole batch. The published loss is the mean over all pairs.
 """
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -25,6 +27,32 @@ def clip_loss(images: Tensor, texts: Tensor, scale: Tensor, own: slice = slice(N
     pairs = torch.arange(len(images), device=images.device)[own]
     by_image = matching_loss(scale * images[own], texts, pairs)
     by_text = matching_loss(scale * texts[own], images, pairs)
+    return (by_image + by_text) / 2
+
+
+def pair_distillation_loss(
+    student: tuple[Tensor, Tensor, Tensor],
+    teacher: tuple[Tensor, Tensor, Tensor | float],
+    own: slice = slice(None),
+) -> Tensor:
+    """Return the cross-entropy of a student's in-batch softmax against a teacher's, both ways.
+
+    Each is its images, its texts and its scale. The teacher's may have another width.
+    """
+    *sides, scale = student
+    teacher_images, teacher_texts, teacher_scale = teacher
+
+    def one_way(ours: Sequence[Tensor], anchors: Tensor, candidates: Tensor) -> Tensor:
+        anchors = teacher_scale * anchors[own]
+
+        def loss_of(logits: Tensor, part: slice) -> Tensor:
+            targets = (anchors[part] @ candidates.T).softmax(1)
+            return F.cross_entropy(logits, targets.to(logits.dtype), reduction="sum")
+
+        return sum_over_rows(loss_of, scale * ours[0][own], ours[1])
+
+    by_image = one_way(sides, teacher_images, teacher_texts)
+    by_text = one_way(sides[::-1], teacher_texts, teacher_images)
     return (by_image + by_text) / 2
 
 

@@ -59,6 +59,8 @@ class Context:
     """The architecture in the checkpoint, if the run resumes from one."""
     shared: Network | None = None
     """The network that all parts of a sum start from, if this objective is such a part."""
+    teacher: Network | None = None
+    """The model that `objective.teacher` names."""
 
     def image_encoder(self) -> ImageEncoder:
         """Return the tower of `init_from`, or a new one as `model.image` describes it."""

@@ -1,35 +1,43 @@
 """CLIP, which is also the base of the other contrastive image-text methods."""
 
 import math
-from typing import ClassVar, Literal, Self
+from dataclasses import replace
+from typing import Any, ClassVar, Literal, Self
 
+import torch.nn.functional as F
 from pydantic import Field, NonNegativeInt
 from torch import Tensor
 
 from vlp.data.batch import Batch, Inputs
+from vlp.data.views import View
 from vlp.errors import InputError
-from vlp.losses.contrastive import clip_loss, siglip_loss
+from vlp.losses.contrastive import clip_loss, pair_distillation_loss, siglip_loss
 from vlp.models.heads.contrastive import JointSpace, JointSpec, Temperature
 from vlp.models.image import locking
+from vlp.models.image.encoder import ImageEncoder
+from vlp.models.io.weights import weights_digest
 from vlp.models.network import Network
 from vlp.models.text import pretrained
 from vlp.models.text.encoder import TextEncoder
 from vlp.objectives.base import (
     Context,
     EditWeights,
-    Objective,
     ObjectiveSettings,
     Output,
     Step,
     Term,
 )
+from vlp.objectives.shared import frozen
+from vlp.objectives.shared.distillation import StudentSettings
+from vlp.objectives.shared.student import Student
 from vlp.text import tokenizers
 from vlp.utils import console
 
 _MAX_SCALE = 100.0
+_CACHED_TEXTS = "text features"
 
 
-class ClipSettings(ObjectiveSettings):
+class ClipSettings(StudentSettings):
     """The keys of `objective` for CLIP and SigLIP."""
 
     embed_dim: int = Field(default=512, gt=0)
@@ -43,8 +51,12 @@ class ClipSettings(ObjectiveSettings):
     unlocked_text_groups: NonNegativeInt | None = None
     """Train only this many groups of a pretrained text tower. A new projection always trains."""
 
+    def forms_learned(self) -> set[str]:
+        """Return the forms of distillation that a contrastive loss takes."""
+        return {"pairs"}
 
-class Clip(Objective):
+
+class Clip(Student):
     """CLIP trains two towers so that an image and its caption pick each other out of the batch.
 
     Paper: Learning Transferable Visual Models From Natural Language Supervision,
@@ -68,13 +80,23 @@ class Clip(Objective):
         if pair:
             self.network.joint = _continued(pair, sigmoid, context)
         else:
-            self.network.joint = _fresh(settings, context, start.image.width, sigmoid)
+            keys = self.joint_keys() | {"sigmoid": sigmoid}
+            self.network.joint = _fresh(settings, context, start.image.width, keys)
         self._lock(settings, is_pair=pair is not None)
         # A published scale above CLIP's ceiling is not pulled down to it.
         ceiling = self.joint.temperature.log_scale.detach().clamp_min(math.log(_MAX_SCALE))
         self.register_buffer("max_log_scale", ceiling)
-        view = context.corpus.settings.training_view(start.image.spec.size)
-        self.inputs = Inputs((view,), (self.joint.spec.text_form(),))
+        self.find_teacher(settings)
+        view = self.first_view(settings, start.image)
+        self.inputs = self.with_teacher(Inputs((view,), (self.joint.spec.text_form(),)))
+
+    def joint_keys(self) -> dict[str, Any]:
+        """Return any further keys of a new joint space's spec."""
+        return {}
+
+    def first_view(self, settings: Any, encoder: ImageEncoder) -> View:
+        """Return the view that the image tower gets."""
+        return self.context.corpus.settings.training_view(encoder.spec.size)
 
     def _lock(self, settings: ClipSettings, is_pair: bool) -> None:
         images, texts = settings.unlocked_groups, settings.unlocked_text_groups
@@ -115,18 +137,51 @@ class Clip(Objective):
         locking.freeze_statistics(self.network)
         return self
 
+    @property
+    def frozen_text(self) -> pretrained.LibraryText | None:
+        """The text tower, if no more of it trains than its projection."""
+        text = self.joint.text
+        return (
+            text
+            if isinstance(text, pretrained.LibraryText) and locking.is_locked(text.net)
+            else None
+        )
+
+    def prepare_frozen_sides(self) -> None:
+        """Cache the features of a frozen text encoder."""
+        if text := self.frozen_text:
+            digest = weights_digest(text.net, text.spec.model_dump_json())
+            form = self.joint.spec.text_form()
+            if cache := frozen.cached_captions(text.pooled, digest, form, self.context):
+                cached = {**self.inputs.cached, _CACHED_TEXTS: cache}
+                self.inputs = replace(self.inputs, cached=cached)
+
+    def cached_text_features(self, batch: Batch) -> Tensor | None:
+        """Return a frozen text encoder's features of the captions, if they are cached."""
+        return batch.targets.get(_CACHED_TEXTS)
+
+    def image_features(self, batch: Batch) -> Tensor:
+        """Return the cached features, or else the tower's."""
+        features = self.network.image(batch.views[0]) if batch.features is None else batch.features
+        return features.float()
+
     def forward(self, batch: Batch) -> Output:
         """Embed the images, or their cached features, and the captions."""
-        features = self.network.image(batch.views[0]) if batch.features is None else batch.features
-        return self.paired(features.float(), batch)
+        return self.paired(self.image_features(batch), batch)
 
     def paired(self, features: Tensor, batch: Batch) -> Output:
         """Return the unit vectors of these image features and of the batch's captions."""
-        vectors = {
-            "images": self.joint.image_vectors(features),
-            "texts": self.joint.text_vectors(batch.captions),
-        }
-        return Output({}, vectors, {}, features)
+        vectors = {"images": self.joint.image_vectors(features)}
+        if (cached := self.cached_text_features(batch)) is None:
+            vectors["texts"] = self.joint.text_vectors(batch.captions)
+        else:
+            projection = self.joint.text.get_submodule("text_projection")
+            vectors["texts"] = F.normalize(projection(cached).float(), dim=1)
+        if not (distillation := self.distillation):
+            return Output({}, vectors, {}, features)
+        lesson = distillation.lesson(batch)
+        vectors |= distillation.pair_vectors(lesson)
+        return Output(distillation(features, lesson), vectors, {}, features)
 
     def batch_loss(self, features: dict[str, Tensor], own: slice) -> dict[str, Term]:
         """Return the softmax or sigmoid loss of this rank's pairs against the global batch."""
@@ -136,7 +191,15 @@ class Clip(Objective):
             loss = clip_loss(images, texts, scale, own)
         else:
             loss = siglip_loss(images, texts, scale, bias, own)
-        return {"contrastive": Term(loss, own.stop - own.start)}
+        pairs = own.stop - own.start
+        if not (self.distillation and (share := self.distillation.pairs)):
+            return {"contrastive": Term(loss, pairs)}
+        teacher = features["teacher_images"], features["teacher_texts"], self.distillation.scale
+        taught = pair_distillation_loss((images, texts, scale), teacher, own)
+        return {
+            "contrastive": Term((1 - share) * loss, pairs),
+            "teacher_pairs": Term(share * taught, pairs),
+        }
 
     def after_step(self, step: Step, statistics: dict[str, Tensor], edit: EditWeights) -> None:
         """Clamp the softmax's logit scale between 1 and its ceiling."""
@@ -157,7 +220,9 @@ def _continued(joint: JointSpace, sigmoid: bool, context: Context) -> JointSpace
     return joint
 
 
-def _fresh(settings: ClipSettings, context: Context, width: int, sigmoid: bool) -> JointSpace:
+def _fresh(
+    settings: ClipSettings, context: Context, width: int, keys: dict[str, Any]
+) -> JointSpace:
     if context.resumed and context.resumed.joint:
         return JointSpace(context.resumed.joint, width)
     text = context.model.text
@@ -168,7 +233,7 @@ def _fresh(settings: ClipSettings, context: Context, width: int, sigmoid: bool) 
         embed_dim=settings.embed_dim if projects else width,
         tokenizer=tokenizer,
         projection=projects,
-        sigmoid=sigmoid,
+        **keys,
     )
     if text.name:
         spec.library, weights = pretrained.published_encoder(text.name[3:], text.dropout)

@@ -1,22 +1,15 @@
 """LiT: train a text tower, and a projection, against a locked image tower."""
 
-import hashlib
-from dataclasses import replace
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
-import torch
 from pydantic import NonNegativeInt, PositiveInt, model_validator
-from torch import Tensor
 
-from vlp import distributed
-from vlp.data.feature_cache import FeatureCache
-from vlp.data.views import CentreView, FixedViews
+from vlp.data.views import FixedViews, View
 from vlp.errors import InputError
-from vlp.objectives.base import Context
+from vlp.models.image.encoder import ImageEncoder
+from vlp.objectives.base import Context, ObjectiveSettings
 from vlp.objectives.clip import Clip, ClipSettings
-from vlp.utils import console
-
-_DISK_SHARE = 0.9
+from vlp.objectives.shared import frozen
 
 
 class LitSettings(ClipSettings):
@@ -51,7 +44,7 @@ class Lit(Clip):
     Paper: LiT: Zero-Shot Transfer with Locked-image text Tuning, https://arxiv.org/abs/2111.07991.
     """
 
-    Settings = LitSettings
+    Settings: ClassVar[type[ObjectiveSettings]] = LitSettings
     takes_any_size = False
     takes_text_tower = False
     why_not_in_sum = "it locks the tower"
@@ -63,50 +56,18 @@ class Lit(Clip):
                 "open_clip:NAME/TAG."
             )
         super().__init__(settings, context, sigmoid=settings.loss == "siglip")
+
+    def first_view(self, settings: LitSettings, encoder: ImageEncoder) -> View:
+        """Return fixed views where their features can be cached, and otherwise a random crop."""
         self.views: FixedViews | None = None
         if settings.caches:
-            spec = self.network.image.spec
-            crops = context.corpus.settings.training_view(spec.size)
-            if crops.colour:
-                raise InputError("Cached views keep their colours. Add objective.fresh_crops=true.")
-            self.views = FixedViews(CentreView.of(spec), crops, settings.cached_views)
-            self.inputs = replace(self.inputs, views=(self.views,))
+            hint = "Add objective.fresh_crops=true"
+            self.views = frozen.fixed_views(encoder, self.context, settings.cached_views, hint)
+        return self.views or super().first_view(settings, encoder)
 
-    def prepare(self) -> None:
-        """Cache each view's features, unless that would save nothing or would not fit on disk."""
-        context = self.context
-        encoder = self.network.image
-        if self.views is None:
-            return
-        if context.samples <= context.corpus.samples * self.views.count:
-            console.note("The run sees each view about once, so its features are not cached.")
-            return
-        shards = context.corpus.shards
-        cache = FeatureCache(self._tower_digest(), self.views, encoder.width, context.precision)
-        needed, free = max(
-            distributed.gather_objects((cache.bytes_needed(shards), cache.bytes_free())),
-            key=lambda sizes: sizes[0] - _DISK_SHARE * sizes[1],
-        )
-        if needed > _DISK_SHARE * free:
-            console.warn(
-                f"The features need {console.size_text(needed)} and {cache.folder} has "
-                f"{console.size_text(free)} free, so images are encoded at every step. "
-                "VLP_CACHE names another place."
-            )
-            return
-        size = f"{console.size_text(needed)} to write" if needed else "all there"
-        console.note(f"Image features: {size}, in {cache.folder}")
-        cache.fill(shards, self._encode, context.workers)
-        self.inputs = replace(self.inputs, views=(), features=cache)
-
-    @torch.no_grad()
-    def _encode(self, pixels: Tensor) -> Tensor:
-        with self.context.autocast():
-            return self.network.image.infer(pixels.to(self.context.device)).float()
-
-    def _tower_digest(self) -> str:
-        encoder = self.network.image
-        digest = hashlib.sha256(encoder.spec.model_dump_json().encode())
-        for name, tensor in encoder.state_dict().items():
-            digest.update(name.encode() + tensor.cpu().numpy().tobytes())
-        return digest.hexdigest()
+    def prepare_frozen_sides(self) -> None:
+        """Cache the locked tower's features, and those of a frozen text encoder."""
+        if self.views:
+            cache = frozen.cached_images(self.network.image, self.views, self.context)
+            self.inputs = frozen.instead_of_first_view(self.inputs, cache)
+        super().prepare_frozen_sides()

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from vlp.config.settings import validated
 from vlp.errors import InputError
 from vlp.models.heads.token_head import Loss
-from vlp.objectives.superclass import SuperClassSettings, new_head
+from vlp.objectives.shared.bag_settings import SuperClassSettings, new_head
 from vlp.text import tokenizers
 from vlp.text.tokenizer import CONTEXT_LENGTH
 from vlp.text.tokens import TextForm, Tokens

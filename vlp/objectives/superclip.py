@@ -1,7 +1,5 @@
 """SuperCLIP: CLIP on a tower's pooled features, plus SuperClass on the mean of its patches."""
 
-from dataclasses import replace
-
 from torch import Tensor
 
 from vlp.data.batch import Batch
@@ -12,6 +10,10 @@ from vlp.objectives.superclass import BagClassification, SuperClassSettings
 
 class SuperClipSettings(SuperClassSettings, ClipSettings):
     """The keys of `objective` for SuperCLIP: those of SuperClass and of CLIP."""
+
+    def forms_learned(self) -> set[str]:
+        """Return the forms of distillation of both."""
+        return SuperClassSettings.forms_learned(self) | ClipSettings.forms_learned(self)
 
 
 class SuperClip(Clip):
@@ -25,10 +27,9 @@ class SuperClip(Clip):
     def __init__(self, settings: SuperClipSettings, context: Context) -> None:
         super().__init__(settings, context)
         width = self.network.image.patch_width
-        self.classifier = BagClassification(settings, context, width, reads_patches=True)
+        self.classifier = BagClassification(settings, context, width, True, self.distillation)
         self.network.head = self.classifier.head
-        bags = self.classifier.head.spec.text_form()
-        self.inputs = replace(self.inputs, texts=(*self.inputs.texts, bags))
+        self.inputs = self.classifier.added_to(self.inputs)
 
     def before_step(self, batches: list[Batch], step: Step) -> None:
         """Add the step's captions to the IDF counts."""
@@ -37,9 +38,12 @@ class SuperClip(Clip):
     def forward(self, batch: Batch) -> Output:
         """Classify the patch mean, and embed the pooled features and the captions."""
         pooled, patches = self.network.image.encode(batch.views[0])
-        classified = self.classifier.output(patches.mean(1), batch.texts[1])
-        vectors = self.paired(pooled, batch).features
-        return Output(classified.terms, classified.features | vectors, {}, pooled)
+        taught = self.classifier.taught(batch)
+        classified = self.classifier.output(patches.mean(1), batch.texts[1], taught)
+        paired = self.paired(pooled, batch)
+        return Output(
+            classified.terms | paired.terms, classified.features | paired.features, {}, pooled
+        )
 
     def batch_loss(self, features: dict[str, Tensor], own: slice) -> dict[str, Term]:
         """Return the contrastive loss, and the two-way loss if that is in use."""

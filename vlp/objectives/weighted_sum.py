@@ -23,6 +23,7 @@ from vlp.objectives.base import (
     Step,
     Term,
 )
+from vlp.objectives.shared.distillation import StudentSettings
 
 T = TypeVar("T")
 
@@ -58,6 +59,8 @@ class SumSettings(ObjectiveSettings):
         for name, part in self.parts.items():
             if reason := objective_class(part.name).why_not_in_sum:
                 raise ValueError(f"{part.name} cannot be a part of a sum, because {reason}")
+            if isinstance(part, StudentSettings) and part.teacher:
+                raise ValueError(f"a part of a sum takes no teacher, and {name} has one")
             if not name.isidentifier() or hasattr(nn.ModuleDict(), name):
                 raise ValueError(
                     f"'{name}' cannot label a part; write, say, mine: {{name: '{part.name}'}}"
@@ -113,6 +116,7 @@ class WeightedSum(Objective):
             before.views + inputs.views,
             before.texts + inputs.texts,
             classes=before.classes or inputs.classes,
+            held_out=before.held_out or inputs.held_out,
         )
         self._inputs[name] = (
             slice(len(before.views), len(self.inputs.views)),

@@ -3,7 +3,7 @@
 import math
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -105,6 +105,7 @@ class Planner:
         self._stored_bytes = sum(shard.file.size for shard in corpus.shards) / corpus.samples
         workers = hardware.CORES_FOR_A_GPU - 1 if self._on_gpu else 0
         context = setup.context_of(recipe, corpus, torch.device("cpu"), workers)
+        context = replace(context, teacher=setup.teacher_of(recipe, corpus, context.device))
         self.tracer = Tracer(recipe, context, tower, as_cuda=self._on_gpu)
 
     def plan(self, gpus: int, utilisation: float = ASSUMED_UTILISATION) -> Plan:

@@ -40,8 +40,12 @@ def write_web_shard(folder: Path) -> Path:
 def without_counted_vocabulary(recipe: Recipe) -> Recipe:
     """Replace a vocabulary that would be counted from the captions by CLIP's whole one."""
     settings = recipe.objective
-    counted = {"vocabulary": ("seen", "full"), "tokenizer": ("wordnet", "clip")}
-    changes = {key: new for key, (old, new) in counted.items() if getattr(settings, key, 0) == old}
+    counted = [
+        ("vocabulary", "seen", "full"),
+        ("tokenizer", "wordnet", "clip"),
+        ("tokenizer", "words", "clip"),
+    ]
+    changes = {key: new for key, old, new in counted if getattr(settings, key, 0) == old}
     if changes:
         console.note("Without data.train, every token counts as part of the vocabulary.")
     return recipe.model_copy(update={"objective": settings.model_copy(update=changes)})
@@ -55,12 +59,14 @@ def first_stage_tower(name: str, recipe: Recipe) -> ImageSettings | None:
     """
     image = recipe.model.image
     start = recipe.init_from
-    if start and not _is_recipe(start) and _exists(start):
+    if start and not recipe_files.is_recipe(start) and _exists(start):
         return None
-    if image.name and not (start and _is_recipe(start)):
+    if image.name and not (start and recipe_files.is_recipe(start)):
         return image
     sources = (
-        [recipe_files.read(start)] if start and _is_recipe(start) else recipe_files.bases(name)
+        [recipe_files.read(start)]
+        if start and recipe_files.is_recipe(start)
+        else recipe_files.bases(name)
     )
     for tree in sources:
         earlier = ImageSettings.model_validate(tree.get("model", {}).get("image", {}))
@@ -72,11 +78,6 @@ def first_stage_tower(name: str, recipe: Recipe) -> ImageSettings | None:
         "The plan needs a tower. Add model.image=NAME, or init_from= with a model or with the "
         "recipe that will train it."
     )
-
-
-def _is_recipe(start: str) -> bool:
-    is_built_in = start in recipe_files.built_in() and not Path(start).is_dir()
-    return is_built_in or start.endswith((".yaml", ".yml"))
 
 
 def _exists(start: str) -> bool:

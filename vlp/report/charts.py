@@ -220,3 +220,18 @@ def bars(names: list[str], scores: dict[int, list[float]]) -> str:
         axes.xaxis.set_major_formatter(PercentFormatter(1))
         axes.grid(axis="x")
         return _url(figure)
+
+
+def reliability(bins: dict[int, list[dict[str, float]]]) -> str | None:
+    """Draw each run's share of right tags against their probability, if any run has tags."""
+    if not bins:
+        return None
+    with _figure(3.2, 3.0) as figure:
+        axes = figure.add_subplot(xlim=(0, 1), ylim=(0, 1.02))
+        axes.plot([0, 1], [0, 1], "--", color="#9aa3b2", lw=1)
+        for number, groups in bins.items():
+            points = [(group["probability"], group["precision"]) for group in groups]
+            axes.plot(*zip(*points, strict=True), "o-", color=colour(number), lw=1.4, ms=3.5)
+        axes.set(xlabel="probability", ylabel="share of the tags that are right")
+        axes.grid()
+        return _url(figure)

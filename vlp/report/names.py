@@ -18,6 +18,7 @@ _TASKS = {
     "vqa": "Visual question answering",
     "caption": "Captioning",
     "multilabel": "Multi-label classification",
+    "tags": "Tags",
     "zeroshot-seg": "Zero-shot segmentation",
     "linear-seg": "Linear segmentation",
     "discovery": "Object discovery",

@@ -25,7 +25,7 @@ from vlp.report import charts, predictions
 from vlp.report.runs import Run
 from vlp.text.tokenizers import open_tokenizer
 from vlp.tools.page import GAP, SIDE, pair, pair_url, picture_url
-from vlp.tools.tagging import Tagger
+from vlp.tools.tagger import Tagger
 from vlp.train import setup
 from vlp.train.storage import checkpoints
 from vlp.train.storage.stored_recipe import refuse_commands, stored_recipe
@@ -56,7 +56,7 @@ def of_run(
         refuse_commands(recipe)
     corpus = setup.open_corpus(recipe)
     checkpoint = checkpoints.newest_whole(run.path / "checkpoints")
-    inputs = setup.build_objective(recipe, corpus, _CPU, checkpoint).inputs
+    inputs = setup.build_objective(recipe, corpus, _CPU, checkpoint, taught=False).inputs
     stream = Stream(corpus, inputs, recipe.train.seed)
     positions = stream.order.batch(0, _SAMPLES)
     batch = stream.batch(positions).to(_CPU)
@@ -190,7 +190,7 @@ def _heat(model: Model, cells: Tensor, word: Tensor) -> Tensor:
         return model.image_vectors(cells) @ word
     with torch.enable_grad():
         mean = cells.mean(0, keepdim=True).requires_grad_()
-        (slope,) = torch.autograd.grad((model.matcher.image_vectors(mean) @ word).sum(), mean)
+        (slope,) = torch.autograd.grad((model.image_vectors(mean) @ word).sum(), mean)
     return cells @ slope[0]
 
 

@@ -102,6 +102,9 @@ def _section(group: _Results, runs: list[Run], pictures: bool) -> dict[str, Any]
             }
             for number, result in group
         ],
+        "calibration": charts.reliability(
+            {n: r["calibration"]["bins"] for n, r in chosen.items() if r.get("calibration")}
+        ),
         "confusions": {n: r.confusions[:_CONFUSIONS] for n, r in chosen.items() if r.confusions},
         "examples": {
             n: _examples(r, runs[n]) for n, r in chosen.items() if pictures and r.get("examples")

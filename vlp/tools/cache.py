@@ -15,10 +15,11 @@ from vlp.utils.typed_result import TypedResult
 KINDS = {
     "shards": "copies of remote and compressed shards",
     "index": "indexes of shards that cannot be written to",
-    "evaluation": "features for evaluation, embed, search and filter",
-    "features": "features and captions of a locked tower's training data",
+    "features": "frozen encoders' features, for training, evaluation and the tools",
+    "captions": "captions of shards, for training on cached features",
+    "evaluation": "features that the first release kept apart, which nothing reads",
     "token-counts": "counts of tokens",
-    "words": "vocabularies of nouns",
+    "words": "vocabularies of words",
 }
 USUAL_DAYS = 30
 _DAY = 86_400

@@ -13,6 +13,7 @@ from vlp.data.sources.catalog import Entry
 from vlp.errors import InputError, option
 from vlp.evaluate.runner import model_identity
 from vlp.inference import ModelLike, as_model
+from vlp.tools import parquet
 from vlp.tools.scan import Scan, ScanOptions, ScanResult, split_options, with_scan
 from vlp.utils import files, host
 from vlp.utils.scratch import output
@@ -77,18 +78,9 @@ def check_out(out: Path) -> None:
         is_ours = record.exists() and record.stat().st_size
         taken = [] if is_ours else [path for path in (out, keys) if path.exists()]
     else:
-        taken = [out] if out.exists() and not _is_ours(out) else []
+        taken = [out] if out.exists() and not parquet.is_of_kind(out, KIND) else []
     if taken:
         raise InputError(f"{taken[0]} exists, and is no earlier output. Name another file.")
-
-
-def _is_ours(path: Path) -> bool:
-    import pyarrow.parquet as pq
-
-    try:
-        return KIND.encode() in (pq.read_schema(path).metadata or {})
-    except (OSError, ValueError):
-        return False
 
 
 def write_features(scan: Scan, out: Path, pooled: bool) -> EmbedResult:
@@ -97,7 +89,7 @@ def write_features(scan: Scan, out: Path, pooled: bool) -> EmbedResult:
     joint = None if pooled else model.network.joint
     width = joint.spec.embed_dim if joint else model.network.image.width
     parts = (
-        (entries, (model.image_vectors(features) if joint else features).numpy())
+        (entries, (model.embeddings(features) if joint else features).numpy())
         for entries, features in scan
     )
     about = {"features": "embedding" if joint else "pooled", "model": model_identity(model)}
@@ -107,11 +99,6 @@ def write_features(scan: Scan, out: Path, pooled: bool) -> EmbedResult:
     return EmbedResult(
         out=str(out), **keys, width=width, features=about["features"], **scan.counts()
     )
-
-
-def _utf8(text: str | None) -> str | None:
-    """Escape the bytes that are not UTF-8, which a file's or a folder's name may hold."""
-    return text and text.encode(errors="backslashreplace").decode()
 
 
 def _line(key: str) -> str:
@@ -128,9 +115,9 @@ def _write_parquet(out: Path, parts: Parts, width: int, about: dict[str, Any]) -
     with output(out) as scratch, pq.ParquetWriter(scratch, schema) as writer:
         for entries, rows in parts:
             table = {
-                "key": [_utf8(entry.name) for entry in entries],
-                "caption": [_utf8(next(iter(entry.captions), None)) for entry in entries],
-                "label": [_utf8(entry.label) for entry in entries],
+                "key": [parquet.utf8(entry.name) for entry in entries],
+                "caption": [parquet.utf8(next(iter(entry.captions), None)) for entry in entries],
+                "label": [parquet.utf8(entry.label) for entry in entries],
                 "embedding": pa.FixedSizeListArray.from_arrays(rows.ravel(), width),
             }
             writer.write_table(pa.table(table, schema))

@@ -15,16 +15,16 @@ from vlp.errors import InputError, did_you_mean
 from vlp.evaluate.features.extractor import Extractor, Selection, account
 from vlp.evaluate.runner import on_all_ranks
 from vlp.inference import LoadOptions, Model
+from vlp.models.image.readout import POOLED
 from vlp.utils import host
 from vlp.utils.typed_result import TypedResult
 
 T = TypeVar("T")
 
 
-class ScanOptions(LoadOptions, total=False):
-    """The keyword arguments of `vlp.load`, and those with which `build_shards` reads a source."""
+class SourceKeywords(LoadOptions, total=False):
+    """All of `ScanOptions` but `images`, which is the name of another argument in `tag`."""
 
-    images: str | os.PathLike[str] | None
     image_column: str | int | None
     caption_column: str | int | None
     caption_template: str | None
@@ -35,6 +35,12 @@ class ScanOptions(LoadOptions, total=False):
     delimiter: str | None
     where: str | Sequence[str] | None
     caption_ending: str | None
+
+
+class ScanOptions(SourceKeywords, total=False):
+    """The keyword arguments of `vlp.load`, and those with which `build_shards` reads a source."""
+
+    images: str | os.PathLike[str] | None
 
 
 class ScanResult(TypedResult):
@@ -55,13 +61,14 @@ class Scan:
     def __init__(self, extractor: Extractor, blocks: Blocks) -> None:
         self.extractor = extractor
         self.blocks = blocks
+        self.readout = POOLED
         self.samples = 0
         self.rejections = list(blocks.rejections)
 
     def __iter__(self) -> Iterator[tuple[list[Entry], Tensor]]:
-        """Yield each block's readable entries with their pooled features."""
+        """Yield each block's readable entries with their features, by default the pooled ones."""
         for block in self.blocks:
-            encoded = self.extractor.encode(Selection(block))
+            encoded = self.extractor.encode(Selection(block), self.readout)
             self.samples += len(encoded.selection)
             self.rejections += encoded.selection.rejections
             yield encoded.selection.entries, encoded.rows[:]

@@ -134,7 +134,7 @@ def by_text(model: Model, text: str) -> Scorer:
 def by_image(model: Model, image: ImageLike) -> Scorer:
     """Return a scorer of images' cosines to this image."""
     query = F.normalize(model.encode_images(image))[0]
-    to_unit_vectors = model.image_vectors if model.network.joint else F.normalize
+    to_unit_vectors = model.embeddings if model.network.joint else F.normalize
     return lambda features: to_unit_vectors(features) @ query
 
 

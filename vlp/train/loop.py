@@ -15,7 +15,9 @@ from vlp.data.loader import load_steps
 from vlp.data.shards import retries
 from vlp.errors import Interrupted, VlpError
 from vlp.evaluate.runner import Evaluation
+from vlp.models.image.locking import is_locked
 from vlp.objectives.base import Step
+from vlp.train.calibration import calibrated
 from vlp.train.monitor import collapse
 from vlp.train.monitor.faults import DamageWatch
 from vlp.train.monitor.scoring import Scorer
@@ -219,7 +221,7 @@ class Loop:
     def _copy_weights(self, every_rank: bool = False) -> dict[str, Tensor]:
         """Copy the weights to the host. It waits for the last save, so only one copy is held."""
         self._writer.wait()
-        return self.job.engine.weights(every_rank)
+        return calibrated(self.job.objective, self.job.engine.weights(every_rank))
 
     def _save(self, evaluated: dict[str, Tensor] | None, checkpoint: bool) -> None:
         """Start to write a checkpoint, and the weights just `evaluated` if they are the best."""
@@ -247,7 +249,8 @@ class Loop:
         objective = self.job.objective
         settings = self.job.recipe.eval
         assert settings is not None
-        scorer = Scorer(settings, self.evaluation, objective.context.device, self.folder.path)
+        device, is_frozen = objective.context.device, is_locked(objective.network.image)
+        scorer = Scorer(settings, self.evaluation, device, self.folder.path, is_frozen)
         verdict = scorer.score(objective.network.spec, weights, self.state.step)
         self.scores = verdict.metrics
         if verdict.failure:

@@ -25,6 +25,7 @@ FREE_KEYS = (
     "data.workers",
     "data.max_damaged",
     "model.image.allow_import",
+    "objective.distil.cache",
     "train.micro_batch_size",
     "train.activation_checkpointing",
     "train.log_every",

@@ -18,7 +18,7 @@ from vlp.evaluate.runner import Evaluation, check_model
 from vlp.losses import recycled
 from vlp.models.io.weights import named_tensors
 from vlp.objectives.base import Objective, Step
-from vlp.train import setup
+from vlp.train import setup, teacher
 from vlp.train.loop import Loop
 from vlp.train.monitor import advice, faults, flops, memory
 from vlp.train.monitor.memory_guard import MicroBatchTooLarge
@@ -102,6 +102,12 @@ def _train(
             distributed.on_leader(lambda: folder.save_model(state, spec, weights, any_best=True))
             return _summary(folder, recipe, state, started)
 
+        # The objective was built beside an untrained teacher, so its faults have shown by now.
+        if (first := teacher.recipe_of(recipe)) and not teacher.is_trained(first):
+            console.note(f"The teacher is trained first, in {first.run_dir}")
+            train(first)
+            objective = setup.build_objective(recipe, corpus, device, checkpoint)
+            resumed = setup.restore(objective, checkpoint) if checkpoint else None
         job = setup.start(recipe, objective, resumed, ceiling=ceiling)
         del resumed
         stack.callback(job.engine.close)

@@ -13,9 +13,10 @@ from vlp.data.stream import Stream
 from vlp.errors import InputError, abbreviated, first_line
 from vlp.models.heads.token_head import TokenHead
 from vlp.models.io.weights import load_exactly, named_tensors
-from vlp.models.network import NetworkSpec
+from vlp.models.network import Network, NetworkSpec
 from vlp.objectives import objective_class
 from vlp.objectives.base import Context, Objective
+from vlp.train import teacher
 from vlp.train.engine import Engine, choose_engine
 from vlp.train.engine.deepspeed_config import zero_stage
 from vlp.train.monitor import advice, memory
@@ -101,11 +102,20 @@ def open_corpus(recipe: Recipe) -> Corpus:
 
 
 def build_objective(
-    recipe: Recipe, corpus: Corpus, device: torch.device, checkpoint: Checkpoint | None = None
+    recipe: Recipe,
+    corpus: Corpus,
+    device: torch.device,
+    checkpoint: Checkpoint | None = None,
+    taught: bool = True,
 ) -> Objective:
-    """Build the objective and its network on the CPU, with the same weights on every rank."""
+    """Build the objective and its network on the CPU, with the same weights on every rank.
+
+    Without `taught`, any teacher is left out, and the objective is only good to look at.
+    """
     cores = distributed.RankInfo.from_environment().cores
     context = context_of(recipe, corpus, device, 0 if device.type == "cpu" else cores - 1)
+    if taught:
+        context = replace(context, teacher=teacher_of(recipe, corpus, device))
     if checkpoint:
         context = replace(context, resumed=NetworkSpec(**checkpoint.run["network"]))
     devices.seed_generators(rng.key(recipe.train.seed, "weights"))
@@ -114,6 +124,11 @@ def build_objective(
     if recipe.init_from and objective.continues and not checkpoint:
         _continue_run(objective, Path(recipe.init_from).expanduser())
     return objective
+
+
+def teacher_of(recipe: Recipe, corpus: Corpus, device: torch.device) -> Network | None:
+    """Open the recipe's teacher, if it has one."""
+    return teacher.load(recipe, lambda first: build_objective(first, corpus, device).network)
 
 
 def _warn_if_unloadable(objective: Objective) -> None:

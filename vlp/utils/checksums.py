@@ -20,6 +20,11 @@ def checksum(buffers: Iterable[Any]) -> str:
     return state.hexdigest()
 
 
+def content_key(content: bytes) -> int:
+    """Return the signed 64-bit hash by which the cache knows an image or a caption."""
+    return int.from_bytes(xxhash.xxh3_64_digest(content), "little", signed=True)
+
+
 def write(path: Path, content: bytes) -> None:
     """Write a file atomically, with its checksum as a trailer. NumPy's reader ignores that."""
     with files.atomic(path) as scratch:

@@ -9,6 +9,8 @@ import hashlib
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from vlp.utils.arithmetic import ceil_div
+
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -28,11 +30,19 @@ def _bits(stream: int, indices: ArrayLike) -> NDArray[np.uint64]:
     return _mix(np.asarray(indices).astype(np.uint64) * _GOLDEN + np.uint64(stream))
 
 
+def _words(stream: int, positions: ArrayLike, count: int) -> NDArray[np.uint64]:
+    steps = np.arange(1, count + 1, dtype=np.uint64) * _GOLDEN
+    return _mix(_bits(stream, positions)[:, None] + steps)
+
+
 def uniform(stream: int, positions: ArrayLike, count: int = 1) -> NDArray[np.float64]:
     """Return (positions, count) numbers in [0, 1)."""
-    steps = np.arange(1, count + 1, dtype=np.uint64) * _GOLDEN
-    bits = _mix(_bits(stream, positions)[:, None] + steps)
-    return (bits >> np.uint64(11)).astype(np.float64) * 2.0**-53
+    return (_words(stream, positions, count) >> np.uint64(11)).astype(np.float64) * 2.0**-53
+
+
+def octets(stream: int, positions: ArrayLike, count: int) -> NDArray[np.uint8]:
+    """Return (positions, count) bytes, at an eighth of the cost of as many `uniform` numbers."""
+    return _words(stream, positions, ceil_div(count, 8)).view(np.uint8)[:, :count]
 
 
 def permutation(stream: int, length: int) -> NDArray[np.int64]:

@@ -46,6 +46,14 @@ VARIANTS = {
     ],
     "routed": ["tiny/dcl", "objective.name=tests.support.objectives:Routed"],
     "sinkhorn": ["tiny/slotmim", "objective.balance=sinkhorn", "objective.frozen_prototypes=0"],
+    # Its teacher is stored, in fixed crops that the student sees too.
+    "taught-words": ["tiny/superclass", "objective.teacher={head}", "objective.distil.views=1"],
+    # Its teacher is live, and is a pair that teaches in all three forms.
+    "taught-pairs": [
+        "tiny/superclip",
+        "objective.teacher={lit}",
+        "objective.distil={views: fresh, words: 0.5, top_words: 4}",
+    ],
     "all-phases": [
         "tiny/cgssl",
         "objective={phases: [0, 0], frozen_prototypes: 0, slot_attention: true}",
@@ -95,7 +103,7 @@ ONE_RANK_LAYOUTS = {
     "workers": (
         1,
         ["data.workers=2", "train.micro_batch_size=auto"],
-        ["superclass", "lit", "cgssl"],
+        ["superclass", "lit", "cgssl", "frozen_pair"],
     ),
     "one-rank-zero3": (1, ["engine.zero_stage=3", "train.micro_batch_size=7"], ZERO_CASES),
 }
@@ -109,7 +117,7 @@ ZERO_LAYOUTS = {
     "zero2": (
         2,
         ["engine.zero_stage=2", "train.micro_batch_size=3", RECOMPUTE, MANY_BUCKETS],
-        [*OVERLAP_CASES, "cgssl", "maskrcnn", "llava"],
+        [*OVERLAP_CASES, "cgssl", "maskrcnn", "llava", "taught-words"],
     ),
     "zero3": (2, ["engine.zero_stage=3", "train.micro_batch_size=4"], ZERO_CASES),
     "zero3-split-recompute": (
@@ -122,6 +130,8 @@ ZERO_LAYOUTS = {
             "mae",
             "ocl-groups",
             "linear_probe",
+            "frozen_pair",
+            "taught-pairs",
             *TRANSFER,
             *ZERO3_ONLY,
         ],
@@ -129,7 +139,7 @@ ZERO_LAYOUTS = {
     "one-at-a-time": (
         2,
         ["engine.zero_stage=2", "train.micro_batch_size=1"],
-        ["lit", "every-hook", "sinkhorn", "linear_probe"],
+        ["lit", "every-hook", "sinkhorn", "linear_probe", "taught-pairs"],
     ),
 }
 LAYOUTS = ONE_RANK_LAYOUTS | TWO_RANK_LAYOUTS | ZERO_LAYOUTS

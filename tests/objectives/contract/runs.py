@@ -30,10 +30,11 @@ from tests.support.running import PATIENCE, deepspeed, logged, run, train_words
 class Runs:
     """The suite's runs, each trained on first use. A layout is one real launch of all its cases."""
 
-    def __init__(self, root, shards_for, tower):
+    def __init__(self, root, shards_for, start_for, teachers):
         self.root = root
         self.shards_for = shards_for
-        self.tower = tower
+        self.start_for = start_for
+        self.teachers = teachers
 
     def folder(self, case, layout):
         return self.root / layout / case
@@ -42,8 +43,9 @@ class Runs:
         recipe, *keys = CASES[case]
         name = recipe.removeprefix("tiny/")
         folder = self.folder(case, layout)
-        if name in ("lit", "linear_probe", *TRANSFER):
-            keys = [f"init_from={self.tower}", *keys]
+        keys = [*self.start_for("lit" if name in TRANSFER else name), *keys]
+        for mark, teacher in self.teachers.items():
+            keys = [key.replace(mark, str(teacher)) for key in keys]
         if name == "superclass" and EVERY_HOOK not in keys:
             keys = [SMALL_HEAD, *keys]
         sizes = [f"train.steps={STEPS}", f"train.batch_size={BATCH}"]

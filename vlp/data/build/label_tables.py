@@ -1,7 +1,8 @@
-"""Tables counted over all captions: the offline IDF, and a vocabulary of WordNet nouns."""
+"""Tables counted over all captions: the offline IDF, and vocabularies of words and of nouns."""
 
 from collections import Counter
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from vlp.data.limits import BadSample
 from vlp.data.shards.index import Shard, open_shards, require_captions
 from vlp.data.shards.reader import CHANGED, ShardReader
 from vlp.errors import InputError, abbreviated, option
+from vlp.text import words
 from vlp.text.tokenizers import wordnet
 from vlp.text.tokens import TextForm
 from vlp.utils import files
@@ -96,6 +98,24 @@ def write_words_of(
     """Open the shards that `pattern` names, and write their vocabulary of nouns."""
     shards = _captioned(pattern, caption_field)
     return write_words(shards, out, CaptionChoice(caption_field), size, min_count)
+
+
+def count_words(shards: Sequence[Shard], choice: CaptionChoice) -> Counter[str]:
+    """Count the captions that hold each whole word. Training counts the damaged samples."""
+    counts: Counter[str] = Counter()
+    for shard_counts in each_shard(partial(_count_words, choice=choice), shards):
+        counts.update(shard_counts)
+    return counts
+
+
+def _count_words(shard: Shard, choice: CaptionChoice) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    reader = ShardReader([shard])
+    for row in range(shard.contents.samples):
+        with suppress(BadSample):
+            for caption in choice.every(reader.read(0, row)):
+                counts.update({*words.split(caption)})
+    return counts
 
 
 def _count_synsets(

@@ -47,6 +47,8 @@ class InspectResult(TypedResult):
     """The share of the captions that are longer than CLIP's context."""
     commonest_tokens: list[dict[str, Any]]
     """Up to 20 dicts, each with a `token` and the number of `captions` that hold it."""
+    commonest_words: list[dict[str, Any]]
+    """The same for each whole `word`, which stays legible in any script."""
 
 
 class VerifyResult(TypedResult):

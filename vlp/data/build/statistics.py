@@ -16,7 +16,7 @@ from vlp.data.limits import BadSample
 from vlp.data.shards import side_files, storage
 from vlp.data.shards.index import Shard, open_shards
 from vlp.data.shards.reader import CHANGED, ShardReader
-from vlp.text import tokenizer
+from vlp.text import tokenizer, words
 from vlp.text.tokens import TextForm
 from vlp.utils import console, parallel
 from vlp.utils.arithmetic import ceil_div
@@ -42,6 +42,8 @@ class TokenCounts:
     digests: list[bytes] = field(default_factory=list)
     # These are the shards that have samples which fail their checksum.
     changed: set[str] = field(default_factory=set)
+    # This counts the captions that hold each whole word. It comes with the images' statistics.
+    words: Counter[str] = field(default_factory=Counter)
 
     def add(self, other: "TokenCounts") -> None:
         """Add the counts of other shards to these."""
@@ -53,12 +55,13 @@ class TokenCounts:
         self.sides += other.sides
         self.digests += other.digests
         self.changed |= other.changed
+        self.words.update(other.words)
 
 
-def representatives(shards: Sequence[Shard]) -> Sequence[Shard]:
-    """Choose evenly spaced shards that hold about 200,000 samples, or all if there are fewer."""
+def representatives(shards: Sequence[Shard], samples: int = 200_000) -> Sequence[Shard]:
+    """Choose evenly spaced shards that hold about so many samples, or all if there are fewer."""
     filled = [shard for shard in shards if shard.contents.samples]
-    return filled[:: ceil_div(sum(shard.contents.samples for shard in filled), 200_000)]
+    return filled[:: ceil_div(sum(shard.contents.samples for shard in filled), samples)]
 
 
 def count_tokens(
@@ -102,6 +105,8 @@ def _count_shard(shard: Shard, form: TextForm, choice: CaptionChoice, images: bo
                 counts.damaged += 1
                 if problem.reason == CHANGED.reason:
                     counts.changed.add(str(shard))
+        if images:
+            counts.words.update(word for text in captions for word in {*words.split(text)})
         rows = form.content(captions)
         counts.captions += len(rows)
         counts.lengths.update(map(len, rows))
@@ -141,6 +146,10 @@ def inspect(
             {"token": tokenizer.decode([token]), "captions": int(counts.frequency[token])}
             for token in commonest
             if counts.frequency[token]
+        ],
+        "commonest_words": [
+            {"word": word, "captions": count}
+            for word, count in sorted(counts.words.items(), key=lambda pair: (-pair[1], pair))[:20]
         ],
     }
 

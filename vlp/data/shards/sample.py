@@ -1,12 +1,14 @@
 """One webdataset sample: its image, captions, metadata and label."""
 
 import json
+from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
 from vlp.data.images.picture import EXTENSIONS
 from vlp.data.limits import BadSample, check_caption, check_depth
 from vlp.data.shards.tar import Buffer, Member
+from vlp.utils import checksums
 
 _TEXT_ROLES = ("txt", "text", "caption", "json", "cls")
 
@@ -49,6 +51,11 @@ class Sample:
         if "image" not in self.roles:
             raise BadSample("no image")
         return self.roles["image"].read(self.buffer)
+
+    @cached_property
+    def image_key(self) -> int:
+        """A hash of the image's bytes, by which its features are cached."""
+        return checksums.content_key(self.image)
 
     def member(self, suffix: str) -> bytes | None:
         """Return the content of the member `KEY.suffix`, or None."""

@@ -1,11 +1,10 @@
 """A data set read in place, for evaluation: any source, with no shards built first."""
 
-import hashlib
 import json
 import os
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import cache, cached_property
 from itertools import islice
@@ -15,6 +14,7 @@ import numpy as np
 
 from vlp.data.labels.class_names import read_text_list
 from vlp.data.labels.legend import Legend
+from vlp.data.limits import BadSample
 from vlp.data.shards import benchmark, side_files, storage
 from vlp.data.shards.locate import find_shards, looks_like_shards
 from vlp.data.sources import Record, Rejected, SourceOptions, open_source
@@ -22,7 +22,7 @@ from vlp.data.sources.catalog import Catalog, Entry
 from vlp.data.sources.records import Rows
 from vlp.data.sources.repositories import columnar_files, is_table_name
 from vlp.errors import InputError, abbreviated, option
-from vlp.utils import scratch
+from vlp.utils import checksums, scratch
 from vlp.utils.arithmetic import ceil_div
 
 MAX_REJECTED = 0.5
@@ -59,17 +59,19 @@ class Block:
 
     @cached_property
     def keys(self) -> np.ndarray:
-        """For each image, a number that changes when its file does. No file is read for it."""
+        """For each image, a number that changes when its file does.
+
+        An image inside a shard or a table is known by its bytes, as in training. No other is read.
+        """
         status = cache(os.stat)
         keys = np.zeros(len(self.entries), np.int64)
         for index, image in enumerate(entry.image for entry in self.entries):
-            if image.path.startswith(self._scratch):
-                identity = image.read()
-            else:
-                details = status(image.path)
-                identity = json.dumps([*image, details.st_mtime_ns, details.st_ctime_ns]).encode()
-            digest = hashlib.blake2b(identity, digest_size=8).digest()
-            keys[index] = int.from_bytes(digest, "little", signed=True)
+            details = status(image.path)
+            identity = json.dumps([*image, details.st_mtime_ns, details.st_ctime_ns]).encode()
+            if image.start or image.path.startswith(self._scratch):
+                with suppress(BadSample):  # It is rejected when it is encoded.
+                    identity = image.read()
+            keys[index] = checksums.content_key(identity)
         return keys
 
 

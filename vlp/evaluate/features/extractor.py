@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vlp.data.features import store
+from vlp.data.features.store import FeatureStore, Rows
 from vlp.data.images.file_slice import FileSlice
 from vlp.data.images.picture import Picture
 from vlp.data.limits import BadSample
@@ -18,9 +20,7 @@ from vlp.data.sources.catalog import Entry
 from vlp.data.sources.eval_dataset import Block
 from vlp.data.views import CentreView
 from vlp.errors import InputError, abbreviated
-from vlp.evaluate.features import store
 from vlp.evaluate.features.distributed import DistributedExtractor, EncodeJob
-from vlp.evaluate.features.store import FeatureStore, Rows
 from vlp.inference import Model
 from vlp.models.image.readout import POOLED, Readout
 from vlp.utils import console, files, scratch
@@ -176,12 +176,14 @@ class Extractor:
         return failed
 
     def _store(self, readout: Readout, view: CentreView) -> FeatureStore:
-        # A scratch folder serves one model, so it needs no digest.
-        tower = None if self._scratch else self.tower_digest
-        name = files.digest(store.VERSION, tower, repr(view), str(readout), self.model.precision)
-        if name not in self._stores:
-            root = self._scratch.path if self._scratch else files.cache_dir("evaluation")
-            self._stores[name] = FeatureStore(root / name)
+        kind = repr(view), str(readout), self.model.precision
+        if (name := files.digest(kind)) not in self._stores:
+            # A scratch folder serves one model, so it needs no digest of the weights.
+            self._stores[name] = FeatureStore(
+                self._scratch.path / name
+                if self._scratch
+                else store.folder_of(self.tower_digest, *kind)
+            )
         return self._stores[name]
 
 

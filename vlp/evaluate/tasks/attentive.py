@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from vlp.data.features.store import Rows
 from vlp.evaluate.features.extractor import Extractor
-from vlp.evaluate.features.store import Rows
 from vlp.evaluate.metrics.ranking import Scores
 from vlp.evaluate.tasks.shared.base import PatchTask, validation_split
 from vlp.evaluate.tasks.shared.probe import Probe, numbers

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vlp.data.features.store import Rows
 from vlp.data.labels import segmentation_maps
 from vlp.data.sources.entry_masks import read_mask
 from vlp.errors import InputError, option
 from vlp.evaluate.features.extractor import Extractor
-from vlp.evaluate.features.store import Rows
 from vlp.evaluate.metrics.iou import miou, overlaps
 from vlp.evaluate.settings import EvalSettings
 from vlp.evaluate.tasks import knn

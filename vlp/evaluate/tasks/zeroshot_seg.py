@@ -120,7 +120,7 @@ class _Segment:
             )
             features = readout.maskclip_features(encoder, pixels.to(model.device))[0].float()
         check_finite(model, features)
-        logits = model.matcher.image_vectors(features) @ self.classes.to(model.device).T
+        logits = model.image_vectors(features).to(model.device) @ self.classes.to(model.device).T
         keys = recorded_keys[0].float().reshape(len(features), -1) if recorded_keys else None
         logits = refined(
             logits * (100 if model.network.joint else 1), keys, self.settings.prompt_denoising

@@ -6,14 +6,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vlp.config.settings import Settings
+from vlp.config.settings import Stored
+from vlp.models.heads.adapter import Adapter, AdapterSpec
 from vlp.models.text.encoder import TextEncoder, TextSettings
 from vlp.models.text.pretrained import LibraryText, LibraryTextSpec
 from vlp.text.tokenizers import CLIP, TokenizerSpec, open_tokenizer
 from vlp.text.tokens import TextForm, Tokens
 
 
-class JointSpec(Settings):
+class JointSpec(Stored):
     """The architecture and the tokenizer of a `JointSpace`."""
 
     text: TextSettings
@@ -23,6 +24,10 @@ class JointSpec(Settings):
     library: LibraryTextSpec | None = None  # It replaces the tower that `text` describes.
     projection: bool = True  # Whether the image's features are projected.
     sigmoid: bool = False  # Whether the logits have a bias, as in SigLIP.
+    adapter: AdapterSpec | None = None  # One takes the place of each side's projection.
+    adds_head: bool = False  # Whether a score is the cosine plus the SuperClass head's score.
+
+    later_keys = ("adapter", "adds_head")
 
     def text_form(self) -> TextForm:
         """Return the way in which captions are tokenized for the text tower."""
@@ -48,12 +53,16 @@ class Temperature(nn.Module):
 class JointSpace(nn.Module):
     """A text tower, a projection of the image's features and a temperature."""
 
+    head_weight: Tensor | None  # () the factor on the head's score, where that is added
+
     def __init__(self, spec: JointSpec, image_width: int) -> None:
         super().__init__()
         self.spec = spec
         tokenizer = open_tokenizer(spec.tokenizer)
         self.projection: nn.Module = nn.Identity()
-        if spec.projection:
+        if spec.adapter:
+            self.projection = Adapter(spec.adapter, image_width, spec.embed_dim)
+        elif spec.projection:
             self.projection = nn.Linear(image_width, spec.embed_dim, bias=False)
             nn.init.normal_(self.projection.weight, std=image_width**-0.5)
         self.text: LibraryText | TextEncoder = (
@@ -61,7 +70,11 @@ class JointSpace(nn.Module):
             if spec.library
             else TextEncoder(spec.text, spec.embed_dim, spec.rows, tokenizer.size)
         )
+        if spec.adapter and isinstance(self.text, LibraryText):
+            width = self.text.net.config.hidden_size
+            self.text.text_projection = Adapter(spec.adapter, width, spec.embed_dim)
         self.temperature = Temperature(spec.sigmoid)
+        self.register_buffer("head_weight", torch.zeros(()) if spec.adds_head else None)
 
     def image_vectors(self, features: Tensor) -> Tensor:
         """Project pooled image features to (batch, embed_dim) unit vectors."""

@@ -1,15 +1,18 @@
 """SuperClass's head, which maps pooled image features to a logit for each subword."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vlp.config.settings import Settings
+from vlp.config.settings import Stored
 from vlp.losses import multilabel
 from vlp.losses.bag_softmax import SparseTargets, bag_softmax_loss, chunk_softmax
+from vlp.models.heads.adapter import Adapter, AdapterSpec
+from vlp.models.heads.calibration import Calibration
 from vlp.models.image.kernels import Tuner
+from vlp.models.image.readout import POOLED, Readout
 from vlp.models.text.vocabulary import Vocabulary
 from vlp.text.idf import Idf
 from vlp.text.stop_words import StopWords
@@ -20,7 +23,7 @@ from vlp.text.tokens import TextForm, Tokens
 Loss = Literal["softmax", "bce", "soft_margin", "asl", "two_way"]
 
 
-class HeadSpec(Settings):
+class HeadSpec(Stored):
     """The architecture, the tokenizer and the loss of a `TokenHead`."""
 
     rows: int | None = None  # It is set where only the tokens that occur have a row.
@@ -34,11 +37,29 @@ class HeadSpec(Settings):
     asl: tuple[float, float, float] = (0.0, 4.0, 0.05)
     two_way: tuple[float, float] = (4.0, 1.0)
     reads: Literal["pooled", "patch mean"] = "pooled"
+    adapter: AdapterSpec | None = None  # It takes the norm's place, on a frozen tower.
+    # A head with a calibration lists the words that have their own, and any other has None.
+    calibrated: list[str] | None = None
+
+    later_keys = ("adapter", "calibrated")
+
+    @property
+    def readout(self) -> Readout:
+        """The features of the tower that the head reads."""
+        return POOLED if self.reads == "pooled" else Readout("mean")
 
     def text_form(self) -> TextForm:
         """Return the way in which a caption becomes a bag of tokens for this head."""
         removed = None if self.stop_words is None else StopWords(frozenset(self.stop_words))
         return TextForm("bag", self.context_length, removed, self.tokenizer, self.markers)
+
+
+class TaughtWords(NamedTuple):
+    """A teacher's top tokens for each image, and the share of the target that they get."""
+
+    ids: Tensor  # (batch, count)
+    weights: Tensor  # (batch, count). Each row sums to 1.
+    share: float
 
 
 class _Residual(nn.Module):
@@ -63,8 +84,11 @@ class TokenHead(nn.Module):
         tokens = spec.text_form().size
         self.vocabulary = Vocabulary(tokens, spec.rows)
         self.idf = Idf(tokens)
+        self.adapter = Adapter(spec.adapter, width) if spec.adapter else None
+        self.calibration = None if spec.calibrated is None else Calibration(spec.calibrated)
+        width = spec.adapter.width if spec.adapter else width
         self.mlps = nn.Sequential(*(_Residual(width) for _ in range(spec.depth)))
-        self.norm = nn.LayerNorm(width)
+        self.norm = nn.Identity() if spec.adapter else nn.LayerNorm(width)
         self.weight = nn.Parameter(width**-0.5 * torch.randn(self.vocabulary.size, width))
         self.bias = nn.Parameter(torch.zeros(self.vocabulary.size))
         self.softmax = chunk_softmax
@@ -95,7 +119,13 @@ class TokenHead(nn.Module):
         if tuner.compile:
             self.softmax = tuner.compile(self.softmax)
 
-    def forward(self, features: Tensor, bags: Tokens, own: slice = slice(None)) -> Tensor:
+    def forward(
+        self,
+        features: Tensor,
+        bags: Tokens,
+        own: slice = slice(None),
+        taught: TaughtWords | None = None,
+    ) -> Tensor:
         """Return the loss summed over the batch. The two-way loss gives the `own` rows' part."""
         spec = self.spec
         layer = self._hidden(features), self.weight, self.bias
@@ -103,6 +133,8 @@ class TokenHead(nn.Module):
         if spec.loss == "softmax":
             weights = self.idf.targets(bags, spec.weighted, known_only=False) * known
             targets = SparseTargets(bags.rows, columns, weights)
+            if taught:
+                targets = self._mixed(targets, taught)
             return bag_softmax_loss(*layer, targets, softmax=self.softmax)
         present = SparseTargets(bags.rows, columns, known.float())
         if spec.loss == "two_way":
@@ -112,8 +144,21 @@ class TokenHead(nn.Module):
         scale = 1 / self.vocabulary.size if spec.loss == "soft_margin" else 1.0
         return multilabel.bce_loss(*layer, present) * scale
 
+    def _mixed(self, captions: SparseTargets, taught: TaughtWords) -> SparseTargets:
+        """Mix a teacher's targets into the captions'. They fill what a caption leaves empty."""
+        mass = captions.weights.new_zeros(len(taught.ids))
+        mass = mass.index_add_(0, captions.rows, captions.weights) * (1 - taught.share)
+        columns, known = self.vocabulary.rows(taught.ids.flatten())
+        rows = torch.arange(len(mass), device=mass.device).repeat_interleave(taught.ids.shape[1])
+        weights = (taught.weights * (1 - mass[:, None])).flatten() * known
+        return SparseTargets(
+            torch.cat([captions.rows, rows]),
+            torch.cat([captions.columns, columns]),
+            torch.cat([captions.weights * (1 - taught.share), weights]),
+        )
+
     def _hidden(self, features: Tensor) -> Tensor:
-        return self.norm(self.mlps(features))
+        return self.norm(self.mlps(self.adapter(features) if self.adapter else features))
 
     def logits(self, features: Tensor) -> Tensor:
         """Map (batch, width) features to (batch, rows) logits."""

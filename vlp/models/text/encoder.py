@@ -53,8 +53,10 @@ class TextSettings(Settings):
             raise ValueError(f"write hf:{self.name}, or give no name for a tower from scratch")
         if self.name and self.tokenizer != "clip":
             raise ValueError(f"{self.name} has a tokenizer of its own; leave out the other")
-        if self.tokenizer.startswith("wordnet"):
-            raise ValueError("WordNet's nouns are labels for objective.tokenizer, and no sentence")
+        if self.tokenizer.startswith("word"):
+            raise ValueError(
+                "words and WordNet's nouns are labels for objective.tokenizer, and no sentence"
+            )
         if self.width % self.heads:
             raise ValueError(f"width {self.width} is not a multiple of heads {self.heads}")
         return self

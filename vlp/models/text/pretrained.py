@@ -126,6 +126,10 @@ class LibraryText(nn.Module):
 
     def forward(self, tokens: Tokens) -> Tensor:
         """Return (captions, embed_dim) features."""
+        return self.text_projection(self.pooled(tokens))
+
+    def pooled(self, tokens: Tokens) -> Tensor:
+        """Return the features of the library's own network, before vlp's projection."""
         spec = self.spec
         is_full = spec.reads_padding and not self._stops_at_end_token()
         ids, real = tokens.padded(self.pad, self.context if is_full else None)
@@ -133,6 +137,6 @@ class LibraryText(nn.Module):
             return self.net(ids)
         output = self.net(input_ids=ids, attention_mask=None if spec.reads_padding else real.long())
         if spec.half_of_pair:
-            return self.text_projection(output.pooler_output)
+            return output.pooler_output
         total = torch.where(real[..., None], output.last_hidden_state, 0).sum(1)
-        return self.text_projection(total / tokens.lengths[:, None])
+        return total / tokens.lengths[:, None]

@@ -1,4 +1,4 @@
-"""CLIP's BPE, any tokenizer of transformers, and WordNet's nouns, behind one interface."""
+"""CLIP's BPE, transformers' tokenizers, whole words and WordNet's nouns, behind one interface."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -7,6 +7,7 @@ from vlp.errors import InputError
 from vlp.text import tokenizer as bpe
 from vlp.text.tokenizers.base import Tokenizer, TokenizerSpec
 from vlp.text.tokenizers.from_transformers import TransformersTokenizer
+from vlp.text.tokenizers.whole_words import WordTokenizer
 from vlp.text.tokenizers.wordnet import WordNetTokenizer
 
 __all__ = ["CLIP", "Tokenizer", "TokenizerSpec", "describe", "open_tokenizer"]
@@ -47,4 +48,6 @@ def open_tokenizer(spec: TokenizerSpec) -> Tokenizer:
     """Build the tokenizer that a spec describes. The latest few are cached."""
     if spec.kind == "clip":
         return ClipTokenizer()
+    if spec.kind == "words":
+        return WordTokenizer(spec)
     return TransformersTokenizer(spec) if spec.kind == "hf" else WordNetTokenizer(spec)

@@ -17,7 +17,7 @@ class TokenizerSpec(Settings):
 
     model_config = ConfigDict(frozen=True, ser_json_bytes="base64", val_json_bytes="base64")
 
-    kind: Literal["clip", "hf", "wordnet"] = "clip"
+    kind: Literal["clip", "hf", "wordnet", "words"] = "clip"
     name: str = "clip"
     clean: Cleaning | None = None  # It is done to a text first.
     files: dict[str, bytes] = Field(default_factory=dict, repr=False)

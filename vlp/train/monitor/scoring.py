@@ -37,6 +37,8 @@ class Scorer:
     evaluation: Evaluation | None
     device: torch.device
     run_dir: Path
+    caches: bool = False
+    """Whether the image features are kept, as is worth it for a frozen tower."""
 
     def score(self, spec: NetworkSpec, weights: dict[str, Tensor], step: int) -> Verdict:
         """Evaluate a copy of the weights. Every rank calls this with the whole weights."""
@@ -71,7 +73,7 @@ class Scorer:
         assert self.evaluation is not None
         with leading(model) as helpers:
             try:
-                result = self.evaluation.run(Extractor(helpers, cached=False))
+                result = self.evaluation.run(Extractor(helpers, cached=self.caches))
                 results.keep_with_run(self.run_dir, result | {"step": step})
             except Exception as error:
                 if helpers.is_mid_round:  # A rank is lost, so training cannot go on either.

@@ -1,4 +1,4 @@
-"""Make BatchNorm, drop-path and patch dropout independent of how a batch is split over ranks."""
+"""Make BatchNorm and three kinds of dropout independent of how a batch is split over ranks."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,6 +14,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from vlp import distributed
 from vlp.data.order import Integers
 from vlp.errors import InputError
+from vlp.models.heads.adapter import SampleDropout
 from vlp.utils import devices, rng
 from vlp.utils.arithmetic import ceil_div
 
@@ -41,6 +42,8 @@ class LayoutInvariantLayers:
             if isinstance(layer, _BatchNorm) and layer.training:
                 self.batch_norms.append(layer)
                 _take_over(layer, partial(self._batch_norm, layer))
+            elif isinstance(layer, SampleDropout):
+                _take_over(layer, partial(self._dropout, layer, rng.key(seed, "dropout", name)))
             elif type(layer).__name__.endswith("DropPath"):  # timm's, and transformers' copies
                 stream = rng.key(seed, "drop path", name)
                 _take_over(layer, partial(self._drop_path, layer, stream))
@@ -75,6 +78,12 @@ class LayoutInvariantLayers:
             yield
         finally:
             self.synchronises = True
+
+    def _dropout(self, layer: SampleDropout, stream: int, x: Tensor) -> Tensor:
+        if not (layer.training and (dropped := round(256 * layer.p))):
+            return x
+        kept = rng.octets(stream, self.positions, x.shape[1]) >= dropped
+        return x * devices.to_device_async(kept, x.device) * (256 / (256 - dropped))
 
     def _drop_path(self, layer: Any, stream: int, x: Tensor) -> Tensor:
         if not (layer.training and layer.drop_prob):

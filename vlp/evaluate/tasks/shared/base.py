@@ -110,7 +110,7 @@ class Task:
         features = encoded.rows[:]
         kind = self.settings.features
         if (kind or self.features) in ("embedding", "projector") and model.network.joint:
-            return encoded, model.image_vectors(features)
+            return encoded, model.embeddings(features)
         if kind == "projector" and (projector := model.network.projector):
             parts = [projector(part.to(model.device)).cpu() for part in features.split(1024)]
             return encoded, torch.cat(parts)
@@ -163,6 +163,8 @@ def way_of_matching(model: Model) -> str:
     """Name the way in which a model scores texts, for a result's `protocol`."""
     if model.scores_by_likelihood:
         return "likelihood"
+    if model.head_weight is not None:
+        return "text-encoder-and-head"
     return "text-encoder" if model.network.joint else "superclass-head"
 
 

@@ -59,8 +59,12 @@ def show_first(names: Sequence[str], templates: Sequence[str]) -> None:
 
 def class_vectors(model: Model, names: Sequence[str], templates: Sequence[str]) -> Tensor:
     """Return the mean of each class's prompt vectors, normalised if they come from an encoder."""
-    vectors = model.text_vectors(prompts(names, templates))
+    vectors = model.vectors_of(model.matcher, prompts(names, templates))
     means = vectors.view(len(names), len(templates), -1).mean(1)
+    if (weight := model.head_weight) is not None and model.network.head:
+        # The head reads the bare name, since a template's words are the same for every class.
+        by_head = weight * model.vectors_of(model.network.head, names)
+        return torch.cat([F.normalize(means, dim=1), by_head], 1)
     if model.network.joint:
         return F.normalize(means, dim=1)
     if unknown := [names[index] for index in torch.where(~means.any(1))[0]]:

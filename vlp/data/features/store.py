@@ -1,7 +1,7 @@
 """The feature cache. One folder holds one kind of feature, of one model, view and precision.
 
-Each file holds the keys and features of some images, and is named by their checksum. So data sets
-that share images share their features, and an interrupted pass carries on where it stopped.
+Each file holds the keys and features of some images or captions, and is named by their checksum. So
+data sets that share images share their features, and an interrupted pass carries on.
 """
 
 import os
@@ -13,17 +13,28 @@ from pathlib import Path
 import numpy as np
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save
 from torch import Tensor
 
+from vlp.data.features.key_index import KeyIndex
 from vlp.errors import VlpError, option
-from vlp.evaluate.features.key_index import KeyIndex
-from vlp.models.io.weights import save_weights
 from vlp.utils import checksums, console, files
 
 VERSION = 2
 _FILE_BYTES = 2**28
 _FILE_SECONDS = 60
+KIND = "features"
+
+
+def folder_of(weights_digest: str, preprocessing: str, readout: str, precision: str) -> Path:
+    """Return the folder of one kind of feature, which is the same in training and evaluation."""
+    name = files.digest(VERSION, weights_digest, preprocessing, readout, precision)
+    return files.cache_dir(KIND) / name
+
+
+def bytes_free() -> int:
+    """Return the free space on the cache's disk."""
+    return shutil.disk_usage(files.cache_dir(KIND)).free
 
 
 class Rows:
@@ -68,6 +79,18 @@ class FeatureStore:
         """Return, for each key, whether its features are stored and intact."""
         return self._find(keys)[0] >= 0
 
+    def held(self, keys: np.ndarray) -> np.ndarray:
+        """Do what `holds` does, but look for files only once. A large folder is slow to list."""
+        return self._find(keys, looks_again=False)[0] >= 0
+
+    def paths(self, keys: np.ndarray | None = None) -> list[Path]:
+        """Return the intact files that hold any of these keys, or by default all of them."""
+        if keys is None:
+            self._open_new_files()
+            keys = np.concatenate([np.zeros(0, np.int64), *(p["keys"] for p in self._parts)])
+        part, _ = self._find(keys)
+        return [self._paths[number] for number in np.unique(part[part >= 0])]
+
     def rows(self, keys: np.ndarray) -> Rows:
         """Return the features of these keys, which must all be stored."""
         part, row = self._find(keys)
@@ -93,7 +116,7 @@ class FeatureStore:
             keys, values = zip(*waiting, strict=True)
             tensors = {"keys": torch.from_numpy(np.concatenate(keys)), "values": torch.cat(values)}
             with files.atomic(self.folder / f"{_checksum(tensors)}.safetensors") as scratch:
-                save_weights(tensors, scratch)
+                scratch.write_bytes(save(tensors))
 
     def check_room(self, needed: int) -> None:
         """Raise an error if the disk has no room for so many more bytes."""
@@ -105,10 +128,11 @@ class FeatureStore:
                 f"{option('train_limit')}."
             )
 
-    def _find(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _find(self, keys: np.ndarray, looks_again: bool = True) -> tuple[np.ndarray, np.ndarray]:
         """Return each key's file and row, or -1. A file is checked when it is first needed."""
         part, row = self._index.find(keys)
-        if (part < 0).any() and self._open_new_files():
+        may_be_new = (part < 0).any() and (looks_again or not self._has_looked)
+        if may_be_new and self._open_new_files():
             part, row = self._index.find(keys)
         needed = np.flatnonzero(np.bincount(part[part >= 0])).tolist()
         unchecked = [number for number in needed if number not in self._checked]
@@ -119,17 +143,19 @@ class FeatureStore:
         for number in damaged:
             checksums.discard(self._paths[number])
         self._forget_files()
-        return self._find(keys)
+        return self._find(keys, looks_again)
 
     def _forget_files(self) -> None:
         self._paths: list[Path] = []
         self._parts: list[dict[str, Tensor]] = []
         self._checked: set[int] = set()
         self._index = KeyIndex()
+        self._has_looked = False
 
     def _open_new_files(self) -> bool:
         """Add the files that have appeared, and return whether there were any."""
         known = len(self._parts)
+        self._has_looked = True
         for path in sorted({*self.folder.glob("[!.]*.safetensors")} - {*self._paths}):
             try:
                 tensors = load_file(path)  # This maps the file and reads nothing.

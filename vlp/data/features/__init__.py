@@ -1,0 +1,1 @@
+"""The one cache of frozen encoders' features, which training and evaluation share."""

@@ -1,0 +1,117 @@
+"""The map from a head's score of a word to the probability that a caption would use the word.
+
+    logit = (slope + own slope) x score + prior weight x log-odds of the word + offset + own offset
+
+Only common words have a slope and an offset of their own. Rare words share the rest.
+"""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+THRESHOLDS = 100  # The precision is kept for each hundredth of probability.
+_OWN_PENALTY = (30.0, 3.0)  # These pull a word's own slope and offset towards 0.
+_SHARED_PENALTY = 1.0
+_NEWTON_STEPS = 30
+
+
+class Calibration(nn.Module):
+    """A logistic regression for each word. Before it is fitted, it is Bayes's rule on the score."""
+
+    shared: Tensor  # (3,) the slope, the prior's weight and the offset
+    own: Tensor  # (words + 1, 2). The last row stays 0, for the words that have none.
+    precisions: Tensor  # (THRESHOLDS,) of the held-out tags from each threshold up
+
+    def __init__(self, words: Sequence[str]) -> None:
+        super().__init__()
+        self._rows = {word: row for row, word in enumerate(words)}
+        self.register_buffer("shared", torch.tensor([1.0, 1.0, 0.0]))
+        self.register_buffer("own", torch.zeros(len(words) + 1, 2))
+        self.register_buffer("precisions", torch.zeros(THRESHOLDS))
+
+    def rows(self, words: Sequence[str]) -> Tensor:
+        """Return each word's row of `own`."""
+        rows = [self._rows.get(word, len(self._rows)) for word in words]
+        return torch.tensor(rows, dtype=torch.int64, device=self.own.device)
+
+    def forward(self, scores: Tensor, log_odds: Tensor, rows: Tensor) -> Tensor:
+        """Map (images, words) scores to probabilities, given each word's log-odds and row."""
+        return _logits(self.shared, self.own[rows], scores, log_odds).sigmoid()
+
+    def fit(self, scores: Tensor, log_odds: Tensor, rows: Tensor, is_used: Tensor) -> None:
+        """Fit to whether each image's captions use each word, by Newton's method.
+
+        The shared part and the words' own parts take turns. Each has a small system of its own.
+        """
+        scores, log_odds, truth = scores.double(), log_odds.double(), is_used.double()
+        start = scores.new_tensor([1.0, 1.0, 0.0])
+        shared, own = start.clone(), scores.new_zeros(len(rows), 2)
+        has_own = rows < len(self._rows)
+        penalty = scores.new_tensor(_OWN_PENALTY)
+        for _ in range(_NEWTON_STEPS):
+            gradient, curvature = _derivatives(
+                _logits(shared, own, scores, log_odds), scores, truth
+            )
+            # A word's slope is the shared slope, and its offset is linear in the other two.
+            lift = F.pad(
+                torch.stack([log_odds, torch.ones_like(log_odds)], 1)[:, None], (1, 0, 1, 0)
+            )
+            lift[:, 0, 0] = 1
+            own_gradient = (gradient + penalty * own) * has_own[:, None]
+            own_inverse = (curvature + penalty.diag()).inverse() * has_own[:, None, None]
+            # Eliminating the words' own parts leaves a system of three unknowns.
+            passed = curvature @ own_inverse
+            left = lift.mT @ (curvature - passed @ curvature) @ lift
+            right = lift.mT @ (gradient[..., None] - passed @ own_gradient[..., None])
+            step = torch.linalg.solve(
+                left.sum(0) + _SHARED_PENALTY * torch.eye(3, device=scores.device),
+                right.sum(0)[:, 0] + _SHARED_PENALTY * (shared - start),
+            )
+            own_step = own_inverse @ (own_gradient[..., None] - curvature @ lift @ step[:, None])
+            # Far from the optimum, a whole step can overshoot.
+            largest = max(step.abs().max().item(), own_step.abs().max().item())
+            shared -= step / max(1, 2 * largest)
+            own -= own_step[..., 0] / max(1, 2 * largest)
+            if largest < 1e-6:
+                break
+        self.shared.copy_(shared)
+        self.own.zero_()[rows[has_own]] = own[has_own].float()
+
+    def note_precisions(self, probabilities: Tensor, is_used: Tensor) -> None:
+        """Keep the share of right tags among those from each threshold up.
+
+        One more tag at the threshold itself stands in where few or none are that high.
+        """
+        thresholds = torch.arange(THRESHOLDS, device=probabilities.device) / THRESHOLDS
+        # A tag is divided between the thresholds around it, so that rounding cannot move it.
+        place = (probabilities.flatten().double() * THRESHOLDS).clamp(max=THRESHOLDS - 1)
+        low, above = place.floor().long(), place.frac()
+
+        def from_each_up(weights: Tensor) -> Tensor:
+            counts = low.bincount(weights * (1 - above), THRESHOLDS + 1)
+            counts += (low + 1).bincount(weights * above, THRESHOLDS + 1)
+            return counts.flip(0).cumsum(0).flip(0)[:THRESHOLDS]
+
+        right, tags = from_each_up(is_used.flatten().double()), from_each_up(torch.ones_like(place))
+        self.precisions.copy_((right + thresholds) / (tags + 1))
+
+    def threshold(self, precision: float) -> float | None:
+        """Return the lowest threshold at which the held-out tags had this precision, if any."""
+        reached = (self.precisions >= precision).nonzero()
+        return int(reached[0]) / THRESHOLDS if len(reached) else None
+
+
+def _logits(shared: Tensor, own: Tensor, scores: Tensor, log_odds: Tensor) -> Tensor:
+    slope, prior_weight, offset = shared
+    return (slope + own[:, 0]) * scores + (prior_weight * log_odds + offset + own[:, 1])
+
+
+def _derivatives(logits: Tensor, scores: Tensor, truth: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the log-loss's (words, 2) gradient and (words, 2, 2) Hessian by slope and offset."""
+    probabilities = logits.sigmoid()
+    errors, weights = probabilities - truth, probabilities * (1 - probabilities)
+    gradient = torch.stack([(errors * scores).sum(0), errors.sum(0)], 1)
+    moments = [(weights * scores**power).sum(0) for power in (2, 1, 1, 0)]
+    return gradient, torch.stack(moments, 1).unflatten(1, (2, 2))
