@@ -4,6 +4,7 @@ import csv
 import io
 import random
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -16,6 +17,8 @@ import vlp as library
 from tests.support.data import encoded, read_samples, write, write_tar
 from tests.support.running import refused, train, vlp
 from vlp import cli
+from vlp.data.corpus import Corpus, DataSettings
+from vlp.data.held_out import HeldOut
 from vlp.report import write_report
 from vlp.text import words
 
@@ -55,11 +58,14 @@ def tagger(request, chinese, tower, tmp_path_factory):
     return folder
 
 
-def test_a_probability_is_how_often_a_caption_uses_the_word(tagger):
+def test_a_probability_is_how_often_a_caption_uses_the_word(tagger, chinese):
     pictures = [Image.new("RGB", (32, 32), shade) for shade in COLOURS.values()]
     probabilities = library.load(tagger, "cpu").tag(pictures, COLOURS)
-    expected = torch.tensor([*MENTIONED.values()]).diag()
-    torch.testing.assert_close(probabilities, expected, atol=0.12, rtol=0)
+    corpus, by_colour = Corpus.open(DataSettings(train=str(chinese)), True), [[], [], []]
+    for sample, (caption,) in HeldOut.choose(corpus, 0.4).samples(corpus):
+        by_colour[colour := int(sample.key) % 3].append([*COLOURS][colour] in caption)
+    shares = torch.tensor([sum(each) / len(each) for each in by_colour])
+    torch.testing.assert_close(probabilities, shares.diag(), atol=0.03, rtol=0)
 
 
 def test_chinese_gets_words_and_no_particles(tagger, chinese):
@@ -75,11 +81,11 @@ def test_a_precision_chooses_the_threshold_that_gives_it_on_new_images(tagger, t
     flags = ["--words", write(tmp_path / "words.txt", "\n".join(COLOURS))]
     scores = vlp("eval", "tags", tagger, test, *flags)["calibration"]
     assert scores["error"] < 0.04
-    assert all(abs(each["precision"] - each["probability"]) < 0.08 for each in scores["above"]), (
-        scores
-    )
-    loose, strict = (vlp("tag", tagger, test, "--precision", p)["threshold"] for p in (0.6, 0.95))
-    assert loose < strict
+    truth = [each["txt"].decode() for each in read_samples(test)]
+    for precision in (0.75, 0.9):
+        tagged = vlp("tag", tagger, test, "--precision", precision)["images"]
+        right = [t["word"] in truth[int(Path(e["image"]).stem)] for e in tagged for t in e["tags"]]
+        assert len(right) > 150 and np.mean(right) > precision - 0.03
     assert "No threshold gave" in refused("tag", tagger, test, "--precision", 1)
 
 
