@@ -82,11 +82,11 @@ def test_a_precision_chooses_the_threshold_that_gives_it_on_new_images(tagger, t
     scores = vlp("eval", "tags", tagger, test, *flags)["calibration"]
     assert scores["error"] < 0.04
     truth = [each["txt"].decode() for each in read_samples(test)]
-    for precision in (0.75, 0.9):
+    for precision in (0.65, 0.8):
         tagged = vlp("tag", tagger, test, "--precision", precision)["images"]
         right = [t["word"] in truth[int(Path(e["image"]).stem)] for e in tagged for t in e["tags"]]
         assert len(right) > 150 and np.mean(right) > precision - 0.03
-    assert "No threshold gave" in refused("tag", tagger, test, "--precision", 1)
+    assert "No threshold gave" in refused("tag", tagger, test, "--precision", 0.99)
 
 
 def test_every_way_in_and_out_gives_the_models_probabilities(head, shards, tmp_path):

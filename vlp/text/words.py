@@ -16,6 +16,7 @@ _LETTERS = regex.compile(r"[\p{L}\p{M}]+")
 
 _ENGLISH = """
     a an the this that these those some any each every all both either neither another other others
+    one two three four five six seven eight nine ten several many few much more most
     such no not nor and or but if as so than then while when where which who whom whose what how why
     because although though whilst yet also too very just only there here
     i me my mine you your yours he him his she her hers it its we us our ours they them their theirs

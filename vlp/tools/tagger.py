@@ -17,7 +17,13 @@ from vlp.data.shards.reader import ShardReader
 from vlp.errors import InputError, VlpError, abbreviated
 from vlp.inference import Model, needed_head
 from vlp.models.heads.token_head import TokenHead
-from vlp.models.heads.word_scorer import WordScorer, token_words, trained_frequency, word_ids
+from vlp.models.heads.word_scorer import (
+    EVERYWHERE,
+    WordScorer,
+    token_words,
+    trained_frequency,
+    word_ids,
+)
 from vlp.models.io.model_folder import run_of
 from vlp.text import words as whole_words
 from vlp.text.tokens import Tokens
@@ -27,7 +33,6 @@ from vlp.utils.typed_result import TypedResult
 _SAMPLES = 50_000
 _MOST_WORDS = 50_000
 _LEAST_SHARE = 0.05  # A word is listed if it has this share of the best word's score.
-_MOST_SHARE = 0.9  # A token in a larger share of the captions has no weight, and was not learned.
 
 
 class Tag(TypedResult):
@@ -82,7 +87,7 @@ class Tagger:
         known = {n: r for n, r in zip(names, rows, strict=True) if r and frequency[r].all()}
         if self.given and (unknown := [name for name in names if name not in known]):
             console.warn(f"The head was not trained on, and leaves out: {abbreviated(unknown)}.")
-        everywhere = _MOST_SHARE * self.head.idf.captions.item()
+        everywhere = EVERYWHERE * self.head.idf.captions.item()
         known = {
             name: sorted(informative or ids, key=frequency.__getitem__)
             for name, ids in known.items()

@@ -11,7 +11,7 @@ from vlp.data.images.picture import Picture
 from vlp.data.limits import BadSample
 from vlp.inference import Model
 from vlp.models.heads.token_head import TokenHead
-from vlp.models.heads.word_scorer import WordScorer, token_words
+from vlp.models.heads.word_scorer import EVERYWHERE, WordScorer, token_words
 from vlp.models.io.model_folder import network_weights
 from vlp.models.io.weights import named_tensors
 from vlp.models.network import Network
@@ -92,6 +92,7 @@ def _fit_tags(head: TokenHead, features: Tensor, captions: list[list[str]]) -> N
         is_used[:, chosen],
     )
     is_tag = chosen & chosen.new_tensor([*map(words.is_content_word, names)])
+    is_tag &= scorer.log_odds.sigmoid() < EVERYWHERE
     calibration.note_precisions(scorer.probabilities(features)[:, is_tag], is_used[:, is_tag])
 
 

@@ -44,9 +44,9 @@ class Tags(Task):
         return list(dict.fromkeys(words.split(line)[0] for line in lines))
 
     def _commonest(self) -> list[str]:
-        """List the words that most test images have, which are the same for every model."""
-        by_image = ({*words.split(" ".join(e.captions))} for e in self.test_samples.entries)
-        counts = Counter(word for used in by_image for word in used if words.is_content_word(word))
+        """List the words that most test captions hold, which are the same for every model."""
+        used = ({*words.split(text)} for e in self.test_samples.entries for text in e.captions)
+        counts = Counter(word for each in used for word in each if words.is_content_word(word))
         ranked = sorted(counts, key=lambda word: (-counts[word], word))
         return ranked[: self.settings.top_words or _USUAL_WORDS]
 

@@ -15,6 +15,7 @@ THRESHOLDS = 100  # The precision is kept for each hundredth of probability.
 _OWN_PENALTY = (30.0, 3.0)  # These pull a word's own slope and offset towards 0.
 _SHARED_PENALTY = 1.0
 _NEWTON_STEPS = 30
+_LEAST_TAGS = 10
 
 
 class Calibration(nn.Module):
@@ -82,9 +83,8 @@ class Calibration(nn.Module):
     def note_precisions(self, probabilities: Tensor, is_used: Tensor) -> None:
         """Keep the share of right tags among those from each threshold up.
 
-        One more tag at the threshold itself stands in where few or none are that high.
+        Fewer than ten tags prove nothing, so wrong ones make up that number.
         """
-        thresholds = torch.arange(THRESHOLDS, device=probabilities.device) / THRESHOLDS
         # A tag is divided between the thresholds around it, so that rounding cannot move it.
         place = (probabilities.flatten().double() * THRESHOLDS).clamp(max=THRESHOLDS - 1)
         low, above = place.floor().long(), place.frac()
@@ -95,7 +95,7 @@ class Calibration(nn.Module):
             return counts.flip(0).cumsum(0).flip(0)[:THRESHOLDS]
 
         right, tags = from_each_up(is_used.flatten().double()), from_each_up(torch.ones_like(place))
-        self.precisions.copy_((right + thresholds) / (tags + 1))
+        self.precisions.copy_(right / tags.clamp_min(_LEAST_TAGS))
 
     def threshold(self, precision: float) -> float | None:
         """Return the lowest threshold at which the held-out tags had this precision, if any."""

@@ -11,6 +11,9 @@ from vlp.text import words as whole_words
 from vlp.text.tokenizers import open_tokenizer
 from vlp.text.tokens import TextForm, Tokens
 
+EVERYWHERE = 0.9
+"""A token in this share of the captions has almost no weight, is not learned, and is no tag."""
+
 
 def word_ids(form: TextForm, words: Sequence[str]) -> list[list[int]]:
     """Return the ids that each word has inside a caption."""
