@@ -9,4 +9,4 @@ objective:
   tokenizer: words
   prior_bias: true
   head_init: 0.02
-train: {steps: 500, batch_size: 512}
+train: {steps: 400, batch_size: 512}

@@ -6,4 +6,4 @@ objective:
   prior_bias: true
   head_init: 0.02
 optimizer: {lr: 2.0e-3, warmup: 0.1, weight_decay: 1.0}
-train: {steps: 600, batch_size: 256}
+train: {steps: 400, batch_size: 256}
