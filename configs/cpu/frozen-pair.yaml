@@ -3,6 +3,7 @@
 # It downloads both encoders (180 MB). docs/results.md has its scores on Flickr8k.
 base: cpu/head-dinov2
 model:
+  image: {size: 140}
   text: hf:sentence-transformers/all-MiniLM-L6-v2
 objective:
   name: frozen_pair

@@ -28,10 +28,10 @@ def test_the_fit_is_scikit_learns_penalised_regression(seed):
     scores, log_odds, _, is_used = problem(seed)
     s, odds = scores.double().numpy(), np.broadcast_to(log_odds.double(), scores.shape)
     # A column over the root of its penalty gets that penalty.
-    columns = [s, odds, np.ones_like(s)]
+    columns = [s, odds, np.ones_like(s), np.logaddexp(0, s + odds)]
     for word in np.eye(len(WORDS))[:2]:
         columns += [s * word / 30**0.5, np.ones_like(s) * word / 3**0.5]
-    x = np.stack(columns, -1).reshape(-1, 7)
+    x = np.stack(columns, -1).reshape(-1, 8)
     peer = LogisticRegression(C=1, fit_intercept=False, tol=1e-10).fit(x, is_used.flatten())
     # The peer pulls the first two towards 0 and not 1, which 2,400 samples barely feel.
     expected = peer.predict_proba(x)[:, 1].reshape(scores.shape)

@@ -1,8 +1,9 @@
 """The map from a head's score of a word to the probability that a caption would use the word.
 
-    logit = (slope + own slope) x score + prior weight x log-odds of the word + offset + own offset
+    logit = (a + own a) x score + b x odds + (c + own c) + d x softplus(score + odds)
 
-Only common words have a slope and an offset of their own. Rare words share the rest.
+Here odds are the word's log-odds in a caption. The last term bends the curve upwards, since any of
+several captions may use the word. Only common words have an a and a c of their own.
 """
 
 from collections.abc import Sequence
@@ -13,22 +14,23 @@ from torch import Tensor, nn
 
 THRESHOLDS = 100  # The precision is kept for each hundredth of probability.
 _OWN_PENALTY = (30.0, 3.0)  # These pull a word's own slope and offset towards 0.
-_SHARED_PENALTY = 1.0
-_NEWTON_STEPS = 30
+_BAYES = (1.0, 1.0, 0.0, 0.0)
+_SHARED_PENALTY = 1.0  # This pulls the shared four towards those.
+_NEWTON_STEPS = 60
 _LEAST_TAGS = 10
 
 
 class Calibration(nn.Module):
     """A logistic regression for each word. Before it is fitted, it is Bayes's rule on the score."""
 
-    shared: Tensor  # (3,) the slope, the prior's weight and the offset
+    shared: Tensor  # (4,) a, b, c and d
     own: Tensor  # (words + 1, 2). The last row stays 0, for the words that have none.
     precisions: Tensor  # (THRESHOLDS,) of the held-out tags from each threshold up
 
     def __init__(self, words: Sequence[str]) -> None:
         super().__init__()
         self._rows = {word: row for row, word in enumerate(words)}
-        self.register_buffer("shared", torch.tensor([1.0, 1.0, 0.0]))
+        self.register_buffer("shared", torch.tensor(_BAYES))
         self.register_buffer("own", torch.zeros(len(words) + 1, 2))
         self.register_buffer("precisions", torch.zeros(THRESHOLDS))
 
@@ -42,35 +44,30 @@ class Calibration(nn.Module):
         return _logits(self.shared, self.own[rows], scores, log_odds).sigmoid()
 
     def fit(self, scores: Tensor, log_odds: Tensor, rows: Tensor, is_used: Tensor) -> None:
-        """Fit to whether each image's captions use each word, by Newton's method.
-
-        The shared part and the words' own parts take turns. Each has a small system of its own.
-        """
+        """Fit to whether each image's captions use each word, by Newton's method."""
         scores, log_odds, truth = scores.double(), log_odds.double(), is_used.double()
-        start = scores.new_tensor([1.0, 1.0, 0.0])
+        start = scores.new_tensor(_BAYES)
         shared, own = start.clone(), scores.new_zeros(len(rows), 2)
         has_own = rows < len(self._rows)
         penalty = scores.new_tensor(_OWN_PENALTY)
+        # A word's logit is linear in three terms. This maps the shared four to their weights.
+        terms = [scores, torch.ones_like(scores[:1]), F.softplus(scores + log_odds)]
+        to_terms = scores.new_zeros(len(rows), 3, 4)
+        to_terms[:, 0, 0] = to_terms[:, 1, 2] = to_terms[:, 2, 3] = 1
+        to_terms[:, 1, 1] = log_odds
         for _ in range(_NEWTON_STEPS):
-            gradient, curvature = _derivatives(
-                _logits(shared, own, scores, log_odds), scores, truth
-            )
-            # A word's slope is the shared slope, and its offset is linear in the other two.
-            lift = F.pad(
-                torch.stack([log_odds, torch.ones_like(log_odds)], 1)[:, None], (1, 0, 1, 0)
-            )
-            lift[:, 0, 0] = 1
-            own_gradient = (gradient + penalty * own) * has_own[:, None]
-            own_inverse = (curvature + penalty.diag()).inverse() * has_own[:, None, None]
-            # Eliminating the words' own parts leaves a system of three unknowns.
-            passed = curvature @ own_inverse
-            left = lift.mT @ (curvature - passed @ curvature) @ lift
-            right = lift.mT @ (gradient[..., None] - passed @ own_gradient[..., None])
+            gradient, hessian = _derivatives(_logits(shared, own, scores, log_odds), terms, truth)
+            own_gradient = gradient[:, :2] + (penalty * own)[..., None]
+            own_inverse = (hessian[:, :2, :2] + penalty.diag()).inverse() * has_own[:, None, None]
+            # Eliminating the words' own parts leaves a system of four unknowns.
+            passed = hessian[..., :2] @ own_inverse
+            left = to_terms.mT @ (hessian - passed @ hessian[:, :2]) @ to_terms
+            right = to_terms.mT @ (gradient - passed @ own_gradient)
             step = torch.linalg.solve(
-                left.sum(0) + _SHARED_PENALTY * torch.eye(3, device=scores.device),
+                left.sum(0) + _SHARED_PENALTY * torch.eye(4, device=scores.device),
                 right.sum(0)[:, 0] + _SHARED_PENALTY * (shared - start),
             )
-            own_step = own_inverse @ (own_gradient[..., None] - curvature @ lift @ step[:, None])
+            own_step = own_inverse @ (own_gradient - hessian[:, :2] @ to_terms @ step[:, None])
             # Far from the optimum, a whole step can overshoot.
             largest = max(step.abs().max().item(), own_step.abs().max().item())
             shared -= step / max(1, 2 * largest)
@@ -104,14 +101,15 @@ class Calibration(nn.Module):
 
 
 def _logits(shared: Tensor, own: Tensor, scores: Tensor, log_odds: Tensor) -> Tensor:
-    slope, prior_weight, offset = shared
-    return (slope + own[:, 0]) * scores + (prior_weight * log_odds + offset + own[:, 1])
+    a, b, c, d = shared
+    straight = (a + own[:, 0]) * scores + (b * log_odds + c + own[:, 1])
+    return straight + d * F.softplus(scores + log_odds)
 
 
-def _derivatives(logits: Tensor, scores: Tensor, truth: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the log-loss's (words, 2) gradient and (words, 2, 2) Hessian by slope and offset."""
+def _derivatives(logits: Tensor, terms: list[Tensor], truth: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each word's (terms, 1) gradient and (terms, terms) Hessian of the log-loss."""
     probabilities = logits.sigmoid()
     errors, weights = probabilities - truth, probabilities * (1 - probabilities)
-    gradient = torch.stack([(errors * scores).sum(0), errors.sum(0)], 1)
-    moments = [(weights * scores**power).sum(0) for power in (2, 1, 1, 0)]
-    return gradient, torch.stack(moments, 1).unflatten(1, (2, 2))
+    gradient = torch.stack([(errors * term).sum(0) for term in terms], 1)
+    moments = [(weights * one * other).sum(0) for one in terms for other in terms]
+    return gradient[..., None], torch.stack(moments, 1).unflatten(1, (len(terms), -1))
