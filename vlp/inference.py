@@ -19,7 +19,7 @@ from vlp.data.captions import CaptionChoice
 from vlp.data.images.picture import Picture
 from vlp.data.limits import BadSample
 from vlp.data.views import CentreView
-from vlp.errors import InputError, abbreviated, did_you_mean, option
+from vlp.errors import InputError, did_you_mean, option
 from vlp.models.heads.contrastive import JointSpace
 from vlp.models.heads.llava import patch_features
 from vlp.models.heads.token_head import TokenHead
@@ -143,10 +143,7 @@ class Model:
         """
         words = [words] if isinstance(words, str) else list(words)
         scorer = WordScorer(self.tagging_head(), words)
-        if unknown := [
-            w for w, known in zip(words, scorer.known.tolist(), strict=True) if not known
-        ]:
-            console.warn(f"The head was not trained on, and gives 0 to: {abbreviated(unknown)}.")
+        scorer.warn_of_unknown()
         features = map(self.head_features, self.decoded(images))
         return torch.cat(
             [torch.empty(0, len(words)), *(scorer.probabilities(f).cpu() for f in features)]

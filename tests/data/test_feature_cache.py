@@ -165,16 +165,16 @@ def test_a_frozen_text_encoder_runs_once_for_each_caption(
 ):
     encoded, pooled = [], LibraryText.pooled
     monkeypatch.setattr(LibraryText, "pooled", lambda m, t: encoded.append(len(t)) or pooled(m, t))
-    keys = [f"model.text={text_encoder}", "objective.unlocked_text_groups=1"]
+    keys = [f"model.text={text_encoder}", "objective.unlocked_text_groups=1", "train.steps=9"]
     lit(shards, tmp_path / "a", *keys)
     rows = (shards.parent / "train.csv").read_text().splitlines()[1:]
-    assert len({row.partition(",")[2] for row in rows}) <= sum(encoded) <= len(rows)
+    assert len({row.partition(",")[2] for row in rows}) <= sum(encoded) <= len(rows) + 1
     encoded.clear()
     lit(shards, tmp_path / "b", *keys)
-    assert encoded == []
-    monkeypatch.setattr("vlp.objectives.shared.frozen.cached_captions", lambda *_: None)
+    assert encoded == [1]  # It finds the width.
+    monkeypatch.setattr("vlp.data.features.store.bytes_free", lambda: -(10**9))
     lit(shards, tmp_path / "live", *keys)
-    assert sum(encoded) >= 8 * 32
+    assert sum(encoded) >= 9 * 32
     np.testing.assert_allclose(losses(tmp_path / "a"), losses(tmp_path / "live"), rtol=1e-4)
 
 

@@ -180,7 +180,7 @@ def test_a_contrastive_student_follows_a_pair_with_another_tokenizer(tmp_path):
 def test_a_stored_teacher_gives_the_live_ones_losses_and_runs_once(
     recipe, views, frozen_pair, start_for, shards, tmp_path, fresh_cache, monkeypatch
 ):
-    keys = [*start_for(recipe), SEEN, f"objective.teacher={frozen_pair}", "train.steps=6"]
+    keys = [*start_for(recipe), SEEN, f"objective.teacher={frozen_pair}", "train.steps=9"]
     keys += [f"objective.distil={{views: {views}, image: {{size: 40}}}}", "train.batch_size=32"]
     images, infer = [], ImageEncoder.infer
 

@@ -40,6 +40,7 @@ Strength = Annotated[float, Field(ge=0)]
 
 _COUNTS_VERSION = 3
 _SAMPLES_TO_FIND_A_KIND = 2000
+_SAMPLES_FOR_AN_ESTIMATE = 64
 _SAMPLES_FOR_WORDS = 2_000_000
 
 
@@ -329,6 +330,14 @@ class Corpus:
         field = self.settings.caption_field
         contents = [shard.contents for shard in self.shards]
         return sum(c.text_fields.get(field, 0) if field else c.captioned for c in contents)
+
+    def estimate_captions(self) -> int:
+        """Return about how many captions there are, going by the first samples."""
+        reader, counts = ShardReader(self.shards), []
+        for place in islice(reader.places(), _SAMPLES_FOR_AN_ESTIMATE):
+            with suppress(BadSample):
+                counts.append(len(self.settings.caption_choice.every(reader.read(*place))))
+        return self.samples * sum(counts) // max(1, len(counts))
 
     def _cache_path(self, folder: str, shards: Sequence[Shard], how: object) -> Path:
         identities = [shard.identity + "/lines" * shard.caption_lines for shard in shards]

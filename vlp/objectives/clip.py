@@ -148,8 +148,8 @@ class Clip(Student):
         )
 
     def prepare_frozen_sides(self) -> None:
-        """Cache the features of a frozen text encoder."""
-        if text := self.frozen_text:
+        """Cache the features of a frozen text encoder. A sum's parts read no cache."""
+        if (text := self.frozen_text) and not self.context.shared:
             digest = weights_digest(text.net, text.spec.model_dump_json())
             form = self.joint.spec.text_form()
             if cache := frozen.cached_captions(text.pooled, digest, form, self.context):

@@ -18,7 +18,6 @@ from vlp.inference import needed_head
 from vlp.models.heads.word_scorer import WordScorer
 from vlp.models.network import Network
 from vlp.text import words
-from vlp.utils import console
 
 _USUAL_WORDS = 100
 _ROWS = 512
@@ -64,8 +63,7 @@ class Tags(Task):
         model = extractor.model
         head = model.tagging_head()
         scorer = WordScorer(head, self.words)
-        if unknown := [w for w, known in zip(self.words, scorer.known, strict=True) if not known]:
-            console.warn(f"The head was not trained on, and gives 0 to: {abbreviated(unknown)}.")
+        scorer.warn_of_unknown()
         test = extractor.encode(self.test_samples, head.spec.readout)
         parts = (test.rows[at : at + _ROWS] for at in range(0, len(test.rows), _ROWS))
         probabilities = torch.cat([scorer.probabilities(p.to(model.device)).cpu() for p in parts])

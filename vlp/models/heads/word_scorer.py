@@ -5,11 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from vlp.errors import abbreviated
 from vlp.models.heads.calibration import Calibration
 from vlp.models.heads.token_head import TokenHead
 from vlp.text import words as whole_words
 from vlp.text.tokenizers import open_tokenizer
 from vlp.text.tokens import TextForm, Tokens
+from vlp.utils import console
 
 EVERYWHERE = 0.9
 """A token in this share of the captions has almost no weight, is not learned, and is no tag."""
@@ -52,6 +54,7 @@ class WordScorer:
 
     def __init__(self, head: TokenHead, words: Sequence[str]) -> None:
         self.head = head
+        self.words = words
         device = head.weight.device
         frequency = trained_frequency(head).cpu().numpy()
         rows = word_ids(head.spec.text_form(), words)
@@ -63,6 +66,12 @@ class WordScorer:
         self.log_odds = head.idf.log_odds()[rarest]
         self.calibration = head.calibration or Calibration([]).to(device)
         self.rows = self.calibration.rows([" ".join(whole_words.split(word)) for word in words])
+
+    def warn_of_unknown(self) -> None:
+        """Name any words that are not known."""
+        pairs = zip(self.words, self.known.tolist(), strict=True)
+        if unknown := [word for word, is_known in pairs if not is_known]:
+            console.warn(f"The head was not trained on, and gives 0 to: {abbreviated(unknown)}.")
 
     def scores(self, features: Tensor) -> Tensor:
         """Return (images, words) log-probabilities less log priors, from the head's features."""

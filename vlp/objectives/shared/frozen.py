@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from vlp import distributed
 from vlp.data.batch import Batch, Inputs
+from vlp.data.features import store
 from vlp.data.features.caption_cache import CaptionCache
 from vlp.data.features.image_cache import FeatureCache
 from vlp.data.stream import Stream
@@ -44,13 +46,7 @@ def cached_images(
     with distributed.together():
         local_sizes = cache.bytes_needed(shards), cache.bytes_free()
     all_needed, all_free = zip(*distributed.gather_objects(local_sizes), strict=True)
-    needed, free = sum(all_needed), min(all_free)
-    if needed > _DISK_SHARE * free:
-        console.warn(
-            f"The features need {console.size_text(needed)} and {cache.folder} has "
-            f"{console.size_text(free)} free, so images are encoded at every step. "
-            "VLP_CACHE names another place."
-        )
+    if not _fits(needed := sum(all_needed), min(all_free), cache.folder, "images"):
         return None
     size = f"{console.size_text(needed)} to write" if needed else "all there"
     console.note(f"{what}: {size}, in {cache.folder}")
@@ -64,6 +60,16 @@ def cached_images(
     return cache
 
 
+def _fits(needed: float, free: int, folder: Path, what: str) -> bool:
+    if not (fits := needed <= _DISK_SHARE * free):
+        console.warn(
+            f"The features need {console.size_text(needed)} and {folder} has "
+            f"{console.size_text(free)} free, so {what} are encoded at every step. "
+            "VLP_CACHE names another place."
+        )
+    return fits
+
+
 def instead_of_first_view(inputs: Inputs, cache: FeatureCache | None) -> Inputs:
     """Return the inputs with any cached features in the place of their first view."""
     return replace(inputs, views=inputs.views[1:], features=cache) if cache else inputs
@@ -72,9 +78,10 @@ def instead_of_first_view(inputs: Inputs, cache: FeatureCache | None) -> Inputs:
 def cached_captions(
     encode: Callable[[Tokens], Tensor], weights_digest: str, form: TextForm, context: Context
 ) -> CaptionCache | None:
-    """Cache every caption's features, unless the run sees each sample about once."""
+    """Cache every caption's features, unless that would save nothing or would not fit on disk."""
     corpus = context.corpus
-    if context.samples <= corpus.samples:
+    captions = distributed.on_leader(corpus.estimate_captions)
+    if context.samples <= captions:
         return None
     cache = CaptionCache(weights_digest, form, context.precision)
 
@@ -83,6 +90,11 @@ def cached_captions(
         with context.autocast():
             return encode(tokens.to(context.device))
 
+    needed = 4 * on_device(form([""])).shape[1] * captions
+    written = sum(path.stat().st_size for path in cache.folder.glob("[!.]*"))
+    free = min(distributed.gather_objects(store.bytes_free() + written))
+    if not _fits(needed, free, cache.folder, "captions"):
+        return None
     cache.fill(corpus.shards, corpus.settings.caption_choice, on_device)
     return cache
 
