@@ -161,7 +161,7 @@ def test_a_head_without_a_calibration_says_so(tower, shards, capsys):
     probabilities = library.load(tower, "cpu").tag(picture, ["red", "zebra"])
     assert 0 < probabilities[0, 0] < 1 and probabilities[0, 1] == 0
     messages = capsys.readouterr().err
-    assert "has no calibration" in messages and "gives 0 to: zebra" in messages
+    assert "has no calibration" in messages and "get 0: zebra" in messages
     assert "nothing to go by" in refused("tag", tower, picture, "--precision", 0.8)
 
 
@@ -169,6 +169,7 @@ def test_bad_requests_are_refused_and_nothing_is_lost(head, lit, shards, tmp_pat
     mine = write(tmp_path / "mine.csv", "image,caption\n")
     assert "no earlier output" in refused("tag", head, shards, "--out", mine)
     assert mine.read_text() == "image,caption\n"
+    assert "one source alone" in refused("tag", head, shards.parent / "images/0000.jpg", shards)
     assert "must end in" in refused("tag", head, shards, "--out", tmp_path / "t.xlsx")
     assert "not both" in refused("tag", head, shards, "--threshold", 0.5, "--precision", 0.5)
     assert "no SuperClass head" in refused("eval", "tags", lit, shards)

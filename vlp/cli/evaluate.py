@@ -130,6 +130,7 @@ def _evaluate(options: Options) -> CommandOutput:
 def _describe(result: "EvalResult") -> str:
     samples = "questions" if result.task == "vqa" else "images"
     sizes = {"samples": samples, "captions": "captions", "classes": "classes", "shots": "shots"}
+    sizes |= {"classes": "words"} if result.task == "tags" else {}
     losses = {"rejected": "rejected", "train_rejected": "rejected from --train"}
     counts = [f"{result[key]:,} {noun}" for key, noun in sizes.items() if key in result]
     counts += [f"{result[key]:,} {noun}" for key, noun in losses.items() if result.get(key)]

@@ -259,6 +259,7 @@ def _search(options: Options) -> CommandOutput:
 
 def _tag(options: Options) -> CommandOutput:
     from vlp.tools import tag
+    from vlp.utils.console import note
 
     keywords = _scan_options(options)
     result = tag(
@@ -275,6 +276,8 @@ def _tag(options: Options) -> CommandOutput:
     )
     lines = [f"The tags of {result.samples:,} images: {result.out}"] if result.out else []
     shown = "probability" if result.calibrated or result.threshold is not None else "score"
+    if shown == "score" and result.images:
+        note("The model has no calibration, so these are scores and not probabilities.")
     for tagged in result.images:
         words = ", ".join(f"{each.word} {each[shown]:.3f}" for each in tagged.tags)
         lines.append(f"{tagged.image}: {words or '(none)'}")

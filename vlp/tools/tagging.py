@@ -87,6 +87,8 @@ def tag(
         tag_files.check_out(out_file)
     if not (source := _source(images)) and reading != SourceOptions():
         raise InputError("Image files are read as they are. Leave out the options for a source.")
+    if isinstance(images, list) and (sources := [*filter(None, map(_source, images))]):
+        raise InputError(f"{sources[0]} is no image file. Give image files, or one source alone.")
     loaded = as_model(model, **loading)
     with predicting(loaded):
         tagger = Tagger(loaded, candidates, function_words)

@@ -71,7 +71,7 @@ class WordScorer:
         """Name any words that are not known."""
         pairs = zip(self.words, self.known.tolist(), strict=True)
         if unknown := [word for word, is_known in pairs if not is_known]:
-            console.warn(f"The head was not trained on, and gives 0 to: {abbreviated(unknown)}.")
+            console.warn(f"Words that the head never trained on get 0: {abbreviated(unknown)}.")
 
     def scores(self, features: Tensor) -> Tensor:
         """Return (images, words) log-probabilities less log priors, from the head's features."""

@@ -75,7 +75,11 @@ class BagClassification:
                 console.warn("The shards have changed, so some held-out images may have trained.")
         teacher = distillation.teacher_words() if distillation else None
         if distillation and not teacher:
-            distributed.on_leader(corpus.check_captions)
+            try:
+                distributed.on_leader(corpus.check_captions)
+            except InputError as error:
+                hint = "objective.name=distil learns a teacher's features without captions."
+                raise InputError(f"{error} {hint}") from error
         self._needs_captions = not (teacher if distillation else settings.teacher)
         if context.resumed and context.resumed.head:
             self.head = TokenHead(context.resumed.head, width)

@@ -5,7 +5,14 @@ from typing import Annotated, Literal, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 from torch import Tensor, nn
 
 from vlp.config.settings import Settings
@@ -53,6 +60,13 @@ class DistilSettings(Settings):
     """Encode each view and caption once, into the cache. `fresh` crops are never cached."""
     image: ImageSettings = Field(default_factory=ImageSettings)
     """Changes to the teacher's image size, pooling and crop, with the keys of `model.image`."""
+
+    @field_validator("views", mode="before")
+    @classmethod
+    def _names_every_choice(cls, value: object) -> object:
+        if value not in ("whole", "fresh") and not (str(value).isdecimal() and int(str(value))):
+            raise ValueError("it should be whole, fresh or a number of crops from 1")
+        return value
 
     @model_validator(mode="after")
     def _names_no_tower(self) -> Self:

@@ -48,7 +48,7 @@ def cached_images(
     all_needed, all_free = zip(*distributed.gather_objects(local_sizes), strict=True)
     if not _fits(needed := sum(all_needed), min(all_free), cache.folder, "images"):
         return None
-    size = f"{console.size_text(needed)} to write" if needed else "all there"
+    size = f"at most {console.size_text(needed)} to write" if needed else "all there"
     console.note(f"{what}: {size}, in {cache.folder}")
 
     @torch.no_grad()
