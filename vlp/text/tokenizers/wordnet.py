@@ -3,7 +3,6 @@
 import json
 import os
 from collections import Counter
-from collections.abc import Sequence
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
@@ -14,12 +13,12 @@ import regex
 from vlp.errors import InputError
 from vlp.text import nltk_data
 from vlp.text.tokenizer import clean
-from vlp.text.tokenizers.base import Tokenizer, TokenizerSpec
+from vlp.text.tokenizers.base import TokenizerSpec
+from vlp.text.tokenizers.whole_words import WORDS_FILE, ListTokenizer
 from vlp.utils import files
 
 VERSION = 1
 CATLIP_SIZE = 24_320
-_FILE = "words.json"
 _TAGS = regex.compile(r"<[^<>]*>")
 _WORDS = regex.compile(r"[\p{L}\p{N}]+(?:-[\p{L}\p{N}]+)*")
 
@@ -73,23 +72,12 @@ def vocabulary(counts: Counter[Synset], size: int, min_count: int = 1) -> dict[s
     return {"words": words}
 
 
-class WordNetTokenizer(Tokenizer):
+class WordNetTokenizer(ListTokenizer):
     """A tokenizer whose tokens are the nouns of a vocabulary file. It drops other words."""
 
-    def __init__(self, spec: TokenizerSpec) -> None:
-        # Words are stored by lemma, because offsets differ between builds of WordNet.
-        self.words: list[str] = json.loads(spec.files[_FILE])
-        self._ids = {word: index for index, word in enumerate(self.words)}
-        self.size = len(self.words)
-
-    def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        """Return the ids of the known nouns in each text."""
-        ids = self._ids
-        return [[ids[word] for _, word in synsets(text) if word in ids] for text in texts]
-
-    def decode(self, ids: Sequence[int]) -> str:
-        """Return the nouns of these ids, joined by spaces."""
-        return " ".join(self.words[index] for index in ids)
+    def split(self, text: str) -> list[str]:
+        """Return the lemmas of a text's nouns. Offsets would differ between builds of WordNet."""
+        return [lemma for _, lemma in synsets(text)]
 
     @staticmethod
     def describe(path: str | Path) -> TokenizerSpec:
@@ -107,5 +95,5 @@ class WordNetTokenizer(Tokenizer):
                 "case, or run `vlp shards words` again."
             )
         return TokenizerSpec(
-            kind="wordnet", name="wordnet", files={_FILE: json.dumps(words).encode()}
+            kind="wordnet", name="wordnet", files={WORDS_FILE: json.dumps(words).encode()}
         )
