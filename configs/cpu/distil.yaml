@@ -7,4 +7,4 @@ objective:
   tokenizer: words
   teacher: cpu/head-dinov2
 optimizer: {name: muon, lr: 4.0e-3}
-train: {steps: 2000}
+train: {steps: 2600}
