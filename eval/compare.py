@@ -7,19 +7,19 @@ import argparse
 import json
 import sys
 
-from vlp.cli import studies
+from vlp.cli.compare import add_compare_arguments, run_compare
 from vlp.cli.scripts import run_script, script_parser
 from vlp.utils import console
 
 
 def compare(options: argparse.Namespace) -> None:
     """Compare the two results that the parsed arguments name, and print the comparison."""
-    output = studies.run_compare(options)
+    output = run_compare(options)
     print(json.dumps(output.data) if options.json else console.printable(output.text))
 
 
 if __name__ == "__main__":
     parser = script_parser(__doc__)
-    studies.add_compare_arguments(parser)
+    add_compare_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     sys.exit(run_script(parser, compare))

@@ -12,7 +12,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from tests.support import annotated, scenes, wordnet
-from tests.support.data import captioned_shards, class_folders, write
+from tests.support.data import captioned_shards, catalogue_table, class_folders, write
 from tests.support.running import train, vlp
 from vlp.utils import console
 
@@ -86,6 +86,23 @@ def fresh_cache(tmp_path, monkeypatch):
 def shards(tmp_path_factory):
     """90 drawn pictures with three captions each, in uneven shards. `train.csv` is beside them."""
     return captioned_shards(tmp_path_factory.mktemp("data"), count=90, shard_samples=25)
+
+
+@pytest.fixture(scope="session")
+def catalogue(tmp_path_factory):
+    """Shards of 12 products, grouped by `sku`. `catalogue.csv` is beside them."""
+    folder = tmp_path_factory.mktemp("catalogue")
+    table = catalogue_table(folder, products=12, photos=5)
+    vlp("shards", "build", table, "--group-column", "sku", "--out", folder / "shards")
+    return folder / "shards"
+
+
+@pytest.fixture(scope="session")
+def siglip(tmp_path_factory):
+    """A tiny SigLIP with random weights, as transformers publishes one."""
+    from tests.support import pretrained
+
+    return pretrained.siglip(tmp_path_factory.mktemp("siglip"))
 
 
 @pytest.fixture(scope="session")

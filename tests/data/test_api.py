@@ -80,7 +80,6 @@ def test_the_command_takes_a_build_from_python_for_its_own(tmp_path):
         ({"shard_samples": 0}, "Bad value shard_samples=0"),
         ({"images": "nowhere"}, "images=nowhere is not a folder"),
         ({"caption_column": "captoin"}, "for caption_column. Did you mean 'caption'"),
-        ({"group_column": "shop"}, "Add val_fraction"),
         ({"ignore": [0]}, "Add masks=DIR"),
         ({"options": BuildOptions(), "seed": 1}, "not both"),
         ({}, "check images"),

@@ -2,7 +2,6 @@ import json
 import random
 import shutil
 import sys
-from functools import cache
 from pathlib import Path
 
 import pytest
@@ -11,75 +10,16 @@ import torch.nn.functional as F
 from transformers import AutoImageProcessor, logging
 
 import vlp as library
+from tests.export.kinds import MODELS
 from tests.support.data import class_folders, encoded, noise, write
 from tests.support.many_runs import train_until
-from tests.support.pretrained import transformers_folder
 from tests.support.running import refused, run, train, train_words, vlp
 from vlp.data import synthetic
 from vlp.errors import InputError, VlpError
 from vlp.export import export, to_timm
 
 TEXTS = ["a red ring", "Two blue crosses, 3 stars!", "a green star on a plain ground " * 40]
-ALL = ("open_clip", "timm", "transformers")
-RESNET = "model.image=timm:resnet10t", "model.image.args={channels: [8, 16, 16, 32], stem_width: 8}"
-CLIP_RESNET = "model.image=open_clip:RN50", "model.image.args={layers: [1, 1, 1, 1], width: 8}"
-TIMM_VIT = (
-    "model.image=timm:vit_tiny_patch16_224",
-    "model.image.args={depth: 2, embed_dim: 24, patch_size: 8}",
-)
-OWN = "model.image.pooling=own"
-# name -> a recipe and its overrides, and the formats that hold it. {NAME} is another model.
-MODELS = {
-    "tower": ([], ("timm", "transformers")),
-    "lit": ([], ALL),
-    "class-token": (["tiny/siglip", "model.image.pooling=class", "objective.vocabulary=seen"], ALL),
-    "timm-vit": (["tiny/clip", *TIMM_VIT], ALL),
-    "resnet": (["tiny/clip", *RESNET, OWN], ALL),
-    "convnext": (["tiny/dcl", "model.image=timm:test_convnext", OWN], ("timm", "transformers")),
-    "clip-resnet": (["tiny/clip", *CLIP_RESNET, OWN], ("open_clip",)),
-    "dinov2-lit": (["tiny/lit", "init_from={dinov2}"], ALL),
-    "class+mean": (
-        ["tiny/lit", "init_from={dinov2}", "model.image.pooling=class+mean"],
-        ("transformers",),
-    ),
-    "quick-gelu": (["tiny/lit", "init_from={clip}"], ("open_clip",)),
-    "minilm": (
-        ["tiny/lit", "init_from={tower}", "model.text=hf:sentence-transformers/all-MiniLM-L6-v2"],
-        ("open_clip",),
-    ),
-    "clip": (None, ("timm", "transformers")),
-    "siglip": (None, ("transformers",)),
-    "vit": (None, ("timm", "transformers")),
-    "hf-resnet": (None, ("transformers",)),
-    "dinov2": (None, ()),
-}
-PAIRS = [(name, kind) for name, (_, kinds) in MODELS.items() for kind in kinds]
-
-
-@pytest.fixture(scope="module")
-def models(shards, tower, lit, tmp_path_factory):
-    root = tmp_path_factory.mktemp("models")
-
-    @cache
-    def made(name):
-        words = MODELS[name][0]
-        if not words:
-            return {"tower": tower, "lit": lit}.get(name) or transformers_folder(
-                name.removeprefix("hf-"), root / name
-            )
-        words = [f"init_from={made(w[11:-1])}" if w.startswith("init_from=") else w for w in words]
-        train(
-            words[0],
-            shards,
-            root / name,
-            *words[1:],
-            "train.steps=2",
-            "train.batch_size=8",
-            "engine.name=torch",
-        )
-        return root / name
-
-    return made
+PAIRS = [(name, kind) for name, each in MODELS.items() for kind in each.formats]
 
 
 @pytest.fixture(scope="module")
@@ -132,10 +72,10 @@ def test_transformers_gets_its_own_clip_where_that_pools_alike(stock):
         (
             "tower",
             "open_clip",
-            "no text tower until LiT adds it. These work: --format timm; --format transformers.",
+            "until LiT adds it. These work: --format onnx; --format timm; --format transformers.",
         ),
-        ("class+mean", "timm", "These work: --format transformers."),
-        ("clip-resnet", "transformers", "These work: --format open_clip."),
+        ("class+mean", "timm", "These work: --format onnx; --format transformers."),
+        ("clip-resnet", "transformers", "These work: --format onnx; --format open_clip."),
         (
             "minilm",
             "transformers",
@@ -182,7 +122,7 @@ def test_export_takes_paths_as_text_and_returns_a_typed_result(tower, tmp_path):
         ("openclip", {}, "no export format 'openclip'. Did you mean 'open_clip'"),
         ("timm", {"crop_fraction": 0}, "crop_fraction=0 is not a share"),
         ("timm", {"imagesize": 64}, "Did you mean 'image_size'"),
-        ("open_clip", {}, "These work: kind=timm; kind=transformers"),
+        ("open_clip", {}, "These work: kind=onnx; kind=timm; kind=transformers"),
     ],
 )
 def test_a_python_caller_reads_of_arguments_and_not_of_flags(
@@ -294,3 +234,12 @@ def test_a_checkpoint_of_an_unfinished_zero_3_run_exports_with_its_card(shards, 
     assert [f"| top1 | {top1:.1%} |" in card for card in cards] == [True, False]
     assert "# \\<b\\>" in cards[0]
     assert str(tmp_path.parent) not in cards[0]
+
+
+@pytest.mark.slow
+def test_the_published_siglip_exports_whole_and_as_its_tower(tmp_path):
+    model = library.load("hf:google/siglip-base-patch16-224", "cpu")
+    for image_only, kinds in {True: ["image"], False: ["image", "text"]}.items():
+        result = export(model, "transformers", tmp_path / "out", image_only)
+        assert result.least_cosine == pytest.approx(dict.fromkeys(kinds, 1), abs=1e-6)
+    shutil.rmtree(tmp_path / "out")

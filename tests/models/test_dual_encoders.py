@@ -95,7 +95,9 @@ def test_a_run_goes_on_from_a_pair_and_then_needs_it_no_more(vision, shards, tmp
 
 
 def test_a_format_without_the_pooler_refuses_it(tmp_path):
-    with pytest.raises(vlp.InputError, match=r"dense layer.* These work: kind=transformers"):
+    with pytest.raises(
+        vlp.InputError, match=r"dense layer.* These work: kind=onnx; kind=transformers"
+    ):
         export(dual_encoder(tmp_path / "pair"), "timm", tmp_path / "out")
 
 

@@ -130,7 +130,7 @@ def test_a_context_beyond_the_text_towers_positions_is_refused(starts, shard, tm
 @pytest.mark.parametrize(
     ("switches", "cause"),
     [
-        (["objective.cached_views=2", "objective.unlocked_groups=2"], "needs a locked tower"),
+        (["objective.cached_views=2", "objective.fresh_crops=true"], "needs fresh_crops=false"),
         (["data.grey_share=0.5"], "objective.fresh_crops=true"),
         (["objective.unlocked_text_groups=1"], "would lock random weights"),
         (

@@ -58,6 +58,21 @@ def captioned_table(folder, count):
     return folder / "train.csv"
 
 
+def catalogue_table(folder, products, photos):
+    """Each product's photos have one of two captions, and most have a `wrong` one too."""
+    generator, rows = random.Random(0), [("image", "caption", "sku", "wrong", "price")]
+    for number in range(products * photos):
+        colour, shape = synthetic.SEEN[sku := number % products]
+        name = f"images/{number:04d}.jpg"
+        write(folder / name, encoded(synthetic.draw(colour, shape, generator)))
+        caption = synthetic.TEMPLATES[number // products % 2].format(f"{colour} {shape}")
+        wrong = " ".join(synthetic.SEEN[sku + 1]) if number % 5 else ""
+        rows.append((name, caption, f"{sku:05d}", wrong, f"{sku}.50"))
+    with (folder / "catalogue.csv").open("w", newline="") as file:
+        csv.writer(file).writerows(rows)
+    return folder / "catalogue.csv"
+
+
 def captioned_shards(folder, count, shard_samples):
     table = captioned_table(folder, count)
     build_shards(

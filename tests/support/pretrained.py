@@ -126,6 +126,13 @@ def transformers_folder(kind, folder):
         net = hf.Dinov2Model(hf.Dinov2Config(**VISION | {"image_size": 64}))
     elif kind == "resnet":
         net = hf.ResNetModel(hf.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1]))
+    elif kind == "dual":
+        (tokenizer := wordpiece()).save_pretrained(folder)
+        text = hf.BertConfig(**SIZES, vocab_size=len(tokenizer), max_position_embeddings=80)
+        halves = {"vision_config": hf.CLIPVisionConfig(**VISION), "text_config": text}
+        configs = {name: half.to_dict() for name, half in halves.items()}
+        config = hf.VisionTextDualEncoderConfig(**configs, projection_dim=16)
+        net = hf.VisionTextDualEncoderModel(config)
     elif kind == "vit":
         net = hf.ViTModel(hf.ViTConfig(**VISION))
     else:

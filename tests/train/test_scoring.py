@@ -17,7 +17,7 @@ from vlp.train.recipe import PeriodicEval
 def score(tower, shards, tmp_path):
     spec, weights = read_folder(tower)
     settings = PeriodicEval(data=str(shards), limit=8)
-    scorer = Scorer(settings, Evaluation(settings), torch.device("cpu"), tmp_path)
+    scorer = Scorer(settings, {"": Evaluation(settings)}, torch.device("cpu"), tmp_path)
     return lambda: scorer.score(spec, {f"network.{k}": v for k, v in weights.items()}, step=1)
 
 

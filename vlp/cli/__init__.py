@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 
 from vlp import __version__
-from vlp.cli import cache, demo, evaluate, plan, shards, studies, train, use
+from vlp.cli import cache, compare, demo, evaluate, plan, shards, studies, train, use
 from vlp.cli.parsing import CommandOutput, Parser
 from vlp.errors import FLAGS, InputError, VlpError, options_spelled
 from vlp.utils import console, host
@@ -32,6 +32,7 @@ def build_parser() -> Parser:
     plan.add_command(commands)
     evaluate.add_command(commands)
     studies.add_commands(commands)
+    compare.add_commands(commands)
     use.add_commands(commands)
     cache.add_command(commands)
     return parser

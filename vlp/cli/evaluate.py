@@ -1,6 +1,7 @@
 """`vlp eval`."""
 
 import ast
+from functools import cache
 from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from vlp.cli.parsing import (
     CommandOutput,
     Options,
+    Parser,
     add_model,
     add_source_flags,
     command,
@@ -40,6 +42,7 @@ TASKS = (
 _FEATURES = ("embedding", "pooled", "class", "mean", "class+mean", "projector")
 
 
+@cache
 def _field_docstrings() -> dict[str, str]:
     """The docstring of each field of `EvalSettings`, in the style of a flag's help.
 
@@ -58,23 +61,27 @@ def _field_docstrings() -> dict[str, str]:
 
 
 def add_command(commands: Any) -> None:
-    """Add `vlp eval`. A flag that is a field of `EvalSettings` takes its help from there."""
+    """Add `vlp eval`."""
     parser = command(
         commands, "eval", _evaluate, "score a model by a published protocol", "Loading the model"
     )
-    docstrings = _field_docstrings()
+    add = parser.add_argument
+    add("task", choices=TASKS, metavar="TASK", help="%(choices)s")
+    add_model(parser)
+    add("data", metavar="DATA", help=_field_docstrings()["data"])
+    add("--out", type=Path, metavar="FILE", help="also write the result there, as JSON")
+    add("--no-cache", action="store_true", help="neither read nor keep cached features")
+    add_task_flags(parser)
+
+
+def add_task_flags(parser: Parser, for_all_tasks: bool = True) -> None:
+    """Add the fields of `EvalSettings` as flags, or only those of retrieval and classification."""
 
     def add(group: Any, flag: str, **details: Any) -> None:
         action = group.add_argument(flag, **details)
-        action.help = action.help or docstrings[action.dest]
+        action.help = _field_docstrings()[action.dest]
 
-    add(parser, "task", choices=TASKS, metavar="TASK", help="%(choices)s")
-    add_model(parser)
-    add(parser, "data", metavar="DATA")
     add(parser, "--limit", type=positive, metavar="N")
-    add(parser, "--out", type=Path, metavar="FILE", help="also write the result there, as JSON")
-    add(parser, "--max-tokens", type=positive, metavar="N")
-    add(parser, "--no-cache", action="store_true", help="neither read nor keep cached features")
     add(
         parser,
         "--precision",
@@ -100,6 +107,11 @@ def add_command(commands: Any) -> None:
     add(prompts, "--template", dest="templates", nargs="+", action="extend", metavar="TEXT")
     add(prompts, "--template-file", metavar="FILE")
 
+    add(add_source_flags(parser), "--group-column", metavar="C")
+    if not for_all_tasks:
+        return
+    add(parser, "--max-tokens", type=positive, metavar="N")
+
     tags = parser.add_argument_group("tags")
     add(tags, "--words", metavar="FILE")
     add(tags, "--top-words", type=positive, metavar="N")
@@ -114,15 +126,20 @@ def add_command(commands: Any) -> None:
     add(masks, "--background", metavar="N")
     add(masks, "--clusters", type=positive, metavar="N")
 
-    add(add_source_flags(parser), "--group-column", metavar="C")
+
+def task_options(options: Options) -> dict[str, Any]:
+    """Collect the task, the data and the flags of `add_task_flags`, as keyword arguments."""
+    from vlp.evaluate.settings import EvalSettings
+
+    return {
+        name: value for name, value in vars(options).items() if name in EvalSettings.model_fields
+    }
 
 
 def _evaluate(options: Options) -> CommandOutput:
     from vlp.evaluate import evaluate
-    from vlp.evaluate.settings import EvalSettings
 
-    keywords: dict[str, Any] = {name: getattr(options, name) for name in EvalSettings.model_fields}
-    keywords.update(load_options(options))
+    keywords: dict[str, Any] = task_options(options) | load_options(options)
     result = evaluate(model=options.model, out=options.out, no_cache=options.no_cache, **keywords)
     return CommandOutput(result, _describe(result))
 

@@ -3,6 +3,7 @@
 import argparse
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 
 Options = argparse.Namespace
 
+ANY_SOURCE = "shards, or anything that `vlp shards build` reads"
 _DEVICES = "auto, cpu, cuda, cuda:N, mps"
 
 
@@ -42,8 +44,10 @@ class Parser(argparse.ArgumentParser):
         if hasattr(options, "overrides"):
             options.overrides = [*options.overrides, *(w for w in rest if not w.startswith("-"))]
             rest = [word for word in rest if word.startswith("-")]
-        if getattr(options, "text", "") is None and rest and not rest[0].startswith("-"):
-            options.text = rest.pop(0)  # A search's text may stand there too.
+        # A search's text and a comparison's data may stand there too.
+        last = "data" if hasattr(options, "second") else "text"
+        if getattr(options, last, "") is None and rest and not rest[0].startswith("-"):
+            setattr(options, last, rest.pop(0))
         if rest:
             options.parser.error(f"unrecognized arguments: {' '.join(rest)}")
         return options
@@ -81,6 +85,14 @@ def share(text: str) -> float:
     return float(text)
 
 
+def some_share(text: str) -> float:
+    """Parse an argument that is a number above 0 and up to 1."""
+    with suppress(ValueError):
+        if 0 < float(text) <= 1:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"'{text}' is not a share above 0 and up to 1, such as 0.8")
+
+
 def _device_name(text: str) -> str:
     if not re.fullmatch(r"auto|cpu|mps|cuda(:[0-9]+)?", text):
         raise argparse.ArgumentTypeError(f"'{text}' is none of {_DEVICES}")
@@ -96,8 +108,13 @@ def add_device(parser: argparse.ArgumentParser) -> None:
 def add_model(parser: Parser, name: str = "model", device: bool = True, **more: Any) -> None:
     """Add the MODEL argument, and the flags of every command that opens a model."""
     forms = "a run, a model folder, a checkpoint file, timm:NAME, hf:NAME or open_clip:NAME/TAG"
+    parser.add_argument(name, metavar="MODEL", help=forms, **more)
+    add_loading_flags(parser, device)
+
+
+def add_loading_flags(parser: Parser, device: bool = True) -> None:
+    """Add the flags that `load_options` reads."""
     add = parser.add_argument
-    add(name, metavar="MODEL", help=forms, **more)
     add("--arch", metavar="NAME", help="of a bare checkpoint file: an open_clip name, or a config")
     add("--image-size", type=positive, metavar="N", help="in place of the model's own")
     add(
@@ -165,6 +182,13 @@ def source_options(options: Options) -> "SourceOptions":
 
     given = {field.name: getattr(options, field.name, None) for field in fields(SourceOptions)}
     return SourceOptions(**{name: value for name, value in given.items() if value is not None})
+
+
+def scan_options(options: Options) -> Any:
+    """Collect the flags that load the model and read the source, as keyword arguments."""
+    from vlp.tools import ScanOptions
+
+    return {name: getattr(options, name) for name in ScanOptions.__annotations__}
 
 
 def table(rows: Sequence[Sequence[str]], left: int = 1) -> str:

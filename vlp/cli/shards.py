@@ -95,7 +95,11 @@ def add_commands(commands: Any) -> None:
     add("--drop-duplicates", action="store_true", help="keep one of the images with equal bytes")
     add("--subset", type=positive, metavar="N", help="take a seeded subset of N images")
     add("--val-fraction", type=share, metavar="SHARE", help="write DIR/train and DIR/val")
-    add("--group-column", metavar="C", help="keep rows that share this value on one side")
+    add(
+        "--group-column",
+        metavar="C",
+        help="rows with one value show one thing: they match each other, and no split parts them",
+    )
     add(
         "--seed",
         type=int,

@@ -1,4 +1,4 @@
-"""The commands `vlp sweep`, `vlp suite` and `vlp compare`."""
+"""The commands `vlp sweep` and `vlp suite`."""
 
 import os
 from argparse import ArgumentParser
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def add_commands(commands: Any) -> None:
-    """Add `vlp sweep`, `vlp suite` and `vlp compare` to the parser."""
+    """Add `vlp sweep` and `vlp suite` to the parser."""
     about = "train variants of recipes over several seeds, and tabulate their scores"
     parser = command(commands, "sweep", _sweep_with_positional_study, about, "Checking the recipes")
     parser.add_argument("study", nargs="?", metavar="STUDY", help=study_help())
@@ -23,9 +23,6 @@ def add_commands(commands: Any) -> None:
     add_suite_arguments(
         command(commands, "suite", run_suite, about, "Checking the suite"), "overrides"
     )
-
-    about = "compare two evaluation results class by class"
-    add_compare_arguments(command(commands, "compare", run_compare, about, "Reading the results"))
 
 
 def study_help() -> str:
@@ -92,13 +89,6 @@ def add_suite_arguments(parser: ArgumentParser, values_name: str) -> None:
     _add_out(parser, "each cell's result")
 
 
-def add_compare_arguments(parser: ArgumentParser) -> None:
-    """Add the two results that are compared."""
-    about = "a result that `vlp eval --out` or `vlp suite` wrote"
-    parser.add_argument("first", type=Path, metavar="FIRST", help=about)
-    parser.add_argument("second", type=Path, metavar="SECOND", help="the result to compare it with")
-
-
 def _add_out(parser: ArgumentParser, content: str) -> None:
     about = f"the folder for {content}, and for table.md, table.csv and table.json"
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help=about)
@@ -144,20 +134,6 @@ def run_suite(options: Options) -> CommandOutput:
         allow_import=options.allow_import,
     )
     return _describe_table(result)
-
-
-def run_compare(options: Options) -> CommandOutput:
-    """Call `compare` with the parsed arguments."""
-    from vlp.studies import compare
-    from vlp.utils import tables
-
-    result = compare(options.first, options.second)
-    rows = [["class", result.first, result.second, "gap"]]
-    for row in result.largest_gaps:
-        scores = (f"{row[model]:.1%}" for model in ("first", "second"))
-        rows.append([row["class"], *scores, f"{100 * row['gap']:+.1f}"])
-    summary = "{first} against {second}: {wins} wins, {losses} losses, {ties} ties".format(**result)
-    return CommandOutput(result, f"{summary}\n\n{tables.markdown(rows)}".rstrip())
 
 
 def _describe_table(result: "TableResult") -> CommandOutput:

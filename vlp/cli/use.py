@@ -1,11 +1,11 @@
-"""The commands that use a trained model: export, embed, search, tag, report and shards filter."""
+"""The commands that use a trained model: export, tag, report and shards filter."""
 
-import argparse
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from vlp.cli import search
 from vlp.cli.parsing import (
+    ANY_SOURCE,
     CommandOutput,
     Options,
     add_model,
@@ -13,21 +13,10 @@ from vlp.cli.parsing import (
     command,
     load_options,
     positive,
-    table,
+    scan_options,
+    some_share,
     with_counts,
 )
-
-_DATA: dict[str, Any] = {
-    "metavar": "DATA",
-    "help": "shards, or anything that `vlp shards build` reads",
-}
-
-
-def _some_share(text: str) -> float:
-    with suppress(ValueError):
-        if 0 < float(text) <= 1:
-            return float(text)
-    raise argparse.ArgumentTypeError(f"'{text}' is not a share above 0 and up to 1, such as 0.8")
 
 
 def add_commands(commands: Any) -> None:
@@ -36,7 +25,7 @@ def add_commands(commands: Any) -> None:
         commands,
         "export",
         _export,
-        "write a model for open_clip, timm or transformers",
+        "write a model for ONNX Runtime, open_clip, timm or transformers",
         "Loading the model",
     )
     add_model(parser, device=False)
@@ -44,7 +33,7 @@ def add_commands(commands: Any) -> None:
     add(
         "--format",
         required=True,
-        choices=("open_clip", "timm", "transformers"),
+        choices=("onnx", "open_clip", "timm", "transformers"),
         metavar="F",
         help="%(choices)s",
     )
@@ -54,41 +43,15 @@ def add_commands(commands: Any) -> None:
         action="store_true",
         help="export only the image tower, with its pooled features",
     )
+    add("--int8", action="store_true", help="for onnx, quantise the towers' matrices to int8")
     add(
         "--crop-fraction",
-        type=_some_share,
+        type=some_share,
         metavar="SHARE",
         help="the share of the shorter side that the centre crop keeps (default: the model's own)",
     )
 
-    parser = command(
-        commands, "embed", _embed, "write each image's features with its key", "Loading the model"
-    )
-    add_model(parser)
-    parser.add_argument("data", **_DATA)
-    parser.add_argument(
-        "--out", required=True, type=Path, metavar="FILE", help="NAME.parquet or NAME.npy"
-    )
-    parser.add_argument(
-        "--pooled", action="store_true", help="write the features before any projection"
-    )
-    add_source_flags(parser)
-
-    parser = command(
-        commands,
-        "search",
-        _search,
-        "find the best images for a text or an image",
-        "Loading the model",
-    )
-    add_model(parser)
-    add = parser.add_argument
-    add("data", **_DATA)
-    add("text", nargs="?", metavar="TEXT", help="what to look for")
-    add("--image", type=Path, metavar="FILE", help="find images like this one, in place of TEXT")
-    add("--top", type=positive, default=10, metavar="N", help="the number of hits (default: 10)")
-    add("--out", type=Path, metavar="FILE", help="also write the hits as an HTML page")
-    add_source_flags(parser)
+    search.add_commands(commands)
 
     parser = command(
         commands,
@@ -99,7 +62,7 @@ def add_commands(commands: Any) -> None:
     )
     add_model(parser)
     add = parser.add_argument
-    add("files", nargs="+", metavar="DATA", help=f"image files, or {_DATA['help']}")
+    add("files", nargs="+", metavar="DATA", help=f"image files, {ANY_SOURCE}")
     add(
         "--top",
         type=positive,
@@ -107,10 +70,10 @@ def add_commands(commands: Any) -> None:
         help="the most words for an image (default: 10, or with a threshold all)",
     )
     add("--words", metavar="FILE", help="score only the words of this file, one on each line")
-    add("--threshold", type=_some_share, metavar="P", help="list the words of this probability up")
+    add("--threshold", type=some_share, metavar="P", help="list the words of this probability up")
     add(
         "--precision",
-        type=_some_share,
+        type=some_share,
         metavar="SHARE",
         help="take the threshold at which this share of the held-out images' tags was right",
     )
@@ -167,7 +130,7 @@ def add_filter(actions: Any) -> None:
     add(
         "--keep",
         required=True,
-        type=_some_share,
+        type=some_share,
         metavar="FRACTION",
         help="the share of the readable samples to keep",
     )
@@ -188,7 +151,7 @@ def add_filter(actions: Any) -> None:
     )
     add(
         "--drop-above",
-        type=_some_share,
+        type=some_share,
         default=0.95,
         metavar="SHARE",
         help="an image matches a text that outscores this share of the captions (default: 0.95)",
@@ -196,19 +159,12 @@ def add_filter(actions: Any) -> None:
     add("--drop-near", **more, metavar="DATA", help="drop near-duplicates of these evaluation sets")
     add(
         "--near-above",
-        type=_some_share,
+        type=some_share,
         default=0.95,
         metavar="COSINE",
         help="the cosine from which two images are near-duplicates (default: 0.95)",
     )
     add_source_flags(parser)
-
-
-def _scan_options(options: Options) -> Any:
-    """Collect the flags that load the model and read the source, as keyword arguments."""
-    from vlp.tools import ScanOptions
-
-    return {name: getattr(options, name) for name in ScanOptions.__annotations__}
 
 
 def _export(options: Options) -> CommandOutput:
@@ -220,48 +176,20 @@ def _export(options: Options) -> CommandOutput:
         options.out,
         options.image_only,
         options.crop_fraction,
+        int8=options.int8,
         **load_options(options),
     )
     cosine = min(result.least_cosine.values())
-    text = f"{result.out} loads in {result.library} as {result.loads_as}, and matches the model"
+    loads = "runs by" if result.library == "onnx" else f"loads in {result.library} as"
+    text = f"{result.out} {loads} {result.loads_as}, and matches the model"
     return CommandOutput(result, f"{text} (cosine {cosine:.5f}). Its README.md has the code.")
-
-
-def _embed(options: Options) -> CommandOutput:
-    from vlp.tools import embed
-
-    result = embed(
-        options.model, options.data, options.out, pooled=options.pooled, **_scan_options(options)
-    )
-    written = " and ".join(str(path) for path in (result.out, result.keys_file) if path)
-    text = f"{result.samples:,} x {result.width:,} features: {written}"
-    return with_counts(result, text, rejected="Rejected")
-
-
-def _search(options: Options) -> CommandOutput:
-    from vlp.tools import search
-
-    result = search(
-        options.model,
-        options.data,
-        options.text,
-        image=options.image,
-        top=options.top,
-        out=options.out,
-        **_scan_options(options),
-    )
-    rows = [
-        (f"{hit.score:.3f}", hit.key, " ".join((hit.caption or "").split())[:100])
-        for hit in result.hits
-    ]
-    return with_counts(result, table(rows, left=3), rejected="Rejected")
 
 
 def _tag(options: Options) -> CommandOutput:
     from vlp.tools import tag
     from vlp.utils.console import note
 
-    keywords = _scan_options(options)
+    keywords = scan_options(options)
     result = tag(
         options.model,
         options.files[0] if len(options.files) == 1 else options.files,
@@ -297,7 +225,7 @@ def _filter(options: Options) -> CommandOutput:
         drop_near=options.drop_near,
         near_above=options.near_above,
         overwrite=options.overwrite,
-        **_scan_options(options),
+        **scan_options(options),
     )
     lines = [f"Kept {result.kept:,} of {result.samples:,} samples. Scores: {result.scores}"]
     lines += [f"Dropped, {reason}: {count:,}" for reason, count in result.dropped.items()]

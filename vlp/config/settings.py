@@ -1,7 +1,7 @@
 """The base of every typed setting, and validation whose errors name the key."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, TypeVar, get_args
+from typing import Any, ClassVar, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_serializer
 
@@ -36,9 +36,22 @@ def documented_keys(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[
     """Yield every key below `model` with its pydantic field. A section comes before its keys."""
     for name, field in model.model_fields.items():
         yield prefix + name, field
-        for kind in (field.annotation, *get_args(field.annotation)):
+        # Below a dict come names of the user's own, and not keys.
+        inner = () if get_origin(field.annotation) is dict else get_args(field.annotation)
+        for kind in (field.annotation, *inner):
             if isinstance(kind, type) and issubclass(kind, BaseModel):
                 yield from documented_keys(kind, f"{prefix}{name}.")
+
+
+def _keys_of_named_section(model: type[BaseModel], prefix: str, place: tuple) -> list[str]:
+    """List the keys of any section that the user has named here, as in `eval.sets.NAME`."""
+    path = prefix + ".".join(map(str, place))
+    for key, field in documented_keys(model, prefix):
+        if get_origin(field.annotation) is dict and path.startswith(f"{key}."):
+            kind, name = get_args(field.annotation)[1], path[len(key) + 1 :].partition(".")[0]
+            if isinstance(kind, type) and issubclass(kind, BaseModel):
+                return [each for each, _ in documented_keys(kind, f"{key}.{name}.")]
+    return []
 
 
 def validated(model: type[Model], tree: dict[str, Any], prefix: str) -> Model:
@@ -51,8 +64,9 @@ def validated(model: type[Model], tree: dict[str, Any], prefix: str) -> Model:
         return model.model_validate(tree)
     except ValidationError as invalid:
         errors = invalid.errors()
-    known = [key for key, _ in documented_keys(model, prefix)]
     error = next((e for e in errors if e["type"] == "extra_forbidden"), errors[0])
+    known = [key for key, _ in documented_keys(model, prefix)]
+    known = _keys_of_named_section(model, prefix, error["loc"]) or known
     if isinstance(cause := error.get("ctx", {}).get("error"), InputError):
         raise cause
     key = prefix + ".".join(map(str, error["loc"]))

@@ -33,6 +33,9 @@ class Inputs:
     cached: Mapping[str, FeatureCache | CaptionCache] = field(default_factory=dict)
     held_out: HeldOut | None = None  # Other samples take the place of these images.
     needs_caption: bool = True  # Without this, a sample that has no caption gets an empty one.
+    group_field: str | None = None  # With it, `targets["group"]` is equal within a group.
+    # The form of the hard negatives. `targets["has_negative"]` says which samples have one.
+    negatives: TextForm | None = None
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,7 @@ class Batch:
     targets: dict[str, Tensor] = field(default_factory=dict)  # From an annotator or a cache.
     cut: int = 0  # The number of texts that lost tokens to a length limit.
     jpegs: Jpegs | None = None  # The samples whose views `to` has yet to decode.
+    negatives: Tokens | None = None  # A wrong caption for each sample.
 
     def __len__(self) -> int:
         return len(self.positions)
@@ -88,6 +92,7 @@ class Batch:
             jpegs=None,
             targets={name: t.to(device, non_blocking=True) for name, t in self.targets.items()},
             texts=[tokens.to(device) for tokens in self.texts],
+            negatives=self.negatives and self.negatives.to(device),
             labels=None if self.labels is None else self.labels.to(device, non_blocking=True),
             features=None if self.features is None else self.features.to(device, non_blocking=True),
         )
@@ -99,13 +104,15 @@ class Batch:
             views=[view.pin_memory() for view in self.views],
             targets={name: tensor.pin_memory() for name, tensor in self.targets.items()},
             texts=[tokens.pin_memory() for tokens in self.texts],
+            negatives=self.negatives and self.negatives.pin_memory(),
             features=None if self.features is None else self.features.pin_memory(),
             labels=None if self.labels is None else self.labels.pin_memory(),
         )
 
     def tensors(self) -> list[Tensor]:
         """Return the tensors that `to` moves."""
-        texts = [part for each in self.texts for part in (each.ids, each.rows, each.lengths)]
+        tokens = filter(None, [*self.texts, self.negatives])
+        texts = [part for each in tokens for part in (each.ids, each.rows, each.lengths)]
         return [
             t
             for t in (*self.views, *texts, *self.targets.values(), self.features, self.labels)

@@ -25,10 +25,11 @@ from vlp.data.shards import storage
 from vlp.data.shards.index import Shard, open_shards, require_captions
 from vlp.data.shards.reader import ShardReader
 from vlp.data.shards.sample import Sample
-from vlp.data.shards.side_files import LEGEND_FILE
+from vlp.data.shards.side_files import LEGEND_FILE, group_column
 from vlp.data.sources.from_shards import class_names, legend_text
+from vlp.data.sources.groups import group_in
 from vlp.data.views import RandomView
-from vlp.errors import InputError, abbreviated
+from vlp.errors import InputError, abbreviated, did_you_mean
 from vlp.text.tokenizers import wordnet
 from vlp.text.tokenizers.wordnet import CATLIP_SIZE
 from vlp.text.tokens import TextForm
@@ -60,6 +61,11 @@ class DataSettings(Settings):
     """The field of each sample's JSON that holds its caption or captions."""
     caption_weights: dict[str, Annotated[float, Field(ge=0)]] | None = None
     """The chance of each kind: `original`, `rewrites`, or a JSON field. By default, even."""
+    group_field: str | None = None
+    """The JSON field that is equal for samples which show one thing. A contrastive loss counts
+    them as matches. By default, the build's `--group-column`."""
+    negatives_field: str | None = None
+    """The JSON field with one or several wrong captions, for a contrastive loss to push away."""
     crop_area: tuple[Share, Share] | None = None
     """The least and the most of an image's area that a crop keeps. This key and the next six are
     by default the objective's published ones."""
@@ -160,6 +166,15 @@ def _open_sources(settings: DataSettings, section: str) -> list[list[Shard]]:
     return sources
 
 
+def _holds_at_first(shards: list[Shard], holds: Callable[[Sample], object]) -> bool:
+    reader = ShardReader(shards)
+    for place in islice(reader.places(), _SAMPLES_TO_FIND_A_KIND):
+        with suppress(BadSample):
+            if holds(reader.read(*place)):
+                return True
+    return False
+
+
 @dataclass
 class Corpus:
     """The indexed shards of a run, as one list for each source."""
@@ -253,6 +268,30 @@ class Corpus:
             )
         return names
 
+    def group_field(self) -> str | None:
+        """Return the recipe's field of groups, or else the one that the shards were built with."""
+        if field := self.settings.group_field:
+            self._require_anywhere(lambda sample: group_in(sample.metadata(), field), "group_field")
+            return field
+        fields = sorted({field for folder in self._folders() if (field := group_column(folder))})
+        if len(fields) > 1:
+            raise InputError(
+                f"The shards are grouped by {abbreviated(fields)}. Choose with data.group_field."
+            )
+        return next(iter(fields), None)
+
+    def require_negatives(self) -> None:
+        """Refuse a `negatives_field` that none of the first samples has."""
+        field = self.settings.negatives_field
+        self._require_anywhere(lambda sample: sample.captions(field), "negatives_field")
+
+    def _require_anywhere(self, holds: Callable[[Sample], object], key: str) -> None:
+        if not any(_holds_at_first(shards, holds) for shards in self.sources):
+            field = getattr(self.settings, key)
+            known = {name for shard in self.shards for name in shard.contents.text_fields}
+            hint = did_you_mean(field, known) if known else "They have no JSON."
+            raise InputError(f"The first samples have no '{field}' for data.{key}. {hint}")
+
     def legend(self) -> Legend | None:
         """Return the masks' legend, if the build stored one."""
         text = legend_text(self._folders())
@@ -264,12 +303,7 @@ class Corpus:
         The message says that the source has no `what`, and ends with the hint `mend`.
         """
         for pattern, shards in zip(self.settings.sources, self.sources, strict=True):
-            reader = ShardReader(shards)
-            for place in islice(reader.places(), _SAMPLES_TO_FIND_A_KIND):
-                with suppress(BadSample):
-                    if holds(reader.read(*place)):
-                        break
-            else:
+            if not _holds_at_first(shards, holds):
                 raise InputError(f"{pattern} has no {what}, and this job needs them. {mend}.")
 
     def order(self, seed: int) -> Mixture:

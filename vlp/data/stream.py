@@ -23,6 +23,7 @@ from vlp.data.limits import BadSample
 from vlp.data.order import Integers
 from vlp.data.shards.reader import ShardReader
 from vlp.data.shards.sample import Sample
+from vlp.data.sources.groups import group_in, group_number
 from vlp.data.views import Crop, RandomView, Replayed, crops_of, random_part, render, resized
 from vlp.errors import InputError
 from vlp.utils import rng
@@ -61,6 +62,8 @@ class _Sample:
     features: np.ndarray | None
     label: int | None
     cached: dict[str, np.ndarray]
+    group: str | None
+    negatives: list[str]
     jpeg: bytes | None = None  # This takes the views' place where the device decodes.
 
 
@@ -90,6 +93,7 @@ class Stream:
         settings = corpus.settings
         self._decodes_on_device = settings.decode == "device"
         self._captions = settings.caption_choice
+        self._negatives_field = settings.negatives_field
         listing = Listing(self.shards) if inputs.features and not inputs.views else None
         cached = listing if listing and listing.is_complete() else None
         self.reads_shards = cached is None
@@ -133,7 +137,7 @@ class Stream:
             samples.append(sample)
         texts = [form([sample.caption for sample in samples]) for form in inputs.texts]
         features = [sample.features for sample in samples if sample.features is not None]
-        return Batch(
+        batch = Batch(
             positions,
             views=pixels,
             crops=[np.array([s.crops[i] for s in samples]) for i in range(len(inputs.views))],
@@ -153,6 +157,20 @@ class Stream:
                 if view and view.colour
             },
         )
+        return self._with_relations(batch, samples)
+
+    def _with_relations(self, batch: Batch, samples: list[_Sample]) -> Batch:
+        """Add each sample's group and one of its hard negatives, if the inputs ask for them."""
+        if self.inputs.group_field:
+            groups = map(group_number, (s.group for s in samples), batch.positions.tolist())
+            batch.targets["group"] = torch.tensor([*groups])
+        if not (form := self.inputs.negatives):
+            return batch
+        draws = rng.uniform(rng.key(self.seed, "negative"), batch.positions)[:, 0]
+        drawn = zip((sample.negatives or [""] for sample in samples), draws, strict=True)
+        batch.targets["has_negative"] = torch.tensor([bool(s.negatives) for s in samples])
+        negatives = form([texts[int(draw * len(texts))] for texts, draw in drawn])
+        return replace(batch, negatives=negatives, cut=batch.cut + negatives.cut)
 
     def _annotated(self, annotator: Annotator[Any], positions: Integers) -> Batch:
         partners = annotator.partners(positions, self.order.orders[0].lanes)
@@ -254,7 +272,9 @@ class Stream:
             else cache.features(sample, cache.views.index(stored_view))
             for name, cache in inputs.cached.items()
         }
-        rest = caption, features, label, cached
+        group = group_in(sample.metadata(), inputs.group_field) if inputs.group_field else None
+        negatives = sample.captions(self._negatives_field) if inputs.negatives else []
+        rest = caption, features, label, cached, group, negatives
         if not inputs.views:
             return _Sample([], [], *rest)
         picture = Picture(sample.image)

@@ -86,13 +86,11 @@ def evaluate(
     If `model` is a run or its model folder, the result is also kept in that run, for its report.
     Under a launcher every rank calls this function, and every rank gets the result.
     """
-    settings = _checked_settings(task, data, options)
+    settings = checked_settings(task, data, options)
     out_file = Path(out).expanduser() if out else None
     if out_file:
         files.check_replaceable(out_file, results.KIND)
-    loading: Any = {k: v for k, v in options.items() if k in LoadOptions.__annotations__}
-    loaded = as_model(model, **loading | {"image_size": settings.image_size})
-    check_model(settings, loaded.network, loaded.name)
+    loaded = checked_model(model, settings, options)
 
     def score(extractor: Extractor) -> EvalResult:
         # Through JSON, so that the result equals its file and what `--json` prints.
@@ -107,7 +105,16 @@ def evaluate(
     return on_all_ranks(loaded, score, cached=not no_cache)
 
 
-def _checked_settings(task: str, data: _Path, options: Mapping[str, Any]) -> EvalSettings:
+def checked_model(model: ModelLike, settings: EvalSettings, options: Mapping[str, Any]) -> Model:
+    """Load a model by the keywords of `evaluate`, and refuse one that cannot do the task."""
+    loading: Any = {k: v for k, v in options.items() if k in LoadOptions.__annotations__}
+    loaded = as_model(model, **loading | {"image_size": settings.image_size})
+    check_model(settings, loaded.network, loaded.name)
+    return loaded
+
+
+def checked_settings(task: str, data: _Path, options: Mapping[str, Any]) -> EvalSettings:
+    """Turn the keywords of `evaluate` into settings, and refuse any that are wrong."""
     known = {*EvalOptions.__annotations__, "out", "no_cache"}
     if unknown := sorted(options.keys() - known):
         raise InputError(f"There is no option '{unknown[0]}'. {did_you_mean(unknown[0], known)}")

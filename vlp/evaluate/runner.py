@@ -14,6 +14,7 @@ from vlp.data.sources.eval_dataset import EvalDataset
 from vlp.errors import VlpError, option, redacted
 from vlp.evaluate.features.distributed import DistributedExtractor, leading, portable, serve
 from vlp.evaluate.features.extractor import Extractor
+from vlp.evaluate.metrics.paired import Outcomes
 from vlp.evaluate.results import EvalResult
 from vlp.evaluate.settings import TASKS, EvalSettings
 from vlp.evaluate.tasks.shared.base import Opener, Task
@@ -102,6 +103,10 @@ class Evaluation:
 
         A bare model is scored in this process alone, and its features are not cached.
         """
+        return self.run_by_query(model)[0]
+
+    def run_by_query(self, model: Model | Extractor) -> tuple[EvalResult, dict[str, Outcomes]]:
+        """Do what `run` does, and also return what each query scored, for the metrics that tell."""
         if isinstance(model, Extractor):
             extractor = model
         else:
@@ -117,8 +122,8 @@ class Evaluation:
             model.in_precision(precision),
             _in_eval_mode(model.network),
         ):
-            scores = {"image_size": model.view.size} | self.task.run(extractor)
-        task = self.settings.task
+            scores: dict[str, Any] = {"image_size": model.view.size} | self.task.run(extractor)
+        task, outcomes = self.settings.task, scores.pop("outcomes", {})
         scores |= {"task": task, "protocol": f"{task}/{scores['protocol']}"}
         provenance = {
             "settings": self.settings_on(model.device),
@@ -130,13 +135,14 @@ class Evaluation:
             "precision": precision,
             "ranks": extractor.team.size,
         }
-        return EvalResult(
+        result = EvalResult(
             {key: scores[key] for key in _LEADING_KEYS} | scores,
             model=model.name,
             data=redacted(self.settings.data),
             encoded_images=extractor.encoded - encoded_before,
             provenance=redacted(provenance),
         )
+        return result, outcomes
 
 
 def join_launcher(device: torch.device) -> None:

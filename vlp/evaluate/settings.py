@@ -1,7 +1,7 @@
 """The settings of an evaluation, and the task that each of them belongs to."""
 
 from dataclasses import fields
-from typing import Literal, NamedTuple, Self
+from typing import ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
@@ -170,7 +170,7 @@ class EvalSettings(Stored):
     bf16 on a GPU that has it. `fastest` is also bf16 on a CPU that has it. Scores
     are computed in fp32."""
 
-    later_keys = (
+    later_keys: ClassVar[tuple[str, ...]] = (
         "max_tokens",
         "precision",
         "delimiter",

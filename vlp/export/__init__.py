@@ -1,4 +1,4 @@
-"""Write a model as a folder that stock open_clip, timm or transformers loads. See `export`."""
+"""Write a model as a folder that ONNX Runtime, open_clip, timm or transformers loads."""
 
 from typing import TYPE_CHECKING
 

@@ -1,6 +1,7 @@
 """Describe an image tower of any library as a timm model, which all three formats can hold."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,6 +12,7 @@ from vlp.export.base import Inexpressible, Weights
 from vlp.models.image.encoder import ImageEncoder
 from vlp.models.image.towers import timm_configs
 from vlp.models.image.towers.from_timm import is_plain_vit
+from vlp.models.locked_blocks import Reached
 from vlp.models.network import Network
 
 _TRAINING_ONLY = re.compile(r"drop\w*_rate")
@@ -213,9 +215,15 @@ def _entering_tokens(encoder: ImageEncoder, first_norm: nn.Module | None) -> Ten
     size = encoder.spec.size
     seen = []
     assert vit is not None and trunk is not None
+
+    def stop(_: nn.Module, arguments: tuple) -> None:
+        seen.append(arguments[0])
+        raise Reached
+
     with (
         vit.patch_embedding.register_forward_hook(lambda _, __, output: torch.zeros_like(output)),
-        (first_norm or trunk.blocks[0]).register_forward_pre_hook(lambda _, x: seen.append(x[0])),
+        (first_norm or trunk.blocks[0]).register_forward_pre_hook(stop),
+        suppress(Reached),
     ):
         encoder(torch.zeros(1, size, size, 3, dtype=torch.uint8))
     return seen[0]

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from vlp.data.views import CentreView
 from vlp.inference import Model
+from vlp.models.io.weights import save_weights
 
 Weights = dict[str, Tensor]
 
@@ -35,6 +36,10 @@ class Export:
     """The parts of the network that the class holds besides the two towers."""
     expected: Callable[[Model, list[Image.Image]], dict[str, Tensor]] | None = None
     """Computes the model's features by kind, where `usage` sets others than a dual encoder's."""
+    texts: tuple[str, ...] = ()
+    """Further texts for the check, where vlp has written the tokenizer itself."""
+    quantise: Callable[[Path], None] | None = None
+    """Turns the written folder to int8."""
 
     @property
     def has_text(self) -> bool:
@@ -48,5 +53,10 @@ class Export:
 
 
 def prefixed(prefix: str, weights: Weights) -> Weights:
-    """Return contiguous copies of the weights, with a prefix on each name."""
-    return {prefix + name: tensor.clone().contiguous() for name, tensor in weights.items()}
+    """Return the weights with a prefix on each name."""
+    return {prefix + name: tensor for name, tensor in weights.items()}
+
+
+def save(weights: Weights, path: Path) -> None:
+    """Write weights that may be views of one another. Until then, a plan copies nothing."""
+    save_weights({name: tensor.clone().contiguous() for name, tensor in weights.items()}, path)

@@ -34,7 +34,20 @@ def _shareable(value: Any) -> Any:
     return Path(value).name if is_path else value
 
 
-def text(model: Model, network: Network, plan: Export, kind: str, cosines: dict[str, float]) -> str:
+def _before_and_after(training: dict[str, Any]) -> str:
+    before, after = training.get("start_scores", {}), training.get("scores", {})
+    rows = [[name, f"{before[name]:.1%}", f"{after[name]:.1%}"] for name in after if name in before]
+    return tables.markdown([["metric", "before", "after"], *rows]) if rows else ""
+
+
+def text(
+    model: Model,
+    network: Network,
+    plan: Export,
+    kind: str,
+    cosines: dict[str, float],
+    int8: bool = False,
+) -> str:
     """Return the model card as Markdown, with the run's scores and recipe where it has them."""
     path = Path(model.name).expanduser()
     run = run_of(path)
@@ -66,7 +79,9 @@ def text(model: Model, network: Network, plan: Export, kind: str, cosines: dict[
         image=network.image.spec,
         joint=network.joint and network.joint.spec,
         parameters=sum(parameter.numel() for parameter in network.image.parameters()),
-        training=training_of(path),
+        training=(training := training_of(path)),
+        before_and_after=_before_and_after(training),
+        int8=int8,
         recipe=recipe
         and yaml.safe_dump(recipe, sort_keys=False, default_flow_style=None).replace("`", "'"),
         scores=scores and tables.markdown([header, *scores]),

@@ -33,8 +33,15 @@ def check_folder(out: Path, model: str) -> None:
 
 def file_names(folder: Path) -> list[str]:
     """List every file below the folder but the record, as sorted relative paths."""
-    paths = (path for path in folder.rglob("*") if not path.is_dir())
+    # Python leaves the first folder when it imports `encode.py`, and a hub upload the second.
+    paths = (
+        p for p in folder.rglob("*") if not p.is_dir() and not _is_cache(p.relative_to(folder))
+    )
     return sorted(p.relative_to(folder).as_posix() for p in paths if p != folder / RECORD_FILE)
+
+
+def _is_cache(path: Path) -> bool:
+    return path.parts[0] == "__pycache__" or path.parts[:2] == (".cache", "huggingface")
 
 
 def write_record(folder: Path, summary: dict[str, Any]) -> None:

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from vlp.errors import InputError, abbreviated, did_you_mean, option
-from vlp.export import card, check, folder
+from vlp.export import card, check, folder, to_onnx
 from vlp.export.base import Export, Inexpressible
 from vlp.inference import LoadOptions, Model, ModelLike, as_model
 from vlp.models.network import Network
@@ -21,7 +21,7 @@ from vlp.utils.quiet import quiet_transformers
 from vlp.utils.scratch import output
 from vlp.utils.typed_result import TypedResult
 
-FORMATS = ("open_clip", "timm", "transformers")
+FORMATS = ("onnx", "open_clip", "timm", "transformers")
 _TOWER_LIBRARIES = ("open_clip", "timm", "hf")
 
 
@@ -39,6 +39,7 @@ class ExportResult(TypedResult):
     left_out: list[str]
     """The parts of the model, such as heads, for which the format has no place."""
     files: list[str]
+    int8: bool = False
 
 
 @host.library_call()
@@ -48,54 +49,63 @@ def export(
     out: str | os.PathLike[str],
     image_only: bool = False,
     crop_fraction: float | None = None,
+    *,
+    int8: bool = False,
     **load_options: Unpack[LoadOptions],
 ) -> ExportResult:
-    """Write a model into the folder `out`, in the format "open_clip", "timm" or "transformers".
+    """Write a model into the folder `out`, as "onnx", "open_clip", "timm" or "transformers".
 
     The folder gets a model card with code that loads it. That code is run, and the folder is kept
     only if it gives the model's features. `image_only` exports the tower alone, with its pooled
-    features, and `crop_fraction` replaces the model's own. A loaded model is not changed.
+    features, and `crop_fraction` replaces the model's own. `int8` quantises an ONNX export once it
+    has matched. A loaded model is not changed.
     """
     if kind not in FORMATS:
         raise InputError(f"There is no export format '{kind}'. {did_you_mean(str(kind), FORMATS)}")
     if crop_fraction is not None:
         check_share("crop_fraction", crop_fraction)
+    if kind == "onnx":
+        to_onnx.check_installed()
+    elif int8:
+        raise InputError(f"{option('int8')} is for {option('kind', 'onnx', '--format')}.")
     out = Path(out).expanduser()
     folder.check_folder(out, model.name if isinstance(model, Model) else str(model))
     if not isinstance(model, Model):
         load_options.setdefault("device", "cpu")
-    model = _working_copy(as_model(model, **load_options), crop_fraction)
+    loaded = as_model(model, **load_options)
+    model = Model(working_copy(loaded.network, crop_fraction), torch.device("cpu"), loaded.name)
     network = Network(model.network.image) if image_only else model.network
     with nullcontext() if kind == "timm" else quiet_transformers():
-        return ExportResult(out=str(out), **_write(model, network, kind, out))
+        return ExportResult(out=str(out), **_write(model, network, kind, out, int8))
 
 
-def planned(network: Network, kind: str) -> Export:
+def planned(network: Network, kind: str, name: str = "") -> Export:
     """Plan the export of a network in one format, or raise `Inexpressible`."""
+    if kind == "onnx":
+        return to_onnx.plan(network, name)
     if network.image.spec.library not in _TOWER_LIBRARIES:
         raise Inexpressible(
-            f"its image tower is your own class {network.image.spec.name}, and an export holds "
-            "no code"
+            f"its image tower is your own class {network.image.spec.name}, and only ONNX "
+            "holds its code"
         )
     if network.joint and network.joint.spec.adapter:
         raise Inexpressible("its projections are linear, and this pair has an MLP on each side")
     return importlib.import_module(f"vlp.export.to_{kind}").plan(network)
 
 
-def _working_copy(model: Model, crop_fraction: float | None) -> Model:
+def working_copy(network: Network, crop_fraction: float | None = None) -> Network:
     """Copy the modules and their settings to the CPU. Weights that are there already are shared."""
-    network = model.network
     tensors: dict[int, Any] = {id(buffer): buffer.cpu() for buffer in network.buffers()}
     tensors |= {id(p): nn.Parameter(p.detach().cpu(), False) for p in network.parameters()}
     network = deepcopy(network, tensors)
     if crop_fraction:
         network.image.spec = network.image.spec.model_copy(update={"crop_fraction": crop_fraction})
-    return Model(network, torch.device("cpu"), model.name)
+    return network.eval()
 
 
-def _write(model: Model, network: Network, kind: str, out: Path) -> dict[str, Any]:
+def _write(model: Model, network: Network, kind: str, out: Path, int8: bool) -> dict[str, Any]:
     try:
-        plan = planned(network, kind)
+        plan = planned(network, kind, model.name)
     except Inexpressible as reason:
         raise InputError(
             f"{kind} cannot hold {model.name}: {reason}. {_alternatives(network, kind)}"
@@ -107,8 +117,13 @@ def _write(model: Model, network: Network, kind: str, out: Path) -> dict[str, An
     with output(out.resolve()) as scratch:
         scratch.mkdir()
         plan.write(scratch)
-        cosines = check.compare(plan, scratch, Model(network, model.device, model.name))
-        files.write_text(scratch / "README.md", card.text(model, network, plan, kind, cosines))
+        source = Model(network, model.device, model.name)
+        cosines = check.compare(plan, scratch, source)
+        if int8 and plan.quantise:
+            plan.quantise(scratch)
+            cosines = check.compare(plan, scratch, source, is_lossy=True)
+        text = card.text(model, network, plan, kind, cosines, int8)
+        files.write_text(scratch / "README.md", text)
         for path in scratch.rglob("*.safetensors"):
             path.chmod(scratch.stat().st_mode & 0o666)  # safetensors lets only the owner read.
         summary = {
@@ -117,6 +132,7 @@ def _write(model: Model, network: Network, kind: str, out: Path) -> dict[str, An
             "least_cosine": cosines,
             "crop_may_shift": crop_may_shift,
             "left_out": left_out,
+            **({"int8": True} if int8 else {}),
             "files": folder.file_names(scratch),
         }
         folder.write_record(scratch, summary)

@@ -25,6 +25,7 @@ import transformers
 
 model = transformers.LlavaForConditionalGeneration.from_pretrained(folder)
 processor = transformers.AutoProcessor.from_pretrained(folder)
+processor.image_processor = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil")
 question = [{{"type": "image"}}, {{"type": "text", "text": "{_QUESTION}"}}]
 prompt = processor.apply_chat_template(
     [{{"role": "user", "content": question}}], add_generation_prompt=True

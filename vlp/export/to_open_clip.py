@@ -10,10 +10,9 @@ from torch import nn
 from vlp.errors import option
 from vlp.export import text_towers
 from vlp.export.as_timm import timm_form
-from vlp.export.base import Export, Inexpressible, Weights, prefixed
+from vlp.export.base import Export, Inexpressible, Weights, prefixed, save
 from vlp.export.text_towers import OpenClipText
 from vlp.models.heads.contrastive import JointSpace
-from vlp.models.io.weights import save_weights
 from vlp.models.network import Network
 from vlp.models.text.pretrained import LibraryText
 
@@ -65,7 +64,7 @@ def plan(network: Network) -> Export:
     def write(folder: Path) -> None:
         document = {"model_cfg": config, "preprocess_cfg": preprocess}
         (folder / "open_clip_config.json").write_text(json.dumps(document, indent=1) + "\n")
-        save_weights(weights, folder / "open_clip_model.safetensors")
+        save(weights, folder / "open_clip_model.safetensors")
         if tokenizer.kind != "clip":
             text_towers.write_tokenizer(joint, folder)
 

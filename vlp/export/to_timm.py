@@ -6,8 +6,7 @@ from pathlib import Path
 import timm
 
 from vlp.export.as_timm import preprocessing, timm_form
-from vlp.export.base import Export, Inexpressible, prefixed
-from vlp.models.io.weights import save_weights
+from vlp.export.base import Export, Inexpressible, prefixed, save
 from vlp.models.network import Network
 
 _USAGE = """\
@@ -45,6 +44,6 @@ def plan(network: Network) -> Export:
 
     def write(folder: Path) -> None:
         (folder / "config.json").write_text(json.dumps(config, indent=1) + "\n")
-        save_weights(weights, folder / "model.safetensors")
+        save(weights, folder / "model.safetensors")
 
     return Export(form.architecture, write, _USAGE)

@@ -21,11 +21,14 @@ from vlp.models.network import Network
 from vlp.models.text.pretrained import LibraryText
 from vlp.utils.quiet import quiet_transformers
 
-_START = """\
+# The default backend resizes a few pixels to another level than Pillow does, and SigLIP notices.
+_WITH_PILLOW = ', backend="pil"'
+_START = f"""\
 import transformers
 
-model = transformers.{model}.from_pretrained(folder)
-pixels = transformers.AutoImageProcessor.from_pretrained(folder)(images, return_tensors="pt")
+model = transformers.{{model}}.from_pretrained(folder)
+processor = transformers.AutoImageProcessor.from_pretrained(folder{_WITH_PILLOW})
+pixels = processor(images, return_tensors="pt")
 """
 _TOKENS = """\
 tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
@@ -121,6 +124,7 @@ def _export(
     lacks = tuple(
         name for name, ours in terms.items() if ours in temperature and name not in built[1]
     )
+    usage = usage.replace(_WITH_PILLOW, "") if has_timms_crop else usage  # timm's has no other.
     return Export(model_class.__name__, write, usage, not has_timms_crop, lacks)
 
 

@@ -23,6 +23,9 @@ from vlp.models.text.encoder import TextSettings
 from vlp.text.tokens import TextForm
 from vlp.utils import console, rng
 
+REVISION = 2
+"""This rises when a default changes what a step computes. A run keeps the one of its start."""
+
 
 class ObjectiveSettings(Settings):
     """The base of every method's settings, which are the `objective` section of a recipe."""
@@ -61,6 +64,8 @@ class Context:
     """The network that all parts of a sum start from, if this objective is such a part."""
     teacher: Network | None = None
     """The model that `objective.teacher` names."""
+    revision: int = REVISION
+    """The `REVISION` that the run began with."""
 
     def image_encoder(self) -> ImageEncoder:
         """Return the tower of `init_from`, or a new one as `model.image` describes it."""

@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any, ClassVar, Literal, Self
 
 import torch.nn.functional as F
-from pydantic import Field, NonNegativeInt
-from torch import Tensor
+from pydantic import Field, PositiveInt
+from torch import Tensor, nn
 
 from vlp.data.batch import Batch, Inputs
 from vlp.data.views import View
@@ -24,11 +24,15 @@ from vlp.objectives.base import (
     EditWeights,
     ObjectiveSettings,
     Output,
+    Rate,
     Step,
     Term,
 )
 from vlp.objectives.shared import frozen
+from vlp.objectives.shared.adaptation import AdaptationSettings, adapt
+from vlp.objectives.shared.cached_blocks import CachedBlocks
 from vlp.objectives.shared.distillation import StudentSettings
+from vlp.objectives.shared.pairing import Pairing
 from vlp.objectives.shared.student import Student
 from vlp.text import tokenizers
 from vlp.utils import console
@@ -37,19 +41,18 @@ _MAX_SCALE = 100.0
 _CACHED_TEXTS = "text features"
 
 
-class ClipSettings(StudentSettings):
+class ClipSettings(StudentSettings, AdaptationSettings):
     """The keys of `objective` for CLIP and SigLIP."""
 
     embed_dim: int = Field(default=512, gt=0)
     """The width of the space that images and texts share."""
     vocabulary: Literal["full", "seen"] = "full"
     """The text tower embeds every token, or only those in the training captions."""
-    unlocked_groups: NonNegativeInt | None = None
-    """Train only this many groups of the image tower. From its end, they are the projection, the
-    last block with its norm, each earlier block, and the stem. With 0 no projection is added, and a
-    new text tower maps to the image tower's width."""
-    unlocked_text_groups: NonNegativeInt | None = None
-    """Train only this many groups of a pretrained text tower. A new projection always trains."""
+    cached_views: PositiveInt | None = None
+    """Train on so many fixed views of each image: the centre crop, and then random crops. What the
+    locked blocks of both towers give is then cached, and a step runs only the others."""
+    group_positives: bool = True
+    """Samples of one group, or with one caption, match each other and are not negatives."""
 
     def forms_learned(self) -> set[str]:
         """Return the forms of distillation that a contrastive loss takes."""
@@ -82,13 +85,17 @@ class Clip(Student):
         else:
             keys = self.joint_keys() | {"sigmoid": sigmoid}
             self.network.joint = _fresh(settings, context, start.image.width, keys)
-        self._lock(settings, is_pair=pair is not None)
+        self.adapts_a_pair = pair is not None
+        self._rates = adapt(start.image, self.joint, settings, context, self.adapts_a_pair)
+        self._pairing = Pairing(self.joint, context, settings.group_positives)
+        self.cached_blocks: CachedBlocks | None = None
         # A published scale above CLIP's ceiling is not pulled down to it.
         ceiling = self.joint.temperature.log_scale.detach().clamp_min(math.log(_MAX_SCALE))
         self.register_buffer("max_log_scale", ceiling)
         self.find_teacher(settings)
         view = self.first_view(settings, start.image)
-        self.inputs = self.with_teacher(Inputs((view,), (self.joint.spec.text_form(),)))
+        inputs = Inputs((view,), (self.joint.spec.text_form(),))
+        self.inputs = self.with_teacher(self._pairing.added_to(inputs))
 
     def joint_keys(self) -> dict[str, Any]:
         """Return any further keys of a new joint space's spec."""
@@ -96,29 +103,15 @@ class Clip(Student):
 
     def first_view(self, settings: Any, encoder: ImageEncoder) -> View:
         """Return the view that the image tower gets."""
-        return self.context.corpus.settings.training_view(encoder.spec.size)
+        if not settings.cached_views:
+            return self.context.corpus.settings.training_view(encoder.spec.size)
+        self.cached_blocks = CachedBlocks(encoder, self.joint, self.context, settings.cached_views)
+        self.takes_any_size = False  # type: ignore[misc]
+        return self.cached_blocks.views
 
-    def _lock(self, settings: ClipSettings, is_pair: bool) -> None:
-        images, texts = settings.unlocked_groups, settings.unlocked_text_groups
-        if images is not None and not self.context.init_from:
-            raise InputError(
-                "objective.unlocked_groups would lock random weights. Add init_from=MODEL, or set "
-                "it to null."
-            )
-        if texts is not None and not (is_pair or self.context.model.text.name):
-            raise InputError(
-                "objective.unlocked_text_groups would lock random weights: the text tower starts "
-                "from scratch. Add model.text=hf:NAME, or set it to null."
-            )
-        locking.lock(self.network.image, images)
-        self.joint.projection.requires_grad_(images != 0)
-        locking.lock(self.joint.text, texts if is_pair or texts is None else max(1, texts))
-        parts = (self.network.image, self.joint.projection, self.joint.text)
-        if not any(p.requires_grad for part in parts for p in part.parameters()):
-            raise InputError(
-                "Both towers are wholly locked. Raise objective.unlocked_groups or "
-                "objective.unlocked_text_groups."
-            )
+    def rate(self, name: str, parameter: nn.Parameter) -> Rate:
+        """Return a tower's layer-wise rate, or else the run's."""
+        return self._rates.get(parameter, Rate())
 
     @property
     def joint(self) -> JointSpace:
@@ -148,7 +141,9 @@ class Clip(Student):
         )
 
     def prepare_frozen_sides(self) -> None:
-        """Cache the features of a frozen text encoder. A sum's parts read no cache."""
+        """Cache what locked blocks and a frozen text encoder give. A sum's parts read no cache."""
+        if self.cached_blocks:
+            self.inputs = self.cached_blocks.prepared(self.inputs)
         if (text := self.frozen_text) and not self.context.shared:
             digest = weights_digest(text.net, text.spec.model_dump_json())
             form = self.joint.spec.text_form()
@@ -161,9 +156,11 @@ class Clip(Student):
         return batch.targets.get(_CACHED_TEXTS)
 
     def image_features(self, batch: Batch) -> Tensor:
-        """Return the cached features, or else the tower's."""
-        features = self.network.image(batch.views[0]) if batch.features is None else batch.features
-        return features.float()
+        """Return the tower's features, from whatever part of them is cached."""
+        if batch.features is None:
+            return self.network.image(batch.views[0]).float()
+        blocks = self.cached_blocks
+        return (blocks.image_features(batch.features) if blocks else batch.features).float()
 
     def forward(self, batch: Batch) -> Output:
         """Embed the images, or their cached features, and the captions."""
@@ -172,11 +169,14 @@ class Clip(Student):
     def paired(self, features: Tensor, batch: Batch) -> Output:
         """Return the unit vectors of these image features and of the batch's captions."""
         vectors = {"images": self.joint.image_vectors(features)}
-        if (cached := self.cached_text_features(batch)) is None:
-            vectors["texts"] = self.joint.text_vectors(batch.captions)
-        else:
+        if (cached := self.cached_text_features(batch)) is not None:
             projection = self.joint.text.get_submodule("text_projection")
             vectors["texts"] = F.normalize(projection(cached).float(), dim=1)
+        elif self.cached_blocks:
+            vectors["texts"] = self.cached_blocks.text_vectors(batch)
+        else:
+            vectors["texts"] = self.joint.text_vectors(batch.captions)
+        vectors |= self._pairing.features(batch)
         if not (distillation := self.distillation):
             return Output({}, vectors, {}, features)
         lesson = distillation.lesson(batch)
@@ -187,10 +187,11 @@ class Clip(Student):
         """Return the softmax or sigmoid loss of this rank's pairs against the global batch."""
         images, texts = features["images"], features["texts"]
         scale, bias = self.joint.temperature()
+        related = self._pairing.groups(features), self._pairing.negatives(features)
         if bias is None:
-            loss = clip_loss(images, texts, scale, own)
+            loss = clip_loss(images, texts, scale, own, *related)
         else:
-            loss = siglip_loss(images, texts, scale, bias, own)
+            loss = siglip_loss(images, texts, scale, bias, own, *related)
         pairs = own.stop - own.start
         if not (self.distillation and (share := self.distillation.pairs)):
             return {"contrastive": Term(loss, pairs)}

@@ -19,7 +19,7 @@ from vlp.objectives.superclass import BagClassification
 
 
 class FrozenPairSettings(HeadSettings):
-    """The keys of `objective` for a frozen pair: those of a head, and three more."""
+    """The keys of `objective` for a frozen pair: those of a head, and those of the pair."""
 
     embed_dim: int = Field(default=256, gt=0)
     """The width of the space that images and texts share."""
@@ -27,6 +27,8 @@ class FrozenPairSettings(HeadSettings):
     """The hidden layer on each side of the pair."""
     scale: PositiveFloat | None = 15.0
     """The fixed factor on the cosines. With `null` it is learned."""
+    group_positives: bool = True
+    """Samples of one group, or with one caption, match each other and are not negatives."""
 
     @model_validator(mode="after")
     def _can_weigh_its_head(self) -> Self:
@@ -49,7 +51,7 @@ class FrozenPair(Lit):
         if not context.model.text.name:
             raise InputError("A frozen pair needs a trained text encoder. Add model.text=hf:NAME.")
         self._adapter = settings.pair_adapter
-        keys = settings.model_dump(include={"name", "embed_dim", "cached_views"})
+        keys = settings.model_dump(include={"name", "embed_dim", "cached_views", "group_positives"})
         super().__init__(LitSettings(**keys, unlocked_text_groups=1), context)
         if settings.scale:
             log_scale = self.joint.temperature.log_scale.requires_grad_(False)

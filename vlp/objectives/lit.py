@@ -20,7 +20,7 @@ class LitSettings(ClipSettings):
     unlocked_groups: NonNegativeInt = 1
     """Train this many groups of the image tower. From its end, they are the new projection, the
     last block with its norm, each earlier block, and the stem. With 0 there is no projection. With
-    2 or more, no features are cached."""
+    2 or more, crops are fresh unless `cached_views` is above 1."""
     fresh_crops: bool = False
     """Encode a new random crop at every step, as published, and cache nothing."""
     cached_views: PositiveInt = 1
@@ -33,8 +33,8 @@ class LitSettings(ClipSettings):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.cached_views > 1 and not self.caches:
-            raise ValueError("cached_views needs a locked tower and fresh_crops=false")
+        if self.cached_views > 1 and self.fresh_crops:
+            raise ValueError("cached_views needs fresh_crops=false")
         return self
 
 
@@ -63,7 +63,9 @@ class Lit(Clip):
         if settings.caches:
             hint = "Add objective.fresh_crops=true"
             self.views = frozen.fixed_views(encoder, self.context, settings.cached_views, hint)
-        return self.views or super().first_view(settings, encoder)
+        elif settings.cached_views > 1:
+            return super().first_view(settings, encoder)
+        return self.views or self.context.corpus.settings.training_view(encoder.spec.size)
 
     def prepare_frozen_sides(self) -> None:
         """Cache the locked tower's features, and those of a frozen text encoder."""

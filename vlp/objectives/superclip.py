@@ -1,5 +1,8 @@
 """SuperCLIP: CLIP on a tower's pooled features, plus SuperClass on the mean of its patches."""
 
+from typing import Self
+
+from pydantic import model_validator
 from torch import Tensor
 
 from vlp.data.batch import Batch
@@ -10,6 +13,12 @@ from vlp.objectives.superclass import BagClassification, SuperClassSettings
 
 class SuperClipSettings(SuperClassSettings, ClipSettings):
     """The keys of `objective` for SuperCLIP: those of SuperClass and of CLIP."""
+
+    @model_validator(mode="after")
+    def _reads_pixels(self) -> Self:
+        if self.cached_views:
+            raise ValueError("superclip caches no views; leave out cached_views")
+        return self
 
     def forms_learned(self) -> set[str]:
         """Return the forms of distillation of both."""

@@ -117,6 +117,8 @@ class WeightedSum(Objective):
             before.texts + inputs.texts,
             classes=before.classes or inputs.classes,
             held_out=before.held_out or inputs.held_out,
+            group_field=before.group_field or inputs.group_field,
+            negatives=before.negatives or inputs.negatives,
         )
         self._inputs[name] = (
             slice(len(before.views), len(self.inputs.views)),

@@ -131,18 +131,22 @@ def curve(runs: Sequence[Run], name: str, title: str) -> Chart:
 
 def _evaluation_curves(runs: Sequence[Run]) -> list[Chart]:
     """Draw one chart for each task that was scored during training, and name each line's data."""
-    settings = {n: run.recipe["eval"] for n, run in enumerate(runs) if run.recipe.get("eval")}
-    sources = {number: str(each.get("data", "")) for number, each in settings.items()}
-    data = data_names(sources.values())
+    sets = [
+        (number, f"eval/{name}/" if name else "eval/", each)
+        for number, run in enumerate(runs)
+        if (section := run.recipe.get("eval"))
+        for name, each in ({"": section} | section.get("sets", {})).items()
+    ]
+    data = data_names(str(each.get("data", "")) for *_, each in sets)
     by_task: dict[str, list[_Line]] = defaultdict(list)
-    for number, each in settings.items():
+    for number, prefix, each in sets:
         series = runs[number].series
         task = each.get("task", EvalSettings.model_fields["task"].default)
-        logged = [name.removeprefix("eval/") for name in series if name.startswith("eval/")]
+        logged = [name.removeprefix(prefix) for name in series if name.startswith(prefix)]
         best_by = each.get("keep_best")
         if metric := best_by if best_by in logged else main_metric(task, logged):
-            label = f"{metric_title(metric)} on {data[sources[number]]}"
-            by_task[task].append(_Line(number, series[f"eval/{metric}"], label))
+            label = f"{metric_title(metric)} on {data[str(each.get('data', ''))]}"
+            by_task[task].append(_Line(number, series[prefix + metric], label))
     drawn = []
     for task, lines in by_task.items():
         if all(line.points.shape[1] == 1 for line in lines):

@@ -7,6 +7,7 @@ from typing import Any
 
 from vlp.errors import InputError, VlpError
 from vlp.report import charts, pictures, scores
+from vlp.report.names import metric_title
 from vlp.report.runs import Run, differences, read_runs
 from vlp.tools import page
 from vlp.utils import console, host
@@ -64,6 +65,7 @@ def write_report(
         runs=runs,
         colours=[charts.colour(number) for number in range(len(runs))],
         tasks=scores.by_task(scores.sections(runs, with_pictures)),
+        metric_title=metric_title,
         curves=main_curves,
         more_curves=more_curves,
         differences=differences(runs),

@@ -4,7 +4,7 @@ import json
 import math
 import os
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +34,13 @@ class Run:
     """How many steps the whole run takes."""
     notes: list[str]
     """What the report cannot show of this run."""
+    training: dict[str, Any] = field(default_factory=dict)
+    """What the run's model records of itself."""
+
+    def before_and_after(self) -> dict[str, tuple[float, float]]:
+        """Return each score of the run's start beside that of the weights that it kept."""
+        before, after = (self.training.get(key, {}) for key in ("start_scores", "scores"))
+        return {name: (before[name], score) for name, score in after.items() if name in before}
 
     @property
     def step(self) -> int:
@@ -63,8 +70,9 @@ def _read(path: Path, name: str) -> Run:
         raise InputError(f"{path / CONFIG_FILE} is no recipe of vlp. Name the run_dir of a run.")
     series, notes = _read_log(path / metrics.FILE)
     notes += _unlike_checkpoint(path, recipe)
-    steps = training_record(path / "model").get("steps") or flat(recipe).get("train.steps")
-    return Run(path, name, recipe, series, results.of_run(path), steps, notes)
+    training = training_record(path / "model")
+    steps = training.get("steps") or flat(recipe).get("train.steps")
+    return Run(path, name, recipe, series, results.of_run(path), steps, notes, training)
 
 
 def _unlike_checkpoint(path: Path, recipe: dict[str, Any]) -> list[str]:

@@ -1,7 +1,7 @@
-"""What `sweep`, `suite` and `compare` return."""
+"""What `sweep`, `suite`, `compare` and `blend` return."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from vlp.utils.typed_result import TypedResult
 
@@ -43,10 +43,21 @@ class SuiteResult(TableResult):
 
 
 class Comparison(TypedResult):
-    """The comparison of two evaluation results, class by class."""
+    """Two models give the fields up to `verdict`, and a task with classes gives the rest."""
 
     first: str
     second: str
+    task: str
+    data: str
+    samples: int
+    rejected: int
+    differences: dict[str, dict[str, Any]]
+    """By metric, the `first` and `second` score, their `gap`, and its paired 95% `interval`."""
+    metric: str
+    """The metric that the verdict goes by."""
+    better: Literal["first", "second"] | None
+    """It is None where that metric's interval holds 0."""
+    verdict: str
     wins: int
     """How many classes the first model scores higher on."""
     losses: int
@@ -55,3 +66,14 @@ class Comparison(TypedResult):
     """How many classes are left out, because only one of the results has them."""
     largest_gaps: list[dict[str, Any]]
     """The ten classes that differ most, each with `class`, `first`, `second` and `gap`."""
+
+
+class BlendResult(TypedResult):
+    """The scores of some mixes of two models, and the one that was chosen."""
+
+    mix: float
+    """The tuned model's share in the chosen mix."""
+    mixes: list[dict[str, Any]]
+    """Each scored `mix` with its `metrics`, and those that have `fallen` too far."""
+    best_by: str | None
+    out: Path | None

@@ -10,8 +10,8 @@ from vlp.text import nltk_data
 from vlp.text.tokenizer import clean
 
 # The SuperClass ablation keeps the backtick.
-_PUNCTUATION = frozenset(string.punctuation) - {"`"}
-_WORDS = regex.compile(r"[\p{L}\p{N}\p{M}]+(?:'\p{L}+)?|\S")
+PUNCTUATION = frozenset(string.punctuation) - {"`"}
+WORDS = regex.compile(r"[\p{L}\p{N}\p{M}]+(?:'\p{L}+)?|\S")
 
 
 @dataclass(frozen=True)
@@ -33,5 +33,5 @@ class StopWords:
 
     def remove(self, text: str) -> str:
         """Return the cleaned text without its stop words and punctuation."""
-        words = _WORDS.findall(clean(text))
-        return " ".join(w for w in words if w not in self.words and w not in _PUNCTUATION)
+        words = WORDS.findall(clean(text))
+        return " ".join(w for w in words if w not in self.words and w not in PUNCTUATION)

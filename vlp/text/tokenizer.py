@@ -21,7 +21,7 @@ CONTEXT_LENGTH = 77
 _MARKERS = ("<start_of_text>", "<end_of_text>")
 _WORD_END = "</w>"
 # Split here and not in Rust, whose Unicode tables can be of another year than open_clip's.
-_PIECES = regex.compile(
+PIECES = regex.compile(
     "|".join([*_MARKERS, r"'(?:[stmd]|re|ve|ll)", r"\p{L}+", r"\p{N}", r"[^\s\p{L}\p{N}]+"]),
     regex.IGNORECASE,
 )
@@ -38,14 +38,14 @@ def clean(text: str) -> str:
 @single_threaded()
 def encode(texts: Sequence[str]) -> list[list[int]]:
     """Return the ids of each text, uncut and without the start and end tokens."""
-    pieces = [_PIECES.findall(clean(text)) for text in texts]
-    encodings = _bpe().encode_batch_fast(pieces, is_pretokenized=True, add_special_tokens=False)
+    pieces = [PIECES.findall(clean(text)) for text in texts]
+    encodings = backend().encode_batch_fast(pieces, is_pretokenized=True, add_special_tokens=False)
     return [encoding.ids for encoding in encodings]
 
 
 def decode(ids: Sequence[int]) -> str:
     """Return the text of these ids."""
-    return _bpe().decode(list(ids), skip_special_tokens=False).replace(_WORD_END, " ").strip()
+    return backend().decode(list(ids), skip_special_tokens=False).replace(_WORD_END, " ").strip()
 
 
 def tables() -> tuple[dict[str, int], list[tuple[str, str]]]:
@@ -57,7 +57,8 @@ def tables() -> tuple[dict[str, int], list[tuple[str, str]]]:
 
 
 @cache
-def _bpe() -> tokenizers.Tokenizer:
+def backend() -> tokenizers.Tokenizer:
+    """Return the BPE, which takes texts that are cleaned and split into `PIECES`."""
     bpe = tokenizers.Tokenizer(models.BPE(*tables(), end_of_word_suffix=_WORD_END))
     bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     bpe.decoder = decoders.ByteLevel()

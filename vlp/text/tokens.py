@@ -13,6 +13,8 @@ from vlp.text.stop_words import StopWords
 from vlp.text.tokenizer import CONTEXT_LENGTH
 from vlp.text.tokenizers import CLIP, TokenizerSpec, describe, open_tokenizer
 
+_MIXER = 0x2545F4914F6CDD1D
+
 
 @dataclass(frozen=True)
 class Tokens:
@@ -53,10 +55,21 @@ class Tokens:
         The length is by default that of the longest caption.
         """
         length = length or max(self.sizes, default=0)
-        starts = self.lengths.cumsum(0) - self.lengths
-        places = torch.arange(len(self.ids), device=self.ids.device) - starts[self.rows]
-        ids = self.ids.new_full((len(self), length), fill).index_put_((self.rows, places), self.ids)
+        ids = self.ids.new_full((len(self), length), fill)
+        ids.index_put_((self.rows, self._places()), self.ids)
         return ids, torch.arange(length, device=ids.device) < self.lengths[:, None]
+
+    def _places(self) -> Tensor:
+        starts = self.lengths.cumsum(0) - self.lengths
+        return torch.arange(len(self.ids), device=self.ids.device) - starts[self.rows]
+
+    def fingerprints(self) -> Tensor:
+        """Return an odd int64 hash of each caption's ids."""
+        mixed = self.ids + ((self._places() + 1) << 32)
+        for _ in range(3):  # The products wrap around, and the shifts bring their high bits down.
+            mixed = mixed * _MIXER
+            mixed = mixed ^ (mixed >> 29)
+        return self.lengths.new_zeros(len(self)).index_add_(0, self.rows, mixed) | 1
 
     def to(self, device: torch.device) -> "Tokens":
         """Copy the tensors to a device without waiting."""

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from vlp.text.tokenizer import clean
 
-_RUNS = regex.compile(r"[\p{L}\p{M}\p{N}]+")
+RUNS = regex.compile(r"[\p{L}\p{M}\p{N}]+")
 _UNSPACED = regex.compile(
     r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]",
 )
@@ -48,10 +48,10 @@ def split(text: str) -> list[str]:
     """Return a text's words and numbers in lower case. ICU's dictionaries divide unspaced runs."""
     text = clean(text)
     if not is_unspaced(text):
-        return _RUNS.findall(text)
+        return RUNS.findall(text)
     from icu4py.breakers import WordBreaker
 
-    return [run for piece in WordBreaker(text, "und") for run in _RUNS.findall(piece)]
+    return [run for piece in WordBreaker(text, "und") for run in RUNS.findall(piece)]
 
 
 def used(captions: Sequence[Sequence[str]], words: Sequence[str]) -> Tensor:

@@ -8,22 +8,29 @@ if TYPE_CHECKING:
     from vlp.tools.cache import CacheResult, inspect_cache, prune_cache
     from vlp.tools.embedding import EmbedResult, embed
     from vlp.tools.filtering import FilterResult, filter_shards
+    from vlp.tools.hits import SearchResult, SearchResults
+    from vlp.tools.index import Index, open_index
     from vlp.tools.scan import ScanOptions
-    from vlp.tools.searching import SearchResult, search
+    from vlp.tools.searching import SearchOptions, search, search_many
     from vlp.tools.tagging import TagResult, tag
 
 __all__ = [
     "CacheResult",
     "EmbedResult",
     "FilterResult",
+    "Index",
     "ScanOptions",
+    "SearchOptions",
     "SearchResult",
+    "SearchResults",
     "TagResult",
     "embed",
     "filter_shards",
     "inspect_cache",
+    "open_index",
     "prune_cache",
     "search",
+    "search_many",
     "tag",
 ]
 __getattr__ = lazy_exports(
@@ -34,10 +41,15 @@ __getattr__ = lazy_exports(
     EmbedResult="embedding",
     FilterResult="filtering",
     ScanOptions="scan",
-    SearchResult="searching",
+    SearchOptions="searching",
+    SearchResult="hits",
+    SearchResults="hits",
+    Index="index",
+    open_index="index",
     TagResult="tagging",
     embed="embedding",
     filter_shards="filtering",
     search="searching",
+    search_many="searching",
     tag="tagging",
 )

@@ -67,11 +67,18 @@ class Scan:
 
     def __iter__(self) -> Iterator[tuple[list[Entry], Tensor]]:
         """Yield each block's readable entries with their features, by default the pooled ones."""
+        return ((entries, features) for entries, features, _ in self.with_pooled())
+
+    def with_pooled(self) -> Iterator[tuple[list[Entry], Tensor, Tensor]]:
+        """Yield those, and the pooled features too, which any pass leaves in the cache."""
         for block in self.blocks:
             encoded = self.extractor.encode(Selection(block), self.readout)
             self.samples += len(encoded.selection)
             self.rejections += encoded.selection.rejections
-            yield encoded.selection.entries, encoded.rows[:]
+            features = encoded.rows[:]
+            is_pooled = self.readout == POOLED
+            pooled = features if is_pooled else self.extractor.encode(encoded.selection).rows[:]
+            yield encoded.selection.entries, features, pooled
 
     def counts(self) -> dict[str, Any]:
         """Return the fields of a `ScanResult`, and warn of any rejected rows."""

@@ -1,168 +1,179 @@
 """`search`: find the images that best fit a text, or that are most like an image."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import NamedTuple, Unpack
+from typing import Any, Unpack
 
-import torch.nn.functional as F
-from torch import Tensor
-
-from vlp.data.images.picture import is_image_name
+from vlp.data.sources import SourceOptions
 from vlp.data.sources.catalog import Entry
-from vlp.errors import InputError, abbreviated, option
+from vlp.data.sources.eval_dataset import Blocks
+from vlp.errors import InputError, VlpError, first_line, option
 from vlp.inference import ImageLike, Model, ModelLike, as_model
-from vlp.tools import page
-from vlp.tools.scan import Scan, ScanOptions, ScanResult, predicting, split_options, with_scan
-from vlp.utils import console, host
-from vlp.utils.arguments import check_count
-from vlp.utils.typed_result import TypedResult
+from vlp.tools import embedding_files, hits
+from vlp.tools.hits import SearchHit, SearchResult, SearchResults, hit_of_entry
+from vlp.tools.index import Index
+from vlp.tools.queries import Match, Query, WordRules, asked_for, name_of, scanned
+from vlp.tools.scan import Scan, ScanOptions, predicting, split_options, with_scan
+from vlp.utils import console, host, text_io
+from vlp.utils.arguments import as_strings, check_count
 
-Scorer = Callable[[Tensor], Tensor]
-"""A function from images' pooled features to their scores."""
-
-
-class SearchHit(TypedResult):
-    """One image that a search found."""
-
-    key: str
-    """The image's name in its source."""
-    score: float
-    caption: str | None
-    """The image's first caption, or its label if it has no caption."""
+_Path = str | os.PathLike[str]
 
 
-class SearchResult(ScanResult):
-    """The best images of a search, from the highest score down."""
+class SearchOptions(ScanOptions, total=False):
+    """The keyword arguments of a search, beside those that load the model and read the data."""
 
-    query: str
-    """The text, or the path of the query image. It is empty for an image in memory."""
-    hits: list[SearchHit]
-
-
-class Hit(NamedTuple):
-    """An entry of the source with its score."""
-
-    score: float
-    entry: Entry
+    require: str | Iterable[str]
+    exclude: str | Iterable[str]
+    threshold: float
+    approximate: bool
 
 
 @host.library_call()
 def search(
     model: ModelLike,
-    data: str | os.PathLike[str],
+    data: _Path,
     text: str | None = None,
     *,
     image: ImageLike | None = None,
     top: int = 10,
-    out: str | os.PathLike[str] | None = None,
-    **options: Unpack[ScanOptions],
+    out: _Path | None = None,
+    **options: Unpack[SearchOptions],
 ) -> SearchResult:
     """Find the images of a source that best fit a text, or that are most like an image.
 
     Args:
         model: A loaded model, or anything that `vlp.load` takes.
-        data: Shards, or any source that `build_shards` reads.
+        data: A file that `embed` wrote, shards, or any source that `build_shards` reads.
         text: What to look for. The name of an image file is taken as `image`.
         image: A path, bytes or a PIL image to look for in place of a text.
         top: How many hits to return.
-        out: An HTML file that shows the hits.
-        options: The keywords of `vlp.load`, and those that say how to read `data`.
+        out: An HTML or CSV file that shows the hits.
+        options: `require` and `exclude` name words that the model's head must see in a hit, or must
+            not, from a probability of `threshold`. `approximate` is as in `open_index`. The others
+            are the keywords of `vlp.load`, and those that say how to read `data`.
     """
+    return _search(model, data, [asked_for(text, image)], top, out, dict(options)).results[0]
+
+
+@host.library_call()
+def search_many(
+    model: ModelLike,
+    data: _Path,
+    queries: _Path | Iterable[str],
+    *,
+    top: int = 10,
+    out: _Path | None = None,
+    **options: Unpack[SearchOptions],
+) -> SearchResults:
+    """Do what `search` does for several texts, or for each line of a file, in one pass.
+
+    A text of which a head knows no word gets no hits, with a warning.
+    """
+    if isinstance(queries, str | os.PathLike):
+        if not (path := Path(queries).expanduser()).is_file():
+            raise InputError(f"{option('queries', path)} is no file. Give one query on each line.")
+        queries = text_io.read_text(path).splitlines()
+    if not (texts := [text.strip() for text in as_strings("queries", queries) if text.strip()]):
+        raise InputError(f"{option('queries')} holds no query. Give one on each line.")
+    return _search(model, data, [asked_for(text, None) for text in texts], top, out, dict(options))
+
+
+def _search(
+    model: ModelLike,
+    data: _Path,
+    asked: list[ImageLike],
+    top: int,
+    out: _Path | None,
+    options: dict[str, Any],
+) -> SearchResults:
+    by_words = {
+        key: options.pop(key) for key in ("require", "exclude", "threshold") if key in options
+    }
+    approximate = options.pop("approximate", False)
     loading, reading = split_options(options)
-    query = _query(text, image)
     check_count("top", top)
-    out_file = Path(out).expanduser() if out else None
-    if out_file:
-        page.check_out(out_file)
+    if out_file := Path(out).expanduser() if out else None:
+        hits.check_out(out_file)
+    if is_index := embedding_files.is_one(path := Path(data).expanduser()):
+        _check_index(path, reading)
+    elif approximate:
+        raise InputError(f"{option('approximate')} is for a file that `vlp embed` wrote.")
     loaded = as_model(model, **loading)
-    with predicting(loaded):
-        scorer = by_text(loaded, query) if isinstance(query, str) else by_image(loaded, query)
 
-    def work(scan: Scan) -> SearchResult:
-        best = best_hits(scan, scorer, top)
+    def finish(found: Sequence[list[SearchHit]], counts: Any, entries: Any) -> SearchResults:
+        every = iter(found)
+        pairs = [(a, next(every) if q else []) for a, q in zip(asked, queries, strict=True)]
         if out_file:
-            write_hits(out_file, query, best, loaded.name, scan.blocks.source)
-        hits = [
-            SearchHit(key=entry.name, score=score, caption=next(iter(entry.captions), entry.label))
-            for score, entry in best
-        ]
-        return SearchResult(query=_name_of(query), hits=hits, **scan.counts())
+            hits.write(out_file, pairs, entries, loaded.name, os.fspath(data))
+        results = [SearchResult(query=name_of(a), hits=each, **counts) for a, each in pairs]
+        return SearchResults(results=results, **counts)
 
-    return with_scan(loaded, data, reading, work)
-
-
-def _query(text: str | None, image: ImageLike | None) -> ImageLike:
-    """Return what to look for. In the result, a string is always a text and never a path."""
-    if (text is None) == (image is None):
-        raise InputError(f"Give a text or {option('image', 'FILE')}, and not both.")
-    if image is not None:
-        return Path(image).expanduser() if isinstance(image, str | os.PathLike) else image
-    if not isinstance(text, str):
-        raise InputError(
-            f"The text to search for is a {type(text).__name__}. Give one string, or "
-            f"{option('image', 'FILE')}."
-        )
-    names_a_file = is_image_name(text) and (os.path.isfile(text) or len(text.split()) == 1)
-    return Path(text) if names_a_file else text
-
-
-def _name_of(query: ImageLike) -> str:
-    return os.fspath(query) if isinstance(query, str | os.PathLike) else ""
-
-
-def by_text(model: Model, text: str) -> Scorer:
-    """Return a scorer of how well images fit a text."""
-    if not text.strip():
-        raise InputError(
-            f"The text to search for is empty. Give some words, or {option('image', 'FILE')}."
-        )
-    if not (query := model.text_vectors([text])[0]).any():
-        raise InputError(
-            f"The head of {model.name} met no word of '{text}' in training. Try others."
-        )
-    if not model.network.joint:
-        words = text.split()
-        is_known = model.text_vectors(words).any(1)
-        if unknown := [word for word, known in zip(words, is_known, strict=True) if not known]:
-            console.warn(
-                f"The head has learned nothing of, and leaves out: {abbreviated(unknown)}."
+    with predicting(loaded):
+        rules = WordRules(loaded, **by_words)
+        queries = [_encoded(loaded, each, is_alone=len(asked) == 1) for each in asked]
+        usable = [query for query in queries if query]
+        if not is_index:
+            return with_scan(
+                loaded, data, reading, lambda s: finish(*_in_scan(s, usable, top, rules))
             )
-    return lambda features: model.image_vectors(features) @ query
+        index = Index(loaded, path, approximate)
+        found = [index.hits(query, top, rules) for query in usable]
+        if not hits.shows_pictures(out_file):
+            return finish(found, index.counts(), {})
+        with _pictures(index, found) as entries:
+            return finish(found, index.counts(), entries)
 
 
-def by_image(model: Model, image: ImageLike) -> Scorer:
-    """Return a scorer of images' cosines to this image."""
-    query = F.normalize(model.encode_images(image))[0]
-    to_unit_vectors = model.embeddings if model.network.joint else F.normalize
-    return lambda features: to_unit_vectors(features) @ query
-
-
-def best_hits(scan: Scan, scorer: Scorer, count: int) -> list[Hit]:
-    """Return the `count` entries of a scan that score highest, best first."""
-    best: list[Hit] = []
-    for entries, features in scan:
-        scores, places = scorer(features).topk(min(count, len(entries)))
-        best += [Hit(s, entries[i]) for s, i in zip(scores.tolist(), places.tolist(), strict=True)]
-        best = sorted(best, key=lambda hit: -hit.score)[:count]
-    return best
-
-
-def write_hits(out: Path, query: ImageLike, hits: list[Hit], model: str, data: str) -> None:
-    """Write the hits as an HTML page. A `query` that is a string is a text."""
-    query_url = None
-    if not isinstance(query, str):
-        query_url = page.thumbnail(
-            Path(query).read_bytes() if isinstance(query, os.PathLike) else query
+def _check_index(path: Path, reading: SourceOptions) -> None:
+    embedding_files.about_of(path)
+    if given := [name for name, value in vars(reading).items() if value]:
+        raise InputError(
+            f"{path} is an index, so {option(given[0])} would have no effect. Give it to "
+            "`vlp embed`."
         )
-    page.write(
-        out,
-        "search.html",
-        query=_name_of(query) or "the query",
-        query_url=query_url,
-        hits=[
-            {"score": score, "entry": entry, "url": page.thumbnail(entry)} for score, entry in hits
-        ],
-        model=model,
-        data=data,
-    )
+
+
+def _encoded(model: Model, asked: ImageLike, is_alone: bool) -> Query | None:
+    if isinstance(asked, str):
+        _ = model.matcher  # A model that scores no text is refused, and not each of its queries.
+    try:
+        return Query.of(model, asked)
+    except InputError as error:
+        if is_alone:
+            raise
+        console.warn(f"A query gets no hits. {error}")
+        return None
+
+
+def _in_scan(
+    scan: Scan, queries: list[Query], top: int, rules: WordRules
+) -> tuple[list[list[SearchHit]], dict[str, Any], dict[int, Entry]]:
+    """Return each query's hits, the scan's counts, and each hit's entry by the hit's id."""
+    best: list[list[tuple[Match, Entry]]] = [[] for _ in queries]
+    for entries, _, vectors in scanned(scan):
+        for kept, query in zip(best, queries, strict=True):
+            kept += [(match, entries[match.row]) for match in query.best(vectors, top, rules)]
+            kept[:] = sorted(kept, key=lambda pair: -pair[0].score)[:top]
+    found = [[(hit_of_entry(match, entry), entry) for match, entry in kept] for kept in best]
+    by_hit = {id(hit): entry for pairs in found for hit, entry in pairs}
+    return [[hit for hit, _ in pairs] for pairs in found], scan.counts(), by_hit
+
+
+@contextmanager
+def _pictures(index: Index, found: list[list[SearchHit]]) -> Iterator[dict[int, Entry]]:
+    """Yield each hit's entry by the hit's id, if the data that was embedded is still there."""
+    try:
+        if not (source := index.about.get("source")):
+            raise InputError("the index does not record its source")
+        blocks = Blocks(source["data"], SourceOptions(**source["reading"]))
+    except (VlpError, OSError) as error:
+        console.warn(f"The page has no pictures: {first_line(error)}.")
+        yield {}
+        return
+    with blocks.scratch, closing(blocks.catalog) as catalog:
+        keys = {hit.key for each in found for hit in each}
+        entries = {entry.name: entry for entry in catalog.entries() if entry.name in keys}
+        yield {id(hit): entries[hit.key] for each in found for hit in each if hit.key in entries}

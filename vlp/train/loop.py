@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from datetime import timedelta
 from typing import Any
@@ -18,7 +18,7 @@ from vlp.evaluate.runner import Evaluation
 from vlp.models.image.locking import is_locked
 from vlp.objectives.base import Step
 from vlp.train.calibration import calibrated
-from vlp.train.monitor import collapse
+from vlp.train.monitor import collapse, start_scores
 from vlp.train.monitor.faults import DamageWatch
 from vlp.train.monitor.scoring import Scorer
 from vlp.train.monitor.speed import Speed
@@ -35,13 +35,19 @@ _OUTAGES_IN_A_WAIT = 3
 class Loop:
     """The loop runs a job's steps, and logs, evaluates and saves.
 
-    Only rank 0 has an `evaluation`.
+    Only rank 0 has an `evaluation`, and the `others` of any further sets by their prefixes.
     """
 
-    def __init__(self, job: Job, folder: RunFolder, evaluation: Evaluation | None) -> None:
+    def __init__(
+        self,
+        job: Job,
+        folder: RunFolder,
+        evaluation: Evaluation | None,
+        others: Mapping[str, Evaluation] | None = None,
+    ) -> None:
         self.job = job
         self.folder = folder
-        self.evaluation = evaluation
+        self.evaluations = {"": evaluation, **(others or {})} if evaluation else {}
         self.settings = job.recipe.train
         self.state = job.state
         self.damage = DamageWatch(job.stream.shards, job.recipe.data.max_damaged)
@@ -62,6 +68,7 @@ class Loop:
                 self._writer.wait()
             if self.state.step == 0 and self._evaluation_is_due():
                 self._evaluate_start()
+            start_scores.keep_comparable(self.state, self.job.recipe.eval)
             self._train(stop_requests)
             self._writer.wait()
 
@@ -172,6 +179,7 @@ class Loop:
     def _count(self, outcome: Outcome) -> None:
         state = self.state
         state.step += 1
+        state.scores = {}
         state.damaged += outcome.tallies["damaged"]
         state.captions_cut += outcome.tallies["cut"]
         scale_was_too_high = state.loss_scale.update(outcome.applied)
@@ -227,8 +235,9 @@ class Loop:
         """Start to write a checkpoint, and the weights just `evaluated` if they are the best."""
         settings = self.job.recipe.eval
         score = None
-        if evaluated is not None and settings and settings.keep_best:
-            score = self.scores.get(settings.keep_best)
+        if evaluated is not None and settings and self.scores:
+            is_allowed = start_scores.allows(settings, self.scores, self.state.start_scores)
+            score = self.scores[settings.keep_best] if settings.keep_best and is_allowed else None
         if not checkpoint and score is None:
             return
         weights = self._copy_weights() if evaluated is None else evaluated
@@ -242,7 +251,7 @@ class Loop:
     def _evaluation_is_due(self) -> bool:
         if (settings := self.job.recipe.eval) is None:
             return False
-        return self._due(settings.every) if self.state.step else settings.at_start
+        return self._due(settings.every) if self.state.step else settings.scores_start
 
     def _evaluate(self, weights: dict[str, Tensor]) -> dict[str, Any]:
         """Score a copy of the weights, and return what the log gets."""
@@ -250,9 +259,14 @@ class Loop:
         settings = self.job.recipe.eval
         assert settings is not None
         device, is_frozen = objective.context.device, is_locked(objective.network.image)
-        scorer = Scorer(settings, self.evaluation, device, self.folder.path, is_frozen)
+        scorer = Scorer(settings, self.evaluations, device, self.folder.path, is_frozen)
+        if objective.inputs.features and not is_frozen:
+            tower = objective.network.image.named_parameters()
+            scorer.locked = {name for name, parameter in tower if not parameter.requires_grad}
         verdict = scorer.score(objective.network.spec, weights, self.state.step)
-        self.scores = verdict.metrics
+        self.scores = self.state.scores = verdict.metrics
+        if self.state.step == 0:
+            start_scores.note(self.state, settings, self.scores)
         if verdict.failure:
             console.warn(f"Training goes on, but its evaluation failed: {verdict.failure}.")
             return {"eval_error": verdict.failure}

@@ -8,7 +8,7 @@ from vlp.config.recipe_files import LENGTH_KEYS
 from vlp.config.settings import Settings
 from vlp.data.corpus import DataSettings
 from vlp.errors import redacted
-from vlp.evaluate.settings import METRICS, EvalSettings
+from vlp.evaluate.panel import PeriodicEval
 from vlp.objectives.base import ModelSettings, ObjectiveSettings
 from vlp.train.optim.optimizers import OptimizerSettings
 from vlp.utils.arithmetic import ceil_div
@@ -125,23 +125,6 @@ class EngineSettings(Settings):
     peak_tflops: float | None = Field(default=None, gt=0)
     """One device's peak rate, for the log's `mfu`. The default is the maker's figure, or else a
     timed matrix product."""
-
-
-class PeriodicEval(EvalSettings):
-    """The `eval` section: an evaluation that is repeated during training."""
-
-    every: PositiveInt = 1000
-    """Steps between evaluations. The last step is evaluated too."""
-    at_start: bool = False
-    """Also evaluate before step 1. Its line in the log has step 0 and no loss."""
-    keep_best: str | None = None
-    """A metric, such as `mean_recall` or `top1`. `model/` then holds the best weights by it."""
-
-    @model_validator(mode="after")
-    def _known_metric(self) -> "PeriodicEval":
-        if self.keep_best and self.keep_best not in METRICS[self.task]:
-            raise ValueError(f"keep_best must be one of {', '.join(METRICS[self.task])}")
-        return self
 
 
 class LogSettings(Settings):

@@ -14,13 +14,15 @@ from vlp.data.corpus import Corpus
 from vlp.data.loader import load_steps
 from vlp.data.shards import retries
 from vlp.errors import InputError, options_spelled
-from vlp.evaluate.runner import Evaluation, check_model
+from vlp.evaluate.panel import open_sets
+from vlp.evaluate.runner import Evaluation
+from vlp.export import outlook
 from vlp.losses import recycled
 from vlp.models.io.weights import named_tensors
 from vlp.objectives.base import Objective, Step
 from vlp.train import setup, teacher
 from vlp.train.loop import Loop
-from vlp.train.monitor import advice, faults, flops, memory
+from vlp.train.monitor import advice, faults, flops, memory, start_scores
 from vlp.train.monitor.memory_guard import MicroBatchTooLarge
 from vlp.train.recipe import Recipe
 from vlp.train.resolve import RecipeLike, resolve
@@ -90,7 +92,7 @@ def _train(
         steps = _go_on_from(checkpoint, corpus, recipe)
 
         objective = setup.build_objective(recipe, corpus, device, checkpoint)
-        evaluation = _open_evaluation(recipe, objective)
+        evaluations = _open_evaluation(recipe, objective)
         resumed = setup.restore(objective, checkpoint) if checkpoint else None
         if checkpoint and checkpoint.state.step == steps:
             console.note(f"{folder.path} has finished its {steps:,} steps.")
@@ -102,6 +104,10 @@ def _train(
             distributed.on_leader(lambda: folder.save_model(state, spec, weights, any_best=True))
             return _summary(folder, recipe, state, started)
 
+        if resumed:
+            start_scores.keep_comparable(resumed[0], recipe.eval)
+        else:
+            _advise(recipe, objective)
         # The objective was built beside an untrained teacher, so its faults have shown by now.
         if (first := teacher.recipe_of(recipe)) and not teacher.is_trained(first):
             console.note(f"The teacher is trained first, in {first.run_dir}")
@@ -114,7 +120,7 @@ def _train(
         stop_requests = stack.enter_context(faults.stop_requests())
         distributed.on_leader(lambda: folder.begin(job.state.step))
         _announce(job)
-        loop = Loop(job, folder, evaluation)
+        loop = Loop(job, folder, evaluations.pop("", None), evaluations)
         with distributed.save_timeout(), job.updater.gradient.guard.watching():
             loop.run(stop_requests, saves_first=bool(checkpoint and checkpoint.is_of_parent))
         scores = {"metrics": loop.scores} if loop.scores else {}
@@ -145,6 +151,7 @@ def _dry_run(recipe: Recipe, device: torch.device, ceiling: int | None) -> dict[
         _open_evaluation(recipe, objective)
         if checkpoint:  # A resumed objective is built empty, down to its vocabulary.
             setup.restore(objective, checkpoint)
+        _advise(recipe, objective)
         parameters = sum(parameter.numel() for parameter in objective.parameters())
         job = setup.start(recipe, objective, dry_run=True, ceiling=ceiling)
         stack.callback(job.engine.close)
@@ -191,13 +198,20 @@ def _go_on_from(checkpoint: Checkpoint | None, corpus: Corpus, recipe: Recipe) -
     return recipe.train.total_steps(corpus.samples)
 
 
-def _open_evaluation(recipe: Recipe, objective: Objective) -> Evaluation | None:
-    evaluation = None
+def _open_evaluation(recipe: Recipe, objective: Objective) -> dict[str, Evaluation]:
+    evaluations = {}
     with distributed.together():
         if recipe.eval and distributed.rank() == 0:
-            check_model(recipe.eval, objective.network, "The model of this run")
-            evaluation = Evaluation(recipe.eval)
-    return evaluation
+            evaluations = open_sets(recipe.eval, objective.network, "The model of this run")
+    return evaluations
+
+
+def _advise(recipe: Recipe, objective: Objective) -> None:
+    """Say before the long work what the user would otherwise learn only after it."""
+    if distributed.rank() == 0:
+        for note in (outlook.formats_of(objective.network), advice.unwatched(recipe, objective)):
+            if note:
+                console.note(note)
 
 
 def _announce(job: Job) -> None:

@@ -117,10 +117,18 @@ def build_objective(
     if taught:
         context = replace(context, teacher=teacher_of(recipe, corpus, device))
     if checkpoint:
-        context = replace(context, resumed=NetworkSpec(**checkpoint.run["network"]))
+        run = checkpoint.run
+        context = replace(
+            context, resumed=NetworkSpec(**run["network"]), revision=run.get("revision", 1)
+        )
     devices.seed_generators(rng.key(recipe.train.seed, "weights"))
     objective = objective_class(recipe.objective.name)(recipe.objective, context).train()
     _warn_if_unloadable(objective)
+    if recipe.data.negatives_field and not objective.inputs.negatives:
+        raise InputError(
+            f"data.negatives_field is for a contrastive loss, and {recipe.objective.name} has "
+            "none. Leave it out."
+        )
     if recipe.init_from and objective.continues and not checkpoint:
         _continue_run(objective, Path(recipe.init_from).expanduser())
     return objective

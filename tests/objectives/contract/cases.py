@@ -36,6 +36,7 @@ TIMM_EVA = [
 MUON = ["optimizer.name=muon", "objective.prior_bias=true"]
 # A head over every token is ten times the rest of a tiny model, and `superclip` has one.
 SMALL_HEAD = "objective.vocabulary=seen"
+RELATED = ["data.train={related}", "data.negatives_field=wrong", "objective.vocabulary=seen"]
 # Other forms of a registered objective's loss, and one whose ranks reach different parameters.
 VARIANTS = {
     "two-way": ["tiny/superclass", "objective.loss=two_way", "objective.vocabulary=seen"],
@@ -53,6 +54,18 @@ VARIANTS = {
         "tiny/superclip",
         "objective.teacher={lit}",
         "objective.distil={views: fresh, words: 0.5, top_words: 4}",
+    ],
+    # A build with a group column and a column of wrong captions gives these two their shards.
+    "groups": ["tiny/clip", *RELATED],
+    "groups-sigmoid": ["tiny/siglip", *RELATED],
+    "lora": ["tiny/clip", "init_from={lit}", "objective={lora_rank: 2, text_lora_rank: 2}"],
+    # Its towers are transformers', so peft adapts them, after blocks whose output is cached.
+    "adapted": [
+        "tiny/siglip",
+        "init_from={siglip}",
+        "model.image={size: null, pooling: null}",
+        "objective={unlocked_groups: 2, unlocked_text_groups: 2, cached_views: 1}",
+        "objective={lora_rank: 2, layer_decay: 0.5}",
     ],
     "all-phases": [
         "tiny/cgssl",
@@ -132,6 +145,8 @@ ZERO_LAYOUTS = {
             "linear_probe",
             "frozen_pair",
             "taught-pairs",
+            "lora",
+            "adapted",
             *TRANSFER,
             *ZERO3_ONLY,
         ],

@@ -30,11 +30,11 @@ from tests.support.running import PATIENCE, deepspeed, logged, run, train_words
 class Runs:
     """The suite's runs, each trained on first use. A layout is one real launch of all its cases."""
 
-    def __init__(self, root, shards_for, start_for, teachers):
+    def __init__(self, root, shards_for, start_for, named):
         self.root = root
         self.shards_for = shards_for
         self.start_for = start_for
-        self.teachers = teachers
+        self.named = named
 
     def folder(self, case, layout):
         return self.root / layout / case
@@ -44,8 +44,8 @@ class Runs:
         name = recipe.removeprefix("tiny/")
         folder = self.folder(case, layout)
         keys = [*self.start_for("lit" if name in TRANSFER else name), *keys]
-        for mark, teacher in self.teachers.items():
-            keys = [key.replace(mark, str(teacher)) for key in keys]
+        for mark, path in self.named.items():
+            keys = [key.replace(mark, str(path)) for key in keys]
         if name == "superclass" and EVERY_HOOK not in keys:
             keys = [SMALL_HEAD, *keys]
         sizes = [f"train.steps={STEPS}", f"train.batch_size={BATCH}"]

@@ -110,7 +110,7 @@ def build_shards(
         drop_duplicates: Keep only one of the images that have equal bytes.
         subset: Take a seeded subset of this many images.
         val_fraction: Hold out this share of the images, and write `out/train` and `out/val`.
-        group_column: Keep the rows that share this column's value on one side of that split.
+        group_column: Rows with one value of this column match each other, and no split parts them.
         seed: Decides the shuffle, the subset and the split.
         shuffle: False keeps the source's order.
         shard_samples: The most samples in a shard.
@@ -154,11 +154,6 @@ def build_shards(
         raise InputError("Keywords for reading cannot go with `reading`, or with an open source.")
     options = options or build_keywords
     reading = reading or replace(source_keywords, group_column=build_keywords.group_column)
-    if options.group_column and options.val_fraction is None:
-        raise InputError(
-            f"{option('group_column')} keeps groups on one side of a split. "
-            f"Add {option('val_fraction')}."
-        )
     mask_options = _mask_options(masks, classnames, checked.ignore)
     if mask_options and not mask_options.encoding:
         mask_options = replace(mask_options, encoding=reading.encoding)

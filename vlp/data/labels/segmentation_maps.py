@@ -13,6 +13,7 @@ from vlp.data.images.file_slice import FileSlice
 from vlp.data.images.picture import Picture, large_images_allowed
 from vlp.data.limits import BadSample
 from vlp.errors import InputError, first_line
+from vlp.utils.extras import imported
 
 CLASS_MEMBER = "mask.png"
 INSTANCE_MEMBER = "instances.png"
@@ -123,13 +124,7 @@ def box(instance: dict[str, Any], height: int, width: int) -> list[float]:
 
 def coco_masks() -> Any:
     """Import pycocotools' mask module, or say how to install it."""
-    try:
-        from pycocotools import mask
-    except ImportError as error:
-        raise InputError(
-            "COCO's outlines need pycocotools. Run: pip install 'vlp[coco]'"
-        ) from error
-    return mask
+    return imported("pycocotools.mask", "Reading COCO's outlines", "coco")
 
 
 def outline(instance: dict[str, Any], height: int, width: int) -> np.ndarray:

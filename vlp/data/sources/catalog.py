@@ -13,7 +13,7 @@ from typing import Any
 
 from vlp.data.images.file_slice import FileSlice
 from vlp.data.sources import Record, Rejected, Source
-from vlp.data.sources.cells import simplified
+from vlp.data.sources.groups import group_in, is_named
 from vlp.errors import InputError, did_you_mean, option
 from vlp.utils import console, files, rng
 
@@ -177,9 +177,8 @@ class Catalog:
         if self._group is None:
             return ""
         fields = record.extras | ({"label": record.label} if record.label else {})
-        for name, value in fields.items():
-            if simplified(name) in (simplified(self._group), f"column{self._group}"):
-                return "" if value in (None, "") else f"group {value}"
+        if any(is_named(name, self._group) for name in fields):
+            return group_in(fields, self._group) or ""
         if self.rows == 1 + self.rejected.total():
             hint = did_you_mean(self._group, fields) if fields else "It has no other columns."
             raise InputError(

@@ -91,7 +91,7 @@ class Blocks:
     """A source of any size, a block at a time, as often as it is iterated."""
 
     def __init__(self, source: str, options: SourceOptions | None = None) -> None:
-        self.source = source
+        self.source, self.options = source, options or SourceOptions()
         self.opened = open_source(source, options)
         self.opened.rows = _kept_apart(self.opened.rows)
         self.scratch = scratch.Folder()

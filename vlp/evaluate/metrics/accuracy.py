@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from vlp.evaluate.metrics import intervals
+from vlp.evaluate.metrics.paired import Outcomes
 from vlp.evaluate.metrics.ranking import Scores
 
 _CONFUSIONS = 20
@@ -56,6 +57,13 @@ def report(runs: Sequence[Scores], labels: Tensor, names: Sequence[str]) -> dict
     return {
         "metrics": metrics,
         "intervals": bounds,
+        "outcomes": {
+            "top1": Outcomes.of_mean(hits),
+            "top5": Outcomes.of_mean((ranks < 5).mean(0)),
+            "mean_per_class_recall": Outcomes.of_mean(hits)._replace(
+                weights=1 / (len(counts) * sizes[truth])
+            ),
+        },
         "classes": len(names),
         "per_class": {names[c]: float(r) for c, r in zip(present, right / counts, strict=True)},
         "per_class_samples": {names[c]: int(sizes[c]) for c in present},

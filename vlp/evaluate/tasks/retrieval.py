@@ -1,5 +1,6 @@
 """Recall in both directions between all images and all of their captions."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -7,11 +8,12 @@ import torch
 from torch import Tensor
 
 from vlp.data.sources.catalog import Entry
-from vlp.data.sources.columns import simplified
 from vlp.data.sources.eval_dataset import EvalDataset
+from vlp.data.sources.groups import group_in
 from vlp.errors import InputError, did_you_mean, option
 from vlp.evaluate.features.extractor import Extractor, Selection
 from vlp.evaluate.metrics import intervals
+from vlp.evaluate.metrics.paired import Outcomes
 from vlp.evaluate.metrics.ranking import Scores, ranks_of_truth
 from vlp.evaluate.settings import EvalSettings
 from vlp.evaluate.tasks.shared.base import (
@@ -54,20 +56,49 @@ def ranks(scores: Scores, owners: Tensor, texts: Tensor, groups: Tensor) -> dict
     }
 
 
-def recalls(found: dict[str, np.ndarray], owners: np.ndarray) -> dict[str, Any]:
-    """Return the recalls at 1, 5 and 10 with their intervals, from the result of `ranks`."""
-    metrics = {}
-    bounds = {}
-    sums = []
-    for way, clusters in (("text_to_image", owners), ("image_to_text", np.unique(owners))):
+def recalls(
+    found: dict[str, np.ndarray], owners: np.ndarray, texts: np.ndarray | None = None
+) -> dict[str, Any]:
+    """Return the recalls at 1, 5 and 10 with their intervals, from the result of `ranks`.
+
+    The captions of one image are not independent, and captions with one number in `texts` are a
+    single query. Each interval is the wider of the two that these give.
+    """
+    images, firsts = np.unique(owners, return_index=True)
+    clusterings = {"text_to_image": [owners], "image_to_text": [images]}
+    if texts is not None and len(np.unique(texts)) < len(texts):
+        clusterings["text_to_image"].append(texts)
+        clusterings["image_to_text"].append(texts[firsts])
+    metrics, bounds, outcomes, parts = {}, {}, {}, []
+    for way, clusters in clusterings.items():
+        # Images that share a caption are still queries of their own.
+        by_query = clusters if way == "text_to_image" else clusters[:1]
         for k in DEPTHS:
-            hits = found[way] < k
-            metrics[f"{way}_r{k}"] = float(hits.mean())
-            bounds[f"{way}_r{k}"] = intervals.clustered(hits, clusters)
-            sums.append([np.bincount(clusters, hits), np.bincount(clusters)])
+            hits, name = found[way] < k, f"{way}_r{k}"
+            metrics[name] = float(hits.mean())
+            bounds[name] = _widest(intervals.clustered(hits, each) for each in by_query)
+            outcomes[name] = Outcomes.of_mean(hits, *by_query)
+            parts.append(Outcomes.of_mean(hits, *clusters))
     metrics["mean_recall"] = sum(metrics.values()) / len(metrics)
-    bounds["mean_recall"] = intervals.bootstrap(np.transpose(sums), lambda s: (s[0] / s[1]).mean())
-    return {"metrics": metrics, "intervals": bounds}
+    outcomes["mean_recall"] = Outcomes.averaged(parts)
+    ways_to_cluster = range(len(parts[0].clusterings))
+    bounds["mean_recall"] = _widest(_of_mean_recall(parts, way) for way in ways_to_cluster)
+    return {"metrics": metrics, "intervals": bounds, "outcomes": outcomes}
+
+
+def _widest(candidates: Iterable[intervals.Interval]) -> intervals.Interval:
+    return max(candidates, key=lambda interval: interval[1] - interval[0])
+
+
+def _of_mean_recall(parts: list[Outcomes], clustering: int) -> intervals.Interval:
+    numbers = [part.clusterings[clustering] for part in parts]
+    count = 1 + max(each.max() for each in numbers)
+    sums = [
+        [np.bincount(each, part.values, count), np.bincount(each, minlength=count)]
+        for part, each in zip(parts, numbers, strict=True)
+    ]
+    with np.errstate(invalid="ignore"):  # A resample of a few texts may hold no image.
+        return intervals.bootstrap(np.transpose(sums), lambda s: (s[0] / s[1]).mean())
 
 
 class Retrieval(Task):
@@ -76,7 +107,10 @@ class Retrieval(Task):
     def __init__(self, settings: EvalSettings, opener: Opener) -> None:
         super().__init__(settings, opener)
         if not any(entry.captions for entry in self.test.entries):
-            raise InputError(f"{settings.data} has no captions to retrieve. Give captioned images.")
+            raise InputError(
+                f"{settings.data} has no captions to retrieve. Give captioned images, or choose "
+                "the task zeroshot."
+            )
         self.test_samples = Selection(self.test).having("captions")
         self.column = settings.group_column or self.test.group_column()
         if self.column:
@@ -118,7 +152,7 @@ class Retrieval(Task):
         shown = [*order[rank == 0][:_EXAMPLES], *order[rank > 0][:_EXAMPLES]]
         return {
             "protocol": way_of_matching(extractor.model),
-            **recalls(by_direction, owners.numpy()),
+            **recalls(by_direction, owners.numpy(), texts.numpy()),
             **selection.counts(),
             "captions": len(texts),
             "distinct_captions": len(distinct),
@@ -131,15 +165,9 @@ def _numbered(items: list[Any]) -> dict[Any, int]:
     return {item: number for number, item in enumerate(dict.fromkeys(items))}
 
 
-def _fields(entry: Entry) -> dict[str, Any]:
-    fields = entry.extras | ({"label": entry.label} if entry.label else {})
-    return {simplified(name): value for name, value in fields.items()}
-
-
 def _group(entry: Entry, column: str | None) -> str | None:
-    fields = _fields(entry) if column else {}
-    value = fields.get(simplified(column or ""), fields.get(f"column{column}"))
-    return None if value in (None, "") else f"group {value}"
+    fields = entry.extras | ({"label": entry.label} if entry.label else {})
+    return group_in(fields, column) if column else None
 
 
 def _check_column(examples: EvalDataset, column: str) -> None:

@@ -79,4 +79,9 @@ class WordScorer:
 
     def probabilities(self, features: Tensor) -> Tensor:
         """Return (images, words) probabilities, which are 0 for a word that is not known."""
-        return self.calibration(self.scores(features), self.log_odds, self.rows) * self.known
+        return self.probabilities_of_vectors(self.head.image_vectors(features))
+
+    def probabilities_of_vectors(self, vectors: Tensor) -> Tensor:
+        """Return the same from the head's `image_vectors`, on whichever device those are."""
+        scores = (vectors @ self._vectors.to(vectors.device).T).to(self.known.device)
+        return self.calibration(scores, self.log_odds, self.rows) * self.known

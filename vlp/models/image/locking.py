@@ -41,6 +41,11 @@ def groups(tower: nn.Module) -> list[list[nn.Parameter]]:
     return [projection, *reversed(in_order)]
 
 
+def depths(tower: nn.Module) -> dict[nn.Parameter, int]:
+    """Return the number of each parameter's group, for a rate that decays layer by layer."""
+    return {parameter: depth for depth, group in enumerate(groups(tower)) for parameter in group}
+
+
 def lock(tower: nn.Module, unlocked_groups: int | None) -> None:
     """Freeze all of a tower but its last `unlocked_groups` groups. None freezes nothing."""
     if unlocked_groups is None:

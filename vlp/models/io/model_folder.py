@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from vlp.errors import InputError, first_line
+from vlp.models import lora
 from vlp.models.io import checkpoint
 from vlp.models.io.weights import save_weights
 from vlp.models.network import TOKENIZED_PARTS, NetworkSpec
@@ -182,8 +183,9 @@ def read_folder(path: Path) -> tuple[NetworkSpec, dict[str, Tensor]]:
 
 
 def network_weights(weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Select the network's tensors from those of a whole objective."""
-    return {k.removeprefix(_NETWORK): v for k, v in weights.items() if k.startswith(_NETWORK)}
+    """Select the network's tensors from those of a whole objective, with any LoRA merged."""
+    own = {k.removeprefix(_NETWORK): v for k, v in weights.items() if k.startswith(_NETWORK)}
+    return lora.merged(own)
 
 
 def _with_true_bias(

@@ -122,6 +122,27 @@ class TextEncoder(nn.Module):
                 x = block(x, buckets, wanted)
         return self.ln_final(x) @ self.text_projection
 
+    def encode_rows(self, rows: Tensor, known: Tensor, lengths: Tensor) -> Tensor:
+        """Compute the same for an export, from what `vocabulary` gives for padded ids."""
+        x = self.token_embedding(rows) * known[..., None]
+        x = x + F.embedding(torch.arange(rows.shape[1]), self.positional_embedding)
+        for block in self.transformer.get_submodule("resblocks").children():
+            x = block(x, _OneBucket, None)
+        last = x.gather(1, (lengths - 1)[:, None, None].expand(-1, 1, x.shape[2]))[:, 0]
+        return self.ln_final(last) @ self.text_projection
+
+
+class _OneBucket:
+    """It stands for `LengthBuckets` where the captions are padded already."""
+
+    @staticmethod
+    def pad(tokens: Tensor) -> list[Tensor]:
+        return [tokens]
+
+    @staticmethod
+    def unpad(buckets: list[Tensor], wanted: None) -> Tensor:
+        return buckets[0].flatten(2)
+
 
 def _look_up(table: nn.Embedding, rows: Tensor) -> Tensor:
     return _Embedding.apply(table.weight, rows)

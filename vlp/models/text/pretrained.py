@@ -130,13 +130,28 @@ class LibraryText(nn.Module):
 
     def pooled(self, tokens: Tokens) -> Tensor:
         """Return the features of the library's own network, before vlp's projection."""
+        return self.pooled_rows(*tokens.padded(self.pad, self.padded_length(tokens)))
+
+    @property
+    def needs_full_rows(self) -> bool:
+        """Whether every caption must be padded to the context length."""
+        return self.spec.reads_padding and not self._stops_at_end_token()
+
+    def padded_length(self, tokens: Tokens) -> int:
+        """Return the length of the rows in which the network gets these captions."""
+        return self.context if self.needs_full_rows else max(tokens.sizes, default=0)
+
+    def blocks(self) -> list[nn.Module]:
+        """Return the network's transformer blocks."""
+        return list(next((m for m in self.net.modules() if isinstance(m, nn.ModuleList)), []))
+
+    def pooled_rows(self, ids: Tensor, real: Tensor) -> Tensor:
+        """Do what `pooled` does, for (captions, length) ids and the mask of those that are real."""
         spec = self.spec
-        is_full = spec.reads_padding and not self._stops_at_end_token()
-        ids, real = tokens.padded(self.pad, self.context if is_full else None)
         if spec.library == "open_clip":
             return self.net(ids)
         output = self.net(input_ids=ids, attention_mask=None if spec.reads_padding else real.long())
         if spec.half_of_pair:
             return output.pooler_output
         total = torch.where(real[..., None], output.last_hidden_state, 0).sum(1)
-        return total / tokens.lengths[:, None]
+        return total / real.sum(1, keepdim=True)

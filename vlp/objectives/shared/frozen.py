@@ -17,6 +17,7 @@ from vlp.data.stream import Stream
 from vlp.data.views import CentreView, FixedViews
 from vlp.errors import InputError
 from vlp.models.image.encoder import ImageEncoder
+from vlp.models.locked_blocks import LockedImageBlocks
 from vlp.objectives.base import Context
 from vlp.text.tokens import TextForm, Tokens
 from vlp.utils import console
@@ -35,14 +36,22 @@ def fixed_views(encoder: ImageEncoder, context: Context, count: int, hint: str) 
 
 
 def cached_images(
-    encoder: ImageEncoder, views: FixedViews, context: Context, what: str = "Image features"
+    encoder: ImageEncoder,
+    views: FixedViews,
+    context: Context,
+    what: str = "Image features",
+    blocks: LockedImageBlocks | None = None,
 ) -> FeatureCache | None:
-    """Cache each view's features, unless that would save nothing or would not fit on disk."""
+    """Cache each view's features, unless that would save nothing or would not fit on disk.
+
+    With `blocks`, the features are the tokens that those blocks give.
+    """
     shards = context.corpus.shards
     if context.samples <= context.corpus.samples * views.count:
         console.note("The run sees each view about once, so its features are not cached.")
         return None
-    cache = FeatureCache(encoder.digest(), views, encoder.width, context.precision)
+    width = blocks.tokens(blocks.blank()).shape[1] if blocks else encoder.width
+    cache = FeatureCache((blocks or encoder).digest(), views, width, context.precision)
     with distributed.together():
         local_sizes = cache.bytes_needed(shards), cache.bytes_free()
     all_needed, all_free = zip(*distributed.gather_objects(local_sizes), strict=True)
@@ -54,7 +63,7 @@ def cached_images(
     @torch.no_grad()
     def encode(pixels: Tensor) -> Tensor:
         with context.autocast():
-            return encoder.infer(pixels.to(context.device))
+            return (blocks.tokens if blocks else encoder.infer)(pixels.to(context.device))
 
     cache.fill(shards, encode, context.workers)
     return cache

@@ -58,12 +58,11 @@ class Transfer(Objective):
         encoder = self.context.image_encoder()
         locking.lock(encoder, settings.unlocked_blocks and 1 + settings.unlocked_blocks)
         self.drop_paths = nn.ModuleList(_add_drop_paths(encoder, settings.drop_path))
-        groups = locking.groups(encoder)
-        if len(groups) <= 2 and settings.layer_decay < 1:
+        depths = locking.depths(encoder)
+        if max(depths.values()) < 2 and settings.layer_decay < 1:
             console.warn(
                 f"vlp finds no blocks in {encoder.spec.name}, so it has one learning rate."
             )
-        depths = {parameter: depth for depth, group in enumerate(groups) for parameter in group}
         if trunk := encoder.tower.trunk():
             depths |= dict.fromkeys(trunk.norm.parameters(), 0)
         for name, parameter in encoder.named_parameters():

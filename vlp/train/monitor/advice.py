@@ -7,6 +7,8 @@ from vlp.data.corpus import Corpus
 from vlp.data.shards import storage
 from vlp.data.shards.locate import find_shards
 from vlp.errors import InputError
+from vlp.objectives.base import Objective
+from vlp.objectives.clip import Clip
 from vlp.train.recipe import Recipe
 from vlp.train.storage.mirror import Mirror
 from vlp.utils import files
@@ -51,6 +53,18 @@ def evaluates_on_training_data(recipe: Recipe) -> str | None:
     return (
         f"eval.data={recipe.eval.data} holds training data, so its scores will flatter the model. "
         "Hold some out with `vlp shards build --val-fraction`."
+    )
+
+
+def unwatched(recipe: Recipe, objective: Objective) -> str | None:
+    """Say if a trained pair is adapted with no second set to show what it forgets."""
+    if not (isinstance(objective, Clip) and objective.adapts_a_pair):
+        return None
+    if recipe.eval and recipe.eval.sets:
+        return None
+    return (
+        "No score will show what this pair forgets. Add a set of general images, as in "
+        "'eval.sets.general={task: zeroshot, data: DATA}' eval.keep_within.general=0.02."
     )
 
 

@@ -32,6 +32,9 @@ class State:
     loss: float | None = None
     loss_scale: LossScale = field(default_factory=LossScale)
     anchors: Anchors = field(default_factory=Anchors)
+    scores: dict[str, float] = field(default_factory=dict)  # These are of this very step.
+    start_scores: dict[str, float] = field(default_factory=dict)
+    start_sets: dict[str, str] = field(default_factory=dict)  # These identify the data of those.
 
 
 @dataclass

@@ -23,6 +23,7 @@ from vlp.models.io.model_folder import (
     training_record,
 )
 from vlp.models.network import NetworkSpec
+from vlp.objectives.base import REVISION
 from vlp.train.monitor import metrics
 from vlp.train.monitor.metrics import Metrics
 from vlp.train.recipe import Recipe
@@ -35,6 +36,12 @@ from vlp.utils import console, files
 
 CONFIG_FILE = "config.yaml"
 _FETCHED = f".mirror{files.PARTIAL}"
+
+
+def _scores(state: State) -> dict[str, Any]:
+    """Return what a model records of its scores before and after training, if it has both."""
+    both = {"start_scores": state.start_scores, "scores": state.scores}
+    return both if all(both.values()) else {}
 
 
 class RunFolder:
@@ -102,7 +109,7 @@ class RunFolder:
         It refuses one of another run.
         """
         self._run = {"recipe": self.recipe.as_stored(), "steps": steps, "id": uuid.uuid4().hex}
-        self._run |= shard_record.record_of(corpus)
+        self._run |= shard_record.record_of(corpus) | {"revision": REVISION}
         newest = checkpoints.newest_whole(self.checkpoints)
         if self.mirror and fetch:
             if mirrored := self.mirror.newest():
@@ -145,7 +152,7 @@ class RunFolder:
         shards = shard_record.resume(checkpoint.run, state.step, corpus, where)
         checkpoint.places, checkpoint.adds_shards = shards.places, shards.adds_shards
         steps = recipe.train.total_steps(replace(corpus, places=shards.places).samples)
-        self._run |= shards.record | {"steps": steps}
+        self._run |= shards.record | {"steps": steps, "revision": checkpoint.run.get("revision", 1)}
         if is_branch:
             state.anchors = continuation.cool_down(checkpoint, recipe, steps)
             return checkpoint
@@ -251,7 +258,8 @@ class RunFolder:
         if self._stored_best() if any_best else self.best():
             amend_training_record(self.path / "model", self._training(state))
         else:
-            save_folder(self.path / "model", spec, network_weights(weights), self._training(state))
+            training = self._training(state) | _scores(state)
+            save_folder(self.path / "model", spec, network_weights(weights), training)
 
     def best(self) -> dict[str, Any] | None:
         """Return the metric, score and step of `model/`, if this run's evaluation kept it."""
@@ -278,7 +286,7 @@ class RunFolder:
         best = {"metric": self.recipe.eval.keep_best, "score": score, "step": state.step}
         # Only a checkpoint finishes a run.
         training = self._training(state) | {"step": min(state.step, self._run["steps"] - 1)}
-        training["best"] = best | {"evaluation": self._evaluation()}
+        training |= _scores(state) | {"best": best | {"evaluation": self._evaluation()}}
         save_folder(self.path / "model", spec, network_weights(weights), training)
         self._best_is_mirrored = False
         self._mirror_best()

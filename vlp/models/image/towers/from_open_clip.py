@@ -52,7 +52,7 @@ def _embed_at_any_size(net: Any, pixels: Tensor) -> Tensor:
     positions = resample_abs_pos_embed(
         net.positional_embedding[None], list(grid.shape[2:]), list(net.grid_size)
     )
-    first = net.class_embedding.to(grid.dtype).expand(len(grid), 1, -1)
+    first = net.class_embedding.to(grid.dtype).expand(grid.shape[0], 1, -1)
     x = torch.cat([first, cells(grid)], 1) + positions.to(grid.dtype)
     return net.ln_pre(net.patch_dropout(x))
 

@@ -68,7 +68,7 @@ class TransformersTower(Tower):
             options["interpolate_pos_encoding"] = True
         if config.model_type == "vit_mae":  # Without this noise it would shuffle its patches.
             count = (pixels.shape[2] // config.patch_size) * (side // config.patch_size)
-            options["noise"] = torch.arange(count, device=pixels.device).expand(len(pixels), -1)
+            options["noise"] = torch.arange(count, device=pixels.device).expand(pixels.shape[0], -1)
         output = self.net(pixel_values=pixels, **options)
         tokens = output.last_hidden_state
         pooled = getattr(output, "pooler_output", None)

@@ -1,0 +1,53 @@
+"""The difference between two models on the same queries, with a paired 95% interval."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import stdtrit
+
+from vlp.evaluate.metrics.intervals import Interval
+
+
+class Outcomes(NamedTuple):
+    """What each query scored. The metric is `weights @ values`, and the weights sum to 1."""
+
+    values: np.ndarray
+    weights: np.ndarray
+    clusterings: Sequence[np.ndarray]
+    """Each numbers the queries, with one number for those that are not independent."""
+
+    @classmethod
+    def of_mean(cls, values: np.ndarray, *clusterings: np.ndarray) -> "Outcomes":
+        """Return the outcomes of a plain mean. With no clustering, every query stands alone."""
+        count = len(values)
+        return cls(
+            values.astype(float), np.full(count, 1 / count), clusterings or [np.arange(count)]
+        )
+
+    @classmethod
+    def averaged(cls, parts: Sequence["Outcomes"]) -> "Outcomes":
+        """Return the outcomes of the mean of several metrics."""
+        values, weights, clusterings = zip(*parts, strict=True)
+        joined = [np.concatenate(each) for each in zip(*clusterings, strict=True)]
+        return cls(np.concatenate(values), np.concatenate(weights) / len(parts), joined)
+
+
+def difference(first: Outcomes, second: Outcomes) -> tuple[float, Interval]:
+    """Return the first metric less the second, with Student's interval over the clusters.
+
+    A query that both get right, or both wrong, adds no noise. So this resolves gaps that the two
+    models' own intervals would hide. Of several clusterings, the widest interval counts.
+    """
+    gaps = first.values - second.values
+    gap = float(first.weights @ gaps)
+
+    def half_width(clusters: np.ndarray) -> float:
+        if (count := len(np.unique(clusters))) < 2:
+            return math.inf
+        residuals = np.bincount(clusters, first.weights * (gaps - gap))
+        return stdtrit(count - 1, 0.975) * math.sqrt(residuals @ residuals * count / (count - 1))
+
+    half = float(max(map(half_width, first.clusterings)))
+    return gap, (max(-1.0, gap - half), min(1.0, gap + half))
