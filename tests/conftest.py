@@ -11,7 +11,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tests.support import annotated, scenes, wordnet
+from tests.support import annotated, browser, scenes, wordnet
 from tests.support.data import captioned_shards, catalogue_table, class_folders, write
 from tests.support.running import train, vlp
 from vlp.utils import console
@@ -198,6 +198,12 @@ def frozen_pair(shards, start_for, tmp_path_factory):
     keys = [*start_for("frozen_pair"), "optimizer.lr=0.02", "engine.name=torch"]
     train("tiny/frozen_pair", shards, folder, *keys)
     return folder
+
+
+@pytest.fixture(scope="module")
+def opened():
+    """A context that opens a page in Chromium, and fails if the page asks for anything."""
+    yield from browser.page_opener()
 
 
 @pytest.fixture(scope="session")

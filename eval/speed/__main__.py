@@ -17,7 +17,7 @@ from vlp.cli.parsing import table
 
 _FILES = (
     "loader", "head", "training", "b16", "accuracy", "footprint", "contrastive", "build",
-    "stream", "evaluation", "report", "storage", "use", "search", "scale",
+    "stream", "evaluation", "report", "storage", "use", "search", "curation", "scale",
 )  # fmt: skip
 ROWS = {k: v for name in _FILES for k, v in importlib.import_module(f"{name}_rows").ROWS.items()}
 HEADLINE = (

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from vlp.cli.curate import add_audit, add_filter
 from vlp.cli.parsing import (
     CommandOutput,
     Options,
@@ -14,7 +15,6 @@ from vlp.cli.parsing import (
     table,
     with_counts,
 )
-from vlp.cli.use import add_filter
 
 _SHARDS: dict[str, Any] = {
     "metavar": "SHARDS",
@@ -26,7 +26,7 @@ _FIELD: dict[str, Any] = {"metavar": "NAME", "help": "the JSON field that holds 
 def add_commands(commands: Any) -> None:
     """Add `vlp shards` and its actions to the parser."""
     group = commands.add_parser(
-        "shards", help="build, inspect, verify, index and filter webdataset shards"
+        "shards", help="build, inspect, verify, index, audit and filter webdataset shards"
     )
     actions = group.add_subparsers(metavar="ACTION", required=True)
 
@@ -158,6 +158,7 @@ def add_commands(commands: Any) -> None:
         "--scan", action="store_true", help="read the tars, not img2dataset's side files"
     )
 
+    add_audit(actions)
     add_filter(actions)
 
     parser = command(

@@ -1,4 +1,4 @@
-"""The commands that use a trained model: export, tag, report and shards filter."""
+"""The commands that use a trained model: export, tag and report."""
 
 from pathlib import Path
 from typing import Any
@@ -115,58 +115,6 @@ def add_commands(commands: Any) -> None:
     )
 
 
-def add_filter(actions: Any) -> None:
-    """Add `filter` to the actions of `vlp shards`."""
-    parser = command(
-        actions,
-        "filter",
-        _filter,
-        "keep the samples whose captions best fit their images",
-        "Loading the model",
-    )
-    add = parser.add_argument
-    add("shards", metavar="SHARDS", help="the shards to filter, which are never changed")
-    add_model(parser, "--model", required=True)
-    add(
-        "--keep",
-        required=True,
-        type=some_share,
-        metavar="FRACTION",
-        help="the share of the readable samples to keep",
-    )
-    add(
-        "--out",
-        required=True,
-        type=Path,
-        metavar="DIR",
-        help="the folder for the new shards and scores.csv",
-    )
-    add("--overwrite", action="store_true", help="replace an earlier build in --out")
-    more: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
-    add(
-        "--drop-text",
-        **more,
-        metavar="TEXT",
-        help="drop samples whose caption or image matches one of these texts",
-    )
-    add(
-        "--drop-above",
-        type=some_share,
-        default=0.95,
-        metavar="SHARE",
-        help="an image matches a text that outscores this share of the captions (default: 0.95)",
-    )
-    add("--drop-near", **more, metavar="DATA", help="drop near-duplicates of these evaluation sets")
-    add(
-        "--near-above",
-        type=some_share,
-        default=0.95,
-        metavar="COSINE",
-        help="the cosine from which two images are near-duplicates (default: 0.95)",
-    )
-    add_source_flags(parser)
-
-
 def _export(options: Options) -> CommandOutput:
     from vlp.export import export
 
@@ -210,27 +158,6 @@ def _tag(options: Options) -> CommandOutput:
         words = ", ".join(f"{each.word} {each[shown]:.3f}" for each in tagged.tags)
         lines.append(f"{tagged.image}: {words or '(none)'}")
     return with_counts(result, "\n".join(lines), rejected="Rejected")
-
-
-def _filter(options: Options) -> CommandOutput:
-    from vlp.tools import filter_shards
-
-    result = filter_shards(
-        options.shards,
-        options.out,
-        model=options.model,
-        keep=options.keep,
-        drop_text=options.drop_text,
-        drop_above=options.drop_above,
-        drop_near=options.drop_near,
-        near_above=options.near_above,
-        overwrite=options.overwrite,
-        **scan_options(options),
-    )
-    lines = [f"Kept {result.kept:,} of {result.samples:,} samples. Scores: {result.scores}"]
-    lines += [f"Dropped, {reason}: {count:,}" for reason, count in result.dropped.items()]
-    unknown = "Captions that score 0, as the model knows none of their words"
-    return with_counts(result, "\n".join(lines), rejected="Rejected", unknown_captions=unknown)
 
 
 def _report(options: Options) -> CommandOutput:

@@ -25,6 +25,7 @@ from vlp.data.shards import storage
 from vlp.data.shards.index import Shard, open_shards, require_captions
 from vlp.data.shards.reader import ShardReader
 from vlp.data.shards.sample import Sample
+from vlp.data.shards.selection import selected
 from vlp.data.shards.side_files import LEGEND_FILE, group_column
 from vlp.data.sources.from_shards import class_names, legend_text
 from vlp.data.sources.groups import group_in
@@ -55,6 +56,9 @@ class DataSettings(Settings):
     leave_out: str | list[str] | None = None
     """Shards that are not read, each by its name or the end of its address. A run that has begun
     records the change, and keeps its place in the others."""
+    selection: str | None = None
+    """A file that lists the samples to train on, as `vlp shards filter --selection` writes it. It
+    may also be lines of keys, or DataComp's `.npy` of uids."""
     add_shards: bool = False
     """Allow further shards on resume. A new epoch over all shards then begins."""
     caption_field: str | None = None
@@ -163,7 +167,9 @@ def _open_sources(settings: DataSettings, section: str) -> list[list[Shard]]:
             )
         if not urls:
             console.warn(f"{section}leave_out={entry} fits none of the shards that are there.")
-    return sources
+    return (
+        selected(sources, Path(settings.selection).expanduser()) if settings.selection else sources
+    )
 
 
 def _holds_at_first(shards: list[Shard], holds: Callable[[Sample], object]) -> bool:

@@ -1,10 +1,11 @@
-"""Put a trained model to work: `embed`, `search`, `tag` and `filter_shards`."""
+"""Put a trained model to work: `embed`, `search`, `tag`, `audit` and `filter_shards`."""
 
 from typing import TYPE_CHECKING
 
 from vlp.utils.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from vlp.tools.auditing import AuditResult, audit
     from vlp.tools.cache import CacheResult, inspect_cache, prune_cache
     from vlp.tools.embedding import EmbedResult, embed
     from vlp.tools.filtering import FilterResult, filter_shards
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from vlp.tools.tagging import TagResult, tag
 
 __all__ = [
+    "AuditResult",
     "CacheResult",
     "EmbedResult",
     "FilterResult",
@@ -24,6 +26,7 @@ __all__ = [
     "SearchResult",
     "SearchResults",
     "TagResult",
+    "audit",
     "embed",
     "filter_shards",
     "inspect_cache",
@@ -35,6 +38,8 @@ __all__ = [
 ]
 __getattr__ = lazy_exports(
     __name__,
+    AuditResult="auditing",
+    audit="auditing",
     CacheResult="cache",
     inspect_cache="cache",
     prune_cache="cache",

@@ -20,6 +20,7 @@ KINDS = {
     "evaluation": "features that the first release kept apart, which nothing reads",
     "token-counts": "counts of tokens",
     "words": "vocabularies of words",
+    "selections": "the rows that lists of keys select",
     "search": "clusters of indexes, for approximate search",
 }
 USUAL_DAYS = 30

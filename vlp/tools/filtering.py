@@ -1,145 +1,240 @@
-"""`filter_shards`: score each caption against its image, and write the best as new shards."""
+"""`filter_shards`: drop samples by rules and by a model, and write shards or a selection."""
 
-import json
 import os
-import tempfile
-from array import array
-from collections import Counter
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable
+from contextlib import closing
+from dataclasses import fields
 from pathlib import Path
-from typing import IO, Any, NamedTuple, Unpack
+from typing import Any, Literal, Unpack
 
-import numpy as np
+import torch
 
-from vlp.data.build.build import BuildOptions, build_shards
-from vlp.data.build.output import RECORD_FILE, REJECTED_FILE
+from vlp import distributed
+from vlp.data.build.build import BuildOptions
+from vlp.data.build.output import RECORD_FILE
 from vlp.data.shards.index_files import UNFINISHED_BUILD
 from vlp.data.shards.locate import is_shard_name
-from vlp.data.sources import Record, Rejected, Source
-from vlp.data.sources.catalog import Entry
 from vlp.data.sources.eval_dataset import Blocks
 from vlp.errors import InputError, option
-from vlp.evaluate.features.extractor import Extractor
+from vlp.evaluate.features.extractor import Extractor, account
+from vlp.evaluate.runner import join_launcher
 from vlp.inference import ModelLike, as_model
-from vlp.tools.filter_criteria import NearestCosine, TextMatch, caption_scores
-from vlp.tools.scan import Scan, ScanOptions, ScanResult, split_options, with_scan
-from vlp.utils import console, files, host, tables
+from vlp.tools.curation import outputs
+from vlp.tools.curation.caption_kinds import JUNK_KINDS
+from vlp.tools.curation.decisions import UNREADABLE
+from vlp.tools.curation.rules import Rules
+from vlp.tools.curation.sieve import NEAR_ABOVE, FilterOptions, Sieve
+from vlp.tools.scan import ScanOptions, ScanResult, split_options, with_scan
+from vlp.utils import console, files, host
 from vlp.utils.arguments import as_strings, check_share
-from vlp.utils.scratch import output
 
 SCORES_FILE = "scores.csv"
-_COLUMNS = (
-    "source",
-    "caption",
-    "caption_score",
-    "score",
-    "text_match",
-    "nearest_cosine",
-    "decision",
-)
 _UNFINISHED = ".vlp-filter"  # It stands from the first shard until the scores are written.
-_KEPT = "kept"
-_LOW = "low score"
+_Path = str | os.PathLike[str]
+
+
+class RuleOptions(ScanOptions, total=False):
+    """The filter's rules that need no model, beside the keywords of a scan."""
+
+    keys: _Path | None
+    drop_keys: _Path | None
+    rule: str | Iterable[str]
+    drop_junk: bool | str | Iterable[str]
+    min_words: int | None
+    max_words: int | None
+    max_repeats: int | None
+    scripts: str | Iterable[str]
+    min_side: int | None
+    max_aspect: float | None
+    drop_blank: bool
+    drop_identical: bool
+    drop_shared: _Path | Iterable[_Path]
 
 
 class FilterResult(ScanResult):
     """What `filter_shards` kept and dropped."""
 
-    out: Path
+    out: Path | None = None
+    selection: Path | None = None
     scores: Path
-    """The CSV file with every caption's score and every image's decision."""
+    """The CSV file with every caption's score and decision."""
     kept: int
-    shards: int
+    shards: int = 0
     dropped: dict[str, int]
     """How many samples were dropped, by reason."""
-    least_kept_score: float
+    dropped_captions: dict[str, int]
+    """How many captions the kept samples lost, by reason."""
+    least_kept_score: float | None = None
     unknown_captions: int
     """How many captions scored 0 because the model knows none of their words."""
     evaluation_rejected: int = 0
     """How many images of the `drop_near` sets could not be read."""
-
-
-@dataclass(frozen=True)
-class FilterOptions:
-    """The rules of one filtering, which `filter_shards` describes."""
-
-    keep: float
-    drop_texts: tuple[str, ...] = ()
-    drop_above: float = 0.95
-    drop_near: tuple[str, ...] = ()
-    near_above: float = 0.95
-    overwrite: bool = False
-
-
-class _Measures(NamedTuple):
-    """One image's line in the spool file, which keeps a large source's scores out of memory."""
-
-    image: list[Any]
-    caption_scores: list[float]
-    text_match: float | None
-    nearest_cosine: float | None
-    drop_reason: str | None
+    similar_above: float | None = None
+    """The cosine from which two images were taken for near copies."""
+    folds: int = 0
+    """How many heads were fitted to score the captions, in the model's place."""
 
 
 @host.library_call()
 def filter_shards(
-    shards: str | os.PathLike[str],
-    out: str | os.PathLike[str],
+    shards: _Path,
+    out: _Path | None = None,
     *,
-    model: ModelLike,
-    keep: float,
+    selection: _Path | None = None,
+    model: ModelLike | None = None,
+    keep: float | None = None,
+    by_caption: bool = False,
+    folds: int | None = None,
     drop_text: str | Iterable[str] = (),
     drop_above: float = 0.95,
-    drop_near: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] = (),
-    near_above: float = 0.95,
+    drop_near: _Path | Iterable[_Path] = (),
+    near_above: float | Literal["auto"] | None = None,
+    drop_similar: bool = False,
+    similar_above: float | None = None,
+    balance: bool | float | None = None,
+    val_fraction: float | None = None,
     overwrite: bool = False,
-    **options: Unpack[ScanOptions],
+    **options: Unpack[RuleOptions],
 ) -> FilterResult:
-    """Write the samples whose captions best fit their images as new shards.
+    """Keep the samples that pass some rules, as new shards or as a list.
 
     Args:
         shards: Shards, or any source that `build_shards` reads. They are never changed.
         out: The folder for the new shards and `scores.csv`.
-        model: A dual encoder or a SuperClass model, loaded or as `vlp.load` takes it.
-        keep: The share of the readable samples to keep.
-        drop_text: Drop a sample whose caption holds one of these texts, or whose image fits one.
+        selection: A file that lists the kept samples, for `data.selection`, in place of a copy.
+        model: A model for the rules that need one, loaded or as `vlp.load` takes it.
+        keep: The share of the readable samples to keep, by how well their captions fit.
+        by_caption: Rank each caption alone, and keep that share of the captions.
+        folds: Score by so many heads on the model's tower, each fitted without its own fold.
+        drop_text: Drop a sample whose caption holds one of these as whole words. With a model
+            that reads texts, also one whose image fits it.
         drop_above: An image fits a text that outscores this share of the data's captions.
-        drop_near: Drop the near-duplicates of the images in these evaluation sets.
-        near_above: The cosine from which two images are near-duplicates.
+        drop_near: Drop the near copies of the images in these evaluation sets.
+        near_above: The cosine from which they are near copies. It is 0.95 by default, and "auto"
+            finds them as `drop_similar` does.
+        drop_similar: Keep one image of each group of near copies.
+        similar_above: The cosine for those groups. By default it is found from altered copies.
+        balance: Thin out samples whose words are all common. A number is the tail's share.
+        val_fraction: Split the new shards. With a model, near copies stay on one side.
         overwrite: Replace an earlier build in `out`.
-        options: The keywords of `vlp.load`, and those that say how to read `shards`.
+        options: The rules that need no model, which are named as the command's flags, the keywords
+            of `vlp.load`, and those that say how to read `shards`.
     """
-    loading, reading = split_options(options)
-    for name, share in {"keep": keep, "drop_above": drop_above, "near_above": near_above}.items():
-        check_share(name, share)
+    rest: dict[str, Any] = dict(options)
+    rules = _rules({f.name: rest.pop(f.name) for f in fields(Rules) if f.name in rest})
+    loading, reading = split_options(rest)
+    balance = 0.1 if balance is True else balance or None
+    shares: dict[str, Any] = {
+        "keep": keep,
+        "drop_above": drop_above,
+        "near_above": near_above,
+        "balance": balance,
+    }
+    shares |= {"similar_above": similar_above, "val_fraction": val_fraction}
+    for name, share in shares.items():
+        if share is not None and (name, share) != ("near_above", "auto"):
+            check_share(name, share)
     texts = tuple(as_strings("drop_text", drop_text))
     if not all(text.strip() for text in texts):
         raise InputError(f"{option('drop_text')} is empty. Give some words.")
     near_sets = tuple(as_strings("drop_near", drop_near))
-    rules = FilterOptions(keep, texts, drop_above, near_sets, near_above, overwrite)
-    folder = Path(out).expanduser()
-    loaded = as_model(model, **loading)
-    loaded.text_vectors([])  # A model that cannot score texts is refused before the long part.
+    wanted = FilterOptions(
+        keep=keep,
+        drop_texts=texts,
+        drop_above=drop_above,
+        drop_near=near_sets,
+        near_above=near_above or NEAR_ABOVE,
+        overwrite=overwrite,
+        rules=rules,
+        by_caption=by_caption,
+        folds=folds,
+        drop_similar=drop_similar,
+        similar_above=similar_above,
+        balance=balance,
+        val_fraction=val_fraction,
+    )
+    folder, listed = (Path(each).expanduser() if each else None for each in (out, selection))
+    _check_wishes(wanted, folder, listed, has_model=model is not None)
+    if near_sets and near_above is None:
+        console.warn(
+            f"At its default of {NEAR_ABOVE}, {option('near_above')} misses most resized, cropped "
+            f"or brightened copies. {option('near_above', 'auto')} finds them."
+        )
 
-    def work(scan: Scan) -> FilterResult:
-        check_out(folder, scan.blocks, rules)
-        return write_kept(scan.extractor, scan.blocks, folder, rules)
+    def work(extractor: Extractor | None, blocks: Blocks) -> FilterResult:
+        if folder:
+            check_out(folder, blocks, wanted)
+        if listed:
+            outputs.check_selection(listed, blocks)
+            files.check_replaceable(outputs.table_of(listed), ",".join(outputs.COLUMNS))
+        return write_kept(extractor, blocks, folder, wanted, listed)
 
-    return with_scan(loaded, shards, reading, work)
+    if model is not None:
+        loaded = as_model(model, **loading)
+        return with_scan(loaded, shards, reading, lambda scan: work(scan.extractor, scan.blocks))
+
+    def alone() -> FilterResult:
+        blocks = Blocks(os.fspath(shards), reading)
+        with blocks.scratch, closing(blocks.catalog):
+            return work(None, blocks)
+
+    join_launcher(torch.device("cpu"))
+    return distributed.on_leader(alone)
+
+
+def _rules(given: dict[str, Any]) -> Rules:
+    junk = given.get("drop_junk")
+    given["drop_junk"] = JUNK_KINDS if junk is True else junk or ()
+    for name in given.keys() & {"rule", "drop_junk", "scripts", "drop_shared"}:
+        given[name] = tuple(as_strings(name, given[name] or ()))
+    given["scripts"] = tuple(name.capitalize() for name in given.get("scripts", ()))
+    return Rules(**given)
+
+
+def _check_wishes(
+    wanted: FilterOptions, out: Path | None, listed: Path | None, has_model: bool
+) -> None:
+    if not (out or listed):
+        raise InputError(
+            f"Add {option('out', 'DIR')} for new shards, or {option('selection', 'FILE')}."
+        )
+    by_model = ("keep", "drop_near", "drop_similar", "similar_above", "folds")
+    if not has_model and (name := next((n for n in by_model if getattr(wanted, n)), None)):
+        raise InputError(f"{option(name)} needs a model. Add {option('model', 'MODEL')}.")
+    for name in ("by_caption", "folds"):
+        if getattr(wanted, name) and not wanted.keep:
+            raise InputError(f"{option(name)} is for the scores of {option('keep')}. Add that too.")
+    if wanted.similar_above and not (
+        wanted.drop_similar or wanted.val_fraction or wanted.near_above == "auto"
+    ):
+        raise InputError(
+            f"{option('similar_above')} is for {option('drop_similar', True)}. Add that too."
+        )
+    if wanted.val_fraction and listed:
+        raise InputError(f"{option('val_fraction')} splits new shards, and not a selection.")
+    others = wanted.keep, wanted.drop_texts, wanted.drop_near, wanted.drop_similar, wanted.balance
+    if wanted.rules == Rules() and not (any(others) or wanted.val_fraction):
+        raise InputError(
+            "No rule is given, so all would be kept. `vlp shards audit` suggests some."
+        )
 
 
 def check_out(out: Path, blocks: Blocks, options: FilterOptions) -> None:
     """Refuse a folder that overlaps an input, or that holds shards which must not be replaced."""
     target = out.resolve()
     named = option("out", out)
-    for name in (blocks.source, *blocks.opened.files, *options.drop_near):
+    for name in (
+        blocks.source,
+        *blocks.opened.files,
+        *options.drop_near,
+        *options.rules.drop_shared,
+    ):
         path = Path(name).expanduser().resolve()
         if path.is_relative_to(target) or target.is_relative_to(path):
             raise InputError(f"{named} holds {name}, or lies inside it. Choose another folder.")
     if out.exists() and not out.is_dir():
         raise InputError(f"{named} is a file. Name a folder.")
-    files.check_replaceable(out / SCORES_FILE, ",".join(_COLUMNS))
+    files.check_replaceable(out / SCORES_FILE, ",".join(outputs.COLUMNS))
     if (out / RECORD_FILE).exists() and not (options.overwrite or (out / _UNFINISHED).exists()):
         raise InputError(
             f"{named} holds shards already. Choose another, or add {option('overwrite', True)}."
@@ -149,125 +244,47 @@ def check_out(out: Path, blocks: Blocks, options: FilterOptions) -> None:
         raise InputError(f"{named} holds another tool's shards. Choose another folder.")
 
 
-def _score(scan: Scan, options: FilterOptions, spool: IO[str]) -> tuple[np.ndarray, dict[str, int]]:
-    """Measure each readable image, and write its line to the spool.
-
-    It returns the scores, with NaN for a dropped image, and the counts of what was not judged.
-    """
-    model = scan.extractor.model
-    scores = array("f")
-    counts = {"unknown_captions": 0}
-    match = TextMatch(model, scan.blocks, options.drop_texts) if options.drop_texts else None
-    nearest = NearestCosine(scan.extractor, options.drop_near) if options.drop_near else None
-    if nearest:
-        counts["evaluation_rejected"] = nearest.rejected
-    for entries, features in scan:
-        images = model.image_vectors(features)
-        by_entry, unknown = caption_scores(model, entries, images)
-        counts["unknown_captions"] += unknown
-        unmeasured: list[Any] = [None] * len(entries)
-        matches = match(entries, images) if match else unmeasured
-        cosines = nearest(features) if nearest else unmeasured
-        for entry, by_caption, text_match, cosine in zip(
-            entries, by_entry, matches, cosines, strict=True
-        ):
-            reasons = {
-                "near-duplicate": cosine is not None and cosine >= options.near_above,
-                "matches a text": text_match is not None and text_match >= options.drop_above,
-                "no caption": not entry.captions,
-            }
-            reason = next((name for name, applies in reasons.items() if applies), None)
-            scores.append(np.nan if reason else by_caption.mean().item())
-            line = _Measures(list(entry.image), by_caption.tolist(), text_match, cosine, reason)
-            spool.write(json.dumps(line) + "\n")
-    return np.asarray(scores), counts
-
-
-def _decided(
-    blocks: Blocks, spool: IO[str], kept: np.ndarray
-) -> Iterator[tuple[Entry, _Measures, str]]:
-    """Yield each readable entry with its measures and the decision on it."""
-    spool.seek(0)
-    entries = blocks.catalog.entries()
-    for line, is_kept in zip(spool, kept, strict=True):
-        measures = _Measures(*json.loads(line))
-        entry = next(each for each in entries if list(each.image) == measures.image)
-        yield entry, measures, measures.drop_reason or (_KEPT if is_kept else _LOW)
-
-
 def write_kept(
-    extractor: Extractor, blocks: Blocks, out: Path, options: FilterOptions
+    extractor: Extractor | None,
+    blocks: Blocks,
+    out: Path | None,
+    options: FilterOptions,
+    selection: Path | None = None,
 ) -> FilterResult:
-    """Score an open source, and write its best samples and its table of scores into `out`."""
-    if not any(entry.captions for entry in blocks.catalog.entries()):
-        raise InputError(f"{blocks.source} has no captions to score. Give captioned shards.")
-    scan = Scan(extractor, blocks)
-    with tempfile.TemporaryFile("w+") as spool:
-        scores, counts = _score(scan, options, spool)
-        order = np.argsort(-scores, kind="stable")[: round(options.keep * len(scores))]
-        kept = np.zeros(len(scores), bool)
-        kept[order] = ~np.isnan(scores[order])
-        if not kept.any():
-            raise InputError(f"No sample would be left. Raise {option('keep')}, or drop fewer.")
-        chosen = (
-            entry for entry, _, decision in _decided(blocks, spool, kept) if decision == _KEPT
-        )
-        classes = blocks.catalog.classes or None
-        source = Source(
-            "the kept samples",
-            map(_record, chosen),
-            classes,
-            blocks.opened.files,
-            blocks.opened.legend,
-            blocks.opened.templates,
-        )
+    """Filter an open source, and write what it keeps and its table of scores."""
+    sieve = Sieve(extractor, blocks, options)
+    decisions = sieve.decide()
+    if not decisions.kept.any():
+        reasons = ", ".join(f"{name} ({n:,})" for name, n in decisions.counts()[0].items())
+        raise InputError(f"No sample would be left: {reasons}. Drop fewer.")
+    dropped, dropped_captions = decisions.counts()
+    result: dict[str, Any] = {"kept": int(decisions.kept.sum()), **sieve.facts}
+    if selection:
+        outputs.write_selection(decisions, selection)
+        result |= {"selection": str(selection), "scores": str(outputs.table_of(selection))}
+        if dropped_captions:
+            console.warn(
+                f"A selection keeps whole samples, so {sum(dropped_captions.values()):,} dropped "
+                f"captions stay with theirs. {option('out', 'DIR')} leaves them out."
+            )
+    if out:
         overwrite = options.overwrite or (out / _UNFINISHED).exists()
         files.write_text(out / _UNFINISHED, "")
-        built = build_shards(source, out, BuildOptions(shuffle=False), overwrite=overwrite)
-        if lost := built["rejected"]:
-            console.warn(f"{lost:,} kept samples could not be copied: see {out / REJECTED_FILE}.")
-        decisions = _write_scores(out / SCORES_FILE, _decided(blocks, spool, kept), scan.rejections)
-        (out / _UNFINISHED).unlink()
-    return FilterResult(
-        **scan.counts(),
-        out=str(out),
-        scores=str(out / SCORES_FILE),
-        kept=built["samples"],
-        shards=built["shards"],
-        dropped={reason: count for reason, count in decisions.items() if reason != _KEPT},
-        least_kept_score=float(scores[kept].min()),
-        **counts,
+        column = blocks.group_column()
+        build = BuildOptions(shuffle=False, val_fraction=options.val_fraction, group_column=column)
+        built = outputs.write_shards(decisions, out, build, sieve.sides(column), overwrite)
+        result |= {"out": str(out), "scores": str(out / SCORES_FILE)}
+        result |= {"kept": built["samples"], "shards": built["shards"]}
+    outputs.write_scores(
+        Path(result["scores"]), decisions, sieve.measures, sieve.copies, blocks.rejections
     )
-
-
-def _write_scores(
-    path: Path, decided: Iterator[tuple[Entry, _Measures, str]], rejections: list[Rejected]
-) -> Counter[str]:
-    """Write a CSV row for each caption, and return how many images got each decision."""
-    decisions: Counter[str] = Counter()
-    with (
-        output(path) as scratch,
-        scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as table,
-    ):
-        table.write(tables.csv_text([_COLUMNS]))
-        for entry, (_, scores, text_match, cosine, _), decision in decided:
-            decisions[decision] += 1
-            rest = float(np.mean(scores)) if scores else None, text_match, cosine, decision
-            pairs: list[Any] = list(zip(entry.captions, scores, strict=True)) or [(None, None)]
-            table.write(tables.csv_text([entry.name, *pair, *rest] for pair in pairs))
-        table.write(tables.csv_text([row.source, *[None] * 5, row.reason] for row in rejections))
-    return decisions
-
-
-def _record(entry: Entry) -> Record | Rejected:
-    members: dict[str, Any] = entry.members
-    identity = f"{entry.image.path}/{entry.image.start}"
-    return Record(
-        entry.name,
-        entry.image,
-        entry.captions,
-        entry.label,
-        entry.extras,
-        identity=identity,
-        members=members,
+    if out:
+        (out / _UNFINISHED).unlink()
+    rejections = [*blocks.rejections, *sieve.unreadable()]
+    return FilterResult(
+        **account(blocks.source, len(blocks) - dropped.pop(UNREADABLE, 0), rejections),
+        **result,
+        encoded_images=extractor.encoded if extractor else 0,
+        dropped=dropped,
+        dropped_captions=dropped_captions,
     )

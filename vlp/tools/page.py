@@ -48,15 +48,15 @@ def pair_url(left: Image.Image, right: Image.Image) -> str:
     return picture_url(pair(left, right))
 
 
-def thumbnail(source: Entry | bytes | Image.Image) -> str | None:
+def thumbnail(source: Entry | bytes | Image.Image, side: int = SIDE) -> str | None:
     """Return a URL that holds a small copy of an image, or None if the image cannot be read."""
     try:
         picture = Picture(source.image.read() if isinstance(source, Entry) else source)
-        image = picture.decode(SIDE / max(picture.width, picture.height))
+        image = picture.decode(side / max(picture.width, picture.height))
     except BadSample:
         return None
     image = image.copy()  # Decoding may hand back the caller's own image.
-    image.thumbnail((SIDE, SIDE))
+    image.thumbnail((side, side))
     return picture_url(image)
 
 

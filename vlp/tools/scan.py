@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -64,6 +65,8 @@ class Scan:
         self.readout = POOLED
         self.samples = 0
         self.rejections = list(blocks.rejections)
+        self.numbers = np.zeros(0, np.int64)
+        """The places in the source of the entries that were last yielded."""
 
     def __iter__(self) -> Iterator[tuple[list[Entry], Tensor]]:
         """Yield each block's readable entries with their features, by default the pooled ones."""
@@ -71,10 +74,13 @@ class Scan:
 
     def with_pooled(self) -> Iterator[tuple[list[Entry], Tensor, Tensor]]:
         """Yield those, and the pooled features too, which any pass leaves in the cache."""
+        self.samples, self.rejections, first = 0, list(self.blocks.rejections), 0
         for block in self.blocks:
             encoded = self.extractor.encode(Selection(block), self.readout)
             self.samples += len(encoded.selection)
             self.rejections += encoded.selection.rejections
+            self.numbers = first + encoded.selection.indices
+            first += len(block.entries)
             features = encoded.rows[:]
             is_pooled = self.readout == POOLED
             pooled = features if is_pooled else self.extractor.encode(encoded.selection).rows[:]

@@ -21,6 +21,7 @@ FREE_KEYS = (
     "run_dir",
     "data.train",  # The shards are compared by their content, so they may move.
     "data.leave_out",
+    "data.selection",  # What it selects is compared with the shards.
     "data.add_shards",
     "data.workers",
     "data.max_damaged",

@@ -17,7 +17,7 @@ FOLDER = "teacher"
 # The teacher's own recipe decides its crops, its length and its optimiser.
 _SHARED_KEYS = {
     "data": {"train", "weights", "leave_out", "caption_field", "caption_weights", "workers"}
-    | {"max_damaged"},
+    | {"max_damaged", "selection"},
     "train": {"seed"},
     "engine": {"name", "device", "precision", "timeout"},
 }

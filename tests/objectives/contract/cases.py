@@ -58,6 +58,7 @@ VARIANTS = {
     # A build with a group column and a column of wrong captions gives these two their shards.
     "groups": ["tiny/clip", *RELATED],
     "groups-sigmoid": ["tiny/siglip", *RELATED],
+    "selection": ["tiny/lit", "data.selection={selection}"],
     "lora": ["tiny/clip", "init_from={lit}", "objective={lora_rank: 2, text_lora_rank: 2}"],
     # Its towers are transformers', so peft adapts them, after blocks whose output is cached.
     "adapted": [

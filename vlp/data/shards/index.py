@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from filelock import FileLock
 
 from vlp.data.shards import benchmark, completeness, index_files, listed_counts, storage, tar
@@ -17,7 +18,8 @@ from vlp.data.shards.locate import find_shards, refuse_missing
 from vlp.data.shards.scan import Contents, NeedsRebuild, Spans, changed_rows, is_damage, probe, scan
 from vlp.data.shards.storage import File
 from vlp.errors import InputError, abbreviated, first_line
-from vlp.utils import console, files, parallel
+from vlp.utils import checksums, console, files, parallel
+from vlp.utils.arithmetic import ceil_div
 
 _PROBED_AT_START = 1024  # In a larger set, each shard is probed when it is first opened.
 # These fields hold text that nobody wants as a caption.
@@ -30,6 +32,25 @@ class Shard(NamedTuple):
     file: File
     contents: Contents
     caption_lines: bool = False  # Each line of a `.txt` is a caption, as in CLIP_benchmark.
+    # Under a selection, `contents` counts only the `rows` of the `whole` shard, which are uint32.
+    whole: "Shard | None" = None
+    rows: bytes = b""
+
+    def only(self, rows: bytes) -> "Shard":
+        """Return this shard with only some of its rows, which are then numbered from 0."""
+        whole, count = self.contents, len(rows) // 4
+
+        def scaled(number: int) -> int:
+            return ceil_div(number * count, max(1, whole.samples))
+
+        contents = whole._replace(
+            samples=count,
+            captioned=scaled(whole.captioned),
+            labelled=scaled(whole.labelled),
+            text_fields={name: scaled(number) for name, number in whole.text_fields.items()},
+            checksum=files.digest(whole.checksum or whole.size, checksums.checksum([rows])),
+        )
+        return self._replace(contents=contents, whole=self, rows=rows)
 
     def __str__(self) -> str:
         return storage.shown(self.file.url)
@@ -39,6 +60,8 @@ class Shard(NamedTuple):
         """The shard's key in caches: its checksum or, if it was never read, its file's details."""
         contents = self.contents
         file = self.file
+        if self.whole:
+            return files.digest(self.whole.identity, contents.checksum)
         return contents.checksum or files.digest(file.url, file.size, file.stamp)
 
 
@@ -149,6 +172,8 @@ def _differ(first: Contents, second: Contents) -> bool:
 
 def load_spans(shard: Shard, path: Path) -> Spans:
     """Return the spans of a shard whose plain tar is at `path`, checked against its index."""
+    if shard.whole:
+        return load_spans(shard.whole, path)[np.frombuffer(shard.rows, "<u4")]
     with naming(shard.file):
         try:
             return _find_spans(shard, path)

@@ -14,6 +14,7 @@ from typing import Any
 from vlp.data.images.file_slice import FileSlice
 from vlp.data.sources import Record, Rejected, Source
 from vlp.data.sources.groups import group_in, is_named
+from vlp.data.sources.records import Origin
 from vlp.errors import InputError, did_you_mean, option
 from vlp.utils import console, files, rng
 
@@ -37,6 +38,7 @@ class Entry:
     extras: dict[str, Any]
     lines: list[int | None]  # There is one for each of the image's rows.
     members: dict[str, FileSlice]
+    origin: Origin | None = None
 
 
 class Catalog:
@@ -165,8 +167,10 @@ class Catalog:
             hashlib.blake2b(identity, digest_size=16).digest(),
             # The place depends on the name, so that the order of the source's rows does not matter.
             rng.key(self._seed, "place", record.name, telling),
-            rng.key(self._seed, "split", self._group_of(record) or telling or record.name),
-            json.dumps([*fields, record.line, image, members]),
+            rng.key(
+                self._seed, "split", record.side or self._group_of(record) or telling or record.name
+            ),
+            json.dumps([*fields, record.line, image, members, record.origin]),
         )
         # The prefix keeps a build from resuming one that was begun in the order of those bytes.
         content = embedded if telling == embedded else f"copy of {embedded}"
@@ -205,7 +209,9 @@ def _class_order(labels: set[str]) -> list[str]:
 
 
 def _merge(rows: list[list[Any]]) -> Entry:
-    names, captions, rewrites, labels, extras, lines, images, members = zip(*rows, strict=True)
+    names, captions, rewrites, labels, extras, lines, images, members, origins = zip(
+        *rows, strict=True
+    )
     merged = dict(extras[0])
     if len(rows) > 1:
         for name in dict.fromkeys(name for row in extras for name in row):
@@ -227,4 +233,5 @@ def _merge(rows: list[list[Any]]) -> Entry:
         extras=merged,
         lines=list(lines),
         members={name: FileSlice(*where) for name, where in members[0].items()},
+        origin=origins[0] and Origin(*origins[0]),
     )

@@ -102,6 +102,11 @@ class Blocks:
     def _block(self, entries: list[Entry]) -> Block:
         return Block(self.source, entries, [], self.scratch.name)
 
+    def group_column(self) -> str | None:
+        """Return the column by which the build of these shards kept groups together."""
+        urls = self.opened.files
+        return side_files.group_column(storage.split(urls[0])[0]) if urls else None
+
     def __len__(self) -> int:
         return len(self.catalog)
 
@@ -163,8 +168,7 @@ class EvalDataset(Block):
 
     def group_column(self) -> str | None:
         """Return the column by which the build of these shards kept groups together."""
-        urls = self.shard_urls
-        return side_files.group_column(storage.split(urls[0])[0]) if urls else None
+        return self._blocks.group_column()
 
     def templates(self) -> list[str] | None:
         """Return the prompt templates that the data brings, as in CLIP_benchmark's layout."""

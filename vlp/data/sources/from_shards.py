@@ -18,7 +18,15 @@ from vlp.data.shards.scan import Contents
 from vlp.data.shards.side_files import CLASS_NAMES_FILE, LEGEND_FILE
 from vlp.data.shards.storage import File
 from vlp.data.sources.cells import json_safe
-from vlp.data.sources.records import Record, Rejected, Rows, Source, SourceOptions, tidy_captions
+from vlp.data.sources.records import (
+    Origin,
+    Record,
+    Rejected,
+    Rows,
+    Source,
+    SourceOptions,
+    tidy_captions,
+)
 from vlp.errors import InputError, abbreviated
 from vlp.utils import console
 
@@ -175,6 +183,7 @@ def _record(
         record = Record(name, content(image), tidy_captions(sample.captions(caption_field)))
         record.identity = f"{file.url}/{image.start}"
         record.is_from_shard = True
+        record.origin = Origin(file.url, file.name, image.key, image.start)
         if caption_field and not record.captions:
             raise BadSample("no caption", f"its JSON has no text in '{caption_field}'")
         built_by_vlp = isinstance(metadata.get("source"), str) and "captions" in metadata

@@ -16,6 +16,15 @@ COLUMN_OPTIONS = ("image_column", "caption_column", "caption_template", "label_c
 _ENCODING_DETAIL = "name the file's with --encoding"
 
 
+class Origin(NamedTuple):
+    """Where in a shard a sample lies."""
+
+    url: str
+    shard_name: str
+    key: str
+    start: int  # This is the first byte of its image.
+
+
 @dataclass(slots=True)
 class Record:
     """One usable row of a source: an image, with any captions, label and other columns."""
@@ -32,6 +41,8 @@ class Record:
     members: dict[str, FileSlice | bytes] = field(default_factory=dict)
     labels: Sequence[str] = ()  # A row may list several. They are in its extras too.
     is_from_shard: bool = False  # Its image is then bytes or a slice, by where the shard lies.
+    origin: Origin | None = None
+    side: str | None = None  # A split keeps records that share this together, in place of groups.
 
 
 class Rejected(NamedTuple):

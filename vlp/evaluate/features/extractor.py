@@ -23,7 +23,7 @@ from vlp.errors import InputError, abbreviated
 from vlp.evaluate.features.distributed import DistributedExtractor, EncodeJob
 from vlp.inference import Model
 from vlp.models.image.readout import POOLED, Readout
-from vlp.utils import console, files, scratch
+from vlp.utils import checksums, console, files, scratch
 
 T = TypeVar("T")
 
@@ -134,6 +134,28 @@ class Extractor:
         kept = np.flatnonzero(~np.isin(keys, list(failed)))
         return EncodedImages(selection.without(problems), cache.rows(keys[kept]), kept)
 
+    def encode_texts(self, texts: Sequence[str]) -> Tensor:
+        """Return `Model.text_vectors`. All ranks share the texts that are not cached yet."""
+        cache = self._text_store
+        keys = np.array([checksums.content_key(t.encode(errors="surrogatepass")) for t in texts])
+        firsts = np.sort(np.unique(keys, return_index=True)[1])
+        missing = firsts[~cache.holds(keys[firsts])]
+        try:
+            for start, rows in self.team.map(_text_vectors, [texts[i] for i in missing]):
+                cache.add(
+                    keys[missing[start : start + len(rows)]], torch.from_numpy(np.stack(rows))
+                )
+        finally:
+            cache.flush()
+        return cache.rows(keys)[:]
+
+    @cached_property
+    def _text_store(self) -> FeatureStore:
+        if self._scratch:
+            return FeatureStore(self._scratch.path / "texts")
+        digest = self.model.network.digest()
+        return FeatureStore(store.folder_of(digest, "", "text vectors", self.model.precision))
+
     def measure(
         self, job: EncodeJob[T], selection: Selection, entries: list[T]
     ) -> tuple[Selection, list[Any]]:
@@ -208,6 +230,10 @@ def check_finite(model: Model, *features: Tensor) -> None:
             f"{model.name} gives features that are not finite. It has diverged: use an earlier "
             "checkpoint."
         )
+
+
+def _text_vectors(model: Model, texts: Sequence[str]) -> list[Any]:
+    return list(model.text_vectors(texts).numpy())
 
 
 def _encode(

@@ -63,7 +63,7 @@ def resume(run: dict[str, Any], step: int, corpus: Corpus, where: object) -> Res
     lost, added = _difference(stored, now)
     lost = [name for name in lost if name not in may_lack]
     if lost or not (added and corpus.settings.add_shards):
-        advice = "Restore data.train to resume, or choose another run_dir."
+        advice = "Restore data.train and any data.selection to resume, or choose another run_dir."
         if lost:
             advice += f" To go on without a shard, add data.leave_out={lost[0]}."
         elif added:

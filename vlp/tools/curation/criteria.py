@@ -1,4 +1,4 @@
-"""The measures by which `filter_shards` judges a sample: its captions, texts and near copies."""
+"""The measures by which `filter_shards` matches a sample to some texts, or to other sets."""
 
 import unicodedata
 from itertools import chain, islice
@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vlp.data.sources.catalog import Entry
 from vlp.data.sources.eval_dataset import Blocks
 from vlp.errors import abbreviated
 from vlp.evaluate.features.extractor import Extractor
@@ -18,7 +17,6 @@ from vlp.tools.scan import Scan
 from vlp.utils import console
 
 _REFERENCE_CAPTIONS = 512
-_PAIRS_AT_ONCE = 4096
 # This matches a character that continues a word. The listed scripts put no spaces between words.
 _WORD = r"[^\W\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]"
 
@@ -30,11 +28,16 @@ def _whole_words(text: str) -> str:
     return edge + r"\s+".join(map(regex.escape, words)) + edge
 
 
+def whole_words(texts: tuple[str, ...]) -> regex.Pattern[str]:
+    """Return a pattern that finds any of the texts as whole words, in any case."""
+    return regex.compile("|".join(map(_whole_words, texts)), regex.IGNORECASE)
+
+
 class TextMatch:
     """A measure of how well an image fits the best of some texts, from 0 to 1.
 
     It is the share of the data's captions that fit the image worse, so one threshold serves any
-    model. An image whose caption holds one of the texts gets 1.
+    model.
     """
 
     def __init__(self, model: Model, blocks: Blocks, texts: tuple[str, ...]) -> None:
@@ -47,14 +50,11 @@ class TextMatch:
                 f"The model cannot see, so only captions can match: {abbreviated(unknown)}."
             )
         self.vectors = vectors[is_known]
-        self.pattern = regex.compile("|".join(map(_whole_words, texts)), regex.IGNORECASE)
 
-    def __call__(self, entries: list[Entry], images: Tensor) -> list[float]:
-        """Measure each entry, given its row of `Model.image_vectors`."""
+    def __call__(self, images: Tensor) -> list[float]:
+        """Measure each image, given its row of `Model.image_vectors`."""
         best = F.pad(images @ self.vectors.T, (0, 1), value=-torch.inf).amax(1, keepdim=True)
-        shares = (images @ self.reference.T < best).float().mean(1).tolist()
-        named = (any(map(self.pattern.search, entry.captions)) for entry in entries)
-        return [1.0 if is_named else share for is_named, share in zip(named, shares, strict=True)]
+        return (images @ self.reference.T < best).float().mean(1).tolist()
 
 
 class NearestCosine:
@@ -76,13 +76,3 @@ class NearestCosine:
             self.bank -= self.mean
         cosines = knn.nearest(features - self.mean, self.bank, 1)[0][:, 0]
         return cosines.double().round(decimals=5).tolist()  # An exact copy must get 1.
-
-
-def caption_scores(model: Model, entries: list[Entry], images: Tensor) -> tuple[list[Tensor], int]:
-    """Score each entry's captions, and count the captions in which the model knows no word."""
-    sizes = [len(entry.captions) for entry in entries]
-    texts = model.text_vectors([caption for entry in entries for caption in entry.captions])
-    owners = torch.repeat_interleave(torch.tensor(sizes))
-    parts = zip(owners.split(_PAIRS_AT_ONCE), texts.split(_PAIRS_AT_ONCE), strict=True)
-    scores = torch.cat([(images[rows] * vectors).sum(1) for rows, vectors in parts])
-    return list(scores.split(sizes)), int((~texts.any(1)).sum())
