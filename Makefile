@@ -30,7 +30,7 @@ test:
 test-fast:
 	@$(MAKE) --no-print-directory test ARGS="-m 'not slow' $(ARGS)"
 
-test-tools: $(INSTALLED)-dev $(VENV)/img2dataset/bin/img2dataset browser
+test-tools: $(INSTALLED)-dev $(VENV)/img2dataset/bin/img2dataset $(VENV)/onnx-user/.installed browser
 
 # Tests that reach every dependency, with each at exactly its lower bound in pyproject.toml.
 test-lowest: $(LOWEST)/.installed
@@ -93,6 +93,12 @@ $(INSTALLED)-dev: $(INSTALLED)
 $(VENV)/img2dataset/bin/img2dataset: | $(BIN)/python
 	$(BIN)/python -m venv $(VENV)/img2dataset
 	$(VENV)/img2dataset/bin/python -m pip install --quiet --no-compile img2dataset==1.47.0
+
+# What the user of an ONNX export has: no torch, and a later tokenizers than transformers allows.
+$(VENV)/onnx-user/.installed: | $(BIN)/python
+	$(BIN)/python -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --no-compile onnxruntime==1.32.0 tokenizers==1.0.1 pillow numpy
+	@touch $@
 
 # The report's tests open it in Chromium. Only root on Debian gets it installed; elsewhere they skip.
 browser:

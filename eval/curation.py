@@ -6,7 +6,8 @@
 
 `copies` adds altered copies of a fifth of the images, and removes near copies with ResNet-18.
 `nouns` swaps one noun in a tenth of the captions, trains `cpu/head-dinov2` on them, and audits.
-`noise` swaps and spoils captions, and trains that head on the clean, noisy and filtered shards.
+`noise` swaps and spoils captions, and trains that head on the clean, noisy and filtered shards,
+and on what a perfect filter would leave.
 """
 
 import argparse
@@ -150,8 +151,11 @@ def noise(entries: list[Entry], options: argparse.Namespace) -> list[list[str]]:
         return generator.choice(generator.choice(entries).captions) if is_swapped else caption
 
     clean = built((Record(e.name, e.image, e.captions) for e in entries), options.out / "clean")
-    records = (Record(e.name, e.image, [*map(spoiled, e.captions)]) for e in entries)
-    noisy, filtered = built(records, options.out / "noisy"), options.out / "filtered"
+    drawn = [(entry, [*map(spoiled, entry.captions)]) for entry in entries]
+    noisy = built((Record(e.name, e.image, texts) for e, texts in drawn), options.out / "noisy")
+    true = ((e, [text for text in texts if text in e.captions]) for e, texts in drawn)
+    perfect = built((Record(e.name, e.image, t) for e, t in true if t), options.out / "perfect")
+    filtered = options.out / "filtered"
 
     def recalls(shards: Path) -> list[str]:
         keys: dict[str, Any] = {"data.train": shards, "eval.data": options.dev}
@@ -168,7 +172,7 @@ def noise(entries: list[Entry], options: argparse.Namespace) -> list[list[str]]:
     cli.run(
         ["shards", "filter", str(noisy), "--out", str(filtered), "--overwrite", *shlex.split(flags)]
     )
-    return [*rows, recalls(filtered)]
+    return [*rows, recalls(filtered), recalls(perfect)]
 
 
 def measure(options: argparse.Namespace) -> None:

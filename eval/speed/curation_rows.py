@@ -43,9 +43,8 @@ def near_copies(settings: Settings) -> list[Row]:
         groups = groups_of(count, close_pairs(vectors, _THRESHOLD))
         times.append(time.perf_counter() - started)
         found.append(round(float((groups[:planted] == groups[-planted:]).mean()), 4))
-    return [
-        Row("near_copies", "a tenth of the vectors", "s", *times[::-1], details={"found": found})
-    ]
+    few, many = times
+    return [Row("near_copies", "a tenth of the vectors", "s", many, few, details={"found": found})]
 
 
 ROWS = {"near_copies": near_copies}

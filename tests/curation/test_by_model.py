@@ -107,7 +107,7 @@ def test_a_split_keeps_near_copies_together_and_the_audit_sees_where_one_does_no
 def planted(tower, tmp_path_factory):
     """A head that has learned by heart some shards in which every tenth colour is wrong."""
     folder, generator, rows = tmp_path_factory.mktemp("planted"), random.Random(1), []
-    for number, (colour, shape) in enumerate(synthetic.SEEN * 12):
+    for number, (colour, shape) in enumerate(synthetic.SEEN * 21):
         write(folder / f"{number}.png", encoded(synthetic.draw(colour, shape, generator), "PNG"))
         said = (
             generator.choice([c for c in synthetic.COLOURS if c != colour])
@@ -125,7 +125,7 @@ def test_the_audit_names_the_wrong_word_and_the_right_one(planted, tmp_path):
     shards, head = planted
     result = vlp("shards", "audit", shards, "--model", head, "--out", tmp_path)
     rows = pq.read_table(result["table"]).to_pylist()
-    assert (result["folds"], len(rows)) == (5, 12 * len(synthetic.SEEN))
+    assert (result["folds"], len(rows)) == (5, 21 * len(synthetic.SEEN))
     numbers = [int(row["key"][:-4]) for row in rows]
     scores = [dict(row["word_scores"][0])[row["captions"][0].split()[1]] for row in rows]
     assert roc_auc_score([number % 10 > 0 for number in numbers], scores) > 0.95

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from tests.support.data import captions_by_source, encoded, jpeg, tree, write
+from tests.support.data import captions_by_source, encoded, jpeg, tree, write, write_tar
 from tests.support.running import refused, vlp
 from vlp.tools.curation import balance
 from vlp.tools.curation.caption_kinds import junk_kind, script_of
@@ -22,6 +22,7 @@ JUNK = {
         "IMG_0042.JPG",
         "my holiday.png",
         "DSC01234",
+        "Screen Shot 2019-03-04 at 10.22.31 AM",
         "Screenshot 2020-01-02 at 10.11.12",
     ],
     "url": ["https://example.com/a", "see www.example.org", "example.com/shop"],
@@ -29,6 +30,9 @@ JUNK = {
     "boilerplate": [
         "Image 3",
         "untitled",
+        "[object Object]",
+        "OLYMPUS DIGITAL CAMERA",
+        "Stock Photo - Royalty Free Image",
         "Click here to enlarge",
         "no caption",
         "12345",
@@ -46,6 +50,7 @@ JUNK = {
         *[
             "a test tube",
             "Salt & pepper",
+            "A black dog runs on a beach. Photo by Jo, all rights reserved",
             "A man waits to shop nowhere",
             "Picture 1984 cinema poster",
         ],
@@ -142,7 +147,7 @@ def test_a_bad_caption_goes_alone_where_its_sample_has_another(mixed, tmp_path, 
     assert {("half", "junk: markup"), ("half", "kept")} <= decisions_of(result)
     assert captions_by_source(tmp_path / "out")["half.jpg"] == ["a grey cat"]
     vlp("shards", "filter", mixed, "--drop-junk", "--selection", tmp_path / "kept.txt")
-    assert "1 dropped captions stay" in capsys.readouterr().err
+    assert "stay with their samples: 1" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", ["kept.txt", "kept.npy", "kept.parquet"])
@@ -164,7 +169,7 @@ def test_a_list_as_people_save_it(mixed, tmp_path, capsys):
         tmp_path / "mine.txt", f"good.jpg\r\n\r\n {1:032x}\r\ngone.jpg\r\n".encode("utf-16")
     )
     assert vlp("shards", "filter", mixed, "--keys", listed, "--out", tmp_path / "out")["kept"] == 2
-    assert "1 keys of" in capsys.readouterr().err
+    assert "that fit no sample of" in capsys.readouterr().err
     assert "no earlier output" in refused(
         "shards", "filter", mixed, "--drop-blank", "--selection", listed
     )
@@ -218,3 +223,37 @@ def test_the_best_of_each_group_is_its_first_with_the_highest_merits(rows):
     }
     flags = all_but_best(*map(np.array, zip(*rows, strict=True)))
     assert np.flatnonzero(~flags).tolist() == sorted(best.values())
+
+
+@pytest.mark.parametrize("name", ["kept.txt", "kept.parquet"])
+def test_a_list_still_fits_after_a_copy_has_renumbered_the_samples(name, mixed, tmp_path):
+    vlp("shards", "filter", mixed, "--min-words", 2, "--selection", listed := tmp_path / name)
+    vlp(
+        "shards",
+        "filter",
+        mixed,
+        "--drop-text",
+        "good",
+        "leaked",
+        "--out",
+        copy := tmp_path / "copy",
+    )
+    result = vlp("shards", "filter", copy, "--keys", listed, "--out", tmp_path / "out")
+    assert {name for name, each in decisions_of(result) if each != "kept"} == {"short"}
+
+
+def test_samples_of_one_name_are_told_apart(tmp_path):
+    members = [("jpg", jpeg(0)), ("json", '{"source": "a.jpg", "captions": ["%s"]}')]
+    captions = ["a dog", "dog"]
+    tar = [
+        (f"{n}.{e}", c if e == "jpg" else c % t) for n, t in enumerate(captions) for e, c in members
+    ]
+    shard = write_tar(tmp_path / "shards/0.tar", tar)
+    vlp("shards", "filter", shard, "--min-words", 2, "--selection", listed := tmp_path / "kept.txt")
+    assert vlp("shards", "filter", shard, "--keys", listed, "--out", tmp_path / "out")["kept"] == 1
+
+
+def test_a_rule_on_captions_needs_some(tmp_path):
+    write(tmp_path / "photos/a.jpg", jpeg(0))
+    words = "shards", "filter", tmp_path / "photos", "--out", tmp_path / "out"
+    assert "has no captions" in refused(*words, "--drop-junk")

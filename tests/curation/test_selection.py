@@ -90,7 +90,7 @@ def test_a_run_resumes_after_both_have_moved_but_not_on_another_selection(shards
         "--selection",
         other := tmp_path / "b.txt",
     )
-    assert "any data.selection to resume" in refused("train", *words("resumed", shards, other))
+    assert "does not select the samples that" in refused("train", *words("resumed", shards, other))
     moved = shutil.copytree(shards, tmp_path / "moved")
     train_until(words("resumed", moved, first.rename(tmp_path / "c.parquet")))
     assert_identical(tmp_path / "resumed", tmp_path / "whole")

@@ -4,6 +4,7 @@ import importlib.util
 import json
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 
@@ -16,6 +17,7 @@ if __name__ == "__main__":
         spec = importlib.util.spec_from_file_location("encode", f"{folder}/encode.py")
         spec.loader.exec_module(encode := importlib.util.module_from_spec(spec))
         outputs = {"images": encode.encode_images(images), "none": encode.encode_images([])}
+        outputs["bytes"] = encode.encode_images(Path(images[0]).read_bytes())
         with suppress(ValueError):
             outputs["texts"] = encode.encode_texts(texts)
             outputs["one_by_one"] = np.vstack([*map(encode.encode_texts, texts)])

@@ -81,7 +81,15 @@ def without_torch(models, tmp_path_factory):
     export(models("minilm"), "onnx", root / "int8", int8=True)
     job = {"images": odd_images(root), "texts": TEXTS, "words": WORDS}
     job["exports"] = [str(root / name) for name in (*ONNX, "int8")]
-    run([sys.executable, Path(__file__).with_name("onnx_loader.py"), json.dumps(job)])
+    # `make test` installs this. Elsewhere the loader only hides the other libraries.
+    bare = Path(sys.prefix, "onnx-user/bin/python")
+    run(
+        [
+            bare if bare.exists() else sys.executable,
+            Path(__file__).with_name("onnx_loader.py"),
+            json.dumps(job),
+        ]
+    )
     return root, job["images"]
 
 
@@ -96,6 +104,7 @@ def test_onnx_gives_all_that_the_model_does(name, models, without_torch):
     model = library.load(models(name), "cpu", **OWN_CODE)
     network = model.network
     expected = {"images": model.encode_images(images), "none": model.encode_images([])}
+    expected["bytes"] = expected["images"][:1]
     if network.joint:
         expected["texts"] = expected["one_by_one"] = model.encode_texts(TEXTS)
     if network.joint or network.head:

@@ -108,6 +108,7 @@ def test_adapting_with_no_second_set_is_remarked_on(lit, catalogue, tmp_path, ca
         ("eval.keep_within.genral=0.02", "Did you mean 'general'"),
         ("eval.sets.general.limt=3", "Did you mean 'eval.sets.general.limit'"),
         ("eval.sets.other.task=zeroshot", "Add eval.sets.other.data=VALUE"),
+        ("eval.keep_within.general=2", "0.02 means two points"),
         ("eval.sets.general.data=nowhere", "nowhere"),
         ("eval={keep_best: null, keep_within: {general: 0.1}}", "so give that too"),
     ],
@@ -133,7 +134,7 @@ def test_a_blend_is_the_weighted_mean_with_the_scores_of_its_own_model(
         scores = evaluate("zeroshot", library.load(model, "cpu"), general, templates="a {}").metrics
         assert row["metrics"]["general/top1"] == scores["top1"]
     vlp("export", result["out"], "--format", "open_clip", "--out", tmp_path / "out")
-    assert "0.25 of a fine-tuned model's" in (tmp_path / "out/README.md").read_text()
+    assert "whose share is 0.25" in (tmp_path / "out/README.md").read_text()
 
 
 def test_a_blend_chooses_the_best_mix_within_the_margin(adapted, lit, catalogue):
@@ -147,8 +148,12 @@ def test_a_blend_chooses_the_best_mix_within_the_margin(adapted, lit, catalogue)
     assert not next(row for row in turned["mixes"] if row["mix"] == turned["mix"])["fallen"]
 
 
-def test_a_blend_refuses_other_models_and_other_folders(adapted, lit, tower, siglip, tmp_path):
+def test_a_blend_refuses_other_models_and_other_folders(
+    adapted, lit, tower, siglip, tmp_path, capsys
+):
     assert "is no fine-tuned" in refused("blend", siglip, adapted)
     assert "is no earlier blend" in refused("blend", lit, adapted, "--out", adapted / "model")
+    vlp("blend", adapted, lit, "--out", tmp_path / "mix")
+    assert "Name the start first" in capsys.readouterr().err
     assert "Add eval.data=DATA" in refused("blend", tower, tower)
     assert vlp("blend", tower, tower, "--out", tmp_path / "mix")["mix"] == 0.5

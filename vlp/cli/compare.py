@@ -39,7 +39,11 @@ def add_commands(commands: Any) -> None:
     add("start", metavar="START", help="the model that the run began from")
     add("tuned", metavar="TUNED", help="the run, whose `eval` section scores and chooses the mixes")
     add(
-        "overrides", nargs="*", default=[], metavar="eval.key=value", help="changes to that section"
+        "overrides",
+        nargs="*",
+        default=[],
+        metavar="eval.key=value",
+        help="changes to that section, given before --mixes",
     )
     add(
         "--mixes",

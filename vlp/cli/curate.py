@@ -121,6 +121,7 @@ def add_filter(actions: Any) -> None:
     add = parser.add_argument_group("rules on images").add_argument
     add("--min-side", type=positive, metavar="N", help="drop images with a shorter side")
     add("--max-aspect", type=float, metavar="RATIO", help="drop images of a more extreme shape")
+    add("--drop-unreadable", action="store_true", help="drop images that do not decode")
     add("--drop-blank", action="store_true", help="drop images of one colour")
     add("--drop-identical", action="store_true", help="keep one sample of each image file")
     add("--drop-shared", **_SEVERAL, metavar="DATA", help="drop the files that these sets have too")
@@ -166,7 +167,9 @@ def _audit(options: Options) -> CommandOutput:
         if each["count"]
     ]
     lines = [table(rows, left=3) if rows else "Nothing was found."]
-    lines.append(f"{result.samples:,} samples: {result.page} and {result.table}")
+    if result.similar_above:
+        lines.append(f"Near copies have a cosine of {result.similar_above:g} or more.")
+    lines.append(f"Samples: {result.samples:,}. The details: {result.page} and {result.table}")
     return with_counts(result, "\n".join(lines), rejected="Rejected")
 
 
@@ -183,6 +186,7 @@ def _filter(options: Options) -> CommandOutput:
     lines += [
         f"Further captions dropped, {why}: {n:,}" for why, n in result.dropped_captions.items()
     ]
+    lines += [f"{part}: {count:,}" for part, count in (result.splits or {}).items()]
     if result.similar_above:
         lines.append(f"Near copies have a cosine of {result.similar_above:g} or more.")
     if result.selection:

@@ -95,4 +95,6 @@ def _listed(result: "SearchResult") -> str:
         )
         for hit in result.hits
     ]
-    return table(rows, left=4) if rows else "(no hits)"
+    return (
+        table(rows, left=4) if rows else "(no hits; if a word is required, try a lower --threshold)"
+    )

@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Self
+from typing import Any, Self
 
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
-from vlp.errors import did_you_mean, options_spelled, redacted
+from vlp.errors import InputError, did_you_mean, options_spelled, redacted
 from vlp.evaluate.results import EvalResult
 from vlp.evaluate.runner import Evaluation, check_model
 from vlp.evaluate.settings import METRICS, EvalSettings
@@ -31,11 +31,18 @@ class PeriodicEval(EvalSettings):
     sets: dict[str, EvalSettings] = Field(default={})
     """Further sets by name, each with its own `task`, `data` and other keys, as in
     `{general: {task: zeroshot, data: cifar10/test}}`. Their metrics are named `SET/METRIC`."""
-    keep_within: dict[str, Annotated[float, Field(ge=0, lt=1)]] = Field(default={})
+    keep_within: dict[str, float] = Field(default={})
     """How far a score may fall below its start in the weights that are kept, as in
     `{general: 0.02}` for two points. Name a set for its first metric, or `SET/METRIC`."""
 
     later_keys = (*EvalSettings.later_keys, "sets", "keep_within")
+
+    @field_validator("sets", "keep_within", mode="before")
+    @classmethod
+    def _without_nulls(cls, value: Any) -> Any:
+        """An override cannot delete a key, so `null` stands for that."""
+        is_dict = isinstance(value, dict)
+        return {k: v for k, v in value.items() if v is not None} if is_dict else value or {}
 
     @field_validator("sets")
     @classmethod
@@ -53,8 +60,11 @@ class PeriodicEval(EvalSettings):
         if self.keep_best and self.keep_best not in known:
             raise ValueError(f"keep_best must be one of {', '.join(known)}")
         for name in self.margins().keys() - known:
-            hint = did_you_mean(name, [*self.sets, *known]).rstrip(".")
-            raise ValueError(f"keep_within names '{name}', which is no set and no metric. {hint}")
+            hint = did_you_mean(name, [*self.sets, *known])
+            raise InputError(f"eval.keep_within has '{name}', which is no set or metric. {hint}")
+        for name, margin in self.keep_within.items():
+            if not 0 <= margin < 1:
+                raise InputError(f"eval.keep_within.{name} is a share: 0.02 means two points.")
         if self.keep_within and not self.keep_best:
             raise ValueError("keep_within limits the choice of keep_best, so give that too")
         return self

@@ -123,8 +123,9 @@ class _Folder:
         inputs = {"ids": torch.zeros_like(mask), "mask": mask}
         graphs.write(graph, inputs, ["vectors"], folder / f"{name}.onnx", ["batch", "length"])
         file = "head-tokenizer.json" if name == "head" and joint else "tokenizer.json"
-        tokenizer_file.build(form).save(str(folder / file), pretty=False)
-        return {"tokenizer": file, "repairs": tokenizer_file.needs_repairs(form)}
+        (tokenizer := tokenizer_file.build(form)).save(str(folder / file), pretty=False)
+        limit = (tokenizer.truncation or {}).get("max_length")
+        return {"tokenizer": file, "limit": limit, "repairs": tokenizer_file.needs_repairs(form)}
 
     def quantise(self, folder: Path) -> None:
         """Turn the two towers to int8. The head's graphs hold no large product."""

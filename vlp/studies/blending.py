@@ -62,9 +62,13 @@ def blend(
     _check_out(folder, settings, shares)
     end = as_model(tuned, **load_options)
     size: Any = {} if isinstance(start, Model) else {"image_size": end.network.image.spec.size}
-    mixer = _Mixer(as_model(start, **load_options | size), end)
+    begin = as_model(start, **load_options | size)
+    mixer = _Mixer(begin, end)
+    _warn_unless_its_start(begin.name, end.name)
     join_launcher(end.device)
     scores = _scored(mixer, sorted({0, *(shares or MIXES), 1}), settings) if settings else {}
+    if len(shares) != 1 and not (settings and settings.keep_best):
+        console.note("No eval.keep_best chooses a mix, so it is the one nearest to a half.")
     chosen = shares[0] if len(shares) == 1 else _best(scores, settings)
     if folder:
         record = {"objective": "blend", "mix": chosen, "vlp": __version__}
@@ -95,6 +99,23 @@ def _evaluation_of(tuned: ModelLike, overrides: recipe_files.Overrides) -> Perio
     if any(each.image_size for each in settings.by_prefix().values()):
         raise InputError("A blend is scored at the model's own size. Set image_size to null.")
     return settings
+
+
+def _warn_unless_its_start(start: str, tuned: str) -> None:
+    def origin(name: str) -> Any:
+        run = run_of(Path(name))
+        return run and recipe_files.read_yaml(run / "config.yaml").get("init_from")
+
+    def is_same(first: str | None, second: str) -> bool:
+        places = (run_of(Path(name)) or Path(name).resolve() for name in (first or "", second))
+        return bool(first) and len({*places}) == 1
+
+    if is_same(origin(start), tuned):
+        console.warn(f"{start} was trained from {tuned}. Name the start first.")
+    elif (its := origin(tuned)) and not is_same(its, start):
+        console.warn(
+            f"{tuned} was trained from {its}. Only if {start} is that model is a mix sound."
+        )
 
 
 def _check_out(folder: Path | None, settings: PeriodicEval | None, shares: list[float]) -> None:

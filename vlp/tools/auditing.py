@@ -19,19 +19,19 @@ from vlp.data.sources.eval_dataset import Blocks
 from vlp.errors import InputError, option, redacted
 from vlp.evaluate.features.extractor import Extractor, account
 from vlp.evaluate.runner import join_launcher
-from vlp.inference import ModelLike, as_model
+from vlp.inference import LoadOptions, Model, ModelLike, as_model
+from vlp.models.imports import module_names
 from vlp.tools import page, parquet
 from vlp.tools.curation import audit_page, findings, near_copies
 from vlp.tools.curation.findings import Finding
-from vlp.tools.curation.judge import Judge, Judgement
+from vlp.tools.curation.judge import LEAST_CAPTIONS_FOR_FOLDS, Judge, Judgement
 from vlp.tools.curation.survey import Survey
 from vlp.tools.scan import Scan, ScanOptions, ScanResult, split_options, with_scan
-from vlp.utils import host, scratch
+from vlp.utils import console, host, scratch
 from vlp.utils.arguments import check_share
 
 KIND, VERSION = "vlp-audit", 1
 PAGE_FILE, TABLE_FILE = "audit.html", "audit.parquet"
-_LEAST_CAPTIONS_FOR_FOLDS = 500  # A bare tower's heads would learn nothing from fewer.
 _WORST_SHARE = 0.1
 _ROWS = 8192
 _Path = str | os.PathLike[str]
@@ -81,7 +81,11 @@ def audit(
             raise InputError(f"{option(name)} needs a model. Add {option('model', 'MODEL')}.")
     folder = Path(out).expanduser()
     _check_out(folder)
-    source, other = _splits(os.fspath(shards), against)
+    source, other = os.fspath(shards), against and os.fspath(against)
+    if not reading.split:
+        source, other = _splits(source, against)
+    if other:
+        console.note(f"Auditing {source}, beside {other}")
 
     def work(extractor: Extractor | None, blocks: Blocks) -> AuditResult:
         with ExitStack() as stack:
@@ -89,7 +93,9 @@ def audit(
             spool = stack.enter_context(scratch.Folder()).path / "judgements"
             checked = Audit(Survey(blocks), second, spool)
             if extractor:
-                checked.by_model(extractor, folds, similar_above)
+                checked.by_model(
+                    extractor, _model_flags(extractor.model, loading), folds, similar_above
+                )
             return checked.write(folder)
 
     if model is not None:
@@ -102,6 +108,16 @@ def audit(
 
     join_launcher(torch.device("cpu"))
     return distributed.on_leader(alone)
+
+
+def _model_flags(model: Model, loading: LoadOptions) -> str:
+    """Return the flags with which the filter loads this very model."""
+    words = ["--model", model.name]
+    for name in ("image_size", "arch"):
+        words += [f"--{name.replace('_', '-')}", str(value)] if (value := loading.get(name)) else []
+    for module in module_names(loading.get("allow_import", ())):
+        words += ["--allow-import", module]
+    return shlex.join(words)
 
 
 def _opened(stack: ExitStack, source: str, reading: SourceOptions | None) -> Blocks:
@@ -144,14 +160,22 @@ class Audit:
         self.groups: np.ndarray | None = None
         self.scores = np.full(len(survey.owners), np.nan)
         spool.touch()
+        if not len(survey.owners):
+            self._note(f"{survey.blocks.source} has no captions, so only its images are audited.")
 
-    def by_model(self, extractor: Extractor, folds: int | None, threshold: float | None) -> None:
-        """Add the near copies, and how well the captions fit."""
+    def _note(self, text: str) -> None:
+        console.note(text)
+        self.notes.append(text)
+
+    def by_model(
+        self, extractor: Extractor, named: str, folds: int | None, threshold: float | None
+    ) -> None:
+        """Add the near copies, and how well the captions fit. `named` is the model's flags."""
         survey, model = self.survey, extractor.model
         scans = [Scan(extractor, each.blocks) for each in (survey, self.other) if each]
         given = f" --similar-above {threshold:g}" if threshold else ""
         groups, threshold = near_copies.find(scans, threshold)
-        self.groups, named = groups[: len(survey)], f"--model {shlex.quote(model.name)}"
+        self.groups = groups[: len(survey)]
         flag = f"{named} --drop-similar{given}"
         self.findings.append(
             findings.of_groups("near copy", "Near copies of another image", flag, self.groups)
@@ -168,11 +192,11 @@ class Audit:
             )
         self.facts["similar_above"] = threshold
         reads_texts = model.network.head or model.network.joint or folds
-        if len(survey.owners) >= (1 if reads_texts else _LEAST_CAPTIONS_FOR_FOLDS):
+        if len(survey.owners) >= (1 if reads_texts else LEAST_CAPTIONS_FOR_FOLDS):
             if reads_texts or folds is None:
                 self._judge(Judge(scans[0], survey, folds, self.groups), named)
         elif len(survey.owners):
-            self.notes.append(
+            self._note(
                 "The captions are too few to fit a head on. A pair or a head can judge them."
             )
         self.facts["encoded_images"] = extractor.encoded
@@ -188,7 +212,7 @@ class Audit:
                 print(json.dumps([each.number, each.word_scores, each.omitted]), file=spool)
         # A head's score is below 0 where a caption fits worse than one of the prior's words would.
         is_head = judge.folds or not judge.scan.extractor.model.network.joint
-        is_poor = self.scores < (0 if is_head else np.nanquantile(self.scores, _WORST_SHARE))
+        is_poor = self.scores <= (0 if is_head else np.nanquantile(self.scores, _WORST_SHARE))
         title = (
             "Captions that do not fit their image"
             if is_head

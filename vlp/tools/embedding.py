@@ -75,7 +75,7 @@ def write_features(scan: Scan, out: Path, pooled: bool) -> EmbedResult:
 
     about = {
         "features": "embedding" if joint else "pooled",
-        "model": model_identity(model),
+        "model": model_identity(model) | {"name": redacted(model.name)},
         "source": _source_of(scan.blocks),
     }
     extras = parquet.TypedColumns(

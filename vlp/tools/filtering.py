@@ -46,6 +46,7 @@ class RuleOptions(ScanOptions, total=False):
     scripts: str | Iterable[str]
     min_side: int | None
     max_aspect: float | None
+    drop_unreadable: bool
     drop_blank: bool
     drop_identical: bool
     drop_shared: _Path | Iterable[_Path]
@@ -60,6 +61,7 @@ class FilterResult(ScanResult):
     """The CSV file with every caption's score and decision."""
     kept: int
     shards: int = 0
+    splits: dict[str, int] | None = None
     dropped: dict[str, int]
     """How many samples were dropped, by reason."""
     dropped_captions: dict[str, int]
@@ -262,10 +264,10 @@ def write_kept(
     if selection:
         outputs.write_selection(decisions, selection)
         result |= {"selection": str(selection), "scores": str(outputs.table_of(selection))}
-        if dropped_captions:
+        if staying := sum(dropped_captions.values()):
             console.warn(
-                f"A selection keeps whole samples, so {sum(dropped_captions.values()):,} dropped "
-                f"captions stay with theirs. {option('out', 'DIR')} leaves them out."
+                f"A selection keeps whole samples, and only {option('out', 'DIR')} drops single "
+                f"captions. Dropped captions that stay with their samples: {staying:,}."
             )
     if out:
         overwrite = options.overwrite or (out / _UNFINISHED).exists()
@@ -275,6 +277,7 @@ def write_kept(
         built = outputs.write_shards(decisions, out, build, sieve.sides(column), overwrite)
         result |= {"out": str(out), "scores": str(out / SCORES_FILE)}
         result |= {"kept": built["samples"], "shards": built["shards"]}
+        result |= {"splits": built["splits"]} if "splits" in built else {}
     outputs.write_scores(
         Path(result["scores"]), decisions, sieve.measures, sieve.copies, blocks.rejections
     )

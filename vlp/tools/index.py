@@ -60,6 +60,12 @@ class Index:
         self._clustered = "unit" if model.network.joint or self._vectors.head is None else "head"
         clustered = getattr(self._vectors, self._clustered)
         self._clusters = Clusters(clustered, path) if approximate and len(rows) else None
+        if not self._clusters:
+            # Stored column by column, a matrix takes half the time to multiply with one vector.
+            unit, head = self._vectors
+            self._vectors = ImageVectors(
+                unit.T.contiguous().T, None if head is None else head.T.contiguous().T
+            )
 
     def __len__(self) -> int:
         return len(self._table)
@@ -106,9 +112,10 @@ class Index:
 def _check_model(model: Model, path: Path, maker: dict[str, Any]) -> None:
     if maker["digest"] == model.network.digest():
         return
+    its_name = maker.get("name", maker["tower"])
     size = maker["preprocessing"]["size"]
     resize = f"add {option('image_size', size)}, " if size != model.view.size else ""
     raise InputError(
-        f"{path} was embedded by another model than {model.name}: a {maker['tower']} at {size} px, "
-        f"with other weights or settings. Name that model, {resize}or run `vlp embed` again."
+        f"{path} was embedded by another model than {model.name}, namely {its_name} "
+        f"at {size} px. Name that model as it was then, {resize}or run `vlp embed` again."
     )

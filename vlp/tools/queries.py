@@ -98,6 +98,8 @@ class WordRules:
         self.threshold = threshold
         self.require = as_strings("require", require)
         self.words = self.require + as_strings("exclude", exclude)
+        if both := sorted({*self.require} & {*self.words[len(self.require) :]}):
+            raise InputError(f"'{both[0]}' is both required and excluded. Choose one.")
         if self.words:
             self._scorer = WordScorer(model.tagging_head(), self.words)
             pairs = zip(self.words, self._scorer.known.tolist(), strict=True)

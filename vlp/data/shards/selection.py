@@ -27,11 +27,13 @@ def names_of(
 ) -> list[str]:
     """List a sample's names: its image's, any uid, and its key with and without its shard."""
     uid = fields.get("uid")
-    return [
-        name,
-        *([uid] if isinstance(uid, str) else []),
-        *([f"{shard}/{key}", key] if key else []),
-    ]
+    names = [name, uid] if isinstance(uid, str) else [name]
+    return [*names, key, f"{shard}/{key}", placed(name, shard, key)] if shard and key else names
+
+
+def placed(name: str, shard: str, key: str) -> str:
+    """Return a name for one of several samples that have the same. It fits no other shards."""
+    return f"{shard}/{key}:{name}"
 
 
 def _hash(name: str) -> int:
@@ -79,13 +81,16 @@ class KeyList:
         self._is_used[found := places[self._hashes[places] == hashes]] = True
         return bool(len(found))
 
-    def report_unused(self, data: object) -> None:
+    def report_unused(self, data: object, example: str = "") -> None:
         """Say how many keys no sample had, and refuse a list that fitted none."""
         if not self._is_used.any():
             first = abbreviated(islice(_names_in(self.path), 2))
-            raise InputError(f"No sample of {data} has a key of {self.path}, such as {first}.")
+            raise InputError(
+                f"No sample of {data} has a key of {self.path}, such as {first}. Give its images' "
+                f"names{f', such as {example}' if example else ''}."
+            )
         if unused := int((~self._is_used).sum()):
-            console.warn(f"{unused:,} keys of {self.path} fit no sample of {data}.")
+            console.warn(f"Keys of {self.path} that fit no sample of {data}: {unused:,}.")
 
 
 def record_of(shard: Shard) -> list[Any]:

@@ -1,10 +1,11 @@
 """Encode images and texts with the ONNX graphs beside this file.
 
-It needs onnxruntime, tokenizers, Pillow and NumPy. An image is a path or a PIL image. Every
-function takes one or several, and returns a float32 array with a row for each.
+It needs onnxruntime, tokenizers, Pillow and NumPy. An image is a path, a file's bytes or a PIL
+image. Every function takes one or several, and returns a float32 array with a row for each.
 """
 
 import html
+import io
 import json
 import math
 import warnings
@@ -70,9 +71,9 @@ def tag(paths: Any, words: str | Iterable[str] | None = None) -> np.ndarray:
 
 def pixels(path: Any) -> np.ndarray:
     """Return an image's upright centre crop, as the (size, size, 3) uint8 that the graph takes."""
-    image = _rgb(
-        ImageOps.exif_transpose(path if isinstance(path, Image.Image) else Image.open(path))
-    )
+    source = io.BytesIO(path) if isinstance(path, bytes) else path
+    image = source if isinstance(source, Image.Image) else Image.open(source)
+    image = _rgb(ImageOps.exif_transpose(image))
     size, method = SETTINGS["size"], Image.Resampling[SETTINGS["interpolation"].upper()]
     side = math.floor(size / SETTINGS["crop_fraction"] + 1e-6)
     squashes, shorter = SETTINGS["resize"] == "squash", min(image.size)
@@ -95,28 +96,25 @@ def _rgb(image: Image.Image) -> Image.Image:
 
 
 def _of_images(paths: Any, outputs: list[str]) -> np.ndarray:
-    graph, is_one = _graph("image"), isinstance(paths, str | Path | Image.Image)
+    graph, is_one = _graph("image"), isinstance(paths, str | Path | bytes | Image.Image)
     batches = (np.stack([*map(pixels, part)]) for part in _batches([paths] if is_one else paths))
     rows = [np.hstack(graph.run(outputs, {"pixels": batch})) for batch in batches]
     return _stacked(rows, graph, outputs)
 
 
 def _of_texts(strings: str | Iterable[str], name: str) -> np.ndarray:
-    graph, rows, cut = _graph(name), [], 0
+    graph, settings, rows, full = _graph(name), SETTINGS["text_graphs"][name], [], 0
     for part in _batches([strings] if isinstance(strings, str) else strings):
-        if SETTINGS["text_graphs"][name]["repairs"]:
+        if settings["repairs"]:
             part = [html.unescape(html.unescape(text)).translate(_repairs()) for text in part]
         encodings = _tokenizer(name).encode_batch(part)
-        cut += sum(bool(each.overflowing) for each in encodings)
-        for each in encodings:
-            each.pad(1)  # A graph takes no rows that are empty.
-        ids = np.array([each.ids for each in encodings], np.int64)
-        mask = np.array([each.attention_mask for each in encodings], np.int64)
+        # A graph takes no rows that are empty.
+        ids = np.array([each.ids or [0] for each in encodings], np.int64)
+        mask = np.array([each.attention_mask or [0] for each in encodings], np.int64)
+        full += int((mask.sum(1) == settings["limit"]).sum())
         rows += graph.run(None, {"ids": ids, "mask": mask})
-    if cut:
-        warnings.warn(
-            f"{cut:,} texts were longer than the model reads, and were cut.", stacklevel=3
-        )
+    if full:
+        warnings.warn(f"Texts that fill the context, and lose any more: {full:,}", stacklevel=3)
     return _stacked(rows, graph, ["vectors"])
 
 
@@ -142,8 +140,10 @@ def _graph(name: str) -> Any:
 
 
 @cache
-def _tokenizer(name: str) -> Tokenizer:
-    return Tokenizer.from_file(str(FOLDER / SETTINGS["text_graphs"][name]["tokenizer"]))
+def _tokenizer(name: str) -> Any:
+    tokenizer = Tokenizer.from_file(str(FOLDER / SETTINGS["text_graphs"][name]["tokenizer"]))
+    # From its version 1 on, tokenizers encodes only with a compiled one.
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
 
 @cache

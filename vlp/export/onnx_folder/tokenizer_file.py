@@ -85,7 +85,10 @@ def _removing(pattern: str) -> Any:
 
 def _lower() -> list[Any]:
     # Python gives a word's last sigma its own form, and Rust's tokenizers does not.
-    return [normalizers.Replace(Regex(r"(?<=\p{L})Σ(?!\p{L})"), "ς"), normalizers.Lowercase()]
+    return [
+        normalizers.Replace(Regex(r"(?<=\p{Cased})Σ(?!\p{Cased})"), "ς"),
+        normalizers.Lowercase(),
+    ]
 
 
 def _no_punctuation() -> Any:

@@ -31,10 +31,14 @@ class CachedBlocks:
         self.image, self.joint, self.context = image, joint, context
         self.is_frozen = locking.is_locked(image)
         self.image_blocks = None if self.is_frozen else LockedImageBlocks.of(image)
-        if context.shared or not (self.is_frozen or self.image_blocks):
+        if context.shared:
+            raise InputError(
+                "The parts of objective.name=sum read no cache. Leave out cached_views."
+            )
+        if not (self.is_frozen or self.image_blocks):
             raise InputError(
                 "objective.cached_views needs a locked tower, or a ViT whose first blocks are "
-                "locked, and is not for a sum. Lower objective.unlocked_groups, or set it to null."
+                "locked. Add objective.unlocked_groups=2, or set objective.cached_views=null."
             )
         hint = "Set objective.cached_views=null"
         self.views: FixedViews = frozen.fixed_views(image, context, count, hint)

@@ -27,6 +27,7 @@ class Pairing:
         self.has_negatives = corpus.settings.negatives_field is not None
         if self.has_negatives:
             distributed.on_leader(corpus.require_negatives)
+            console.note(f"The captions in '{corpus.settings.negatives_field}' are hard negatives.")
         if self.group_field and not context.resumed:
             console.note(
                 f"Samples with one '{self.group_field}' match each other's captions. "

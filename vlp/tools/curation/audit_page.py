@@ -87,7 +87,7 @@ def _shown(finding: Finding, sample: Judgement, at: int) -> dict[str, Any]:
     whole_word = r"(?i)(?<![\p{Latin}\p{Cyrillic}])(\L<odd>)(?![\p{Latin}\p{Cyrillic}])"
     pieces = regex.split(whole_word, caption, odd=odd) if odd else [caption]
     return {
-        "name": clipped(sample.entry.name, 40),
+        "name": clipped(sample.entry.name, 24),
         "pieces": [(piece, bool(number % 2)) for number, piece in enumerate(pieces)],
         "score": sample.scores[at] if is_about_fit else None,
         "omitted": sample.omitted if finding.name == "omitted word" else [],

@@ -12,22 +12,25 @@ _PLACEHOLDERS = """
     (?:image|img|photo|picture|pic|thumbnail|preview|logo|icon|banner|placeholder|avatar|slide)
     (?:\\ \\d+(?:\\ of\\ \\d+)?)?
     |untitled(?:\\ \\d+)?|n/?a|none|null|nan|undefined|unknown|alt(?:\\ text)?|caption|loading|test
+    |object\\ Object|\\w+\\ (?:digital\\ camera|dsc)
     |no\\ (?:caption|description|title|image|photo|alt\\ text)(?:\\ (?:available|provided))?
 """
 _NOTICES = """
     click\\ (?:here|to|for)|all\\ rights\\ reserved|lorem\\ ipsum|add\\ to\\ (?:cart|basket)
     |(?:image|photo|picture)\\ (?:is\\ )?(?:not\\ (?:available|found)|unavailable|coming\\ soon)
     |no\\ (?:photo\\ description|automatic\\ alt\\ text)|enable\\ javascript|(?:buy|shop)\\ now
-    |sign\\ up\\ for\\ our|subscribe\\ to\\ our
+    |sign\\ up\\ for\\ our|subscribe\\ to\\ our|royalty.free|image\\ may\\ contain
 """
+_IS_SHORT = r"^(?=(?:\s*+\S++){1,8}$)"  # A longer caption may say something beside its notice.
 _PATTERNS = {
     "url": r"(?:https?://|www\.)\S|^\S+\.(?:com|net|org)(?:/\S*)?$",
     "markup": r"</?[a-z][a-z0-9]*(?:\s[^<>]*)?/?>|&(?:nbsp|lt|gt|#\d+);|\{\{.*\}\}|\[/[a-z]+\]",
-    "file-name": rf"{_IMAGE_ENDING}$|^(?:{_CAMERAS})[-_ ]?\d{{3}}[-_ .:\dat]*$|{_HASH}",
+    "file-name": rf"{_IMAGE_ENDING}$|^(?:{_CAMERAS})[-_ ]?\d{{3}}[-_ .:\dat]*(?:[ap]m)?$|{_HASH}",
 }
 _JUNK = {kind: regex.compile(pattern, regex.IGNORECASE) for kind, pattern in _PATTERNS.items()}
 _JUNK["boilerplate"] = regex.compile(
-    rf"^\W*(?:{_PLACEHOLDERS})\W*$|(?<!\w)(?:{_NOTICES})(?!\w)|^(?:©|copyright\ )|^\P{{L}}*$",
+    rf"^\W*(?:{_PLACEHOLDERS})\W*$|{_IS_SHORT}.*?(?<!\w)(?:{_NOTICES})(?!\w)"
+    rf"|^(?:©|copyright\ )|^\P{{L}}*$",
     regex.IGNORECASE | regex.VERBOSE,
 )
 JUNK_KINDS = tuple(_JUNK)

@@ -93,7 +93,7 @@ def of_images(survey: Survey) -> list[Finding]:
     _, firsts, places = np.unique(images["key"], return_index=True, return_inverse=True)
     groups = np.where(is_read, firsts[places], np.arange(len(survey)))
     return [
-        Finding("unreadable", "Images that do not decode", "--min-side 1", ~is_read),
+        Finding("unreadable", "Images that do not decode", "--drop-unreadable", ~is_read),
         Finding(
             "tiny", f"Images with a side under {side} px", f"--min-side {side}", is_tiny & is_read
         ),

@@ -21,6 +21,7 @@ from vlp.models.heads.adapter import AdapterSpec
 from vlp.models.heads.token_head import HeadSpec, TokenHead
 from vlp.models.io.model_folder import run_of
 from vlp.models.network import Network
+from vlp.text.idf import Idf
 from vlp.text.tokenizers.whole_words import WordTokenizer
 from vlp.text.tokens import Tokens
 from vlp.tools.curation.survey import Survey, content_words
@@ -33,6 +34,15 @@ _ADAPTER = AdapterSpec(width=512)
 _BATCH, _EPOCHS, _LEAST_STEPS, _MOST_STEPS = 256, 32, 100, 3000
 _RATE, _DECAY = 3e-3, 2.0
 _PROBED_SAMPLES = 256
+_HALF_TRUSTED = 30  # A word in so many captions keeps half of its score.
+
+
+class _CautiousIdf(Idf):
+    """Weights that pull a rare word's score towards 0, since a few captions teach it badly."""
+
+    def targets(self, bags: Tokens, weighted: bool = True, known_only: bool = True) -> Tensor:
+        counts = self.frequency[bags.ids]
+        return super().targets(bags, weighted, known_only) * counts / (counts + _HALF_TRUSTED)
 
 
 def may_have_seen(model: Model, survey: Survey) -> bool:
@@ -123,3 +133,6 @@ def _train(head: TokenHead, features: Tensor, bags: list[list[list[int]]]) -> No
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
+    cautious = _CautiousIdf(len(head.bias)).to(features.device)
+    cautious.load_state_dict(head.idf.state_dict())
+    head.idf = cautious

@@ -19,6 +19,7 @@ from vlp.tools.scan import Scan
 from vlp.utils import console
 
 USUAL_FOLDS = 5
+LEAST_CAPTIONS_FOR_FOLDS = 500  # Heads would learn next to nothing from fewer.
 UNSUPPORTED = -2.0  # The word is then a seventh as likely for this image as it is on average.
 _OMITTED_PROBABILITY, _OMITTED_SCORE, _MOST_OMITTED = 0.3, 1.0, 3
 _ROWS = 512
@@ -63,8 +64,17 @@ class Judge:
             raise InputError(f"{option('folds', count)} is too few. Give 2 or more, or 0 for none.")
         has_seen = bool(head or joint) and folds.may_have_seen(model, survey)
         is_frozen = bool(head and head.adapter)
+        are_few = len(survey.owners) < LEAST_CAPTIONS_FOR_FOLDS
+        if count is None and are_few and not (head or joint):
+            raise InputError(
+                f"{model.name} reads no texts, and {len(survey.owners):,} captions are too few to "
+                "fit a head on. Name a pair or a head."
+            )
         if count is None:
-            count = USUAL_FOLDS if (has_seen and is_frozen) or not (head or joint) else 0
+            refits = has_seen and is_frozen and not are_few
+            count = USUAL_FOLDS if refits or not (head or joint) else 0
+        elif count and are_few:
+            console.warn(f"Heads that are fitted on {len(survey.owners):,} captions mostly guess.")
         if has_seen and not (count and is_frozen):
             self.caveat = (
                 f"{model.name} may have trained on these captions, and then finds their faults "

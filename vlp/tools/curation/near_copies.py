@@ -14,13 +14,14 @@ from torch import Tensor
 from vlp.data.images.picture import Picture
 from vlp.errors import option
 from vlp.inference import Model
-from vlp.tools.curation.neighbours import close_pairs, groups_of
+from vlp.tools.curation.neighbours import MOST_FOR_ALL_PAIRS, close_pairs, groups_of
 from vlp.tools.scan import Scan
 from vlp.utils import console, rng
 
 _TRIAL_IMAGES = 200
 _MISSED_COPIES = 0.08  # The trial's changes are harsher than most copies' are.
 _LEAST_THRESHOLD = 0.3
+_LEAST_TO_LOWER, _PROBED_ROWS, _MARGIN = 30, 2000, 0.1
 _FITTED_ROWS = 50_000
 _MERGED_PAIRS = 0.0005
 _LARGEST_TRIAL = 512
@@ -58,6 +59,7 @@ def find(scans: Sequence[Scan], threshold: float | None = None) -> NearCopies:
             trial = np.sort(rows[rows < len(scans[0].blocks)][:_TRIAL_IMAGES])
             copies = whiten(model.image_features(_altered_copies(scans[0], trial)))
             threshold = _threshold(model, torch.from_numpy(vectors[trial]), copies)
+            threshold = min(threshold, _lowest_safe(vectors, rows, threshold))
         # Rounding leaves an exact copy's cosine just under 1.
         return NearCopies(groups_of(count, close_pairs(vectors, threshold - 1e-5)), threshold)
 
@@ -90,6 +92,20 @@ def _threshold(model: Model, originals: Tensor, copies: Tensor) -> float:
         )
         needed = ceiling + 0.01
     return min(1.0, max(_LEAST_THRESHOLD, round(needed, 2)))
+
+
+def _lowest_safe(vectors: np.ndarray, rows: np.ndarray, threshold: float) -> float:
+    """Return a cosine that different images stay below. In a small set, that can be low.
+
+    An image's nearest neighbour may be its copy, so the second nearest stands for the others.
+    """
+    if not _LEAST_TO_LOWER <= len(rows) <= MOST_FOR_ALL_PAIRS:
+        return threshold
+    every = torch.from_numpy(vectors[rows])
+    seconds = (every[:_PROBED_ROWS] @ every.T).topk(3).values[:, 2]
+    if not len(seconds := seconds[seconds < threshold]):
+        return threshold
+    return max(_LEAST_THRESHOLD, round(seconds.quantile(0.995).item() + _MARGIN, 2))
 
 
 def _altered_copies(scan: Scan, numbers: np.ndarray) -> Iterator[Image.Image]:

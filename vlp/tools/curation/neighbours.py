@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 import numpy as np
-from scipy.sparse import coo_array
+import torch
+from scipy.sparse import coo_array, csc_array, csr_array
 from scipy.sparse.csgraph import connected_components
 
 from vlp.utils import console
@@ -12,12 +13,13 @@ from vlp.utils.extras import imported
 MOST_FOR_ALL_PAIRS = 20_000  # Up to here, one product is quicker than building an index.
 _NEIGHBOURS = 8
 _REDUCED_WIDTH = 64
-_CELL_SIZE = 256
-_PROBED_CELLS = 12
+_CELL_SIZE = 512
+_PROBED_CELLS = 24
 _MOST_CELLS_TO_SCAN = 16_384
 _SAMPLES_FOR_A_CELL = 16
 _SLACK = 0.1  # A cosine in the reduced space may be this much lower than the true one.
 _ROWS = 16_384
+_PRODUCTS = 2**21  # So many cosines stay in the processor's cache.
 
 
 def close_pairs(vectors: np.ndarray, threshold: float) -> np.ndarray:
@@ -25,10 +27,10 @@ def close_pairs(vectors: np.ndarray, threshold: float) -> np.ndarray:
 
     Each row is paired with its few nearest only, which is enough to connect a group of any size.
     """
-    is_small = len(vectors) <= MOST_FOR_ALL_PAIRS
+    is_small, least = len(vectors) <= MOST_FOR_ALL_PAIRS, threshold - _SLACK
     pairs = [np.zeros((0, 2), np.int64)]
-    for rows, cosines, others in (_among_all if is_small else _by_index)(vectors):
-        at, rank = np.nonzero((cosines >= threshold - _SLACK) & (others != rows[:, None]))
+    for rows, cosines, others in _among_all(vectors) if is_small else _by_index(vectors, least):
+        at, rank = np.nonzero((cosines >= least) & (others != rows[:, None]))
         first, second = rows[at], others[at, rank]
         exact = (vectors[first].astype(np.float32) * vectors[second]).sum(1)
         pairs.append(np.stack([first, second], 1)[exact >= threshold])
@@ -46,39 +48,55 @@ _Found = Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]
 
 
 def _among_all(vectors: np.ndarray) -> _Found:
-    import torch
-
     every = torch.from_numpy(np.array(vectors, np.float32))
     for rows in torch.arange(len(every)).split(1024):
         cosines, others = (every[rows] @ every.T).topk(min(_NEIGHBOURS, len(every)))
         yield rows.numpy(), cosines.numpy(), others.numpy()
 
 
-def _by_index(vectors: np.ndarray) -> _Found:
-    """Search an inverted file whose cells have one size, so that a row's cost hardly grows."""
-    faiss = imported("faiss", f"Finding near copies among {len(vectors):,} images", "faiss")
-    reduced = _reduced(vectors)
-    cells = len(reduced) // _CELL_SIZE
+def _by_index(vectors: np.ndarray, least: float) -> _Found:
+    """Compare the members of each cell of an inverted file with all the rows that probe it.
+
+    faiss would scan the cells for one row at a time, at a fraction of a matrix product's speed.
+    """
+    reduced = torch.from_numpy(_reduced(vectors))
+    homes, visits = _probes(reduced.numpy())
+    with console.progress("finding near copies", visits.shape[1]) as bar:
+        for cell in range(visits.shape[1]):
+            visitors = visits.indices[visits.indptr[cell] : visits.indptr[cell + 1]]
+            members = visitors[homes[visitors] == cell]
+            own = reduced[members].T
+            step = max(1, _PRODUCTS // max(1, len(members)))
+            for start in range(0, len(visitors) if len(members) else 0, step):
+                rows = visitors[start : start + step]
+                products = reduced.index_select(0, torch.from_numpy(rows)) @ own
+                near = (products.amax(1) >= least).numpy()
+                cosines, others = products[near].topk(min(_NEIGHBOURS, len(members)))
+                yield rows[near], cosines.numpy(), members[others.numpy()]
+            bar.advance()
+
+
+def _probes(reduced: np.ndarray) -> tuple[np.ndarray, csc_array]:
+    """Return each row's cell, and a (rows, cells) matrix of the cells that are near it.
+
+    The cells have about one size however many rows there are, so a row's cost hardly grows.
+    """
+    count, width = reduced.shape
+    faiss = imported("faiss", f"Finding near copies among {count:,} images", "faiss")
+    cells = max(1, count // _CELL_SIZE)
     graph = "_HNSW32" if cells > _MOST_CELLS_TO_SCAN else ""
-    index = faiss.index_factory(
-        reduced.shape[1], f"IVF{cells}{graph},Flat", faiss.METRIC_INNER_PRODUCT
-    )
+    index = faiss.index_factory(width, f"IVF{cells}{graph},Flat", faiss.METRIC_INNER_PRODUCT)
     index.cp.niter, index.cp.min_points_per_centroid = 4, 1
     index.cp.max_points_per_centroid = _SAMPLES_FOR_A_CELL
-    index.nprobe = _PROBED_CELLS
     index.train(reduced)
-    index.add(reduced)
-    # Rows of one cell probe the same cells, which then stay in the processor's cache.
-    lists = index.invlists
-    filled = (cell for cell in range(cells) if lists.list_size(cell))
-    order = np.concatenate(
-        [faiss.rev_swig_ptr(lists.get_ids(c), lists.list_size(c)) for c in filled]
-    )
-    with console.progress("finding near copies", len(order)) as bar:
-        for start in range(0, len(order), _ROWS):
-            rows = order[start : start + _ROWS]
-            yield rows, *index.search(reduced[rows], _NEIGHBOURS)
-            bar.advance(len(rows))
+    nearest = np.empty((count, min(_PROBED_CELLS, cells)), np.int32)
+    for start in range(0, count, _ROWS):
+        found = index.quantizer.search(reduced[start : start + _ROWS], nearest.shape[1])[1]
+        # A graph may find too few cells, and the nearest then stands for the missing ones.
+        nearest[start : start + _ROWS] = np.where(found < 0, found[:, :1], found)
+    starts = np.arange(count + 1) * nearest.shape[1]
+    visits = csr_array((np.ones(nearest.size, bool), nearest.ravel(), starts), (count, cells))
+    return nearest[:, 0].copy(), visits.tocsc()
 
 
 def _reduced(vectors: np.ndarray) -> np.ndarray:

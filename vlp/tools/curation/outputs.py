@@ -1,6 +1,6 @@
 """What a filter writes: new shards or a selection, and the table of its decisions."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,10 +14,11 @@ from vlp.data.shards.index import load_spans, open_shards, plain_tar
 from vlp.data.sources import Record, Rejected, Source
 from vlp.data.sources.catalog import Entry
 from vlp.data.sources.eval_dataset import Blocks
-from vlp.errors import InputError, option
+from vlp.errors import InputError, option, options_renamed
 from vlp.tools import parquet
 from vlp.tools.curation.decisions import KEPT, Decisions
-from vlp.utils import console, files, tables
+from vlp.tools.curation.survey import Survey
+from vlp.utils import checksums, console, files, tables
 from vlp.utils.scratch import output
 
 COLUMNS = (
@@ -49,7 +50,7 @@ def write_scores(
 ) -> None:
     """Write a CSV row for each caption. Near copies share a number in the last column."""
     survey = decisions.survey
-    is_copy = copies is not None and np.bincount(copies)[copies] > 1
+    shared = None if copies is None else np.where(np.bincount(copies)[copies] > 1, copies, -1)
 
     def cell(value: float) -> float | None:
         return None if np.isnan(value) else float(value)
@@ -61,7 +62,7 @@ def write_scores(
         table.write(tables.csv_text([[*COLUMNS, *["copy_group"] * (copies is not None)]]))
         for number, entry in enumerate(survey.entries()):
             own = [cell(column[number]) for column in measures[1:]]
-            last = [] if copies is None else [int(copies[number]) if is_copy[number] else None]  # type: ignore[index]
+            last = [] if shared is None else [int(shared[number]) if shared[number] >= 0 else None]
             scores = map(cell, measures.caption_scores[survey.captions_of(number)])
             rows: list[Any] = [
                 *zip(entry.captions, scores, decisions.of_captions(number), strict=True)
@@ -115,7 +116,8 @@ def check_selection(path: Path, blocks: Blocks) -> None:
     if path.suffix == ".parquet" and not first.origin:
         raise InputError(f"{named} lists rows of shards. Build shards first, or end it in .txt.")
     if path.suffix not in (".npy", ".parquet"):
-        return files.check_replaceable(path, selection.KIND)
+        with options_renamed(out="selection"):
+            return files.check_replaceable(path, selection.KIND)
     # A file of uids has no room for a mark, so the table beside it vouches for it.
     is_ours = parquet.is_of_kind(path, selection.KIND) or (
         path.suffix == ".npy" and table_of(path).exists()
@@ -132,9 +134,10 @@ def table_of(selected: Path) -> Path:
 def write_selection(decisions: Decisions, path: Path) -> None:
     """List the kept samples: as rows of their shards, as DataComp's uids, or as lines of keys."""
     entries = (entry for _, entry, _ in decisions.kept_entries())
+    name_of = _namer(decisions.survey)
     with output(path) as scratch:
         if path.suffix == ".parquet":
-            _write_rows(scratch, decisions.survey.blocks, entries)
+            _write_rows(scratch, decisions.survey.blocks, entries, name_of)
         elif path.suffix == ".npy":
             with scratch.open("wb") as file:
                 np.save(file, np.sort(np.fromiter(map(_uid, entries), selection.UID)))
@@ -143,11 +146,22 @@ def write_selection(decisions: Decisions, path: Path) -> None:
                 "w", encoding="utf-8", errors="backslashreplace", newline="\n"
             ) as text:
                 text.write(f"# {selection.KIND} {selection.VERSION}\n")
-                text.writelines(f"{_key(entry)}\n" for entry in entries)
+                text.writelines(f"{name_of(entry)}\n" for entry in entries)
 
 
-def _key(entry: Entry) -> str:
-    return f"{entry.origin.shard_name}/{entry.origin.key}" if entry.origin else entry.name
+def _namer(survey: Survey) -> Callable[[Entry], str]:
+    """Name samples by their images, which a copy keeps. A sample's key is only its place."""
+    names = (entry.name.encode(errors="surrogatepass") for entry in survey.entries())
+    are_distinct = len(np.unique(np.fromiter(map(checksums.content_key, names), np.int64))) == len(
+        survey
+    )
+
+    def name_of(entry: Entry) -> str:
+        if are_distinct or not (origin := entry.origin):
+            return entry.name
+        return selection.placed(entry.name, origin.shard_name, origin.key)
+
+    return name_of
 
 
 def _uid(entry: Entry) -> tuple[int, int]:
@@ -156,7 +170,9 @@ def _uid(entry: Entry) -> tuple[int, int]:
     return uid
 
 
-def _write_rows(path: Path, blocks: Blocks, entries: Iterator[Entry]) -> None:
+def _write_rows(
+    path: Path, blocks: Blocks, entries: Iterator[Entry], name_of: Callable[[Entry], str]
+) -> None:
     shards = open_shards(blocks.source)
     numbers = {shard.file.url: number for number, shard in enumerate(shards)}
 
@@ -168,6 +184,6 @@ def _write_rows(path: Path, blocks: Blocks, entries: Iterator[Entry]) -> None:
         assert entry.origin is not None
         number = numbers[entry.origin.url]
         row = int(starts(number).searchsorted(entry.origin.start, "right")) - 1
-        return number, row, str(parquet.utf8(_key(entry)))
+        return number, row, str(parquet.utf8(name_of(entry)))
 
     selection.write_rows(path, shards, map(row_of, entries))

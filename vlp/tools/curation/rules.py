@@ -54,7 +54,9 @@ class FieldRule:
         """Read a rule, or raise an error that shows its form."""
         named = option("rule", f"'{text}'")
         if not (match := _RULE.fullmatch(text)):
-            raise InputError(f"{named} is no rule. Write FIELD, a sign and a value: 'width>=200'.")
+            raise InputError(
+                f"{named} is no rule. Write a field, a sign and a value: 'score>=0.5'."
+            )
         if match[2][0] in "<>" and _number(match[3]) is None:
             raise InputError(f"{named} orders by '{match[3]}', which is no number.")
         return cls(*match.groups())
@@ -86,6 +88,7 @@ class Rules:
     scripts: tuple[str, ...] = ()
     min_side: int | None = None
     max_aspect: float | None = None
+    drop_unreadable: bool = False
     drop_blank: bool = False
     drop_identical: bool = False
     drop_shared: tuple[str, ...] = ()
@@ -102,6 +105,11 @@ class Rules:
                 raise InputError(f"{option(name)} has no '{each}'. {did_you_mean(each, known)}")
         if len([*map(FieldRule.parse, self.rule)]) > _MOST_FIELD_RULES:
             raise InputError(f"Give {option('rule')} at most {_MOST_FIELD_RULES} times.")
+
+    @property
+    def read_captions(self) -> bool:
+        """Whether any rule is on the captions."""
+        return any((self.drop_junk, self.min_words, self.max_words, self.max_repeats, self.scripts))
 
     def apply(self, decisions: Decisions) -> None:
         """Drop what the rules drop. Each reads the source only if it is in use."""
@@ -145,7 +153,7 @@ class Rules:
             self.drop_identical,
             self.drop_shared,
         )
-        if not any(uses):
+        if not (any(uses) or self.drop_unreadable):
             return
         images = survey.images
         decisions.drop(images["width"] == 0, UNREADABLE)
@@ -178,7 +186,7 @@ def names_of_entry(entry: Entry) -> Iterable[str]:
 def _listed(survey: Survey, file: str) -> np.ndarray:
     listed = KeyList(Path(file).expanduser())
     flags = np.fromiter((listed.has_any(names_of_entry(e)) for e in survey.entries()), bool)
-    listed.report_unused(survey.blocks.source)
+    listed.report_unused(survey.blocks.source, next(survey.entries()).name)
     return flags
 
 

@@ -54,7 +54,8 @@ class Sieve:
         self.measures = Measures(*(np.full(size, np.nan) for size in sizes))
         self.copies: np.ndarray | None = None
         self.facts: dict[str, Any] = {"unknown_captions": 0}
-        if (options.keep or options.balance) and not len(survey.owners):
+        reads_captions = options.keep or options.balance or options.rules.read_captions
+        if (reads_captions or (options.drop_texts and not extractor)) and not len(survey.owners):
             raise InputError(f"{blocks.source} has no captions to score. Give captioned shards.")
 
     def decide(self) -> Decisions:
@@ -154,7 +155,7 @@ class Sieve:
             )
             # The name decides the draw, so that a sample's fate does not depend on the order.
             is_thinned[number] = rng.uniform(rng.key(0, "balance", entry.name), [0])[0, 0] >= chance
-        decisions.drop(is_thinned, "only common words")
+        decisions.drop(is_thinned, "no rare word")
         self.facts["balance_cap"] = most
 
     def sides(self, group_column: str | None) -> np.ndarray | None:

@@ -60,10 +60,16 @@ def resume(run: dict[str, Any], step: int, corpus: Corpus, where: object) -> Res
         record |= {"first_position": first, "changes": changes}
         return Resumed(record, Places(sizes, shards, first) if left_out or first else None, False)
 
+    selects = corpus.settings.selection or run["recipe"]["data"].get("selection")
+    if selects and [each[:2] for each in stored] == [each[:2] for each in now]:
+        raise InputError(
+            f"data.selection does not select the samples that {where} was trained on. Restore it "
+            "to resume, or choose another run_dir."
+        )
     lost, added = _difference(stored, now)
     lost = [name for name in lost if name not in may_lack]
     if lost or not (added and corpus.settings.add_shards):
-        advice = "Restore data.train and any data.selection to resume, or choose another run_dir."
+        advice = "Restore data.train to resume, or choose another run_dir."
         if lost:
             advice += f" To go on without a shard, add data.leave_out={lost[0]}."
         elif added:
