@@ -144,7 +144,7 @@ def _splits(source: str, against: _Path | None) -> tuple[str, str | None]:
     sibling = path.with_name(SPLIT_FOLDERS[1]) if path.name == SPLIT_FOLDERS[0] else None
     if against is None and sibling and any(sibling.glob("*.tar")):
         return source, str(sibling)
-    return source, against and os.fspath(against)
+    return source, os.fspath(against) if against else None
 
 
 class Audit:

@@ -67,6 +67,8 @@ VARIANTS = {
         "model.image={size: null, pooling: null}",
         "objective={unlocked_groups: 2, unlocked_text_groups: 2, cached_views: 1}",
         "objective={lora_rank: 2, layer_decay: 0.5}",
+        # The keys' bias has a gradient of 0, whose rounding a smaller eps would turn into steps.
+        "optimizer.eps=1.0e-4",
     ],
     "all-phases": [
         "tiny/cgssl",
