@@ -67,8 +67,18 @@ def file_record(
     return Record(path.name, slices.pop("image"), label=label, extras=extras, members=slices)
 
 
+def numbered_names(path: Path) -> dict[int, str]:
+    """Read a data set's lines of the form `7: name`."""
+    lines = (line.partition(":") for line in path.read_text("utf-8").splitlines() if line.strip())
+    return {int(number): name.strip() for number, _, name in lines}
+
+
+def as_png(pixels: np.ndarray) -> bytes:
+    """Encode a picture or a mask without loss."""
+    Image.fromarray(pixels).save(png := io.BytesIO(), "PNG")
+    return png.getvalue()
+
+
 def pixel_record(name: str, pixels: np.ndarray, label: str | None) -> Record:
     """Make a lossless record of (height, width, 3) pixels. Equal images stay separate samples."""
-    png = io.BytesIO()
-    Image.fromarray(pixels).save(png, "PNG")
-    return Record(name, png.getvalue(), label=label, identity=name)
+    return Record(name, as_png(pixels), label=label, identity=name)

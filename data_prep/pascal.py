@@ -2,6 +2,9 @@
 
 The palette masks are stored unchanged, as KEY.mask.png (classes) and KEY.instances.png; 255 is
 void. The classes of an image's objects are in its JSON, as `objects`.
+
+--labels builds the classification set of VOCdevkit/VOC2007/ instead, which has no masks. Objects
+that are marked as difficult give no label there.
 """
 
 from argparse import Namespace
@@ -30,8 +33,25 @@ def record(root: Path, stem: str) -> Record | Rejected:
     return file_record(root / f"JPEGImages/{stem}.jpg", masks=masks, objects=objects)
 
 
+def labelled(root: Path, stem: str) -> Record | Rejected:
+    """Make the record of one image, with the classes of its objects that are not difficult."""
+    objects = ElementTree.parse(root / f"Annotations/{stem}.xml").findall("object")
+    names = {each.findtext("name", "") for each in objects if each.findtext("difficult") != "1"}
+    return file_record(root / f"JPEGImages/{stem}.jpg", objects=sorted(names))
+
+
+def classification_splits(root: Path) -> Splits:
+    """Yield the classification task's `trainval` as `train`, and its test images."""
+    for split, listing in (("train", "trainval"), ("test", "test")):
+        stems = (root / f"ImageSets/Main/{listing}.txt").read_text().split()
+        yield split, Source("Pascal VOC", iter([labelled(root, stem) for stem in stems]))
+
+
 def splits(options: Namespace) -> Splits:
-    """Yield the segmentation task's training and validation images."""
+    """Yield the segmentation task's training and validation images, or the classification's."""
+    if options.labels:
+        yield from classification_splits(options.root)
+        return
     for split in ("train", "val"):
         stems = (options.root / f"ImageSets/Segmentation/{split}.txt").read_text().split()
         rows = [record(options.root, stem) for stem in stems]
@@ -39,4 +59,6 @@ def splits(options: Namespace) -> Splits:
 
 
 if __name__ == "__main__":
-    run(parser(__doc__, resizes=False), splits)
+    arguments = parser(__doc__, resizes=False)
+    arguments.add_argument("--labels", action="store_true", help="the classification set")
+    run(arguments, splits)

@@ -1,7 +1,7 @@
-# Mask R-CNN on ResNet-18 memorises eight photos. It is a check of training, not a detector.
-#   vlp shards build coco/annotations/instances_train2017.json --subset 8 --out eight
-#   vlp train cpu/maskrcnn data.train=eight run_dir=runs/maskrcnn
-#   vlp eval detect runs/maskrcnn eight
+# A narrow Mask R-CNN on ResNet-18 at 320 px, for a first try of your own boxes on two cores.
+#   vlp shards build instances.json --out boxes
+#   vlp train cpu/maskrcnn data.train=boxes run_dir=runs/maskrcnn
+# It is too short to learn photos. cpu/maskrcnn-scenes has a score on images that it never saw.
 init_from: timm:resnet18.a1_in1k
 data: {flip: false}
 model:

@@ -1,7 +1,7 @@
 # DCL ResNet-18 with the CIFAR stem, on CIFAR-10 for 200 epochs.
 #   deepspeed --hostfile hostfile --module vlp.train paper/dcl-cifar10 data.train=SHARDS run_dir=runs/dcl-cifar10
-# Published for a ResNet-50 at batches of 32, 128 and 512: kNN 86.1%, 89.9% and 90.3%. The
-# optimiser, the temperature and the views have not been checked against the paper.
+# No published score of this tower is recorded here; paper/dcl-cifar10-resnet50 has the ResNet-50's.
+# The optimiser, the temperature and the views have not been checked against the paper.
 # It has not been reproduced here.
 data: {jitter: [0.4, 0.4, 0.4, 0.1], blur_share: 0}
 model:

@@ -11,6 +11,7 @@ import pytest
 from PIL import Image
 from scipy.io import savemat
 
+from tests.support import annotated
 from tests.support.data import (
     captions_by_source,
     encoded,
@@ -21,6 +22,7 @@ from tests.support.data import (
     write_images,
     write_tar,
 )
+from vlp.data import synthetic_scenes
 from vlp.data.sources.eval_dataset import EvalDataset
 
 SCRIPTS = Path(__file__).parents[2] / "data_prep"
@@ -268,6 +270,74 @@ def test_pascal(root, prepare):
         MASK,
         ["person"],
     )
+
+
+def objects(folder):
+    return {entry.name: entry.extras["objects"] for entry in EvalDataset(str(folder)).entries}
+
+
+def named_pixels(folder):
+    """Each pixel of the only mask, as its class's name or None."""
+    (sample,), legend = read_samples(folder), EvalDataset(str(folder)).legend()
+    numbers = legend.numbers(np.asarray(Image.open(io.BytesIO(sample["mask.png"]))))
+    return [(*legend.names, None)[number] for number in numbers.ravel()]
+
+
+def test_pascals_labels_leave_out_difficult_objects(root, prepare):
+    write_images(root, "JPEGImages/a.jpg")
+    each = "<object><name>{}</name><difficult>{}</difficult></object>".format
+    write(root / "Annotations/a.xml", f"<a>{each('dog', 0)}{each('cat', 1)}{each('bus', 0)}</a>")
+    for listing in ("trainval", "test"):
+        write(root / f"ImageSets/Main/{listing}.txt", "a\n")
+    assert objects(prepare("pascal", "--labels") / "test") == {"a.jpg": ["bus", "dog"]}
+
+
+def test_cocos_instances(root, prepare):
+    source = annotated.instances(root, 2)
+    (root / "images").rename(root / "val2014")
+    write(root / "annotations/instances_val2014.json", source.read_text())
+    write(root / "dataset_coco.json", karpathy(["test"]))
+    found = objects(prepare("coco", "--instances") / "val2014")
+    assert found["0.png"] == [] and {"red", "green", "blue"} >= {*found["1.png"]} != set()
+
+
+def test_visual_genome_keeps_the_commonest_objects(root, prepare):
+    write_images(root, "VG_100K/1.jpg", "VG_100K_2/20.jpg")
+    things = [f"thing {n}" for n in range(499)]
+    names = {1: ["Tree", "tree", *things], 20: ["tree", "rare", *things]}
+    listed = [{"image_id": n, "objects": [{"names": [e]} for e in own]} for n, own in names.items()]
+    write(root / "objects.json", json.dumps(listed))
+    out = prepare("visual_genome")
+    assert objects(out / "train") == {"1.jpg": sorted(["tree", *things])}
+    assert objects(out / "test") == {"20.jpg": sorted(["tree", *things])}
+
+
+def test_pascal_context_keeps_its_59_classes_by_name(root, prepare):
+    write(root / "JPEGImages/a.jpg", encoded(noise(0, (4, 1)), "JPEG"))
+    write(root / "labels.txt", "1: accordion\n2: aeroplane\n9: bag\n458: wood\n459: wool\n")
+    write(root / "59_labels.txt", "1: aeroplane\r\n2: wood\r\n3: bag\r\n")
+    savemat(write(root / "trainval/a.mat", ""), {"LabelMap": np.uint16([[458, 1, 9, 2]])})
+    for split in ("train", "val"):
+        write(root / f"ImageSets/Main/{split}.txt", "a\n")
+    assert named_pixels(prepare("pascal_context") / "val") == ["wood", None, "bag", "aeroplane"]
+
+
+def test_coco_stuff_has_171_classes_in_spoken_words(root, prepare):
+    write(root / "val2017/a.jpg", encoded(noise(0, (5, 1)), "JPEG"))
+    known = {1: "person", 171: "wall-brick", 178: "water-other", 180: "window-blind"}
+    write(root / "labels.txt", "".join(f"{n}: {known.get(n, f'c{n}')}\n" for n in range(183)))
+    values = Image.fromarray(np.uint8([[0, 170, 177, 179, 255]]))
+    write(root / "annotations/val2017/a.png", encoded(values, "PNG"))
+    out = prepare("coco_stuff") / "val"
+    assert named_pixels(out) == ["person", "brick wall", "water", "window blind", None]
+    assert len(EvalDataset(str(out)).legend()) == 171
+
+
+def test_the_synthetic_scenes(root, prepare, monkeypatch):
+    root.rmdir()
+    monkeypatch.setattr(synthetic_scenes.write_scenes, "__defaults__", (3, 2))
+    out = prepare("scenes")
+    assert [len(objects(out / split)) for split in ("train", "val")] == [3, 2]
 
 
 def test_a_wrong_root_exits_2(prepare, capsys):

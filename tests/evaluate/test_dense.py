@@ -172,6 +172,20 @@ def test_k_means_discovers_the_stripes(colours, tmp_path):
     )
 
 
+def test_a_fixed_grid_scores_by_its_cells_alone_and_discovery_is_compared(colours, tmp_path):
+    for name, blocks in {"a": [[0, 0, 1, 1]] * 4, "b": [[0, 0, 1, 1]] * 2 + [[2] * 4] * 2}.items():
+        write(tmp_path / f"images/{name}.png", encoded(picture(np.array(blocks)), "PNG"))
+        write(tmp_path / f"masks/{name}.png", encoded(mask(blocks), "PNG"))
+    data = tmp_path / "images", "--masks", tmp_path / "masks", "--image-size", 32
+    found = vlp("eval", "discovery", colours, *data, "--grid", 2)
+    # A half meets its best quadrant at an IoU of 0.5, and a quadrant meets itself at 1.
+    assert found["protocol"] == "discovery/grid"
+    assert found["metrics"]["miou"] == pytest.approx((0.5 + (1 + 0.5) / 2) / 2)
+    assert "not both" in refused("eval", "discovery", colours, *data, "--grid", 2, "--clusters", 2)
+    same = vlp("compare", colours, colours, *data, "--task", "discovery")
+    assert (same["metric"], same["differences"]["miou"]["gap"]) == ("miou", 0)
+
+
 def test_discovery_draws_cocos_polygons_run_lengths_and_crowds(colours, tmp_path):
     write(tmp_path / "a.png", encoded(picture(STRIPES), "PNG"))
     shapes = [

@@ -14,7 +14,7 @@ from tests.support.data import pairs, tree, write, write_images, write_tar
 from tests.support.running import VLP, kill_tree, quick, refused, started, vlp
 from tests.support.small_disk import run_on_small_disk
 from vlp.data.features.key_index import KeyIndex
-from vlp.tools import filtering
+from vlp.tools.curation import outputs
 
 WRITER = """
 import sys, time
@@ -50,7 +50,7 @@ def test_a_filter_that_was_stopped_after_its_shards_runs_again(
     words = ["shards", "filter", shards, "--model", tower, "--keep", 0.5, "--out"]
     vlp(*words, tmp_path / "whole")
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(filtering, "_write_scores", lambda *_: sys.exit())
+        patch.setattr(outputs, "write_scores", lambda *_: sys.exit())
         vlp(*words, tmp_path / "stopped")
     vlp(*words, tmp_path / "stopped")
     assert tree(tmp_path / "stopped") == tree(tmp_path / "whole")

@@ -118,6 +118,8 @@ def test_info_nces_gradient_is_q_times_dcls():
     loss, coupling = two_views.contrastive_loss(z, 0.3)
     assert min(couplings) < 0.5
     torch.testing.assert_close(coupling, sum(couplings) / 2)
+    by_view = two_views.loss_and_couplings(z, 0.3, slice(None), False, None)[1]
+    torch.testing.assert_close(by_view.sort()[0], torch.stack(couplings).sort()[0])
     torch.testing.assert_close(torch.autograd.grad(loss, z), torch.autograd.grad(scaled, z))
 
 

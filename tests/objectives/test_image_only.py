@@ -209,6 +209,7 @@ def test_simclr_logs_its_coupling_factor(shards, tmp_path):
     for line in logged(tmp_path):
         # An anchor's loss is -ln(1 - q), which is convex in q.
         assert 0 < line["coupling"] <= 1 - math.exp(-line["loss"])
+        assert line["coupling"] ** 2 < line["coupling_squared"] < line["coupling"]
 
 
 def test_the_cifar_stem_keeps_the_resolution(shards):

@@ -132,6 +132,10 @@ def test_the_cifar_recipe_has_the_usual_resnet_18(shards):
     assert (size(tower), tower.cells) == (11_168_832, 16)
 
 
+def test_dcls_stronger_views_are_byols(shards):
+    assert on_meta("dcl-strong", shards).inputs.views == on_meta("byol", shards).inputs.views
+
+
 @pytest.mark.parametrize("name", ["paper/cgssl", "cpu/cgssl", "tiny/cgssl"])
 def test_cgssls_recipes_say_that_they_are_a_reconstruction(name):
     assert "reconstruction" in recipe_files.summary(recipe_files.built_in()[name])

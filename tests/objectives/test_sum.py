@@ -39,7 +39,7 @@ def test_the_loss_is_each_parts_own_on_its_own_views_times_its_weight(shards):
         "dcl/contrastive": 0.5 * term.sum / 8,
     }
     torch.testing.assert_close(first.losses, expected)
-    assert first.noted.keys() == {"dcl/coupling"}
+    assert first.noted.keys() == {"dcl/coupling", "dcl/coupling_squared"}
 
 
 def test_the_model_has_the_head_of_its_part(shards, tmp_path):

@@ -13,6 +13,7 @@ from tests.support.fake_cuda import on_fake_cuda
 from tests.support.running import refused, train_words, vlp
 from vlp import load
 from vlp.config import recipe_files
+from vlp.models.heads.detector import Detector
 from vlp.objectives import objective_class
 from vlp.plan import Planner
 from vlp.plan.tracing import cuda_autocast_rules
@@ -165,5 +166,24 @@ def test_what_cannot_be_planned_is_refused(words, cause):
     assert cause in refused("plan", *words)
 
 
-def test_an_objective_that_cannot_be_traced_says_so(box_shards):
+def test_an_objective_that_cannot_be_traced_says_so(box_shards, monkeypatch):
+    monkeypatch.setattr(Detector, "busiest_pass", Detector.forward)
     assert "--dry-run" in refused("plan", "tiny/maskrcnn", f"data.train={box_shards}")
+
+
+@pytest.mark.slow
+def test_mask_r_cnns_plan_is_a_little_above_a_real_step(box_shards):
+    words = train_words("tiny/maskrcnn", box_shards, "unused")
+    planned, tried = vlp("plan", *words, "--gpu", "cpu"), vlp("train", *words, "--dry-run")
+    assert 1 <= planned["flops_per_sample"] / tried["flops_per_sample"] < 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", [["plan"], ["train", "--dry-run"], ["train"]])
+def test_markers_without_the_idf_are_warned_of_once(command, shards, tmp_path, capsys):
+    keys = "objective.idf=off", "train.steps=1", "engine.name=torch"
+    for count in (0, 1):
+        words = train_words("tiny/superclass", shards, tmp_path / str(count), *keys)
+        result = vlp(*command, *words, f"objective.markers={bool(count)}")
+        said = str(result["warnings"]) if command == ["plan"] else capsys.readouterr().err
+        assert said.count("a full share") == count

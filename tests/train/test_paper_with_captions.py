@@ -62,7 +62,7 @@ def shard(tmp_path_factory):
 @pytest.mark.usefixtures("real_wordnet")
 @pytest.mark.parametrize("name", RECIPES)
 def test_it_builds_the_librarys_tower_and_the_head(name, shard):
-    recipe = resolve(name, [f"data.train={shard}"])
+    recipe = resolve(name, [f"data.train={shard}", "data.caption_weights=null"])
     if recipe.objective.name == "lit":
         recipe.init_from = resolve(name.replace("lit", "superclass")).model.image.name
     corpus = setup.open_corpus(recipe)
@@ -80,11 +80,14 @@ def test_it_builds_the_librarys_tower_and_the_head(name, shard):
 @pytest.mark.parametrize(
     ("run", "steps", "warmup"),
     [
+        ("b16-128m", 7_813, 500),
         ("b16-512m", 31_250, 500),
         ("l16-512m", 31_250, 500),
         ("b16-1b", 78_125, 500),
         ("l14-1b", 78_125, 500),
         ("l14-13b", 142_046, 10_000),
+        ("l16-13b", 142_046, 10_000),
+        ("b16-13b", 142_046, 10_000),
     ],
 )
 def test_both_stages_have_the_published_schedule(run, steps, warmup):

@@ -19,6 +19,7 @@ from tests.support.one_step import OneStep
 from tests.support.running import logged, quick, refused, train_words, vlp
 from vlp import prediction
 from vlp.data.sources.eval_dataset import EvalDataset
+from vlp.evaluate.metrics.coco_matches import Matches
 from vlp.evaluate.runner import Evaluation
 from vlp.evaluate.settings import EvalSettings
 from vlp.evaluate.tasks import detect
@@ -187,6 +188,28 @@ def test_true_boxes_and_masks_score_1(box_shards):
     ]
     assert list(detect.report(true, predicted)["metrics"].values()) == pytest.approx([1] * 6)
     assert set(detect.report(true, [[] for _ in true])["metrics"].values()) == {0}
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_resample_scores_as_pycocotools_does_on_copies_of_the_images(seed, box_shards):
+    generator, true = np.random.default_rng(seed), truths(box_shards)
+
+    def guess(each):
+        box = (each["bbox"] + generator.normal(0, 2, 4)).tolist()
+        return each | {"bbox": box, "score": generator.random(), "iscrowd": 0}
+
+    guesses = [[guess(e) for e in objects * 2 if generator.random() < 0.6] for objects in true]
+    names = ["blue", "green", "red"]
+    scorer = detect._scorer(detect._as_coco(true, names), detect._as_coco(guesses, names), "bbox")
+    drawn = generator.integers(3, size=len(true))
+    copies = (
+        [own for own, count in zip(images, drawn, strict=True) for _ in range(count)]
+        for images in (true, guesses)
+    )
+    expected, found = detect.report(*copies), Matches(scorer).average_precision(drawn)
+    assert [found.mean(), found[0], found[5]] == pytest.approx([*expected["metrics"].values()][:3])
+    low, high = expected["intervals"]["box_ap50"]
+    assert low < found[0] < high < low + 0.6
 
 
 @pytest.mark.slow

@@ -28,8 +28,12 @@ def add_commands(commands: Any) -> None:
     add("first", metavar="FIRST", help="a model, or without DATA a result of `vlp eval --out`")
     add("second", metavar="SECOND", help="the model or the result to compare it with")
     add("data", nargs="?", metavar="DATA", help=ANY_SOURCE)
-    add("--task", default="retrieval", help="retrieval (the default), or one that classifies")
-    add("--metric", metavar="NAME", help="what the verdict goes by (default: mean_recall or top1)")
+    add("--task", default="retrieval", help="retrieval (the default), discovery or a classifier's")
+    add(
+        "--metric",
+        metavar="NAME",
+        help="what the verdict goes by (default: mean_recall, top1 or miou)",
+    )
     add_loading_flags(parser)
     add_task_flags(parser, for_all_tasks=False)
 

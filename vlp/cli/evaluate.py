@@ -75,7 +75,7 @@ def add_command(commands: Any) -> None:
 
 
 def add_task_flags(parser: Parser, for_all_tasks: bool = True) -> None:
-    """Add the fields of `EvalSettings` as flags, or only those of retrieval and classification."""
+    """Add the fields of `EvalSettings` as flags, or only those of the tasks that `compare` takes."""
 
     def add(group: Any, flag: str, **details: Any) -> None:
         action = group.add_argument(flag, **details)
@@ -108,23 +108,24 @@ def add_task_flags(parser: Parser, for_all_tasks: bool = True) -> None:
     add(prompts, "--template-file", metavar="FILE")
 
     add(add_source_flags(parser), "--group-column", metavar="C")
+
+    masks = parser.add_argument_group("masks")
+    add(masks, "--masks", metavar="DIR")
+    add(masks, "--ignore", type=int, nargs="+", metavar="N")
+    add(masks, "--instance-masks", metavar="DIR")
+    add(masks, "--background", metavar="N")
+    add(masks, "--clusters", type=positive, metavar="N")
+    add(masks, "--grid", type=positive, metavar="N")
     if not for_all_tasks:
         return
+    add(masks, "--train-masks", metavar="DIR")
+    add(masks, "--prompt-denoising", action="store_true")
+    add(masks, "--key-smoothing", action="store_true")
     add(parser, "--max-tokens", type=positive, metavar="N")
 
     tags = parser.add_argument_group("tags")
     add(tags, "--words", metavar="FILE")
     add(tags, "--top-words", type=positive, metavar="N")
-
-    masks = parser.add_argument_group("masks")
-    add(masks, "--masks", metavar="DIR")
-    add(masks, "--train-masks", metavar="DIR")
-    add(masks, "--ignore", type=int, nargs="+", metavar="N")
-    add(masks, "--prompt-denoising", action="store_true")
-    add(masks, "--key-smoothing", action="store_true")
-    add(masks, "--instance-masks", metavar="DIR")
-    add(masks, "--background", metavar="N")
-    add(masks, "--clusters", type=positive, metavar="N")
 
 
 def task_options(options: Options) -> dict[str, Any]:

@@ -344,14 +344,14 @@ class Corpus:
             raise InputError(f"The captions of {self.settings.train} hold no tokens.")
         return int(stored[-1]), stored[:-1]
 
-    def word_vocabulary(self) -> Path:
-        """Return a cached file of the commonest WordNet nouns, as many as CatLIP has."""
-        path = self._cache_path("words", self.shards, CATLIP_SIZE).with_suffix(".json")
+    def word_vocabulary(self, most: int = CATLIP_SIZE) -> Path:
+        """Return a cached file of the commonest WordNet nouns."""
+        path = self._cache_path("words", self.shards, most).with_suffix(".json")
         try:
             files.read_json(path, "vlp-words", wordnet.VERSION)
         except (FileNotFoundError, InputError):
             console.note("Counting the nouns of the captions")
-            write_words(self.shards, path, self.settings.caption_choice, CATLIP_SIZE)
+            write_words(self.shards, path, self.settings.caption_choice, most)
         return path
 
     def common_words(self, least: int, most: int) -> list[str]:

@@ -43,16 +43,17 @@ def one_attribute_ceiling() -> float:
     return max(len(Counter(values)) for values in zip(*UNSEEN, strict=True)) / len(UNSEEN)
 
 
-def draw(colour: str, shape: str, generator: random.Random) -> Image.Image:
-    """Draw one shape at a random place, size and angle on a dark background."""
-    side = _SIZE * _OVERSAMPLE
-    background = tuple(generator.randint(10, 60) for _ in range(3))
-    fill = tuple(min(255, value + generator.randint(-20, 20)) for value in COLOURS[colour])
-    radius = side * generator.uniform(0.28, 0.42)
+def shade(colour: str, generator: random.Random) -> tuple[int, ...]:
+    """Return a random shade of one of the colours."""
+    return tuple(min(255, value + generator.randint(-20, 20)) for value in COLOURS[colour])
+
+
+def silhouette(shape: str, side: int, radius: float, generator: random.Random) -> Image.Image:
+    """Return a square mask that holds one shape, at a random place and angle."""
     x, y = (generator.uniform(radius, side - radius) for _ in range(2))
     turn = generator.uniform(-0.25, 0.25) - math.pi / 2
-    image = Image.new("RGB", (side, side), background)
-    pen = ImageDraw.Draw(image)
+    mask = Image.new("1", (side, side))
+    pen = ImageDraw.Draw(mask)
 
     def corners(reaches: list[float], start: float = 0.0) -> list[tuple[float, float]]:
         angles = (turn + start + math.tau * i / len(reaches) for i in range(len(reaches)))
@@ -62,16 +63,29 @@ def draw(colour: str, shape: str, generator: random.Random) -> Image.Image:
         ]
 
     if shape in ("circle", "ring"):
-        pen.circle((x, y), radius * 0.9, fill)
+        pen.circle((x, y), radius * 0.9, 1)
         if shape == "ring":
-            pen.circle((x, y), radius * 0.55, background)
+            pen.circle((x, y), radius * 0.55, 0)
     elif shape == "cross":
         ends = corners([1] * 4)
         for arm in (ends[0::2], ends[1::2]):
-            pen.line(arm, fill, round(radius * 0.45))
+            pen.line(arm, 1, round(radius * 0.45))
     else:
         outlines = {"square": [1.0] * 4, "triangle": [1.0] * 3, "star": [1.0, 0.42] * 5}
-        pen.polygon(corners(outlines[shape], math.pi / 4 * (shape == "square")), fill)
+        pen.polygon(corners(outlines[shape], math.pi / 4 * (shape == "square")), 1)
+    return mask
+
+
+def dark_background(side: int, generator: random.Random) -> Image.Image:
+    """Return a square of one random dark colour."""
+    return Image.new("RGB", (side, side), tuple(generator.randint(10, 60) for _ in range(3)))
+
+
+def draw(colour: str, shape: str, generator: random.Random) -> Image.Image:
+    """Draw one shape at a random place, size and angle on a dark background."""
+    side = _SIZE * _OVERSAMPLE
+    image, fill = dark_background(side, generator), shade(colour, generator)
+    image.paste(fill, mask=silhouette(shape, side, side * generator.uniform(0.28, 0.42), generator))
     return image.reduce(_OVERSAMPLE)
 
 

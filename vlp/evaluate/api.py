@@ -48,6 +48,7 @@ class EvalOptions(LoadOptions, total=False):
     ignore: int | Sequence[int] | None
     background: int | Literal["none"] | None
     clusters: int | None
+    grid: int | None
     prompt_denoising: bool
     key_smoothing: bool
     images: _Path | None

@@ -62,7 +62,7 @@ TASKS = {
     "discovery": TaskEntry(
         "discovery:Discovery",
         ("miou", "mbo", "mbo_class", "fg_ari", "jaccard"),
-        (*_MASKS, "instance_masks", "background", "clusters", "last_blocks"),
+        (*_MASKS, "instance_masks", "background", "clusters", "grid", "last_blocks"),
     ),
 }
 METRICS = {name: task.metrics for name, task in TASKS.items()}
@@ -135,6 +135,9 @@ class EvalSettings(Stored):
     clusters: int | None = Field(default=None, ge=2)
     """For discovery, use k-means with this many clusters (default: the model's slots or
     concepts, or else 6 clusters)."""
+    grid: int | None = Field(default=None, ge=2)
+    """For discovery, score a fixed grid with this many cells on a side. It is the baseline that
+    ignores the image."""
     prompt_denoising: bool = False
     """For zeroshot-seg, drop each class that reaches a probability of 0.5 in no patch."""
     key_smoothing: bool = False
@@ -178,6 +181,7 @@ class EvalSettings(Stored):
         "caption_ending",
         "words",
         "top_words",
+        "grid",
     )
 
     @model_validator(mode="after")
@@ -193,8 +197,9 @@ class EvalSettings(Stored):
         if self.templates and self.template_file:
             templates = option("templates", flag="--template")
             raise InputError(f"Give {templates} or {option('template_file')}, not both.")
-        if self.words and self.top_words:
-            raise InputError(f"Give {option('words')} or {option('top_words')}, not both.")
+        for one, other in (("words", "top_words"), ("clusters", "grid")):
+            if getattr(self, one) and getattr(self, other):
+                raise InputError(f"Give {option(one)} or {option(other)}, not both.")
         pools = "features" in TASKS[self.task].settings
         if self.last_blocks and pools and self.features not in ("class", "mean", "class+mean"):
             raise InputError(

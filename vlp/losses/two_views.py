@@ -24,20 +24,28 @@ def contrastive_loss(
     With the positive's logit p and the negatives' summed exponentials U, InfoNCE is -p + ln(e^p +
     U), DCL is -p + ln U, and the coupling factor is U / (e^p + U).
     """
+    loss, couplings = loss_and_couplings(z, temperature, own, decoupled, weights)
+    return loss, couplings.sum() / 2
+
+
+def loss_and_couplings(
+    z: Tensor, temperature: float, own: slice, decoupled: bool, weights: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Do what `contrastive_loss` does, but return the coupling factor of every view."""
     views = F.normalize(z, dim=2).flatten(0, 1)
     anchors = torch.arange(len(views), device=z.device).view(-1, 2)[own].reshape(-1, 1)
-    couplings = [z.new_zeros(())]
+    couplings = [z.new_zeros(0)]
 
     def loss_of(logits: Tensor, part: slice) -> Tensor:
         itself, other = anchors[part], anchors[part] ^ 1
         positive = logits.gather(1, other)[:, 0]
         negatives = logits.scatter(1, torch.cat([itself, other], 1), -math.inf).logsumexp(1)
-        couplings.append((negatives - positive).detach().sigmoid().sum())
+        couplings.append((negatives - positive).detach().sigmoid())
         pull = positive if weights is None else positive * weights[itself[:, 0] // 2]
         return ((negatives if decoupled else negatives.logaddexp(positive)) - pull).sum()
 
     loss = sum_over_rows(loss_of, views[anchors[:, 0]] / temperature, views)
-    return loss / 2, torch.stack(couplings).sum() / 2
+    return loss / 2, torch.cat(couplings)
 
 
 @torch.no_grad()

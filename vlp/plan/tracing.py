@@ -57,6 +57,8 @@ class Tracer:
         self.objective = objective = _without_weights(recipe, context, tower)
         with self._mode:
             make_fake(objective, context.device)
+        if detector := objective.network.detector:
+            vars(detector)["forward"] = detector.busiest_pass
         if objective.reads_pooled_only:
             objective.network.image.tower.skip_last_block_patches()
         if recipe.train.activation_checkpointing:

@@ -20,7 +20,8 @@ from vlp.utils import host
 
 ResultLike = Mapping[str, Any] | str | os.PathLike[str]
 
-PAIRED_TASKS = ("retrieval", "zeroshot", "fewshot", "knn", "linear", "attentive", "classify")
+_CLASSIFYING = ("zeroshot", "fewshot", "knn", "linear", "attentive", "classify")
+PAIRED_TASKS = ("retrieval", *_CLASSIFYING, "discovery")
 
 
 @host.library_call()
@@ -39,8 +40,8 @@ def compare(
         first: A model, if `data` is given. Otherwise what `evaluate` returned, or its file.
         second: The model or the result to compare it with.
         data: Shards, or any source that `build_shards` reads.
-        task: Retrieval, or any task that gives an image one class.
-        metric: What the verdict goes by. The default is `mean_recall`, or `top1`.
+        task: Retrieval, discovery, or any task that gives an image one class.
+        metric: What the verdict goes by. The default is `mean_recall`, or the task's first.
         options: The keywords of `evaluate`, which hold for both models.
     """
     if data is not None:
@@ -74,7 +75,7 @@ def _of_models(
             f"{task} has no paired interval. {abbreviated(PAIRED_TASKS, 9)} have one; for another, "
             "compare two files of `vlp eval --out`."
         )
-    metric = metric or ("mean_recall" if task == "retrieval" else "top1")
+    metric = metric or ("mean_recall" if task == "retrieval" else METRICS[task][0])
     if metric not in METRICS[task]:
         raise InputError(f"{task} has no metric '{metric}'. {did_you_mean(metric, METRICS[task])}")
     models = [checked_model(name, settings, options) for name in names]

@@ -135,7 +135,7 @@ def _dry_run(recipe: Recipe, device: torch.device, ceiling: int | None) -> dict[
             lambda: advice.warnings_for(recipe, corpus, corpus.samples, machines)
         )
         for warning in warnings:
-            if warning != advice.too_few_lanes(recipe, corpus, machines):  # Every run says that.
+            if warning not in advice.of_every_run(recipe, corpus, machines):
                 console.warn(warning)
         steps = recipe.train.total_steps(corpus.samples)
         checkpoint = None

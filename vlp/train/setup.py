@@ -94,9 +94,8 @@ def open_corpus(recipe: Recipe) -> Corpus:
     """Find and index the training shards on rank 0, and give every rank the result."""
     needs_captions = objective_class(recipe.objective.name).reads_captions(recipe.objective)
     corpus = distributed.on_leader(lambda: Corpus.open(recipe.data, needs_captions))
-    if warning := advice.too_few_lanes(
-        recipe, corpus, distributed.RankInfo.from_environment().machines
-    ):
+    machines = distributed.RankInfo.from_environment().machines
+    for warning in advice.of_every_run(recipe, corpus, machines):
         console.warn(warning)
     return corpus
 

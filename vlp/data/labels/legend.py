@@ -114,7 +114,7 @@ class Legend:
 
     def numbers(self, mask: np.ndarray) -> np.ndarray:
         """Turn a mask's values into class numbers. Void gets the number after the last."""
-        table = np.full(max(*self.values, mask.max()) + 1, len(self), np.int16)
+        table = np.full(max(*self.values, int(mask.max())) + 1, len(self), np.int16)
         table[list(self.values)] = np.arange(len(self))
         return table[mask]
 

@@ -38,16 +38,21 @@ def difference(first: Outcomes, second: Outcomes) -> tuple[float, Interval]:
     """Return the first metric less the second, with Student's interval over the clusters.
 
     A query that both get right, or both wrong, adds no noise. So this resolves gaps that the two
-    models' own intervals would hide. Of several clusterings, the widest interval counts.
+    models' own intervals would hide.
     """
-    gaps = first.values - second.values
-    gap = float(first.weights @ gaps)
+    gaps = first._replace(values=first.values - second.values)
+    gap, half = float(gaps.weights @ gaps.values), half_width(gaps)
+    return gap, (max(-1.0, gap - half), min(1.0, gap + half))
 
-    def half_width(clusters: np.ndarray) -> float:
+
+def half_width(outcomes: Outcomes) -> float:
+    """Return half of Student's interval for a metric. Of several clusterings, the widest counts."""
+    values, weights, clusterings = outcomes
+
+    def by(clusters: np.ndarray) -> float:
         if (count := len(np.unique(clusters))) < 2:
             return math.inf
-        residuals = np.bincount(clusters, first.weights * (gaps - gap))
+        residuals = np.bincount(clusters, weights * (values - weights @ values))
         return stdtrit(count - 1, 0.975) * math.sqrt(residuals @ residuals * count / (count - 1))
 
-    half = float(max(map(half_width, first.clusterings)))
-    return gap, (max(-1.0, gap - half), min(1.0, gap + half))
+    return float(max(map(by, clusterings)))

@@ -16,11 +16,16 @@ from vlp.data.sources.annotations import has_instances, refuse_boxes_alone
 from vlp.data.sources.catalog import Entry
 from vlp.errors import InputError, abbreviated, option
 from vlp.evaluate.features.extractor import Extractor, Selection, each_or_problem
+from vlp.evaluate.metrics import intervals
+from vlp.evaluate.metrics.coco_matches import Matches
 from vlp.evaluate.settings import EvalSettings
 from vlp.evaluate.tasks.shared.base import Opener, Task
 from vlp.inference import Model, needed_part
 from vlp.models.network import Network
 from vlp.utils import console
+
+_THRESHOLDS = {"": slice(None), "50": slice(0, 1), "75": slice(5, 6)}
+_RESAMPLES = 200  # Each is a pass over all detections.
 
 Objects = list[dict[str, Any]]
 """An image's objects in COCO's form, with a `category` name and, if predicted, a `score`."""
@@ -114,13 +119,19 @@ def report(truths: list[Objects], predictions: list[Objects]) -> dict[str, Any]:
             f"The images hold no object to find. Give others, or raise {option('limit')}."
         )
     metrics: dict[str, float] = {}
+    bounds = {}
     for kind, measure in (("box", "bbox"), ("mask", "segm")):
-        precision = _precision(_as_coco(truths, names), _as_coco(predictions, names), measure)
-        by_iou = {"": precision, "50": precision[0], "75": precision[5]}
-        metrics |= {f"{kind}_ap{iou}": float(each.mean()) for iou, each in by_iou.items()}
+        scorer = _scorer(_as_coco(truths, names), _as_coco(predictions, names), measure)
+        precision = scorer.eval["precision"][..., 0, 0]  # It is (IoUs, recalls, categories).
+        matches = Matches(scorer)
+        resamples = intervals.resamples(len(truths), _RESAMPLES)
+        draws = np.stack([matches.average_precision(counts) for counts in resamples])
+        for iou, part in _THRESHOLDS.items():
+            metrics[name := f"{kind}_ap{iou}"] = float(precision[part].mean())
+            bounds[name] = intervals.around(metrics[name], draws[:, part].mean(1).tolist())
     return {
         "metrics": metrics,
-        "intervals": {},
+        "intervals": bounds,
         "classes": len(names),
         "per_class": dict(zip(names, precision.mean((0, 1)).tolist(), strict=True)),
     }
@@ -146,8 +157,8 @@ def _as_coco(images: list[Objects], names: list[str]) -> Any:
     return coco
 
 
-def _precision(truth: Any, predicted: Any, measure: str) -> np.ndarray:
-    """Return the precision as (IoU thresholds, recalls, categories), for objects of any size."""
+def _scorer(truth: Any, predicted: Any, measure: str) -> Any:
+    """Run pycocotools' evaluation, for objects of any size."""
     from pycocotools.cocoeval import COCOeval
 
     with redirect_stdout(io.StringIO()):
@@ -158,4 +169,4 @@ def _precision(truth: Any, predicted: Any, measure: str) -> np.ndarray:
         scorer.params.maxDets = [100]
         scorer.evaluate()
         scorer.accumulate()
-    return scorer.eval["precision"][..., 0, 0]
+    return scorer

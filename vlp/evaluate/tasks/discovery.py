@@ -17,12 +17,14 @@ from vlp.data.sources.entry_masks import from_outlines, read_mask
 from vlp.errors import InputError, option
 from vlp.evaluate.features.extractor import Extractor, Selection
 from vlp.evaluate.metrics import intervals
+from vlp.evaluate.metrics.paired import Outcomes
 from vlp.evaluate.settings import METRICS, EvalSettings
 from vlp.evaluate.tasks.shared import masks
 from vlp.evaluate.tasks.shared.base import Opener, PatchTask
 from vlp.evaluate.tasks.zeroshot_seg import upsampled_best
 from vlp.models.network import Network
 from vlp.utils import console
+from vlp.utils.arithmetic import ceil_div
 
 CLUSTERS = 6
 _ROUNDS = 50
@@ -46,6 +48,12 @@ def k_means(patches: Tensor, clusters: int) -> Tensor:
             break
         centres = F.normalize(members.T @ x, dim=1)
     return members
+
+
+def fixed_grid(cells: int, side: int) -> Tensor:
+    """Return one-hot rows that part a square of `side` x `side` into `cells` x `cells`."""
+    bands = torch.arange(side) * cells // side
+    return F.one_hot((bands[:, None] * cells + bands).flatten()).float()
 
 
 def _table(truth: np.ndarray, predicted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -167,22 +175,24 @@ class Discovery(PatchTask):
     def run(self, extractor: Extractor) -> dict[str, Any]:
         """Group each image's patches, and return the mean of the images' scores."""
         model = extractor.model
-        clusters = self.settings.clusters
+        clusters, grid = self.settings.clusters, self.settings.grid
         learned_groups = None if clusters else model.network.slots or model.network.concepts
         view, side = self.square_view(model)
         clusters = min(clusters or CLUSTERS, side * side)
         test = extractor.encode(Selection(self.test), self.readout(self.settings), view)
         void = masks.ignored_values(self.settings)
+        fixed = fixed_grid(grid, grid * ceil_div(side, grid)) if grid else None
         by_image = []
         problems = {}
         with console.progress("scoring images", len(test.rows)) as bar:
             for place, index in enumerate(test.selection.indices):
                 patches = test.rows[place : place + 1]
-                shares = (
-                    learned_groups.assignments(patches.to(model.device))[0].cpu()
-                    if learned_groups
-                    else k_means(patches[0], clusters)
-                )
+                if fixed is not None:
+                    shares = fixed
+                elif learned_groups:
+                    shares = learned_groups.assignments(patches.to(model.device))[0].cpu()
+                else:
+                    shares = k_means(patches[0], clusters)
                 try:
                     classes, instances = self._truth(self.entries[index], view.size)
                     by_image.append(score_image(shares, classes, instances, void, self.background))
@@ -191,13 +201,15 @@ class Discovery(PatchTask):
                 bar.advance()
         selection = test.selection.without(problems)
         by_metric = dict(zip(METRICS["discovery"], np.transpose(by_image), strict=True))
-        grouping = "slots" if model.network.slots else "concepts"
+        learned = "slots" if model.network.slots else "concepts"
+        protocol = "grid" if grid else learned if learned_groups else "k-means"
         return {
-            "protocol": "k-means" if learned_groups is None else grouping,
+            "protocol": protocol,
             "metrics": {name: float(values.mean()) for name, values in by_metric.items()},
             "intervals": {name: intervals.of_mean(values) for name, values in by_metric.items()},
+            "outcomes": {name: Outcomes.of_mean(values) for name, values in by_metric.items()},
             **selection.counts(),
-            **({"clusters": clusters} if learned_groups is None else {}),
+            **({"clusters": clusters} if protocol == "k-means" else {}),
             "objects": "instances" if self.has_instances else "classes",
             "background": self.background,
             "ignored_values": sorted(void),

@@ -1,6 +1,7 @@
 """torchvision's Mask R-CNN, with ViTDet's pyramid and heads, on any tower."""
 
 from collections import OrderedDict
+from itertools import chain
 from typing import Any
 
 import torch
@@ -93,6 +94,27 @@ class Detector(nn.Module):
             "mask": (second["loss_mask"], regions.positive),
         }
         return {name: (mean * count, count) for name, (mean, count) in means.items()}
+
+    def busiest_pass(self, encoder: ImageEncoder, images: Tensor, *_: Any) -> Any:
+        """Run every layer on the most regions that training can choose, whatever the images hold.
+
+        A plan traces this in place of `forward`, whose shapes depend on its values.
+        """
+        levels, heads = self._pyramid(encoder, images), self.roi_heads
+        regions = len(images) * self.spec.regions
+        positive = round(regions * heads.fg_bg_sampler.inner.positive_fraction)
+        with torch.autocast(images.device.type, enabled=False):
+            maps = [each.float() for each in levels.values()]
+            boxes, masks = (
+                maps[0].mean((0, 2, 3))[:, None, None].repeat(count, 1, *pool.output_size)
+                for count, pool in ((regions, heads.box_roi_pool), (positive, heads.mask_roi_pool))
+            )
+            outputs = [
+                *chain(*self.rpn.head(maps)),
+                *heads.box_predictor(heads.box_head(boxes)),
+                heads.mask_predictor(heads.mask_head(masks)),
+            ]
+        return {"all": (sum(each.square().sum() for each in outputs), len(images))}
 
     def _pyramid(self, encoder: ImageEncoder, images: Tensor) -> dict[str, Tensor]:
         with windowed(encoder, self.spec.window):

@@ -30,7 +30,7 @@ def _tokenizer(
 ) -> tokenizers.TokenizerSpec:
     corpus = context.corpus
     if settings.tokenizer == "wordnet":
-        return tokenizers.describe(f"wordnet:{corpus.word_vocabulary()}")
+        return tokenizers.describe(f"wordnet:{corpus.word_vocabulary(settings.most_nouns)}")
     if settings.tokenizer != "words":
         return tokenizers.describe(settings.tokenizer)
     labels = corpus.common_words(settings.least_captions, settings.most_words)

@@ -18,6 +18,7 @@ from vlp.text import tokenizers
 from vlp.text.idf import Idf
 from vlp.text.stop_words import StopWords
 from vlp.text.tokenizer import CONTEXT_LENGTH
+from vlp.text.tokenizers.wordnet import CATLIP_SIZE
 from vlp.text.tokens import TextForm
 
 
@@ -38,6 +39,8 @@ class SuperClassSettings(StudentSettings):
     """With `words`, a label needs this many captions."""
     most_words: PositiveInt = 40_000
     """With `words`, only so many of the commonest are labels."""
+    most_nouns: PositiveInt = CATLIP_SIZE
+    """With `wordnet`, only so many of the commonest nouns are labels."""
     context_length: int | None = Field(default=CONTEXT_LENGTH, ge=3)
     """Tokens past this length, which includes start and end, are not labels. `null` keeps all."""
     markers: bool = False

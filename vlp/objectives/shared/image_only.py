@@ -56,8 +56,12 @@ class ImageOnly(Objective):
         super().__init__(settings, context)
         self.settings = settings
         self.network = Network(encoder := context.image_encoder())
-        sized = (replace(view, size=encoder.spec.size) for view in self.views)
+        sized = (replace(view, size=encoder.spec.size) for view in self.published_views())
         self.inputs = Inputs(tuple(map(context.corpus.settings.adjusted, sized)))
+
+    def published_views(self) -> Sequence[RandomView]:
+        """Return the views before the recipe's `data` keys change them."""
+        return self.views
 
     def start_like_mae(self, train_positions: bool) -> None:
         """Initialise a new ViT as MAE does, with Xavier weights and sin-cos positions."""

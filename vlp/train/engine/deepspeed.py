@@ -25,6 +25,7 @@ from vlp.train.engine.deepspeed_config import deepspeed_config, zero_stage
 from vlp.train.engine.plain import Engine, Tensors, copied
 from vlp.train.recipe import Recipe
 from vlp.utils import host
+from vlp.utils.quiet import is_error
 
 T = TypeVar("T")
 
@@ -40,17 +41,13 @@ class _Caller(nn.Module):
         return work()
 
 
-def _is_error(record: logging.LogRecord) -> bool:
-    return record.levelno >= logging.ERROR
-
-
 def _import_deepspeed(device: torch.device) -> Any:
     os.environ.setdefault("LOCAL_RANK", "0")  # DeepSpeed asks for it even without a launcher.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     if not os.environ.get("VLP_DEBUG"):
         logger = logging.getLogger("DeepSpeed")
-        logger.addFilter(_is_error)
-        host.undo_later(logger.removeFilter, _is_error)
+        logger.addFilter(is_error)
+        host.undo_later(logger.removeFilter, is_error)
     with host.environment(DS_ACCELERATOR=os.environ.get("DS_ACCELERATOR") or device.type):
         import deepspeed
 

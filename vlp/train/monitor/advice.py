@@ -9,6 +9,7 @@ from vlp.data.shards.locate import find_shards
 from vlp.errors import InputError
 from vlp.objectives.base import Objective
 from vlp.objectives.clip import Clip
+from vlp.objectives.shared.bag_settings import SuperClassSettings
 from vlp.train.recipe import Recipe
 from vlp.train.storage.mirror import Mirror
 from vlp.utils import files
@@ -24,10 +25,15 @@ def warnings_for(
     warnings = (
         samples and many_epochs(recipe, samples),
         evaluates_on_training_data(recipe),
-        too_few_lanes(recipe, corpus, machines),
+        *of_every_run(recipe, corpus, machines),
         unwritable_mirror(recipe),
     )
     return [each for each in warnings if each]
+
+
+def of_every_run(recipe: Recipe, corpus: Corpus | None, machines: int) -> list[str]:
+    """Return the warnings that a run gives too, and not only its plan or its dry run."""
+    return [*filter(None, (unweighted_markers(recipe), too_few_lanes(recipe, corpus, machines)))]
 
 
 def many_epochs(recipe: Recipe, samples: int) -> str | None:
@@ -53,6 +59,19 @@ def evaluates_on_training_data(recipe: Recipe) -> str | None:
     return (
         f"eval.data={recipe.eval.data} holds training data, so its scores will flatter the model. "
         "Hold some out with `vlp shards build --val-fraction`."
+    )
+
+
+def unweighted_markers(recipe: Recipe) -> str | None:
+    """Warn if no IDF takes the weight off the tokens that every caption has."""
+    settings = recipe.objective
+    if not (isinstance(settings, SuperClassSettings) and settings.markers):
+        return None
+    if settings.loss != "softmax" or settings.idf != "off":
+        return None
+    return (
+        "With objective.idf=off, the start, end and padding tokens each take a full share of every "
+        "target. Add objective.markers=false to test the IDF alone."
     )
 
 

@@ -1,9 +1,11 @@
-# DCL against SimCLR at a small and a large batch, at equal samples seen.
+# DCL against SimCLR at three batch sizes, at equal samples seen.
 #   vlp sweep dcl --out DIR data.train=SHARDS eval.train=SHARDS eval.data=DATA
 overrides: [eval.task=knn, engine.name=torch, train.samples=25600]
-seeds: [0, 1]
+seeds: [0, 1, 2]
 columns: [top1]
 rows:
+  SimCLR, batch 8: [cpu/simclr, train.batch_size=8]
+  DCL, batch 8: [cpu/dcl, train.batch_size=8]
   SimCLR, batch 32: [cpu/simclr, train.batch_size=32]
   DCL, batch 32: [cpu/dcl, train.batch_size=32]
   SimCLR, batch 256: [cpu/simclr, train.batch_size=256]

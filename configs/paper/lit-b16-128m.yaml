@@ -1,0 +1,9 @@
+# LiT on the tower of paper/superclass-b16-128m, with its samples and settings.
+#   deepspeed --hostfile hostfile --module vlp.train paper/lit-b16-128m data.train=SHARDS init_from=runs/superclass-b16-128m run_dir=runs/lit-b16-128m
+# No published score of this run is recorded here.
+# It has not been reproduced here.
+base: paper/superclass-b16-128m
+model:
+  image: {name: null, size: null, pooling: null}
+  text: {width: 512, heads: 8, layers: 12}
+objective: {name: lit, embed_dim: 512, fresh_crops: true}
