@@ -24,7 +24,7 @@ OBJECTS = {
     "a street": "street road sidewalk",
 }
 _LEAST_CAPTIONS = 2
-_MOST_TURNS = 4
+_MOST_TURNS = 6
 
 
 class Question(NamedTuple):

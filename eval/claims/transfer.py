@@ -10,7 +10,7 @@ from vlp.data.sources.eval_dataset import EvalDataset
 from vlp.utils import files
 
 _CAPPA_PHOTOS = 200  # The decoder runs once for each pair of a photo and a caption.
-_TO_TRAIN, _TO_SCORE = 1000, 20
+_TO_TRAIN, _TO_SCORE = 3000, 20
 
 
 def cappa(lab: Lab) -> Findings:
@@ -44,8 +44,8 @@ def llava(lab: Lab) -> Findings:
     talks = written("train", questions.conversations(asked("train", _TO_TRAIN)))
     shards = lab.shards("conversations", talks, images=images, caption_column="none")
     first = lab.train("cpu/llava", f"data.train={lab.flickr('train')}")
-    keys = f"data.train={shards}", f"init_from={first.model}", "train.steps=150"
-    second = lab.train("cpu/llava-stage2", *keys)
+    keys = f"data.train={shards}", f"init_from={first.model}"
+    second = lab.train("cpu/llava-questions", *keys)
     dev = asked("dev", _TO_SCORE)
     table = [["photos", "questions", "right answers"]]
     for name, items in (("own", dev), ("swapped", questions.with_other_images(dev))):

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 import vlp as library
 from tests.support import annotated, pretrained, scenes
 from tests.support.data import write
-from tests.support.one_step import OneStep
+from tests.support.one_step import OneStep, build
 from tests.support.running import logged, quick, refused, train_words, vlp, weights
 from vlp.models.heads.llava import patch_features
 from vlp.models.text import language_models
@@ -251,3 +251,12 @@ def test_a_model_that_is_not_causal_is_refused(shards, tmp_path):
     name = pretrained.text_encoder(tmp_path / "bert", "bert")
     words = train_words("tiny/llava", shards, tmp_path / "run", f"objective.language_model={name}")
     assert "as a causal model" in refused("train", *words)
+
+
+def test_the_projector_alone_takes_its_own_rate(conversation_shards, tower):
+    keys = f"init_from={tower}", "objective.stage=2", "objective.projector_lr=20"
+    objective = build(train_words("tiny/llava", conversation_shards, "unused", *keys))
+    rates = {p: objective.rate(name, p).factor for name, p in objective.named_parameters()}
+    faster = {p for p, factor in rates.items() if factor == 20}
+    assert faster == {*objective.network.assistant.projector.parameters()}
+    assert {*rates.values()} == {1, 20}

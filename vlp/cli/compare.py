@@ -32,7 +32,7 @@ def add_commands(commands: Any) -> None:
     add(
         "--metric",
         metavar="NAME",
-        help="what the verdict goes by (default: mean_recall, top1 or miou)",
+        help="for the verdict (default: mean_recall, top1 or miou)",
     )
     add_loading_flags(parser)
     add_task_flags(parser, for_all_tasks=False)

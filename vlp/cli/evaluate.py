@@ -75,7 +75,7 @@ def add_command(commands: Any) -> None:
 
 
 def add_task_flags(parser: Parser, for_all_tasks: bool = True) -> None:
-    """Add the fields of `EvalSettings` as flags, or only those of the tasks that `compare` takes."""
+    """Add the fields of `EvalSettings` as flags, or only those that `compare` takes."""
 
     def add(group: Any, flag: str, **details: Any) -> None:
         action = group.add_argument(flag, **details)

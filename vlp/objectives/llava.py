@@ -3,7 +3,8 @@
 from typing import Literal, Self
 
 import torch
-from pydantic import Field
+from pydantic import Field, PositiveFloat
+from torch import nn
 
 from vlp import distributed
 from vlp.data.annotators.conversations import Conversations
@@ -13,10 +14,11 @@ from vlp.errors import InputError
 from vlp.models.heads.llava import LlavaModel, LlavaSpec, patch_features
 from vlp.models.network import Network
 from vlp.models.text import language_models
-from vlp.objectives.base import Context, Objective, ObjectiveSettings, Output, Step, Term
+from vlp.objectives.base import Context, Objective, ObjectiveSettings, Output, Rate, Step, Term
 from vlp.utils import console, devices
 
 _AUGMENTATIONS = ("crop_area", "flip", "jitter", "grey_share", "blur_share", "solarise_share")
+_PROJECTOR = "network.assistant.projector."
 
 
 class LlavaSettings(ObjectiveSettings):
@@ -26,6 +28,8 @@ class LlavaSettings(ObjectiveSettings):
     """`hf:NAME`, or `tiny` for a random one. A LLaVA run as `init_from` brings its own."""
     stage: int = Field(default=1, ge=1, le=2)
     """Stage 1 trains the projector. Stage 2 trains the language model too."""
+    projector_lr: PositiveFloat = 1.0
+    """A factor on the projector's learning rate, which a short second stage needs high."""
     template: Literal["chat", "plain"] = "chat"
     """`chat` is the language model's own template. `plain` is an image, a caption and a newline."""
     caption_prompt: str = Field(default="Describe the image briefly.", min_length=1)
@@ -48,6 +52,7 @@ class Llava(Objective):
 
     def __init__(self, settings: LlavaSettings, context: Context) -> None:
         super().__init__(settings, context)
+        self._projector_lr = settings.projector_lr
         corpus = context.corpus
         data = corpus.settings
         for key in (key for key in _AUGMENTATIONS if getattr(data, key)):
@@ -83,6 +88,10 @@ class Llava(Objective):
         super().train(mode)
         self.network.image.eval()
         return self
+
+    def rate(self, name: str, parameter: nn.Parameter) -> Rate:
+        """Apply `projector_lr`."""
+        return Rate(self._projector_lr if name.startswith(_PROJECTOR) else 1.0)
 
     def before_step(self, batches: list[Batch], step: Step) -> dict[str, float]:
         """Count the answer tokens of all ranks."""
