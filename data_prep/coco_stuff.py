@@ -32,8 +32,8 @@ def splits(options: Namespace) -> Splits:
     for split in ("train", "val"):
         masks = options.root / f"annotations/{split}2017"
         if images := sorted((options.root / f"{split}2017").glob("*.jpg")):
-            rows = (file_record(p, masks={"mask": masks / f"{p.stem}.png"}) for p in images)
-            yield split, Source("COCO-Stuff", rows, legend=legend.text())
+            rows = [file_record(p, masks={"mask": masks / f"{p.stem}.png"}) for p in images]
+            yield split, Source("COCO-Stuff", iter(rows), legend=legend.text())
 
 
 if __name__ == "__main__":

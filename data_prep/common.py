@@ -25,7 +25,7 @@ def parser(about: str | None, resizes: bool = True) -> argparse.ArgumentParser:
     result = argparse.ArgumentParser(
         description=about, formatter_class=argparse.RawTextHelpFormatter
     )
-    result.add_argument("root", type=Path, help="the data set, unpacked as it is published")
+    result.add_argument("root", type=Path, help="the data set's folder, as described above")
     result.add_argument("--out", type=Path, required=True, help="gets a folder for each split")
     result.add_argument("--overwrite", action="store_true", help="replace an earlier build")
     if resizes:

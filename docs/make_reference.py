@@ -52,6 +52,9 @@ def keys(model: type[BaseModel], prefix: str = "") -> Iterator[str]:
         is_section = any(other.startswith(f"{key}.") for other in fields)
         if not is_section and not (prefix and key == "objective.name"):
             default = field.get_default(call_default_factory=True)
+            section, _, name = key.rpartition(".")
+            if section in fields:  # A section's own default may differ from its class's.
+                default = getattr(fields[section].default, name, default)
             shown = "" if field.is_required() or default is None else f"`{json.dumps(default)}`"
             is_free = is_of_recipe and {key, key.partition(".")[0]} & set(FREE_KEYS)
             yield _row(f"`{key}`{' †' if is_free else ''}", shown, field.description or "")

@@ -32,7 +32,8 @@ def measure(options: argparse.Namespace) -> None:
     data, out = options.data.resolve(), options.out.resolve()
     lab = Lab(data, out, range(options.seeds), options.set, options.jobs)
     for name in EXPERIMENTS if options.only is None else options.only:
-        print(f"{name}\n\n{table.keep(out, name, EXPERIMENTS[name](lab))}", flush=True)
+        scores = table.keep(out, name, EXPERIMENTS[name](lab), options.set)
+        print(f"{name}\n\n{scores}", flush=True)
     print(table.write(out), end="")
 
 
@@ -42,7 +43,7 @@ def main(words: list[str] | None = None) -> int:
     add("data", type=Path, metavar="DATA")
     add("--out", type=Path, required=True, metavar="DIR", help="a folder for the runs and tables")
     add("--only", nargs="*", choices=EXPERIMENTS, help="the experiments to run (default: all)")
-    add("--seeds", type=positive, default=3, metavar="N", help="seeds of a side (default: 3)")
+    add("--seeds", type=positive, default=3, metavar="N", help="for the first three (default: 3)")
     add("--jobs", type=positive, default=1, metavar="N", help="sides that train at a time")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="a key for every run")
     return run_script(parser, measure, words)

@@ -18,9 +18,9 @@ SuperClass:
     experiment: superclass
     here: {"idf: probe": Linear probe, "idf: LiT": Retrieval after LiT}
   - claim: Subwords beat whole words
-    published: Only as models grow
+    published: Over WordNet nouns, and only in large models
     experiment: superclass
-    here: {"subwords: probe": Linear probe, "subwords: LiT": Retrieval after LiT}
+    here: {"subwords: probe": "Linear probe, against all words", "subwords: LiT": Retrieval after LiT}
   - claim: The two losses may complement each other
     published: A remark, with no figure
     experiment: superclass
@@ -41,7 +41,7 @@ DCL:
     experiment: dcl
     here: {lead at 8: kNN at batch 8, lead at 32: At batch 32, lead at 256: At batch 256}
   - claim: Its lead grows as the batch shrinks
-    published: 3.9 at batch 32, and 1.2 at 512
+    published: CIFAR-10 kNN +3.9 at batch 32, and +1.2 at 512
     experiment: dcl
     here: {lead grows: The lead at 8 less that at 256}
   - claim: A small batch makes SimCLR's coupling factor smaller and less even
@@ -57,7 +57,10 @@ OCL:
   - claim: T-SP beats the plain cosine
     published: Probe 77.9 against 61.3
     experiment: ocl
-    here: {code: "Linear probe, with the code's kappa", paper: With the paper's kappa}
+    here:
+      code: Linear probe, with the code's kappa
+      shape: The same, with the cosine at twice the temperature
+      paper: With the paper's kappa and a learned temperature
   - claim: It learns more separable features than MAE
     published: Probe 74.2 against 68.0
     experiment: ocl
@@ -68,14 +71,18 @@ SlotMIM:
     published: No figure is recorded here
     experiment: discovery
     here:
-      SlotMIM, synthetic scenes: mIoU less the grid's, on synthetic scenes
-      SlotMIM, CamVid: On CamVid
+      SlotMIM, synthetic scenes, grid: Synthetic scenes, one seed, mIoU less the grid's
+      SlotMIM, synthetic scenes, untrained: Less the untrained tower's
+      SlotMIM, CamVid, grid: CamVid, less the grid's
+      SlotMIM, CamVid, untrained: Less the untrained tower's
   - claim: So are those of SlotCon, which it builds on
     published: No figure is recorded here
     experiment: discovery
     here:
-      SlotCon, synthetic scenes: mIoU less the grid's, on synthetic scenes
-      SlotCon, CamVid: On CamVid
+      SlotCon, synthetic scenes, grid: Synthetic scenes, one seed, mIoU less the grid's
+      SlotCon, synthetic scenes, untrained: Less the untrained tower's
+      SlotCon, CamVid, grid: CamVid, less the grid's
+      SlotCon, CamVid, untrained: Less the untrained tower's
   - {claim: Few prototypes make them so, published: "1,024, against iBOT's 8,192"}
   - {claim: It transfers well from scenes, published: About 49 mIoU on ADE20K}
 CG-SSL:
@@ -83,7 +90,9 @@ CG-SSL:
     published: No figure is public
     experiment: discovery
     here:
-      CG-SSL, synthetic scenes: mIoU less the grid's, on synthetic scenes
-      CG-SSL, CamVid: On CamVid
+      CG-SSL, synthetic scenes, grid: Synthetic scenes, one seed, mIoU less the grid's
+      CG-SSL, synthetic scenes, untrained: Less the untrained tower's
+      CG-SSL, CamVid, grid: CamVid, less the grid's
+      CG-SSL, CamVid, untrained: Less the untrained tower's
   - {claim: It beats iBOT in segmentation and classification, published: No figure is public}
   - {claim: Slot Attention in place of cross-attention collapses, published: A remark}

@@ -6,16 +6,21 @@ from statistics import mean
 from typing import Any
 
 from eval.claims.estimates import Scores
-from eval.claims.lab import Findings, Lab, Scored, over_seeds
+from eval.claims.lab import Findings, Lab, over_seeds
 from vlp.studies.study_file import build_study
 from vlp.train import dry_run
 
 _BATCHES = (8, 32, 256)
 _OCL_SAMPLES = 50_000
 _OCL_SIDES = {
-    "OCL, plain cosine": ["objective.similarity=cosine"],
     "OCL, T-SP as in the code": [],
     "OCL, T-SP as in the paper": ["objective.kappa=64", "objective.learn_temperature=true"],
+    "OCL, the cosine": ["objective.similarity=cosine"],
+    # The code's T-SP nearly halves the cosine, and so acts as a doubled temperature would.
+    "OCL, the cosine at twice the temperature": [
+        "objective.similarity=cosine",
+        "objective.temperature=0.14",
+    ],
 }
 
 
@@ -57,27 +62,35 @@ def dcl(lab: Lab) -> Findings:
     return Findings(table, {name: gap.estimate() for name, gap in gaps.items()})
 
 
-def _masked(lab: Lab, words: list[str]) -> tuple[str, int, list[Scored]]:
-    rate = lab.tuned(*words)
-    runs = [lab.train(*words, rate, f"train.seed={seed}") for seed in lab.seeds]
-    return rate.partition("=")[2], runs[0].samples, [lab.probe(run.model) for run in runs]
+def _tuned(lab: Lab, words: list[str]) -> str:
+    return lab.tuned(*words)
+
+
+def _masked(lab: Lab, words: list[str]) -> tuple[int, Scores]:
+    runs = [lab.train(*words, f"train.seed={seed}") for seed in lab.seeds]
+    return runs[0].samples, over_seeds((lab.probe(run.model) for run in runs), "top1")
 
 
 def ocl(lab: Lab) -> Findings:
-    """Train OCL with each similarity, and MAE for as many FLOPs, each at its own best rate."""
+    """Train OCL with each similarity, and MAE for as many FLOPs. Each method has its best rate."""
     data = f"data.train={lab.cifar('train')}"
     _ = lab.cifar("test"), lab.cifar_for_tuning()
     ours, maes = (
         dry_run(recipe, [data, "engine.name=torch"]).flops_per_sample
         for recipe in ("cpu/ocl", "cpu/mae")
     )
-    length = f"train.samples={_OCL_SAMPLES}"
-    rows = {name: ["cpu/ocl", data, length, *words] for name, words in _OCL_SIDES.items()}
-    rows["MAE"] = ["cpu/mae", data, f"train.samples={round(_OCL_SAMPLES * ours / maes)}"]
-    table, scores = [["", "rate", "samples", "linear probe"]], {}
-    for name, (rate, samples, probes) in lab.each(partial(_masked, lab), rows).items():
-        scores[name] = over_seeds(probes, "top1")
-        table.append([name, rate, f"{samples:,}", str(scores[name].estimate())])
-    cosine, code, paper, mae = scores.values()
-    gaps = {"code": code - cosine, "paper": paper - cosine, "over mae": code - mae}
+    methods = {
+        "OCL": ["cpu/ocl", data, f"train.samples={_OCL_SAMPLES}"],
+        "MAE": ["cpu/mae", data, f"train.samples={round(_OCL_SAMPLES * ours / maes)}"],
+    }
+    rates = lab.each(partial(_tuned, lab), methods)
+    rows = {name: [*methods["OCL"], *words, rates["OCL"]] for name, words in _OCL_SIDES.items()}
+    rows["MAE"] = [*methods["MAE"], rates["MAE"]]
+    table, scores = [["", "rate", "samples", "linear probe"]], []
+    for name, (samples, top1) in lab.each(partial(_masked, lab), rows).items():
+        scores.append(top1)
+        table.append([name, rows[name][-1].partition("=")[2], f"{samples:,}", str(top1.estimate())])
+    code, paper, cosine, warmer, mae = scores
+    gaps = {"code": code - cosine, "paper": paper - cosine, "shape": code - warmer}
+    gaps["over mae"] = code - mae
     return Findings(table, {name: gap.estimate() for name, gap in gaps.items()})

@@ -17,13 +17,14 @@ from vlp.evaluate.metrics.paired import Outcomes
 from vlp.evaluate.results import EvalResult
 from vlp.evaluate.runner import Evaluation, on_all_ranks
 from vlp.inference import ModelLike
+from vlp.studies.run_folders import RunPlaces
 from vlp.train import train
 from vlp.train.resolve import resolve
 from vlp.train.results import TrainResult
-from vlp.utils import files
 from vlp.utils.parallel import cores
 
-T, R = TypeVar("T"), TypeVar("R")
+T = TypeVar("T")
+R = TypeVar("R")
 
 RATES = (1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1)
 
@@ -98,10 +99,10 @@ class Lab:
         return self.shards(f"scenes-{split}", self.out / "scenes" / f"{split}.json")
 
     def train(self, recipe: str, *words: str) -> TrainResult:
-        """Train a run to its end. Its folder is named by all its keys, so none is made twice."""
+        """Train a run to its end, in the folder that a sweep would give it."""
         keys = ["engine.name=torch", *words, *self.overrides]
-        name = f"{Path(recipe).name}-{files.digest(resolve(recipe, keys).as_stored())[:8]}"
-        return train(recipe, [*keys, f"run_dir={self.out / 'runs' / name}"])
+        place = RunPlaces(self.out).of(Path(recipe).name, resolve(recipe, keys))
+        return train(recipe, [*keys, f"run_dir={place.folder}"])
 
     def score(self, task: str, model: ModelLike, data: Path, **options: Any) -> Scored:
         """Do what `evaluate` does, and keep what each query scored."""

@@ -61,7 +61,7 @@ def with_other_images(asked: Sequence[Question]) -> list[Question]:
 
 def conversations(asked: Sequence[Question]) -> list[dict[str, Any]]:
     """Join each photo's questions into conversations, in LLaVA's form."""
-    by_image = defaultdict(list)
+    by_image: dict[str, list[dict[str, str]]] = defaultdict(list)
     for image, question, answer in asked:
         by_image[image] += [{"from": "human", "value": question}, {"from": "gpt", "value": answer}]
     return [

@@ -1,5 +1,6 @@
 """The table of claims, from `claims.yaml` and the experiments that have run."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from eval.claims.estimates import Estimate
@@ -11,9 +12,9 @@ CLAIMS = Path(__file__).with_name("claims.yaml")
 _KIND, _VERSION = "vlp-experiment", 1
 
 
-def keep(out: Path, name: str, findings: Findings) -> str:
-    """Store an experiment's findings, and return its table as Markdown."""
-    files.write_json(out / f"{name}.json", _KIND, _VERSION, findings._asdict())
+def keep(out: Path, name: str, findings: Findings, changes: Sequence[str] = ()) -> str:
+    """Store an experiment's findings, and return its table. `changes` are the user's own keys."""
+    files.write_json(out / f"{name}.json", _KIND, _VERSION, findings._asdict() | {"set": changes})
     files.write_text(out / f"{name}.md", markdown := tables.markdown(findings.table))
     return markdown
 
@@ -29,10 +30,11 @@ def write(out: Path) -> str:
             if not path.exists():
                 rows.append([*stated, "", "", "not run"])
                 continue
-            gaps = files.read_json(path, _KIND, _VERSION)["gaps"]
+            stored = files.read_json(path, _KIND, _VERSION)
+            changed = "".join(f", with {each}" for each in stored.get("set", ()))
             for name, test in claim["here"].items():
-                gap = Estimate(*gaps[name])
-                rows.append([*stated, test, str(gap), gap.verdict()])
+                gap = Estimate(*stored["gaps"][name])
+                rows.append([*stated, test + changed, str(gap), gap.verdict()])
                 stated = ["", ""]
         sections.append(f"## {paper}\n\n{tables.markdown(rows)}")
     files.write_text(out / "claims.md", text := "\n".join(sections))

@@ -323,18 +323,18 @@ def test_pascal_context_keeps_its_59_classes_by_name(root, prepare):
 
 
 def test_coco_stuff_has_171_classes_in_spoken_words(root, prepare):
-    write(root / "val2017/a.jpg", encoded(noise(0, (5, 1)), "JPEG"))
     known = {1: "person", 171: "wall-brick", 178: "water-other", 180: "window-blind"}
     write(root / "labels.txt", "".join(f"{n}: {known.get(n, f'c{n}')}\n" for n in range(183)))
     values = Image.fromarray(np.uint8([[0, 170, 177, 179, 255]]))
-    write(root / "annotations/val2017/a.png", encoded(values, "PNG"))
-    out = prepare("coco_stuff") / "val"
+    for split in ("train", "val"):
+        write(root / f"{split}2017/{split}.jpg", encoded(noise(0, (5, 1)), "JPEG"))
+        write(root / f"annotations/{split}2017/{split}.png", encoded(values, "PNG"))
+    out = prepare("coco_stuff") / "train"
     assert named_pixels(out) == ["person", "brick wall", "water", "window blind", None]
     assert len(EvalDataset(str(out)).legend()) == 171
 
 
 def test_the_synthetic_scenes(root, prepare, monkeypatch):
-    root.rmdir()
     monkeypatch.setattr(synthetic_scenes.write_scenes, "__defaults__", (3, 2))
     out = prepare("scenes")
     assert [len(objects(out / split)) for split in ("train", "val")] == [3, 2]

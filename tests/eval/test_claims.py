@@ -87,12 +87,16 @@ def test_questions_follow_their_rule_and_are_balanced_for_each_object():
 
 def test_the_table_says_which_claims_were_not_run(tmp_path):
     gaps = {"code": Estimate(0.02, 0.01, 0.03), "paper": Estimate(-0.02, -0.03, -0.01)}
-    table.keep(tmp_path, "ocl", table.Findings([["a"]], gaps | {"over mae": Estimate(0, -1, 1)}))
+    table.keep(
+        tmp_path,
+        "ocl",
+        table.Findings([["a"]], gaps | dict.fromkeys(["shape", "over mae"], Estimate(0, -1, 1))),
+    )
     rows = [line.split("|")[-3:-1] for line in table.write(tmp_path).splitlines() if "|" in line]
     assert [[cell.strip() for cell in row] for row in rows if " to " in row[0]] == [
         ["2.0 (1.0 to 3.0)", "agrees"],
         ["-2.0 (-3.0 to -1.0)", "disagrees"],
-        ["0.0 (-100.0 to 100.0)", "not resolved"],
+        *[["0.0 (-100.0 to 100.0)", "not resolved"]] * 2,
     ]
     claims = [claim for own in read_yaml(table.CLAIMS).values() for claim in own]
     assert sum("not run" in row[1] for row in rows) == len(claims) - 2
@@ -109,4 +113,4 @@ def test_the_command_runs_an_experiment_into_the_table(tmp_path, capsys):
     printed = capsys.readouterr().out
     assert (tmp_path / "out/dcl.md").read_text() in printed
     (line,) = (each for each in printed.splitlines() if "Its mean at 256" in each)
-    assert "not run" not in line and float(line.split("|")[-3].split()[0]) > 0
+    assert "with train.samples=64" in line and float(line.split("|")[-3].split()[0]) > 0

@@ -181,6 +181,8 @@ def test_a_fixed_grid_scores_by_its_cells_alone_and_discovery_is_compared(colour
     # A half meets its best quadrant at an IoU of 0.5, and a quadrant meets itself at 1.
     assert found["protocol"] == "discovery/grid"
     assert found["metrics"]["miou"] == pytest.approx((0.5 + (1 + 0.5) / 2) / 2)
+    fine = vlp("eval", "discovery", colours, *data, "--grid", 4)["metrics"]
+    assert fine["jaccard"] == pytest.approx((1 / 8 + (1 / 4 + 1 / 8) / 2) / 2)
     assert "not both" in refused("eval", "discovery", colours, *data, "--grid", 2, "--clusters", 2)
     same = vlp("compare", colours, colours, *data, "--task", "discovery")
     assert (same["metric"], same["differences"]["miou"]["gap"]) == ("miou", 0)

@@ -115,9 +115,9 @@ def add_task_flags(parser: Parser, for_all_tasks: bool = True) -> None:
     add(masks, "--instance-masks", metavar="DIR")
     add(masks, "--background", metavar="N")
     add(masks, "--clusters", type=positive, metavar="N")
-    add(masks, "--grid", type=positive, metavar="N")
     if not for_all_tasks:
         return
+    add(masks, "--grid", type=positive, metavar="N")
     add(masks, "--train-masks", metavar="DIR")
     add(masks, "--prompt-denoising", action="store_true")
     add(masks, "--key-smoothing", action="store_true")

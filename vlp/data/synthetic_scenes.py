@@ -61,7 +61,7 @@ def write_scenes(folder: Path, train: int = 4000, val: int = 300) -> None:
         if files.read_json(folder / _RECORD, "vlp-scenes", VERSION)["counts"] == counts:
             return
         raise InputError(f"{folder} holds another number of scenes. Name a new folder.")
-    if folder.exists():
+    if folder.is_file() or any(folder.glob("*")):
         raise InputError(f"{folder} exists and holds no scenes. Name a new folder.")
     categories = [{"id": n, "name": name} for n, name in enumerate(synthetic.SHAPES, 1)]
     with files.atomic(folder) as scratch:

@@ -75,6 +75,8 @@ def _of_models(
             f"{task} has no paired interval. {abbreviated(PAIRED_TASKS, 9)} have one; for another, "
             "compare two files of `vlp eval --out`."
         )
+    if settings.grid:
+        raise InputError(f"{option('grid')} would replace the masks of both models. Leave it out.")
     metric = metric or ("mean_recall" if task == "retrieval" else METRICS[task][0])
     if metric not in METRICS[task]:
         raise InputError(f"{task} has no metric '{metric}'. {did_you_mean(metric, METRICS[task])}")

@@ -57,7 +57,8 @@ class RunPlaces:
         return self._shards[key]
 
     def _scored_on(self, recipe: Recipe) -> str | None:
-        assert recipe.eval is not None
+        if recipe.eval is None:
+            return None
         if (key := recipe.eval.model_dump_json()) not in self._digests:
             self._digests[key] = None
             with suppress(InputError, OSError):

@@ -71,3 +71,8 @@ def is_word(text: str) -> bool:
 def is_content_word(text: str) -> bool:
     """Whether a text is a word, and not a function word of English, Chinese or Japanese."""
     return is_word(text) and text not in FUNCTION_WORDS
+
+
+def content_words(caption: str) -> list[str]:
+    """List a caption's distinct content words, in their order."""
+    return list(dict.fromkeys(filter(is_content_word, split(caption))))

@@ -4,7 +4,7 @@ import json
 import os
 import shlex
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
 from typing import Any, Unpack
@@ -14,7 +14,6 @@ import torch
 
 from vlp import distributed
 from vlp.data.shards.side_files import SPLIT_FOLDERS
-from vlp.data.sources import SourceOptions
 from vlp.data.sources.eval_dataset import Blocks
 from vlp.errors import InputError, option, redacted
 from vlp.evaluate.features.extractor import Extractor, account
@@ -89,7 +88,7 @@ def audit(
 
     def work(extractor: Extractor | None, blocks: Blocks) -> AuditResult:
         with ExitStack() as stack:
-            second = Survey(_opened(stack, other, None)) if other else None
+            second = Survey(stack.enter_context(Blocks(other))) if other else None
             spool = stack.enter_context(scratch.Folder()).path / "judgements"
             checked = Audit(Survey(blocks), second, spool)
             if extractor:
@@ -104,7 +103,7 @@ def audit(
 
     def alone() -> AuditResult:
         with ExitStack() as stack:
-            return work(None, _opened(stack, source, reading))
+            return work(None, stack.enter_context(Blocks(source, reading)))
 
     join_launcher(torch.device("cpu"))
     return distributed.on_leader(alone)
@@ -118,13 +117,6 @@ def _model_flags(model: Model, loading: LoadOptions) -> str:
     for module in module_names(loading.get("allow_import", ())):
         words += ["--allow-import", module]
     return shlex.join(words)
-
-
-def _opened(stack: ExitStack, source: str, reading: SourceOptions | None) -> Blocks:
-    blocks = Blocks(source, reading)
-    stack.enter_context(blocks.scratch)
-    stack.enter_context(closing(blocks.catalog))
-    return blocks
 
 
 def _check_out(folder: Path) -> None:

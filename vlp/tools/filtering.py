@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable
-from contextlib import closing
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, Literal, Unpack
@@ -176,8 +175,7 @@ def filter_shards(
         return with_scan(loaded, shards, reading, lambda scan: work(scan.extractor, scan.blocks))
 
     def alone() -> FilterResult:
-        blocks = Blocks(os.fspath(shards), reading)
-        with blocks.scratch, closing(blocks.catalog):
+        with Blocks(os.fspath(shards), reading) as blocks:
             return work(None, blocks)
 
     join_launcher(torch.device("cpu"))

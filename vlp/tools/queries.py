@@ -15,7 +15,7 @@ from vlp.data.sources.catalog import Entry
 from vlp.errors import InputError, abbreviated, option
 from vlp.inference import ImageLike, Model
 from vlp.models.heads.word_scorer import WordScorer
-from vlp.text import words as whole_words
+from vlp.text.words import content_words
 from vlp.tools.scan import Scan
 from vlp.utils import console
 from vlp.utils.arguments import as_strings, check_share
@@ -144,8 +144,7 @@ class Query:
             _check_words(model, asked, vector)
         width = joint.spec.embed_dim if joint else 0
         parts = [part if len(part) else None for part in vector.tensor_split([width])]
-        words = filter(whole_words.is_content_word, whole_words.split(asked)) if head else ()
-        return cls(model, asked, parts[0], parts[1], list(dict.fromkeys(words)))
+        return cls(model, asked, parts[0], parts[1], content_words(asked) if head else [])
 
     def scores(self, images: ImageVectors) -> Tensor:
         """Return each image's score."""

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import numpy as np
@@ -123,8 +123,7 @@ def with_scan(
     """
 
     def lead(extractor: Extractor) -> T:
-        blocks = Blocks(os.fspath(data), reading)
-        with blocks.scratch, closing(blocks.catalog):
+        with Blocks(os.fspath(data), reading) as blocks:
             return work(Scan(extractor, blocks))
 
     with predicting(model):

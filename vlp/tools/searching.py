@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -173,7 +173,7 @@ def _pictures(index: Index, found: list[list[SearchHit]]) -> Iterator[dict[int, 
         console.warn(f"The page has no pictures: {first_line(error)}.")
         yield {}
         return
-    with blocks.scratch, closing(blocks.catalog) as catalog:
+    with blocks:
         keys = {hit.key for each in found for hit in each}
-        entries = {entry.name: entry for entry in catalog.entries() if entry.name in keys}
+        entries = {each.name: each for each in blocks.catalog.entries() if each.name in keys}
         yield {id(hit): entries[hit.key] for each in found for hit in each if hit.key in entries}

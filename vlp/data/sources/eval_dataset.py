@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import cache, cached_property
 from itertools import islice
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
@@ -98,6 +99,13 @@ class Blocks:
         self.catalog = Catalog(self.opened, self.scratch.path)
         self.rejections = list(self.catalog.rejections())
         self._block([]).check(self.rejections, self.catalog.rows)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self.scratch:
+            self.catalog.close()
 
     def _block(self, entries: list[Entry]) -> Block:
         return Block(self.source, entries, [], self.scratch.name)

@@ -181,7 +181,8 @@ class Discovery(PatchTask):
         clusters = min(clusters or CLUSTERS, side * side)
         test = extractor.encode(Selection(self.test), self.readout(self.settings), view)
         void = masks.ignored_values(self.settings)
-        fixed = fixed_grid(grid, grid * ceil_div(side, grid)) if grid else None
+        # The Jaccard index leaves out a mask of one patch, so a cell gets at least four.
+        fixed = fixed_grid(grid, grid * max(2, ceil_div(side, grid))) if grid else None
         by_image = []
         problems = {}
         with console.progress("scoring images", len(test.rows)) as bar:

@@ -24,7 +24,8 @@ from vlp.models.network import Network
 from vlp.text.idf import Idf
 from vlp.text.tokenizers.whole_words import WordTokenizer
 from vlp.text.tokens import Tokens
-from vlp.tools.curation.survey import Survey, content_words
+from vlp.text.words import content_words
+from vlp.tools.curation.survey import Survey
 from vlp.tools.scan import Scan
 from vlp.utils import console, devices, rng
 

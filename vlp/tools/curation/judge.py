@@ -13,8 +13,9 @@ from vlp.errors import InputError, option
 from vlp.inference import Model
 from vlp.models.heads.word_scorer import WordScorer, token_words
 from vlp.text import words
+from vlp.text.words import content_words
 from vlp.tools.curation import folds
-from vlp.tools.curation.survey import Survey, content_words
+from vlp.tools.curation.survey import Survey
 from vlp.tools.scan import Scan
 from vlp.utils import console
 

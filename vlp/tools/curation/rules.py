@@ -3,7 +3,6 @@
 import operator
 import re
 from collections.abc import Callable, Iterable
-from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -161,8 +160,7 @@ class Rules:
         decisions.drop(survey.aspects > (self.max_aspect or np.inf), "extreme shape")
         decisions.drop(images["blank"] & self.drop_blank, "blank image")
         for source in self.drop_shared:
-            blocks = Blocks(source)
-            with blocks.scratch, closing(blocks.catalog):
+            with Blocks(source) as blocks:
                 is_shared = np.isin(images["key"], Survey(blocks).images["key"])
             decisions.drop(is_shared, "shared with another set")
         if self.drop_identical:

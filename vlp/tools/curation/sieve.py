@@ -10,6 +10,7 @@ from vlp.data.sources.eval_dataset import Blocks
 from vlp.data.sources.groups import group_in
 from vlp.errors import InputError
 from vlp.evaluate.features.extractor import Extractor
+from vlp.text.words import content_words
 from vlp.tools.curation import balance, near_copies
 from vlp.tools.curation.criteria import NearestCosine, TextMatch, whole_words
 from vlp.tools.curation.decisions import UNREADABLE, Decisions
@@ -17,7 +18,7 @@ from vlp.tools.curation.judge import Judge
 from vlp.tools.curation.neighbours import groups_of
 from vlp.tools.curation.outputs import Measures
 from vlp.tools.curation.rules import Rules, all_but_best
-from vlp.tools.curation.survey import Survey, content_words, count_words
+from vlp.tools.curation.survey import Survey, count_words
 from vlp.tools.scan import Scan
 from vlp.utils import rng
 

@@ -12,7 +12,7 @@ from vlp.data.images.picture import Picture
 from vlp.data.limits import BadSample
 from vlp.data.sources.catalog import Entry
 from vlp.data.sources.eval_dataset import Blocks
-from vlp.text import words
+from vlp.text.words import content_words
 from vlp.utils import checksums, console, parallel
 
 IMAGE = np.dtype([("key", "i8"), ("width", "i4"), ("height", "i4"), ("blank", "?")])
@@ -29,11 +29,6 @@ def caption_key(caption: str) -> int:
     return checksums.content_key(
         " ".join(caption.casefold().split()).encode(errors="surrogatepass")
     )
-
-
-def content_words(caption: str) -> list[str]:
-    """List a caption's distinct content words, in their order."""
-    return list(dict.fromkeys(filter(words.is_content_word, words.split(caption))))
 
 
 def count_words(captions: Iterable[str]) -> Counter[str]:

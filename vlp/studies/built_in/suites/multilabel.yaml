@@ -1,6 +1,6 @@
 # CG-SSL's multi-label table: your model beside its baselines, by a linear probe on frozen features.
 #   vlp suite multilabel --out DIR data=FOLDER model=RUN
-# FOLDER holds what data_prep/ wrote. It has never been run on these data sets.
+# FOLDER holds what data_prep/ wrote, with COCO 2014. It has never been run on these data sets.
 # The paper's own probe and scores are not public, so this one is a choice.
 models:
   yours: "{model}"
