@@ -1,6 +1,6 @@
 # CapPa from scratch on a few thousand photos, in minutes on two cores.
 #   vlp train cpu/cappa data.train=shards run_dir=runs/cappa
-# It has not been run to its end.
+# docs/results.md has its score on Flickr8k.
 base: cpu/superclass
 model:
   image:
