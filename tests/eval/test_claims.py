@@ -95,8 +95,9 @@ def test_the_table_says_which_claims_were_not_run(tmp_path):
     rows = [line.split("|")[-3:-1] for line in table.write(tmp_path).splitlines() if "|" in line]
     assert [[cell.strip() for cell in row] for row in rows if " to " in row[0]] == [
         ["2.0 (1.0 to 3.0)", "agrees"],
+        ["0.0 (-100.0 to 100.0)", "not resolved"],
         ["-2.0 (-3.0 to -1.0)", "disagrees"],
-        *[["0.0 (-100.0 to 100.0)", "not resolved"]] * 2,
+        ["0.0 (-100.0 to 100.0)", "not resolved"],
     ]
     claims = [claim for own in read_yaml(table.CLAIMS).values() for claim in own]
     assert sum("not run" in row[1] for row in rows) == len(claims) - 2

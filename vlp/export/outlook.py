@@ -43,9 +43,13 @@ def _described(network: Network) -> str:
 
 def _plans(network: Network, kinds: tuple[str, ...] | list[str]) -> dict[str, Export]:
     plans = {}
-    for kind in kinds:
+    # A library takes seconds to import, so none is asked where the answer is known without it.
+    is_wrapped = network.image.spec.library == "timm" and not (network.joint or network.assistant)
+    for kind in (each for each in kinds if network.joint or each != "open_clip"):
         with suppress(Inexpressible):
-            plans[kind] = planned(network, kind)
+            plans[kind] = planned(
+                network, "timm" if is_wrapped and kind == "transformers" else kind
+            )
     return plans
 
 

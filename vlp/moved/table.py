@@ -6,6 +6,7 @@ a new place that starts with a colon is in the module that the old one became.
 
 MOVED = {
     "cli.parsing:Result": ":CommandOutput",
+    "cli.use:add_filter": "cli.curate:add_filter",
     "console": "utils.console",
     "data.catalog": "data.sources.catalog",
     "data.colour": "data.images.colour",

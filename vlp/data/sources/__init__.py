@@ -151,7 +151,7 @@ def _chosen_by_json(source: str, opened: Source, options: SourceOptions) -> Sour
             yield row
         opened.left_out |= row_filter.check()
         names = list(dict.fromkeys(name for extras in uncaptioned for name in extras))
-        survey = columns.Survey(source, names, uncaptioned)
+        survey = columns.ColumnSurvey(source, names, uncaptioned)
         # A field of shards is a path without lists, and COCO's objects are no captions.
         lists = survey.mostly(names, lambda value: isinstance(value, list))
         nested = [leaf for leaf in survey.nested if "*" in leaf]

@@ -70,7 +70,7 @@ class ListsUrls(InputError):
         self.caption = caption
 
 
-class Survey:
+class ColumnSurvey:
     """Sample values of each column of a table, and of each path into its nested cells.
 
     `rest` holds all rows, for a path that the samples lack. `finds_image` tells whether a value
@@ -173,11 +173,11 @@ class Survey:
 
 def choose(path: Path, names: Sequence[str], head: list[Row], options: SourceOptions) -> Columns:
     """Choose the columns from the options, the columns' names and some of the rows."""
-    return choose_in(Survey(path, names, head), options, {})
+    return choose_in(ColumnSurvey(path, names, head), options, {})
 
 
 def choose_in(
-    survey: Survey, options: SourceOptions, class_names: Mapping[str, list[str]]
+    survey: ColumnSurvey, options: SourceOptions, class_names: Mapping[str, list[str]]
 ) -> Columns:
     """Choose the columns of a surveyed table. Those in `class_names` are declared as labels."""
     images = _image_columns(survey, options)
@@ -215,7 +215,7 @@ def choose_in(
     return Columns(images[0], captions, template, label or None, group or None, images[1:])
 
 
-def caption_hint(survey: Survey, used: Iterable[str | None] = ()) -> str:
+def caption_hint(survey: ColumnSurvey, used: Iterable[str | None] = ()) -> str:
     """Write the advice to take captions from an unused column of text, if there is one."""
     spare = [name for name in (*survey.names, *survey.nested) if name not in used]
     texts = [name for name in survey.texts(spare) if _names_captions(name)]
@@ -225,7 +225,7 @@ def caption_hint(survey: Survey, used: Iterable[str | None] = ()) -> str:
     return f"There is text in {_listed(texts, 3)}. To use it, add {flag}."
 
 
-def _image_columns(survey: Survey, options: SourceOptions) -> list[str]:
+def _image_columns(survey: ColumnSurvey, options: SourceOptions) -> list[str]:
     if options.image_column:
         return survey.all_named(options.image_column, "image_column")
     names = survey.names
@@ -257,7 +257,7 @@ def _image_columns(survey: Survey, options: SourceOptions) -> list[str]:
     return images[:1]
 
 
-def _among_images(survey: Survey, holding: list[str]) -> list[str]:
+def _among_images(survey: ColumnSurvey, holding: list[str]) -> list[str]:
     """Choose among columns that all hold images. Those that differ by a number go together."""
     holding = survey.mostly(holding, _holds_bytes) or holding
     if len(holding) > 1:  # A caption may end in a file's name.
@@ -270,13 +270,13 @@ def _among_images(survey: Survey, holding: list[str]) -> list[str]:
     return [name for name in holding if _unnumbered(name) == _unnumbered(best[0])]
 
 
-def _usual_captions(survey: Survey, names: list[str]) -> list[str]:
+def _usual_captions(survey: ColumnSurvey, names: list[str]) -> list[str]:
     captions = [name for name in names if is_caption_column(name)]
     captions = [name for name in captions if survey.values[name]] or captions
     return survey.only(captions, "caption") if len({*map(_unnumbered, captions)}) > 1 else captions
 
 
-def _likely_captions(survey: Survey, names: list[str], images: list[str]) -> list[str]:
+def _likely_captions(survey: ColumnSurvey, names: list[str], images: list[str]) -> list[str]:
     """Find the captions by their content, where no column has a usual name for them."""
     nested = [name for name in survey.nested if name not in images]
     likely = (
@@ -288,7 +288,7 @@ def _likely_captions(survey: Survey, names: list[str], images: list[str]) -> lis
     return survey.only(likely, "caption")
 
 
-def _text_inside(survey: Survey, name: str) -> str:
+def _text_inside(survey: ColumnSurvey, name: str) -> str:
     """Return the path to the text in a column of objects. Any other column is its own path."""
     inside = survey.texts(leaf for leaf in survey.nested if leaf.startswith(f"{name}."))
     is_mixed = any(
@@ -302,7 +302,7 @@ def _text_inside(survey: Survey, name: str) -> str:
 
 
 def _label_column(
-    survey: Survey, names: list[str], class_names: Mapping[str, list[str]], has_captions: bool
+    survey: ColumnSurvey, names: list[str], class_names: Mapping[str, list[str]], has_captions: bool
 ) -> str | None:
     # Hugging Face gives the label -1 to every image of a split whose labels are secret.
     secret = [name for name in class_names if all(value == -1 for value in survey.values[name])]

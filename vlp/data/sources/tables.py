@@ -14,7 +14,7 @@ from vlp.data.images.picture import is_image_name
 from vlp.data.limits import BadSample
 from vlp.data.sources import cells, columns
 from vlp.data.sources.cells import Repeated, Row, at_path, cell_texts, json_safe, plain_text
-from vlp.data.sources.columns import Columns, Survey
+from vlp.data.sources.columns import Columns, ColumnSurvey
 from vlp.data.sources.formats import Replay, Table, replayable
 from vlp.data.sources.image_finder import ImageFinder
 from vlp.data.sources.records import Record, Rejected, Rows, Source, SourceOptions, tidy_captions
@@ -38,7 +38,9 @@ def read_table(
     if not samples:
         why = next((f" Line {n}: {row}." for n, row in table.rows if not isinstance(row, dict)), "")
         raise InputError(f"{path} has no rows to read.{why} Check the export that made it.")
-    survey = Survey(path, names, samples, light, ImageFinder(path, options.images, also).finds)
+    survey = ColumnSurvey(
+        path, names, samples, light, ImageFinder(path, options.images, also).finds
+    )
     class_names = _by_path(table.class_names or {}, survey)
     try:
         chosen = columns.choose_in(survey, options, class_names)
@@ -113,13 +115,13 @@ def _sampled(rows: Iterable[Row], known: list[str] | None) -> tuple[list[str], l
     return list(names), samples
 
 
-def _by_path(class_names: dict[str, list[str]], survey: Survey) -> dict[str, list[str]]:
+def _by_path(class_names: dict[str, list[str]], survey: ColumnSurvey) -> dict[str, list[str]]:
     """Key nested columns' class names by the paths with `*` that the survey gives them."""
     starred = {leaf.replace(".*", ""): leaf for leaf in survey.nested}
     return {starred.get(name, name): classes for name, classes in class_names.items()}
 
 
-def _note_other_images(survey: Survey, chosen: Columns) -> None:
+def _note_other_images(survey: ColumnSurvey, chosen: Columns) -> None:
     used = [chosen.image, *chosen.more_images, *chosen.captions]
     others = survey.mostly((name for name in survey.names if name not in used), cells.holds_image)
     if others := survey.finding_images(others):
@@ -137,7 +139,7 @@ class _RowReader:
         chosen: Columns,
         finder: ImageFinder,
         classes: list[str] | None,
-        survey: Survey,
+        survey: ColumnSurvey,
         options: SourceOptions,
     ) -> None:
         self.chosen = chosen

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import stdtrit
 
 from vlp.evaluate.metrics.intervals import Interval
 
@@ -47,6 +46,8 @@ def difference(first: Outcomes, second: Outcomes) -> tuple[float, Interval]:
 
 def half_width(outcomes: Outcomes) -> float:
     """Return half of Student's interval for a metric. Of several clusterings, the widest counts."""
+    from scipy.special import stdtrit  # Every command that encodes images loads this module.
+
     values, weights, clusterings = outcomes
 
     def by(clusters: np.ndarray) -> float:
