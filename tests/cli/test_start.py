@@ -26,8 +26,9 @@ def test_embed_speaks_before_torch_loads_and_imports_only_its_models_library(sha
     quick("tiny/superclass", shards, tmp_path / "run", *SMALL_RESNET)
     lines = lines_of("embed", tmp_path / "run", shards, "--out", tmp_path / "features.npy")
     assert lines.index("Loading the model ...") < lines.index("numpy") < lines.index("timm")
-    unneeded = {"open_clip", "transformers", "deepspeed", "scipy", "matplotlib", "nltk", "pyarrow"}
+    unneeded = {"open_clip", "transformers", "deepspeed", "scipy", "matplotlib", "nltk"}
     assert not unneeded & set(lines)
+    assert lines.index("timm") < lines.index("pyarrow")  # It writes the table beside the array.
 
 
 @pytest.mark.slow
