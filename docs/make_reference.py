@@ -4,7 +4,7 @@ import argparse
 import importlib
 import inspect
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, Unpack, get_args, get_origin
 
 from pydantic import BaseModel
@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from vlp.cli import build_parser
 from vlp.config.settings import documented_keys
 from vlp.objectives import OBJECTIVES, objective_class
+from vlp.objectives.shared.distillation import StudentSettings
 from vlp.studies.study_file import Study
 from vlp.studies.suite_file import ModelEntry, Suite
 from vlp.train.recipe import FREE_KEYS, Recipe
@@ -23,6 +24,11 @@ API = ["vlp"] + [
 ]
 # These are exported only because the last release had them.
 HELPERS = ("check_folder", "planned")
+# The settings inherit these keys, and their validators refuse them.
+REFUSED = ("objective.distil.image.name", "objective.distil.image.args")
+WITHOUT_TEACHER = ("frozen_pair",)
+# These have one table for all objectives.
+TEACHER_KEYS = ("objective.teacher", "objective.distil")
 
 
 def commands(parser: argparse.ArgumentParser) -> Iterator[str]:
@@ -43,14 +49,14 @@ def commands(parser: argparse.ArgumentParser) -> Iterator[str]:
                 )
 
 
-def keys(model: type[BaseModel], prefix: str = "") -> Iterator[str]:
-    """Yield a table with a row for each key of these settings."""
+def keys(model: type[BaseModel], prefix: str = "", without: Collection[str] = ()) -> Iterator[str]:
+    """Yield a table with a row for each key of these settings, but those at or below `without`."""
     yield "\n| key | default | meaning |\n| --- | --- | --- |"
     fields = dict(documented_keys(model, prefix))
     is_of_recipe = model is Recipe or bool(prefix)
     for key, field in fields.items():
         is_section = any(other.startswith(f"{key}.") for other in fields)
-        if not is_section and not (prefix and key == "objective.name"):
+        if not is_section and not any(f"{key}.".startswith(f"{each}.") for each in without):
             default = field.get_default(call_default_factory=True)
             section, _, name = key.rpartition(".")
             if section in fields:  # A section's own default may differ from its class's.
@@ -58,6 +64,22 @@ def keys(model: type[BaseModel], prefix: str = "") -> Iterator[str]:
             shown = "" if field.is_required() or default is None else f"`{json.dumps(default)}`"
             is_free = is_of_recipe and {key, key.partition(".")[0]} & set(FREE_KEYS)
             yield _row(f"`{key}`{' †' if is_free else ''}", shown, field.description or "")
+
+
+def objectives() -> Iterator[str]:
+    """Yield a section for each objective, and one for the keys of a teacher."""
+    students = []
+    for name in OBJECTIVES:
+        settings = objective_class(name).Settings
+        yield f"\n### Objective `{name}`"
+        if issubclass(settings, StudentSettings) and name not in WITHOUT_TEACHER:
+            students.append(f"`{name}`")
+            yield "\nIt takes [a teacher's keys](#a-teacher)."
+        if settings is not StudentSettings:
+            yield from keys(settings, "objective.", ("objective.name", *TEACHER_KEYS))
+    yield f"\n### A teacher\n\nThese are keys of {', '.join(students)}."
+    yield "A student needs SuperClass's softmax loss for `words`, and a text tower for `pairs`."
+    yield from keys(StudentSettings, "objective.", ("objective.name", *REFUSED))
 
 
 def functions(package: str) -> Iterator[str]:
@@ -123,9 +145,7 @@ def reference() -> str:
     ]
     lines += ["\nA model is either a text for `vlp.load`, or has these keys.", *keys(ModelEntry)]
     lines += ["\n## Recipe keys\n\nA key marked † may change when a run resumes.", *keys(Recipe)]
-    for name in OBJECTIVES:
-        lines += [f"\n### Objective `{name}`", *keys(objective_class(name).Settings, "objective.")]
-    return "\n".join(lines)
+    return "\n".join([*lines, *objectives()])
 
 
 def main() -> None:
