@@ -15,8 +15,10 @@ from tests.support.running import (
     train_words,
     vlp,
 )
+from vlp.errors import InputError
 from vlp.evaluate.settings import EvalSettings
 from vlp.models.heads.classifier import ClassifierSpec
+from vlp.train.storage.mirror import Mirror
 
 
 def test_the_run_folder(reference, tower):
@@ -155,3 +157,27 @@ def test_the_digests_of_a_model_and_an_evaluation_leave_out_keys_that_they_do_no
     assert ClassifierSpec(classes=["a"]).model_dump() == {"classes": ["a"]}
     assert "max_tokens" not in EvalSettings(data="a").model_dump()
     assert EvalSettings(task="vqa", data="a", max_tokens=3).given()["max_tokens"] == 3
+
+
+def test_lora_beside_a_new_text_tower_still_trains_the_projection_after_a_resume(
+    shards, tower, tmp_path
+):
+    keys = f"init_from={tower}", "objective.lora_rank=2", "train={steps: 4, batch_size: 8}"
+    whole, resumed = (train_words("tiny/clip", shards, tmp_path / name, *keys) for name in "ab")
+    vlp("train", *whole)
+    train_until([*resumed, "stop_at=2"])
+    vlp("train", *resumed)
+    assert_identical(tmp_path / "b", tmp_path / "a")
+
+
+def test_a_branch_finds_its_parents_log_from_a_bare_name(short, reference, tmp_path, monkeypatch):
+    monkeypatch.chdir(reference / "checkpoints")
+    vlp("train", *short("branch", "train.branch_from=step-00000006", "train.steps=7"))
+    assert losses(tmp_path / "branch")[:6] == losses(reference)[:6]
+
+
+def test_a_mirror_may_lie_in_the_home_folder_and_is_no_command(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert Mirror("~/copies").url == f"file://{tmp_path}/copies"
+    with pytest.raises(InputError, match="or through a command"):
+        Mirror("pipe:cat copies")

@@ -197,7 +197,7 @@ Preview = Callable[[Callable[[Batch], Tensor]], list[Tensor]]
 
 
 class Objective(nn.Module):
-    """The base class of a training method. The loop calls the hooks in the order below.
+    """The base class of a training method. From `prepare` on, hooks run in the order below.
 
     Use a parameter only inside the `forward` of the module that owns it. Under ZeRO-3 it is empty
     anywhere else.

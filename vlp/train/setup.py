@@ -188,9 +188,22 @@ def restore(objective: Objective, checkpoint: Checkpoint) -> tuple[State, dict[s
             checkpoint.tensors() if shared else distributed.on_leader(checkpoint.tensors)
         )
     load_exactly(objective, weights, f"this recipe's model, from {checkpoint.folder}")
+    _unlock_trained_projection(objective, optimizer)
     if checkpoint.adds_shards:
         _grow_heads(objective, optimizer)
     return checkpoint.state, optimizer
+
+
+def _unlock_trained_projection(objective: Objective, optimizer: dict[str, Tensor]) -> None:
+    """Let an image projection that has trained so far train on.
+
+    LoRA locks the projection of a trained pair and not a new one. On a resume both come from the
+    checkpoint, and only the optimiser's state tells them apart.
+    """
+    trained = {key.rpartition("/")[0] for key in optimizer}
+    for name, parameter in objective.named_parameters():
+        if name.startswith("network.joint.projection.") and name in trained:
+            parameter.requires_grad_(True)
 
 
 def _grow_heads(objective: Objective, optimizer: dict[str, Tensor]) -> None:

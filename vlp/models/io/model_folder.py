@@ -20,6 +20,9 @@ VERSION = 2
 CHECKPOINT_VERSION = checkpoint.VERSION
 CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
+RECIPE_FILE = "config.yaml"
+"""The file that holds a run's recipe, and so marks a folder as that of a run."""
+_KIND = "vlp-model"
 _NETWORK = "network."
 _PROJECTOR_LAYER = re.compile(r"projector\.(\d+)\.")
 
@@ -43,7 +46,7 @@ def save_folder(
             for path in sorted(scratch.rglob("*"))
             if path.is_file()
         }
-        files.write_json(scratch / CONFIG_FILE, "vlp-model", VERSION, config)
+        files.write_json(scratch / CONFIG_FILE, _KIND, VERSION, config)
 
 
 def checked_config(folder: Path) -> dict[str, Any]:
@@ -82,7 +85,7 @@ def amend_training_record(folder: Path, changes: dict[str, Any]) -> None:
     """Change keys of a model folder's training record, and leave its weights as they are."""
     config = _config(folder)
     config["training"] |= changes
-    files.write_json(folder / CONFIG_FILE, "vlp-model", VERSION, config)
+    files.write_json(folder / CONFIG_FILE, _KIND, VERSION, config)
 
 
 def foreign_name(folder: Path) -> str | None:
@@ -91,7 +94,7 @@ def foreign_name(folder: Path) -> str | None:
         return f"open_clip:local-dir:{folder}"
     config = folder / CONFIG_FILE
     text = config.read_text("utf-8", "replace") if config.is_file() else ""
-    if "vlp-model" in text:
+    if _KIND in text:
         return None
     if '"model_type"' in text:
         return f"hf:{folder}"
@@ -102,7 +105,7 @@ def _config(folder: Path) -> dict[str, Any]:
     if not (folder / CONFIG_FILE).is_file():
         raise _damaged(folder, f"{CONFIG_FILE} is missing")
     text = (folder / CONFIG_FILE).read_text("utf-8", "replace")
-    return files.parse_json(text, folder / CONFIG_FILE, "vlp-model", VERSION)
+    return files.parse_json(text, folder / CONFIG_FILE, _KIND, VERSION)
 
 
 def run_of(path: Path) -> Path | None:
@@ -112,7 +115,7 @@ def run_of(path: Path) -> Path | None:
         return None
     run = path.parent if path.name == "model" else path
     run = path.parent.parent if path.parent.name == "checkpoints" else run
-    return next((each for each in (path, run) if (each / "config.yaml").is_file()), None)
+    return next((each for each in (path, run) if (each / RECIPE_FILE).is_file()), None)
 
 
 def _model_folder(path: Path) -> Path:
@@ -160,7 +163,7 @@ def read_folder(path: Path) -> tuple[NetworkSpec, dict[str, Tensor]]:
     if name := foreign_name(folder):
         raise InputError(f"{path} is a folder of another library. Write {name}.")
     if not _holds_model(folder):
-        if (path / "config.yaml").exists():
+        if (path / RECIPE_FILE).exists():
             raise InputError(f"The run in {path} has saved no model yet. Resume its training.")
         problem = "is not a run folder or a model folder" if path.exists() else "does not exist"
         raise InputError(

@@ -1,7 +1,7 @@
 """Distillation from a trained model: of its features, its top words, or its in-batch softmax."""
 
 from dataclasses import replace
-from typing import Annotated, Literal, NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -25,10 +25,9 @@ from vlp.models.io.weights import weights_digest
 from vlp.models.network import Network
 from vlp.objectives.base import Context, ObjectiveSettings, Preview, Term
 from vlp.objectives.shared import frozen
+from vlp.objectives.shared.image_only import Share
 from vlp.objectives.shared.teacher_words import HeadWords, PairWords, TeacherWords
 from vlp.utils import console
-
-Share = Annotated[float, Field(ge=0, le=1)]
 
 FEATURES_TERM = "teacher_features"
 _IMAGES, _TEXTS = "teacher images", "teacher texts"

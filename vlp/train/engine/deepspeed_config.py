@@ -95,7 +95,7 @@ def deepspeed_config(
 
 def _read(path: str) -> dict[str, Any]:
     try:
-        config = json.loads(Path(path).read_bytes())
+        config = json.loads(Path(path).expanduser().read_bytes())
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot read engine.deepspeed={path}: {first_line(error)}.") from error
     if not isinstance(config, dict) or not isinstance(config.get("zero_optimization", {}), dict):

@@ -113,7 +113,7 @@ def unwritable_mirror(recipe: Recipe) -> str | None:
     if not (url := recipe.train.mirror):
         return None
     if not storage.is_remote(url):  # Asking must not make the folder.
-        path = Path(url).absolute()
+        path = Path(url).expanduser().absolute()
         nearest = next(each for each in (path, *path.parents) if each.exists())
         if nearest.is_dir() and files.is_writable(nearest):
             return None

@@ -61,6 +61,11 @@ class Checkpoint:
         return weights, optimizer
 
 
+def folder_of(root: Path, step: int) -> Path:
+    """Return the folder under `root` for the checkpoint of a step."""
+    return root / f"step-{step:08d}"
+
+
 def save(
     root: Path,
     state: State,
@@ -68,7 +73,7 @@ def save(
     tensors: tuple[dict[str, Tensor], dict[str, Tensor]],
 ) -> Path:
     """Write a checkpoint under `root`, whole or not at all, and return its folder."""
-    folder = root / f"step-{state.step:08d}"
+    folder = folder_of(root, state.step)
     with files.atomic(folder) as scratch:
         scratch.mkdir()
         for name, part in zip(TENSOR_FILES, tensors, strict=True):

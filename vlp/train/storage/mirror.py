@@ -10,11 +10,11 @@ from typing import Any
 from vlp.data.shards import storage
 from vlp.errors import InputError, first_line
 from vlp.models.io import checkpoint
+from vlp.train.monitor.metrics import FILE as METRICS_FILE
 from vlp.train.storage import checkpoints
 from vlp.train.storage.checkpoints import STATE_FILE, TENSOR_FILES, Checkpoint
 from vlp.utils import console, files
 
-_METRICS = "metrics.jsonl"
 _MODEL = "best-model.tar"
 
 
@@ -22,10 +22,13 @@ class Mirror:
     """The remote folder that `train.mirror` names."""
 
     def __init__(self, url: str) -> None:
-        self.url = (url if storage.is_remote(url) else f"file://{os.path.abspath(url)}").rstrip("/")
+        if not storage.is_remote(url):
+            url = f"file://{os.path.abspath(os.path.expanduser(url))}"
+        self.url = url.rstrip("/")
         if storage.is_http(url) or storage.is_command(url):
             raise InputError(
-                "train.mirror cannot be written over HTTP. Use s3://, gs:// or a folder."
+                "train.mirror cannot be written over HTTP or through a command. Use s3://, gs:// "
+                "or a folder."
             )
         self._remote = storage.filesystem(self.url)
 
@@ -98,7 +101,7 @@ class Mirror:
             files.remove(scratch)
             scratch.mkdir(parents=True)
             try:
-                for file in (*TENSOR_FILES, STATE_FILE, _METRICS):
+                for file in (*TENSOR_FILES, STATE_FILE, METRICS_FILE):
                     source = storage.stat(f"{self.url}/{name}/{file}")
                     with (scratch / file).open("wb") as target:
                         storage.download(source, target)

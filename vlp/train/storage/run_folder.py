@@ -16,9 +16,11 @@ from vlp.config import recipe_files
 from vlp.data.corpus import Corpus
 from vlp.errors import InputError, redacted
 from vlp.models.io.model_folder import (
+    RECIPE_FILE,
     amend_training_record,
     checked_config,
     network_weights,
+    run_of,
     save_folder,
     training_record,
 )
@@ -34,7 +36,7 @@ from vlp.train.storage.mirror import Mirror
 from vlp.train.storage.stored_recipe import earlier_recipe
 from vlp.utils import console, files
 
-CONFIG_FILE = "config.yaml"
+CONFIG_FILE = RECIPE_FILE
 _FETCHED = f".mirror{files.PARTIAL}"
 
 
@@ -179,11 +181,12 @@ class RunFolder:
             early_best.rename(self.path / f".model{files.PARTIAL}")
         if self._fetched:
             (self._fetched.folder / metrics.FILE).replace(self.path / metrics.FILE)
-            with files.atomic(self.checkpoints / f"step-{step:08d}") as scratch:
+            with files.atomic(checkpoints.folder_of(self.checkpoints, step)) as scratch:
                 self._fetched.folder.rename(scratch)
         if self.mirror and self._fetched and self._keeps_best:
             self._best_is_mirrored = self.mirror.download_model(self.path / "model")
-        if self._parent and (log := self._parent.folder.parents[1] / metrics.FILE).is_file():
+        parent_run = run_of(self._parent.folder) if self._parent else None
+        if parent_run and (log := parent_run / metrics.FILE).is_file():
             shutil.copyfile(log, self.path / metrics.FILE)
         files.remove_partials(self.path)
         self._set_damaged_model_aside()
