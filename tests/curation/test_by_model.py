@@ -67,6 +67,16 @@ def test_drop_similar_keeps_the_larger_of_each_pair(with_copies, tmp_path):
     assert result["dropped"] == {"near copy": 20}
 
 
+def test_a_rejected_row_has_a_cell_for_its_copy_group(with_copies, tower, tmp_path):
+    rows = [(str(with_copies.with_name(f"{number}.jpg")), "a pattern") for number in range(8)]
+    source = table(tmp_path / "pairs.csv", [*rows, ("absent.jpg", "nothing")])
+    flags = "--drop-similar", "--model", tower, "--selection", tmp_path / "kept.txt"
+    with open(vlp("shards", "filter", source, *flags)["scores"], newline="") as file:
+        written = list(csv.reader(file))
+    assert (written[0][-1], written[-1][0]) == ("copy_group", "absent.jpg")
+    assert [len(row) for row in written] == [8] * 10
+
+
 @pytest.mark.slow
 def test_a_split_keeps_near_copies_together_and_the_audit_sees_where_one_does_not(
     with_copies, tmp_path, capsys

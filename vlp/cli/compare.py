@@ -78,10 +78,12 @@ def run_compare(options: Options) -> CommandOutput:
 def _compare(options: Options) -> CommandOutput:
     from vlp.studies import compare
 
+    flags: dict[str, Any] = task_options(options) | load_options(options)
+    # Two results take no flag, so a default must not pass for one that was given.
+    given = {k: v for k, v in flags.items() if v != options.parser.get_default(k)}
+    result = compare(options.first, options.second, metric=options.metric, **given)
     if options.data is None:
-        return run_compare(options)
-    keywords: dict[str, Any] = task_options(options) | load_options(options)
-    result = compare(options.first, options.second, metric=options.metric, **keywords)
+        return CommandOutput(result, _by_class(result))
     rows = [("", "first", "second", "gap", "95% interval")]
     for name, each in result.differences.items():
         gap, low, high = (f"{100 * points:+.1f}" for points in (each["gap"], *each["interval"]))

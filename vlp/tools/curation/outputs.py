@@ -49,7 +49,7 @@ def write_scores(
     rejections: list[Rejected],
 ) -> None:
     """Write a CSV row for each caption. Near copies share a number in the last column."""
-    survey = decisions.survey
+    survey, has_groups = decisions.survey, copies is not None
     shared = None if copies is None else np.where(np.bincount(copies)[copies] > 1, copies, -1)
 
     def cell(value: float) -> float | None:
@@ -59,7 +59,7 @@ def write_scores(
         output(path) as scratch,
         scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as table,
     ):
-        table.write(tables.csv_text([[*COLUMNS, *["copy_group"] * (copies is not None)]]))
+        table.write(tables.csv_text([[*COLUMNS, *["copy_group"] * has_groups]]))
         for number, entry in enumerate(survey.entries()):
             own = [cell(column[number]) for column in measures[1:]]
             last = [] if shared is None else [int(shared[number]) if shared[number] >= 0 else None]
@@ -69,7 +69,8 @@ def write_scores(
             ]
             for caption, score, decision in rows or [(None, None, decisions.of_sample(number))]:
                 table.write(tables.csv_text([[entry.name, caption, score, *own, decision, *last]]))
-        table.write(tables.csv_text([row.source, *[None] * 5, row.reason] for row in rejections))
+        rejected = ([r.source, *[None] * 5, r.reason, *[None] * has_groups] for r in rejections)
+        table.write(tables.csv_text(rejected))
 
 
 def write_shards(
