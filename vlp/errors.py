@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -92,6 +92,12 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     if close := difflib.get_close_matches(word, names, n=1):
         return f"Did you mean '{close[0]}'?"
     return f"Choose from: {abbreviated(names, 20)}."
+
+
+def refuse_unknown_options(given: Iterable[str], known: Collection[str]) -> None:
+    """Refuse a keyword argument that a function's `**options` do not include."""
+    if unknown := sorted({*given} - {*known}):
+        raise InputError(f"There is no option '{unknown[0]}'. {did_you_mean(unknown[0], known)}")
 
 
 def clipped(text: str, most: int = 80) -> str:

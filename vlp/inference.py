@@ -19,7 +19,7 @@ from vlp.data.captions import CaptionChoice
 from vlp.data.images.picture import Picture
 from vlp.data.limits import BadSample
 from vlp.data.views import CentreView
-from vlp.errors import InputError, did_you_mean, option
+from vlp.errors import InputError, option, refuse_unknown_options
 from vlp.models.heads.contrastive import JointSpace
 from vlp.models.heads.llava import patch_features
 from vlp.models.heads.token_head import TokenHead
@@ -325,9 +325,7 @@ ModelLike = Model | str | os.PathLike[str]
 
 def as_model(model: ModelLike, **options: Unpack[LoadOptions]) -> Model:
     """Return a loaded model as it is, or `load` it. Options that would be ignored are refused."""
-    known = LoadOptions.__annotations__
-    if unknown := sorted(options.keys() - known):
-        raise InputError(f"There is no option '{unknown[0]}'. {did_you_mean(unknown[0], known)}")
+    refuse_unknown_options(options, LoadOptions.__annotations__)
     if not isinstance(model, Model):
         return load(model, **options)
     device = options.get("device", "auto")

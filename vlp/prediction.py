@@ -13,7 +13,7 @@ from vlp.data.images.picture import Picture
 from vlp.models.network import Network
 
 _WINDOWS_AT_ONCE = 4
-_LOGITS_AT_ONCE = 2**26
+_LOGITS_AT_ONCE = 2**24
 
 
 class Detections(NamedTuple):
@@ -65,16 +65,19 @@ def segment(
         )
         for (rows, columns), each in zip(some, logits, strict=True):
             sums[:, rows, columns] += F.pad(each.float(), (0, 0, 0, 0, 0, 1), value=1)
-    return _best((sums[:-1] / sums[-1])[:, : scaled.height, : scaled.width], shape)
+    return upsampled_best((sums[:-1] / sums[-1])[:, : scaled.height, : scaled.width], shape)
 
 
-def _best(logits: Tensor, shape: tuple[int, ...]) -> np.ndarray:
-    """Resize the logits and take their argmax, a few classes at a time to save memory."""
-    highest = logits.new_full(shape, -torch.inf)
+def upsampled_best(scores: Tensor, shape: tuple[int, ...]) -> np.ndarray:
+    """Resize (classes, rows, columns) scores, and return the best class at each pixel.
+
+    It takes a few classes at a time to save memory.
+    """
+    highest = scores.new_full(shape, -torch.inf)
     step = max(1, _LOGITS_AT_ONCE // math.prod(shape))
     best = torch.zeros_like(highest, dtype=torch.int64)
-    for start in range(0, len(logits), step):
-        top = F.interpolate(logits[None, start : start + step], shape, mode="bilinear")[0].max(0)
+    for start in range(0, len(scores), step):
+        top = F.interpolate(scores[None, start : start + step], shape, mode="bilinear")[0].max(0)
         best = best.where(highest >= top.values, start + top.indices)
         highest = highest.maximum(top.values)
     return best.cpu().numpy()

@@ -72,5 +72,4 @@ def _plan(options: Options) -> CommandOutput:
 
 
 def _duration(days: float) -> str:
-
     return time_text(days * 86_400) if days < 1 else f"{days:,.1f} days"

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, Unpack
 
 from vlp.config.settings import validated
-from vlp.errors import FLAGS, InputError, did_you_mean
+from vlp.errors import FLAGS, refuse_unknown_options
 from vlp.evaluate import results
 from vlp.evaluate.features.extractor import Extractor
 from vlp.evaluate.results import EvalResult
@@ -116,9 +116,7 @@ def checked_model(model: ModelLike, settings: EvalSettings, options: Mapping[str
 
 def checked_settings(task: str, data: _Path, options: Mapping[str, Any]) -> EvalSettings:
     """Turn the keywords of `evaluate` into settings, and refuse any that are wrong."""
-    known = {*EvalOptions.__annotations__, "out", "no_cache"}
-    if unknown := sorted(options.keys() - known):
-        raise InputError(f"There is no option '{unknown[0]}'. {did_you_mean(unknown[0], known)}")
+    refuse_unknown_options(options, {*EvalOptions.__annotations__, "out", "no_cache"})
     values = {
         name: os.fspath(value) if isinstance(value, os.PathLike) else value
         for name, value in {"task": task, "data": data, **options}.items()

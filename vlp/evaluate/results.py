@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from vlp.errors import InputError, abbreviated
+from vlp.models.io.model_folder import RECIPE_FILE
 from vlp.models.network import Network
 from vlp.utils import console, files
 from vlp.utils.typed_result import TypedResult
@@ -81,7 +82,7 @@ def data_of(result: Mapping[str, Any]) -> str:
 
 def keep_with_run(run: Path, result: Mapping[str, Any]) -> None:
     """Store a result in a run's folder, for its report. A read-only run is left alone."""
-    if (run / "config.yaml").is_file() and files.is_writable(run):
+    if (run / RECIPE_FILE).is_file() and files.is_writable(run):
         name = f"{result['task']}-{setting_of(result)}-{result['image_size']}.json"
         with suppress(PermissionError):
             write(run / RUN_FOLDER / name, result)

@@ -9,13 +9,13 @@ import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from vlp import __version__
-from vlp.config import recipe_files
 from vlp.errors import InputError
 from vlp.evaluate import results
 from vlp.export.base import Export
 from vlp.inference import Model
 from vlp.models.io.model_folder import run_of, training_of
 from vlp.models.network import Network
+from vlp.tools.run_data import recipe_of
 from vlp.utils import tables
 
 _SECTIONS = ("init_from", "model", "objective", "optimizer", "train")
@@ -55,7 +55,7 @@ def text(
     scores = []
     if run:
         with suppress(InputError):
-            full_recipe = recipe_files.read_yaml(run / "config.yaml")
+            full_recipe = recipe_of(run)
             recipe = {
                 key: _shareable(full_recipe[key]) for key in _SECTIONS if full_recipe.get(key)
             }

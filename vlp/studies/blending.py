@@ -25,6 +25,7 @@ from vlp.inference import LoadOptions, Model, ModelLike, as_model
 from vlp.models.io.model_folder import run_of, save_folder, training_record
 from vlp.models.io.weights import named_tensors
 from vlp.studies.results import BlendResult
+from vlp.tools.run_data import recipe_of
 from vlp.utils import console, host
 from vlp.utils.arguments import check_share
 
@@ -89,7 +90,7 @@ def blend(
 
 def _evaluation_of(tuned: ModelLike, overrides: recipe_files.Overrides) -> PeriodicEval | None:
     run = run_of(Path(tuned.name if isinstance(tuned, Model) else tuned))
-    section = run and recipe_files.read_yaml(run / "config.yaml").get("eval")
+    section = run and recipe_of(run).get("eval")
     tree = recipe_files.override({"eval": section} if section else {}, overrides)
     if others := sorted(tree.keys() - {"eval"}):
         raise InputError(f"A blend takes only keys of `eval`, and not {others[0]}. Leave it out.")
@@ -104,7 +105,7 @@ def _evaluation_of(tuned: ModelLike, overrides: recipe_files.Overrides) -> Perio
 def _warn_unless_its_start(start: str, tuned: str) -> None:
     def origin(name: str) -> Any:
         run = run_of(Path(name))
-        return run and recipe_files.read_yaml(run / "config.yaml").get("init_from")
+        return run and recipe_of(run).get("init_from")
 
     def is_same(first: str | None, second: str) -> bool:
         places = (run_of(Path(name)) or Path(name).resolve() for name in (first or "", second))

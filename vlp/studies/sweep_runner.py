@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from vlp.config.recipe_files import Overrides
-from vlp.errors import InputError, VlpError, option
+from vlp.errors import InputError, VlpError
 from vlp.evaluate.runner import Evaluation
 from vlp.evaluate.settings import EvalSettings
 from vlp.inference import load
@@ -33,6 +33,7 @@ from vlp.train.monitor.metrics import read_history
 from vlp.train.recipe import Recipe
 from vlp.train.resolve import resolve
 from vlp.utils import console, files, host
+from vlp.utils.arguments import check_count
 from vlp.utils.parallel import cores
 
 _RECORD_KIND = "vlp-ablation-run"
@@ -65,8 +66,7 @@ def sweep(
     """
     checked = build_study(study, overrides, recipes, vary, seeds, columns)
     folder = paths.output_folder(out)
-    if not isinstance(jobs, int) or jobs < 1:
-        raise InputError(f"{option('jobs', jobs)} is not a whole number from 1.")
+    check_count("jobs", jobs)
     columns = checked_columns(checked)
     finder = RunPlaces(folder)
     places = {

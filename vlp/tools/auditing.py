@@ -10,22 +10,19 @@ from pathlib import Path
 from typing import Any, Unpack
 
 import numpy as np
-import torch
 
-from vlp import distributed
 from vlp.data.shards.side_files import SPLIT_FOLDERS
 from vlp.data.sources.eval_dataset import Blocks
 from vlp.errors import InputError, option, redacted
 from vlp.evaluate.features.extractor import Extractor, account
-from vlp.evaluate.runner import join_launcher
-from vlp.inference import LoadOptions, Model, ModelLike, as_model
+from vlp.inference import LoadOptions, Model, ModelLike
 from vlp.models.imports import module_names
 from vlp.tools import page, parquet
 from vlp.tools.curation import audit_page, findings, near_copies
 from vlp.tools.curation.findings import Finding
 from vlp.tools.curation.judge import LEAST_CAPTIONS_FOR_FOLDS, Judge, Judgement
 from vlp.tools.curation.survey import Survey
-from vlp.tools.scan import Scan, ScanOptions, ScanResult, split_options, with_scan
+from vlp.tools.scan import Scan, ScanOptions, ScanResult, split_options, with_source
 from vlp.utils import console, host, scratch
 from vlp.utils.arguments import check_share
 
@@ -97,16 +94,7 @@ def audit(
                 )
             return checked.write(folder)
 
-    if model is not None:
-        loaded = as_model(model, **loading)
-        return with_scan(loaded, source, reading, lambda scan: work(scan.extractor, scan.blocks))
-
-    def alone() -> AuditResult:
-        with ExitStack() as stack:
-            return work(None, stack.enter_context(Blocks(source, reading)))
-
-    join_launcher(torch.device("cpu"))
-    return distributed.on_leader(alone)
+    return with_source(model, loading, source, reading, work)
 
 
 def _model_flags(model: Model, loading: LoadOptions) -> str:

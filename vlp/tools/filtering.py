@@ -6,9 +6,6 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any, Literal, Unpack
 
-import torch
-
-from vlp import distributed
 from vlp.data.build.build import BuildOptions
 from vlp.data.build.output import RECORD_FILE
 from vlp.data.shards.index_files import UNFINISHED_BUILD
@@ -16,14 +13,13 @@ from vlp.data.shards.locate import is_shard_name
 from vlp.data.sources.eval_dataset import Blocks
 from vlp.errors import InputError, option
 from vlp.evaluate.features.extractor import Extractor, account
-from vlp.evaluate.runner import join_launcher
-from vlp.inference import ModelLike, as_model
+from vlp.inference import ModelLike
 from vlp.tools.curation import outputs
 from vlp.tools.curation.caption_kinds import JUNK_KINDS
 from vlp.tools.curation.decisions import UNREADABLE
 from vlp.tools.curation.rules import Rules
 from vlp.tools.curation.sieve import NEAR_ABOVE, FilterOptions, Sieve
-from vlp.tools.scan import ScanOptions, ScanResult, split_options, with_scan
+from vlp.tools.scan import ScanOptions, ScanResult, split_options, with_source
 from vlp.utils import console, files, host
 from vlp.utils.arguments import as_strings, check_share
 
@@ -170,16 +166,7 @@ def filter_shards(
             files.check_replaceable(outputs.table_of(listed), ",".join(outputs.COLUMNS))
         return write_kept(extractor, blocks, folder, wanted, listed)
 
-    if model is not None:
-        loaded = as_model(model, **loading)
-        return with_scan(loaded, shards, reading, lambda scan: work(scan.extractor, scan.blocks))
-
-    def alone() -> FilterResult:
-        with Blocks(os.fspath(shards), reading) as blocks:
-            return work(None, blocks)
-
-    join_launcher(torch.device("cpu"))
-    return distributed.on_leader(alone)
+    return with_source(model, loading, shards, reading, work)
 
 
 def _rules(given: dict[str, Any]) -> Rules:

@@ -9,13 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vlp import distributed
 from vlp.data.sources import SourceOptions
 from vlp.data.sources.catalog import Entry
 from vlp.data.sources.eval_dataset import Blocks
-from vlp.errors import InputError, did_you_mean
+from vlp.errors import refuse_unknown_options
 from vlp.evaluate.features.extractor import Extractor, Selection, account
-from vlp.evaluate.runner import on_all_ranks
-from vlp.inference import LoadOptions, Model
+from vlp.evaluate.runner import join_launcher, on_all_ranks
+from vlp.inference import LoadOptions, Model, ModelLike, as_model
 from vlp.models.image.readout import POOLED
 from vlp.utils import host
 from vlp.utils.typed_result import TypedResult
@@ -94,9 +95,7 @@ class Scan:
 
 def split_options(options: Mapping[str, Any]) -> tuple[LoadOptions, SourceOptions]:
     """Divide `ScanOptions` into those that load the model and those that read the source."""
-    known = ScanOptions.__annotations__
-    if unknown := sorted(options.keys() - known):
-        raise InputError(f"There is no option '{unknown[0]}'. {did_you_mean(unknown[0], known)}")
+    refuse_unknown_options(options, ScanOptions.__annotations__)
     loading: Any = {k: v for k, v in options.items() if k in LoadOptions.__annotations__}
     reading: Any = {k: str(v) for k, v in options.items() if k not in loading and v is not None}
     return loading, SourceOptions(**reading | {"where": options.get("where")})
@@ -128,3 +127,23 @@ def with_scan(
 
     with predicting(model):
         return on_all_ranks(model, lead)
+
+
+def with_source(
+    model: ModelLike | None,
+    loading: LoadOptions,
+    data: str | os.PathLike[str],
+    reading: SourceOptions,
+    work: Callable[[Extractor | None, Blocks], T],
+) -> T:
+    """Do what `with_scan` does for work that may have no model, and then gets no extractor."""
+    if model is not None:
+        loaded = as_model(model, **loading)
+        return with_scan(loaded, data, reading, lambda scan: work(scan.extractor, scan.blocks))
+
+    def alone() -> T:
+        with Blocks(os.fspath(data), reading) as blocks:
+            return work(None, blocks)
+
+    join_launcher(torch.device("cpu"))
+    return distributed.on_leader(alone)

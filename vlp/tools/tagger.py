@@ -8,11 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from vlp.config import recipe_files
-from vlp.config.settings import validated
-from vlp.data.corpus import Corpus, DataSettings
 from vlp.data.limits import BadSample
-from vlp.data.shards import storage
 from vlp.data.shards.reader import ShardReader
 from vlp.errors import InputError, VlpError, abbreviated
 from vlp.inference import Model, needed_head
@@ -27,6 +23,7 @@ from vlp.models.heads.word_scorer import (
 from vlp.models.io.model_folder import run_of
 from vlp.text import words as whole_words
 from vlp.text.tokens import Tokens
+from vlp.tools.run_data import local_corpus
 from vlp.utils import console
 from vlp.utils.typed_result import TypedResult
 
@@ -54,14 +51,11 @@ def caption_words(run: Path) -> Counter[str]:
     """Count the words of a run's first training captions, if its shards are on this machine."""
     counts: Counter[str] = Counter()
     with suppress(VlpError, OSError):
-        settings = validated(
-            DataSettings, recipe_files.read_yaml(run / "config.yaml").get("data", {}), ""
-        )
-        if not any(map(storage.is_remote, settings.sources)):
-            reader = ShardReader(Corpus.open(settings, needs_captions=True).shards)
+        if (corpus := local_corpus(run, needs_captions=True)) is not None:
+            reader = ShardReader(corpus.shards)
             for place in islice(reader.places(), _SAMPLES):
                 with suppress(BadSample):
-                    for caption in reader.read(*place).captions(settings.caption_field):
+                    for caption in reader.read(*place).captions(corpus.settings.caption_field):
                         counts.update({*filter(whole_words.is_word, whole_words.split(caption))})
     return Counter(dict(counts.most_common(_MOST_WORDS)))
 

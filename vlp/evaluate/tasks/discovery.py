@@ -21,8 +21,8 @@ from vlp.evaluate.metrics.paired import Outcomes
 from vlp.evaluate.settings import METRICS, EvalSettings
 from vlp.evaluate.tasks.shared import masks
 from vlp.evaluate.tasks.shared.base import Opener, PatchTask
-from vlp.evaluate.tasks.zeroshot_seg import upsampled_best
 from vlp.models.network import Network
+from vlp.prediction import upsampled_best
 from vlp.utils import console
 from vlp.utils.arithmetic import ceil_div
 

@@ -27,6 +27,7 @@ from vlp.evaluate.tasks.shared.masks import Masked
 from vlp.inference import Model
 from vlp.models.image import readout
 from vlp.models.network import Network
+from vlp.prediction import upsampled_best
 
 _SCENE_TEMPLATES = [
     f"{start} {{}} in the scene."
@@ -34,7 +35,6 @@ _SCENE_TEMPLATES = [
 ]
 _LEAST_CONFIDENCE = 0.5
 _LONGEST_RATIO = 4
-_CHUNK_SCORES = 2**24
 
 
 class WholeImage:
@@ -78,19 +78,6 @@ def refined(logits: Tensor, keys: Tensor | None, denoising: bool) -> Tensor:
         shares = logits.softmax(1)
         logits = torch.where(shares.amax(1, keepdim=True) < 1, keys @ (keys.T @ shares), shares)
     return logits
-
-
-def upsampled_best(scores: Tensor, shape: tuple[int, ...]) -> np.ndarray:
-    """Upsample (channels, rows, columns) scores, and return the best channel at each pixel."""
-    best = scores.new_full(shape, -torch.inf)
-    where = scores.new_zeros(shape, dtype=torch.int64)
-    step = max(1, _CHUNK_SCORES // best.numel())
-    for start in range(0, len(scores), step):
-        upsampled = F.interpolate(scores[None, start : start + step], shape, mode="bilinear")[0]
-        top, at = upsampled.max(0)
-        where = torch.where(top > best, at + start, where)
-        best = torch.maximum(best, top)
-    return where.cpu().numpy()
 
 
 @dataclass

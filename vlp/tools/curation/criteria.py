@@ -1,6 +1,7 @@
 """The measures by which `filter_shards` matches a sample to some texts, or to other sets."""
 
 import unicodedata
+from contextlib import ExitStack
 from itertools import chain, islice
 
 import regex
@@ -64,8 +65,9 @@ class NearestCosine:
     """
 
     def __init__(self, extractor: Extractor, sources: tuple[str, ...]) -> None:
-        scans = [Scan(extractor, Blocks(source)) for source in sources]
-        self.bank = torch.cat([features for _, features in chain(*scans)])
+        with ExitStack() as stack:
+            scans = [Scan(extractor, stack.enter_context(Blocks(source))) for source in sources]
+            self.bank = torch.cat([features for _, features in chain(*scans)])
         self.mean = torch.empty(0)
         self.rejected = sum(scan.counts()["rejected"] for scan in scans)
 

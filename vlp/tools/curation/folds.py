@@ -9,11 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vlp.config import recipe_files
-from vlp.config.settings import validated
-from vlp.data.corpus import Corpus, DataSettings
 from vlp.data.limits import BadSample
-from vlp.data.shards import storage
 from vlp.data.shards.reader import ShardReader
 from vlp.errors import InputError, VlpError
 from vlp.inference import Model
@@ -26,6 +22,7 @@ from vlp.text.tokenizers.whole_words import WordTokenizer
 from vlp.text.tokens import Tokens
 from vlp.text.words import content_words
 from vlp.tools.curation.survey import Survey
+from vlp.tools.run_data import local_corpus
 from vlp.tools.scan import Scan
 from vlp.utils import console, devices, rng
 
@@ -55,11 +52,8 @@ def may_have_seen(model: Model, survey: Survey) -> bool:
         sign for e in probed for sign in (e.name, (e.image.size, *e.captions[:1]))
     }
     with suppress(VlpError, OSError, BadSample):
-        section = recipe_files.read_yaml(run / "config.yaml").get("data", {})
-        settings = validated(DataSettings, section, "")
-        if any(map(storage.is_remote, settings.sources)):
-            return True
-        if (corpus := Corpus.open(settings, needs_captions=False)).samples > _MOST_SAMPLES:
+        corpus = local_corpus(run, needs_captions=False)
+        if corpus is None or corpus.samples > _MOST_SAMPLES:
             return True
         reader = ShardReader(corpus.shards)
         for sample in (reader.read(*place) for place in reader.places()):

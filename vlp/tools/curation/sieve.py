@@ -1,5 +1,6 @@
 """A filter's rules in their order: the plain ones, the model's, the ranking, and the balance."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -113,8 +114,10 @@ class Sieve:
         if cosine != "auto":
             return self.measures.nearest_cosines >= cosine
         own, count = self._scan(), len(self.survey)
-        others = [Scan(own.extractor, Blocks(source)) for source in self.options.drop_near]
-        groups, threshold = near_copies.find([own, *others], self.options.similar_above)
+        with ExitStack() as stack:
+            opened = [stack.enter_context(Blocks(source)) for source in self.options.drop_near]
+            others = [Scan(own.extractor, blocks) for blocks in opened]
+            groups, threshold = near_copies.find([own, *others], self.options.similar_above)
         rejected = sum(scan.counts()["rejected"] for scan in others)
         self.facts |= {"evaluation_rejected": rejected, "similar_above": threshold}
         return np.isin(groups[:count], groups[count:])

@@ -13,6 +13,7 @@ from vlp.data.labels.class_names import (
     spoken_names,
 )
 from vlp.data.labels.name_lines import Names
+from vlp.data.shards.side_files import CLASS_NAMES_FILE
 from vlp.data.sources.eval_dataset import EvalDataset
 from vlp.errors import InputError, abbreviated, option
 from vlp.utils import console
@@ -45,7 +46,7 @@ def names_of(
         labels = sorted(labels, key=int)
     # The classnames.txt of shards has already given the labels, even where those are numbers.
     are_listed = bool(examples.shard_urls and examples.listed_classes)
-    nearby = None if are_listed else examples.beside("classnames.txt")
+    nearby = None if are_listed else examples.beside(CLASS_NAMES_FILE)
     if file is None and numbered and nearby:
         console.note(f"The class names come from {nearby}.")
         file = str(nearby)
@@ -70,7 +71,7 @@ def names_of(
 def _without_columns(lines: list[str]) -> list[str]:
     """Return the names in the lines of shards' classnames.txt, which may hold numbers too."""
     with suppress(InputError):
-        names, *_ = name_lines.readings([*map(plain_class_name, lines)], "classnames.txt")
+        names, *_ = name_lines.readings([*map(plain_class_name, lines)], CLASS_NAMES_FILE)
         if len(names) == len(lines):
             return list(names.values()) if isinstance(names, dict) else names
     return lines

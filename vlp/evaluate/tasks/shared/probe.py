@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from vlp.data.labels.class_names import distinct_classes
+from vlp.data.shards.side_files import CLASS_NAMES_FILE
 from vlp.data.sources.eval_dataset import MAX_REJECTED, EvalDataset
 from vlp.errors import InputError, abbreviated, option
 from vlp.evaluate.features.extractor import Selection
@@ -53,7 +54,7 @@ def matched(
     # Two sets that each come with their own class names may number the classes differently.
     both_name_numbers = (
         file is None
-        and test.beside("classnames.txt")
+        and test.beside(CLASS_NAMES_FILE)
         and all(label.isdecimal() and label != name for label, name in known.items())
     )
     if present <= by_label.keys() and not both_name_numbers:
