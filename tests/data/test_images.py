@@ -14,7 +14,7 @@ from tests.support.data import encoded, jpeg, noise, read_samples, write
 from tests.support.running import vlp
 from vlp.data.images.picture import Picture
 from vlp.data.limits import BadSample
-from vlp.data.views import CentreView, RandomView, decoded
+from vlp.data.views import CentreView, FixedViews, RandomView, decoded
 from vlp.utils import rng
 
 
@@ -195,3 +195,14 @@ def test_trainings_direct_decoder_gives_pillows_pixels(mode, options):
     data = encoded(noise(0, (37, 21)).convert(mode), **options)
     assert (Picture(data).plain_jpeg() is None) == (mode == "CMYK")
     assert np.array_equal(decoded(Picture(data)), Picture(data).decode())
+
+
+def test_an_earlier_decoding_does_not_change_a_later_one():
+    data = encoded(quadrants((256, 128)), "JPEG")
+    picture = Picture(data)
+    sizes = [picture.decode(scale).size for scale in (1 / 8, 1, 1 / 4)]
+    assert sizes == [(32, 16), (256, 128), (64, 32)]
+    # The cache makes all views from one picture, and a run without it makes only one.
+    views = FixedViews(CentreView(16), RandomView(16), count=3)
+    for index in range(views.count):
+        assert torch.equal(views.view(picture, index), views.view(Picture(data), index))

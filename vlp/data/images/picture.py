@@ -63,6 +63,7 @@ class Picture:
 
     def __init__(self, image: bytes | Image.Image) -> None:
         self._data = image if isinstance(image, bytes) else b""
+        self._decoded_at: float | None = None
         with _decoder_errors():
             late_exif = isinstance(image, bytes) and image[1:4] == b"PNG" and b"eXIf" in image
             if isinstance(image, bytes):
@@ -101,9 +102,15 @@ class Picture:
 
         A JPEG may come out smaller, which is faster, but no smaller than `scale` times its size.
         """
-        image = self.image
+        scale = scale if scale <= 0.5 else 1.0
+        is_jpeg = self._data and self.image.format in ("JPEG", "MPO")
         with _decoder_errors():
-            if scale <= 0.5:
+            # Pillow keeps the size of its first decoding, which must not decide a later one's.
+            if is_jpeg and self._decoded_at not in (None, scale):
+                self.image = Image.open(io.BytesIO(self._data), formats=_FORMATS)
+            self._decoded_at = scale
+            image = self.image
+            if scale < 1:
                 image.draft(None, (math.ceil(image.width * scale), math.ceil(image.height * scale)))
             image = _rgb(image)
             if self.orientation in _UPRIGHT:
