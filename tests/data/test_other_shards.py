@@ -30,6 +30,9 @@ from tests.support.running import VLP, losses, refused, run, train, train_words,
 from tests.support.servers import http_server
 from vlp.data import build_idf_table
 from vlp.data.shards import index_files, tar
+from vlp.data.shards.index import open_shards
+from vlp.data.shards.selection import selected
+from vlp.data.sources import open_source
 from vlp.text import tokenizer
 
 IMG2DATASET = Path(sys.prefix, "img2dataset", "bin", "img2dataset")
@@ -344,3 +347,13 @@ def test_inspect_and_idf_count_what_is_there(tmp_path):
     assert table["frequency"] == {
         str(t): n for t, n in enumerate(online["head.idf.frequency"].tolist()) if n
     }
+
+
+def test_a_list_of_names_selects_samples_whose_source_field_is_another_tools(tmp_path):
+    fields = [(f"{n}.json", json.dumps({"source": "cc3m", "caption": "a dog"})) for n in range(3)]
+    members = sorted([*fields, *((f"{n}.jpg", jpeg(n)) for n in range(3))])
+    folder = str(write_tar(tmp_path / "shards/a.tar", members).parent)
+    names = [row.name for row in open_source(folder).rows]
+    assert names == ["a.tar/0.jpg", "a.tar/1.jpg", "a.tar/2.jpg"]
+    ((shard,),) = selected([open_shards(folder)], write(tmp_path / "kept.txt", names[1]))
+    assert shard.rows == (1).to_bytes(4, "little")

@@ -86,6 +86,16 @@ class Sample:
             check_depth(value)
         return value if isinstance(value, dict) else {}
 
+    def built_from(self) -> str | None:
+        """Return the image's name before the build, or None if another tool wrote the sample."""
+        metadata = self.metadata()
+        name = metadata.get("source")  # Other tools' `source` may name a site or a data set.
+        return name if isinstance(name, str) and "captions" in metadata else None
+
+    def name_in(self, shard_name: str) -> str:
+        """Return what sources and lists of keys call the image of this sample of a shard."""
+        return self.built_from() or f"{shard_name}/{self.roles['image'].name}"
+
     def captions(self, field: str | None = None) -> list[str]:
         """Return the captions in the JSON's `field`, whose dots reach into nested objects.
 

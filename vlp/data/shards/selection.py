@@ -195,8 +195,8 @@ def _listed_rows(shard: Shard, listed: KeyList) -> list[int]:
             fields = sample.metadata()
         except BadSample:  # Its key cannot be read, and it could not be trained on.
             continue
-        name = fields.get("source") or f"{shard.file.name}/{sample.roles['image'].name}"
-        if listed.has_any(names_of(str(name), fields, shard.file.name, sample.key)):
+        name = sample.name_in(shard.file.name)
+        if listed.has_any(names_of(name, fields, shard.file.name, sample.key)):
             rows.append(row)
     return rows
 

@@ -186,9 +186,8 @@ def _record(
         record.origin = Origin(file.url, file.name, image.key, image.start)
         if caption_field and not record.captions:
             raise BadSample("no caption", f"its JSON has no text in '{caption_field}'")
-        built_by_vlp = isinstance(metadata.get("source"), str) and "captions" in metadata
-        if built_by_vlp:
-            record.name = metadata["source"]
+        record.name = sample.name_in(file.name)
+        built_by_vlp = sample.built_from() is not None
         rewritten = (
             ["captions", "source", *(["label"] if number is not None else [])]
             if built_by_vlp
