@@ -11,7 +11,7 @@ from pathlib import Path
 
 from common import Splits, file_record, parser, run
 
-from vlp.data.labels.class_names import distinct_classes
+from vlp.data.labels.class_names import distinct_classes, imagenet_names
 from vlp.data.sources import Source
 
 # The subset of Tian, Krishnan and Isola, "Contrastive Multiview Coding".
@@ -34,10 +34,7 @@ def flat_labels(root: Path) -> dict[str, str]:
 
 def splits(options: Namespace) -> Splits:
     """Yield the training and validation images of all classes, or of the subset."""
-    from open_clip import IMAGENET_CLASSNAMES
-    from timm.data import ImageNetInfo
-
-    names = dict(zip(ImageNetInfo().label_names(), IMAGENET_CLASSNAMES, strict=True))
+    names = imagenet_names()
     wanted = IMAGENET_100.read_text().split() if options.subset_100 else list(names)
     classes = dict(zip(wanted, distinct_classes(names[wnid] for wnid in wanted), strict=True))
     kaggle = options.root / "ILSVRC/Data/CLS-LOC"

@@ -295,7 +295,7 @@ class Corpus:
         if not any(_holds_at_first(shards, holds) for shards in self.sources):
             field = getattr(self.settings, key)
             known = {name for shard in self.shards for name in shard.contents.text_fields}
-            hint = did_you_mean(field, known) if known else "They have no JSON."
+            hint = did_you_mean(field, known) if known else "They have no JSON, or no text in it."
             raise InputError(f"The first samples have no '{field}' for data.{key}. {hint}")
 
     def legend(self) -> Legend | None:
@@ -368,8 +368,7 @@ class Corpus:
     def captioned(self) -> int:
         """How many samples have a caption."""
         field = self.settings.caption_field
-        contents = [shard.contents for shard in self.shards]
-        return sum(c.text_fields.get(field, 0) if field else c.captioned for c in contents)
+        return sum(shard.contents.captioned_in(field) for shard in self.shards)
 
     def estimate_captions(self) -> int:
         """Return about how many captions there are, going by the first samples."""

@@ -3,7 +3,7 @@
 import os
 import random
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing
 from typing import Any, Literal
 
 import numpy as np
@@ -162,7 +162,7 @@ class ShardDataset(IterableDataset[tuple[Any, Any]]):
         positions = stream.order.batch(step, self.batch_size, self._rows)
         samples = stream.decode_each(positions, self._decode, damage)
         transformed = []
-        with _generators_restored():
+        with host.kept_python_generators(), torch.random.fork_rng(devices=()):
             for position, (image, target) in zip(positions.tolist(), samples, strict=True):
                 _seed_generators(rng.key(stream.seed, "transform", position))
                 transformed.append((self.transform(image), target))
@@ -210,19 +210,6 @@ def _check_together(arguments: _Ranges) -> None:
             f"batch_size={arguments.batch_size} counts the samples of all ranks, and leaves some "
             f"of the {arguments.world_size} without one. Raise it."
         )
-
-
-@contextmanager
-def _generators_restored() -> Iterator[None]:
-    python_state = random.getstate()
-    numpy_state = np.random.get_state()
-    torch_state = torch.get_rng_state()
-    try:
-        yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        torch.set_rng_state(torch_state)
 
 
 def _seed_generators(seed: int) -> None:

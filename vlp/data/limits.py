@@ -62,10 +62,20 @@ class RaisedLimit:
         self._lock = threading.Lock()
 
 
+def file_too_large() -> BadSample:
+    """Return the error for a file past `MAX_FILE_BYTES`."""
+    return BadSample("file too large", f"the limit is {MAX_FILE_BYTES:,} bytes")
+
+
+def caption_too_long() -> BadSample:
+    """Return the error for a caption past `MAX_CAPTION_CHARACTERS`."""
+    return BadSample("caption too long", f"the limit is {MAX_CAPTION_CHARACTERS:,} characters")
+
+
 def check_caption(text: str) -> None:
     """Raise `BadSample` if a caption is too long to be one."""
     if len(text) > MAX_CAPTION_CHARACTERS:
-        raise BadSample("caption too long", f"the limit is {MAX_CAPTION_CHARACTERS:,} characters")
+        raise caption_too_long()
 
 
 def check_depth(value: object, room: int = MAX_JSON_DEPTH) -> None:

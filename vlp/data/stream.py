@@ -220,7 +220,10 @@ class Stream:
             yield self._or_replacement(partial(attempt, draw), stored, position, damage)
 
     def captions(self, batch: Batch) -> list[str]:
-        """Return the captions that a batch drew, or empty ones if any sample was replaced."""
+        """Return the captions that a batch drew, or empty ones if any sample was damaged.
+
+        A sample that replaced a held-out one gets an empty caption too.
+        """
         if batch.damage or not self.inputs.texts:
             return [""] * len(batch)
         drawn = zip(self._read(batch.positions), self._caption_draws(batch.positions), strict=True)

@@ -15,7 +15,7 @@ _TIMED_OUT = "timed out|timeout"
 
 
 def allow_open_files(sockets: int, spare: int) -> None:
-    """Raise the soft limit on open files, which is often 1,024, by `spare` more if it can."""
+    """Raise the soft limit on open files, often 1,024, to `sockets`, and `spare` more if it can."""
     import resource  # Windows has none, and runs no job of several ranks.
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)

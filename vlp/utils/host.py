@@ -99,6 +99,16 @@ def environment(**variables: str) -> Iterator[None]:
         _set_environment(earlier)
 
 
+@contextmanager
+def kept_python_generators() -> Iterator[None]:
+    """Put Python's global generator back after the block, and NumPy's if that is imported."""
+    with ExitStack() as undo:
+        undo.callback(random.setstate, random.getstate())
+        if numpy := sys.modules.get("numpy"):
+            undo.callback(numpy.random.set_state, numpy.random.get_state())
+        yield
+
+
 def _record_state() -> None:
     # This is decided now, because a library that logs to the root logger gives it a handler.
     if not console.logger.hasHandlers():
@@ -106,9 +116,7 @@ def _record_state() -> None:
     _undo.callback(setattr, logging.root, "handlers", logging.root.handlers.copy())
     _undo.callback(_set_environment, os.environ.copy())
     _undo.enter_context(warnings.catch_warnings())
-    _undo.callback(random.setstate, random.getstate())
-    if numpy := sys.modules.get("numpy"):
-        _undo.callback(numpy.random.set_state, numpy.random.get_state())
+    _undo.enter_context(kept_python_generators())
     if torch := sys.modules.get("torch"):
         from vlp.utils.devices import kept_generators
 

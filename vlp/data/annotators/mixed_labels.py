@@ -2,8 +2,6 @@
 
 import math
 import random
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -19,7 +17,7 @@ from vlp.data.images.picture import Picture
 from vlp.data.order import Integers
 from vlp.data.shards.sample import Sample
 from vlp.data.views import RandomView
-from vlp.utils import rng
+from vlp.utils import host, rng
 
 Labelled = tuple[Tensor, int]
 Triple = tuple[float, float, float]
@@ -37,19 +35,6 @@ def rand_augment(policy: str, size: int, mean: Triple) -> Any:
     fill = tuple(round(255 * each) for each in mean)
     how = {"translate_const": int(0.45 * size), "interpolation": Image.Resampling.BICUBIC}
     return rand_augment_transform(policy, how | {"img_mean": fill})
-
-
-@contextmanager
-def _global_generators(seed: int) -> Iterator[None]:
-    """Seed Python's and NumPy's generators, which timm draws from, and restore them after."""
-    before = random.getstate(), np.random.get_state()
-    random.seed(seed)
-    np.random.seed(seed)
-    try:
-        yield
-    finally:
-        random.setstate(before[0])
-        np.random.set_state(before[1])
 
 
 @dataclass(frozen=True)
@@ -77,7 +62,9 @@ class MixedLabels(Annotator[Labelled]):
         seed = int(draws[-1] * 2**32)
         pixels = self.view(Picture(stored.image), draws[:-2]).contiguous().numpy()
         if self.policy:
-            with _global_generators(seed):
+            with host.kept_python_generators():  # timm draws from these.
+                random.seed(seed)
+                np.random.seed(seed)
                 augment = rand_augment(self.policy, self.view.size, self.mean)
                 pixels = np.array(augment(Image.fromarray(pixels)))
         if draws[-2] < self.erase_share:

@@ -13,7 +13,7 @@ from typing import Any
 
 from vlp.data.build.encode import ImageOptions
 from vlp.data.build.journal import Journal
-from vlp.data.build.output import REJECTED_FILE, BuildFolder
+from vlp.data.build.output import PARTS, REJECTED_FILE, BuildFolder
 from vlp.data.build.preview import counts_of, watched, why_rejected
 from vlp.data.build.writer import Prepared, prepare_all, write_shard
 from vlp.data.shards import index_files
@@ -140,7 +140,7 @@ class _Build:
         with closing(prepared):  # type: ignore[type-var]
             samples = self._accepted(prepared, part, bar)
             number = len(journal.shards(part))
-            key = sum(sum(journal.shards(each).values()) for each in ("", "train", "val"))
+            key = sum(sum(journal.shards(each).values()) for each in PARTS)
             while True:
                 name = Path(part, f"shard-{number:06d}.tar").as_posix()
                 journal.claim(name)  # This commits, so it must come before the shard's first entry.

@@ -20,7 +20,7 @@ from vlp.utils import files
 
 VERSION = side_files.VERSION
 REJECTED_FILE = "rejected.jsonl"
-_PARTS = ("", "train", "val")
+PARTS = ("", *side_files.SPLIT_FOLDERS)
 
 
 def built_with(folder: Path) -> dict[str, Any]:
@@ -111,7 +111,7 @@ class BuildFolder:
         for file in (self.path / name for name in written if written[name]):
             if file.exists() and not (self._record or self._unfinished):
                 raise InputError(f"The build would replace {file}. Choose another {option('out')}.")
-        done = {name for part in _PARTS for name in self.journal.shards(part)}
+        done = {name for part in PARTS for name in self.journal.shards(part)}
         self._unfinished = True
         if self.journal.plan() != plan or not done <= present.keys():
             self.journal.claim(*present)
@@ -121,7 +121,7 @@ class BuildFolder:
         for name in present.keys() - done:
             index_files.beside(storage.stat(str(self.path / name))).unlink(missing_ok=True)
             (self.path / name).unlink()
-        for folder in (self.path / part for part in _PARTS):
+        for folder in (self.path / part for part in PARTS):
             (folder / index_files.MANIFEST).unlink(missing_ok=True)
             (folder / LEGEND_FILE).unlink(missing_ok=True)
             (folder / GROUP_FILE).unlink(missing_ok=True)
@@ -144,7 +144,7 @@ class BuildFolder:
             TEMPLATES_FILE: plan.get("templates"),
         }
         beside = {name: text for name, text in texts.items() if text}
-        for part in _PARTS:
+        for part in PARTS:
             entries = {}
             for name in self.journal.shards(part):
                 file = storage.stat(str(self.path / name))
@@ -182,7 +182,7 @@ class BuildFolder:
         """Return the size of each shard in the folders that a build may write."""
         return {
             path.relative_to(self.path).as_posix(): path.stat().st_size
-            for part in _PARTS
+            for part in PARTS
             for path in sorted((self.path / part).glob("*"))
             if is_shard_name(path.name)
         }

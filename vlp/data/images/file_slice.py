@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from vlp.data.limits import MAX_FILE_BYTES, UNREADABLE_FILE, BadSample
+from vlp.data.limits import MAX_FILE_BYTES, UNREADABLE_FILE, BadSample, file_too_large
 
 
 class FileSlice(NamedTuple):
@@ -15,7 +15,7 @@ class FileSlice(NamedTuple):
     def read(self) -> bytes:
         """Return the bytes. Raises `BadSample` if they are too many or cannot be read."""
         if self.size > MAX_FILE_BYTES:
-            raise BadSample("file too large", f"the limit is {MAX_FILE_BYTES:,} bytes")
+            raise file_too_large()
         try:
             with open(self.path, "rb") as file:
                 file.seek(self.start)

@@ -4,6 +4,7 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from itertools import dropwhile
 
 from vlp.errors import InputError
@@ -18,6 +19,7 @@ _CODE = re.compile(r"[A-Za-z]{0,4}[-_]?\d+|/[mg]/0\w+|\S+://\S+")
 _LABEL_FIRST = re.compile(
     r'"?(?P<label>n\d{8}|-?\d+)(?:\.0?)?"?\s*[\s:=)]\s*(?:[-–]\s+)?(?P<name>.*[^,;])[,;]*'
 )
+_REMARK = re.compile(r"# |sep=.$")  # Excel may name its separator on the first line.
 _NUMBERS_LAST = re.compile(r"(?P<name>.*?\S)(?P<numbers>(?:\s+\d+(?:\.\d+)?)+)")
 # These are the usual titles of the column of names. An earlier one wins over a later one.
 _NAME_TITLES = (
@@ -37,7 +39,7 @@ def readings(lines: list[str], file: object) -> list[Names]:
     A number after a name, for example, may be a label, a count or the end of the name.
     """
     # A spreadsheet saves an empty row as its separators.
-    filled = [line for line in lines if line.strip(",; \t") and not re.match(r"# |sep=.$", line)]
+    filled = [line for line in lines if line.strip(",; \t") and not _REMARK.match(line)]
     for separator in "\t;|,":
         if table := _of_table(_rows(filled, separator), separator, file):
             return table
@@ -51,7 +53,7 @@ def of_columns(titles: Sequence[str], rows: list[list[str]], file: object) -> li
     """
     width = max(len(titles), *map(len, rows))
     columns = [[row[at] if at < len(row) else "" for row in rows] for at in range(width)]
-    titles = [_simple(title) for title in titles[:width]] + ["?"] * (width - len(titles))
+    titles = [simplified(title) for title in titles[:width]] + ["?"] * (width - len(titles))
     named = _name_column(titles, columns, file)
     names = columns[named]
     others = [at for at in range(width) if at != named and any(columns[at])]
@@ -88,8 +90,10 @@ def is_run(numbers: Sequence[str]) -> bool:
     return any(values == [*range(first, first + len(numbers))] for first in (0, 1))
 
 
-def _simple(title: str) -> str:
-    return re.sub(r"[\W_]", "", title.casefold())
+@lru_cache(4096)
+def simplified(name: str) -> str:
+    """Return a column's name in lower case, without spaces and punctuation."""
+    return re.sub(r"[\W_]", "", name.casefold())
 
 
 def _mostly(test: Callable[[str], object], cells: Sequence[str]) -> bool:
@@ -133,7 +137,7 @@ def _is_number(cell: str) -> bool:
 
 def _titled(titles: Sequence[str]) -> list[int]:
     """Return the columns whose titles may stand for names, the likeliest first."""
-    numbered = [*enumerate(map(_simple, titles))]
+    numbered = [*enumerate(map(simplified, titles))]
     return [at for form in _NAME_TITLES for at, title in numbered if re.fullmatch(form, title)]
 
 
@@ -264,16 +268,18 @@ def _are_columns(bare: list[str], numbers: list[list[str]]) -> bool:
 
 def _plain(lines: list[str]) -> list[Names]:
     """Read a name on each line. An empty line is nothing, or else a class that has no name."""
-    kept = [line.strip(",; \t") for line in lines if not re.match(r"# |sep=.$", line)]
+    kept = [line.strip(",; \t") for line in lines if not _REMARK.match(line)]
     names = [unquoted(line) for line in kept if line]
     bare, numbers = _numbers_last([f'"" {name}' if name.isdecimal() else name for name in names])
     labels = [each[-1] for each in numbers]
     if bare and is_run(labels):
         return [dict(zip(labels, bare, strict=True))]
     lists = [bare if _are_columns(bare, numbers) else names]
-    if len(names) > 2 and re.fullmatch("(class|label|category)?names?|classes", _simple(names[0])):
+    if len(names) > 2 and re.fullmatch(
+        "(class|label|category)?names?|classes", simplified(names[0])
+    ):
         lists.insert(0, names[1:])
-    elif len(names) > 2 and _simple(names[0]) in ("class", "label", "labels", "category"):
+    elif len(names) > 2 and simplified(names[0]) in ("class", "label", "labels", "category"):
         lists.append(names[1:])
     if len(kept) - len(names) == 1:
         lists.append([unquoted(line) for line in kept])

@@ -119,10 +119,10 @@ def require_captions(
     """
     for shard in shards:
         contents = shard.contents
-        if not (contents.checksum or _captioned(contents, field)):
+        if not (contents.checksum or contents.captioned_in(field)):
             # These counts are an estimate from the first sample, which may just lack a caption.
             contents = _index_one((shard.file, None), beside=False, side_files=False, strict=True)
-        if contents.samples and not _captioned(contents, field):
+        if contents.samples and not contents.captioned_in(field):
             wanted = "captions" if field is None else f"text in the JSON field '{field}'"
             fields = [name for name in contents.text_fields if not _NO_CAPTIONS.fullmatch(name)]
             hint = (
@@ -131,10 +131,6 @@ def require_captions(
                 else f"Build {pattern} from a source with captions (see --caption-column)."
             )
             raise InputError(f"{shard} has no {wanted}, and this job needs them. {hint}")
-
-
-def _captioned(contents: Contents, field: str | None) -> int:
-    return contents.captioned if field is None else contents.text_fields.get(field, 0)
 
 
 def write_index(pattern: str, full_scan: bool = False) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from vlp.data.shards import addresses, benchmark, index_files, storage
+from vlp.data.shards import addresses, benchmark, index_files, side_files, storage
 from vlp.data.shards.storage import File
 from vlp.errors import InputError, abbreviated
 
@@ -69,7 +69,7 @@ def refuse_missing(urls: list[str]) -> None:
 
 
 def _refuse_unfinished(folder: str) -> None:
-    out = Path(folder).parent if Path(folder).name in ("train", "val") else Path(folder)
+    out = Path(folder).parent if Path(folder).name in side_files.SPLIT_FOLDERS else Path(folder)
     if any((each / index_files.UNFINISHED_BUILD).exists() for each in (out, Path(folder))):
         raise InputError(
             f"The build of {folder} is unfinished. Run the same `vlp shards build` again."

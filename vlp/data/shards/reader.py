@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, BinaryIO
 
-from vlp.data.limits import MAX_FILE_BYTES, BadSample
+from vlp.data.limits import MAX_FILE_BYTES, BadSample, file_too_large
 from vlp.data.shards import local_copies, tar
 from vlp.data.shards.index import Shard, load_spans, plain_tar
 from vlp.data.shards.sample import Sample
@@ -125,7 +125,7 @@ class _ShardFile:
         file, spans = opened
         start, length, checksum = spans[row].tolist()
         if length > 2 * MAX_FILE_BYTES:
-            return BadSample("file too large", f"the limit is {MAX_FILE_BYTES:,} bytes")
+            return file_too_large()
         if zlib.crc32(data := self._read(file, start, length)) == checksum:
             return data, self._shard.caption_lines
         with self._lock:

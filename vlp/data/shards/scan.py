@@ -34,6 +34,10 @@ class Contents(NamedTuple):
     probe: str = ""  # A digest of a few pieces of the file. It is empty if the file was not read.
     checksum: str = ""  # A digest of all spans, which is likewise empty.
 
+    def captioned_in(self, field: str | None) -> int:
+        """Return how many samples have captions, in the JSON field `field` if one is given."""
+        return self.captioned if field is None else self.text_fields.get(field, 0)
+
 
 def probe(read: Callable[[int, int], bytes], size: int) -> str:
     """Return a digest of evenly spaced pieces, which cheaply reveals a replaced shard."""

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from vlp.data.limits import MAX_FILE_BYTES, BadSample
+from vlp.data.limits import MAX_FILE_BYTES, file_too_large
 from vlp.utils.arithmetic import ceil_div
 
 BLOCK = 512
@@ -48,7 +48,7 @@ class Member(NamedTuple):
     def read(self, buffer: Buffer) -> bytes:
         """Return the member's content from the tar's buffer."""
         if self.size > MAX_FILE_BYTES:
-            raise BadSample("file too large", f"the limit is {MAX_FILE_BYTES:,} bytes")
+            raise file_too_large()
         return buffer[self.start : self.start + self.size]
 
 

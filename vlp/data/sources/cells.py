@@ -10,6 +10,7 @@ from functools import lru_cache
 from typing import Any, Self
 
 from vlp.data.images.picture import EXTENSIONS, UNSUPPORTED, is_image_name
+from vlp.data.labels.name_lines import simplified
 from vlp.data.limits import BadSample, check_depth
 
 Row = dict[str, Any]
@@ -50,12 +51,6 @@ class SheetCell(str):
 
 class Repeated(list[Any]):
     """The values of a key that a JSON object has more than once."""
-
-
-@lru_cache(4096)
-def simplified(name: str) -> str:
-    """Return a column's name in lower case, without spaces and punctuation."""
-    return re.sub(r"[\W_]", "", name.casefold())
 
 
 def is_caption_column(name: str) -> bool:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from vlp.data.images.file_slice import FileSlice
 from vlp.data.images.picture import UNSUPPORTED, is_image_name
-from vlp.data.limits import MAX_CAPTION_CHARACTERS, BadSample
+from vlp.data.limits import MAX_CAPTION_CHARACTERS, UNREADABLE_FILE, BadSample, caption_too_long
 from vlp.data.sources.cells import at_path, cell_texts
 from vlp.data.sources.formats.json_files import json_lines
 from vlp.data.sources.records import Record, Rejected, Rows, Source, SourceOptions, tidy_captions
@@ -115,8 +115,7 @@ class _CaptionFiles:
     def read(self, path: Path) -> list[str]:
         """Read one caption from each line, or the captions of a JSON file."""
         if path.stat().st_size > 16 * MAX_CAPTION_CHARACTERS:
-            limit = f"the limit is {MAX_CAPTION_CHARACTERS:,} characters"
-            raise BadSample("caption too long", limit)
+            raise caption_too_long()
         lines = TextFile(io.BytesIO(path.read_bytes()), path, self._options.encoding, quiet=True)
         if lines.is_guess:
             self._guessed.append(f"{path.name} as {lines.encoding}")
@@ -289,7 +288,7 @@ def _rows(
                 record.label = prefix.partition("/")[0] if labelled else None
                 yield record
             except OSError as error:
-                yield Rejected(None, name, "unreadable file", error.strerror or "")
+                yield Rejected(None, name, UNREADABLE_FILE, error.strerror or "")
             except BadSample as problem:
                 yield Rejected(None, name, problem.reason, problem.detail)
     if reader:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from vlp.data.images.file_slice import FileSlice
 from vlp.data.images.picture import is_image_name
-from vlp.data.limits import BadSample
+from vlp.data.limits import UNREADABLE_FILE, BadSample
 from vlp.data.shards.sample import Sample
 from vlp.data.sources.cells import json_safe
 from vlp.data.sources.records import Record, Rejected, Rows, Source, tidy_captions
@@ -44,7 +44,7 @@ def read_downloads(folders: list[Path], caption_field: str | None) -> Source:
                 try:
                     yield _record(folder.absolute() / name, shown, caption_field)
                 except OSError as error:
-                    yield Rejected(None, shown, "unreadable file", error.strerror or "")
+                    yield Rejected(None, shown, UNREADABLE_FILE, error.strerror or "")
                 except BadSample as problem:
                     yield Rejected(None, shown, problem.reason, problem.detail)
 
