@@ -10,6 +10,8 @@ from vlp.objectives import OBJECTIVES
 
 BATCH = 13  # odd, so that ranks take uneven shares
 STEPS = 12
+# Attention's key bias has a gradient of 0, whose rounding a smaller eps would turn into steps.
+ADAM_EPS = "optimizer.eps=1.0e-4"
 EVERY_HOOK = "objective.name=tests.support.objectives:EveryHook"
 PATCH_DROPOUT = "model.image.args.patch_dropout=0.5"
 DROP_PATH = [
@@ -67,8 +69,6 @@ VARIANTS = {
         "model.image={size: null, pooling: null}",
         "objective={unlocked_groups: 2, unlocked_text_groups: 2, cached_views: 1}",
         "objective={lora_rank: 2, layer_decay: 0.5}",
-        # The keys' bias has a gradient of 0, whose rounding a smaller eps would turn into steps.
-        "optimizer.eps=1.0e-4",
     ],
     "all-phases": [
         "tiny/cgssl",
@@ -80,6 +80,8 @@ CASES = (
     {name: [f"tiny/{name}"] for name in OBJECTIVES}
     | VARIANTS
     | {
+        # Its loss is a sum, so the rounding in a gradient of 0 is larger than the others'.
+        "barlow": ["tiny/barlow", "optimizer.eps=1.0e-3"],
         "every-hook": ["tiny/superclass", EVERY_HOOK, "optimizer.clip_norm=0.7"],
         "skips": ["tiny/superclass", EVERY_HOOK, "objective.poisoned_steps=[1,5]"],
         "drop-path": ["tiny/superclass", *DROP_PATH],

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.objectives.contract.cases import (
+    ADAM_EPS,
     BATCH,
     CASES,
     EARLY_STOP,
@@ -48,8 +49,8 @@ class Runs:
             keys = [key.replace(mark, str(path)) for key in keys]
         if name == "superclass" and EVERY_HOOK not in keys:
             keys = [SMALL_HEAD, *keys]
-        sizes = [f"train.steps={STEPS}", f"train.batch_size={BATCH}"]
-        return train_words(recipe, self.shards_for(name), folder, *sizes, *keys, *overrides)
+        common = [f"train.steps={STEPS}", f"train.batch_size={BATCH}", ADAM_EPS]
+        return train_words(recipe, self.shards_for(name), folder, *common, *keys, *overrides)
 
     def launch(self, ranks, all_words, launcher=deepspeed):
         if ranks == 1:
