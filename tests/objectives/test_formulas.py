@@ -156,10 +156,15 @@ def ibot(o, batch):
 
 
 def concepts(module, x):
-    """The tokens, the masks and each concept's feature, with the whole MLP run for every pair."""
+    """The tokens, the priors and each concept's feature, with the whole MLP run for every pair."""
     c, d = module.clustering(x), module.decoder
     hidden = F.gelu(d.middle(F.gelu(d.first(c[:, :, None].expand(-1, -1, 16, -1)) + d.positions)))
     return c, d.logit(hidden).softmax(1)[..., 0].mT, d.feature(hidden).mean(2)
+
+
+def likelihoods(priors, features, patches):
+    errors = (features[:, None] - patches[:, :, None]).square().mean(3)
+    return priors * (-errors / 0.1).exp()
 
 
 def cgssl(o, batch, weights=(1, 1, 1, 1, 1)):
@@ -171,11 +176,11 @@ def cgssl(o, batch, weights=(1, 1, 1, 1, 1)):
 
     concept, rebuilt, regions = [], [], []
     for a, b in DIRECTIONS:
-        ours, shares, features = concepts(o.concepts, student[a])
-        theirs, masks, _ = concepts(o.teacher.concepts, teacher[a])
+        ours, *decoded = concepts(o.concepts, student[a])
+        theirs, *mixture = concepts(o.teacher.concepts, teacher[a])
+        masks = F.normalize(likelihoods(*mixture, teacher[a]), p=1, dim=2, eps=0)
         concept.append(apart(ours, theirs, o.concept_centre))
-        errors = (features[:, None] - teacher[a, :, :, None]).square().mean(3)
-        rebuilt.append(-(shares * (-errors / 0.1).exp()).sum(2).log().mean())
+        rebuilt.append(-likelihoods(*decoded, teacher[a]).sum(2).log().mean())
         for i, (here, there) in enumerate(zip(batch.crops[a], batch.crops[b], strict=True)):
             shown, seen = aligned(teacher[a, i], here, there), aligned(student[b, i], there, here)
             for r in aligned(masks[i], here, there).T if shown is not None else ():

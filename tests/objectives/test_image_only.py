@@ -11,6 +11,7 @@ from tests.support.one_step import OneStep, build
 from tests.support.running import logged, refused, train, train_words, weights
 from vlp.data.images import jpeg
 from vlp.data.images.picture import Picture
+from vlp.models.heads.concepts import ConceptsSpec
 from vlp.objectives import OBJECTIVES, objective_class
 from vlp.objectives.shared.image_only import ImageOnly
 
@@ -202,6 +203,24 @@ def test_in_slot_attention_the_concepts_compete_for_patches(shards):
     q, k, v = torch.randn(3, 5, 4)
     shares = (k @ q[:3].T / 2).softmax(1)  # each patch is shared out among the concepts
     torch.testing.assert_close(attention.mix(q[:3], k, v, None), (shares / shares.sum(0)).T @ v)
+
+
+def test_a_patch_goes_to_the_concept_that_it_looks_like_wherever_it_lies(shards, monkeypatch):
+    head = built("cgssl", shards, "objective.reconstruction_softness=0.5").network.concepts
+    features = torch.eye(head.decoder.feature.out_features)[None, :2] * 4
+    priors = torch.tensor([0.6, 0.4]).expand(1, 4, 2)
+    monkeypatch.setattr(head.decoder, "forward", lambda *_: (priors.log(), features))
+    shares = head.assignments(features[:, [0, 1, 1, 0]])[0]
+    odds = math.exp(32 / features.shape[2] / 0.5)
+    first, second = 0.6 * odds / (0.6 * odds + 0.4), 0.6 / (0.6 + 0.4 * odds)
+    assert shares[:, 0].tolist() == pytest.approx([first, second, second, first])
+    assert shares.argmax(1).tolist() == [0, 1, 1, 0]
+
+
+def test_concepts_stored_without_a_softness_keep_their_digest():
+    stored = {"count": 4, "layers": 2, "heads": 1, "cells": 16, "decoder_width": 8}
+    stored["slot_attention"] = False
+    assert ConceptsSpec(**stored).model_dump() == stored
 
 
 def test_simclr_logs_its_coupling_factor(shards, tmp_path):

@@ -36,13 +36,18 @@ def paired_slots(
     )
 
 
-def mixture_error(log_masks: Tensor, features: Tensor, patches: Tensor, softness: float) -> Tensor:
-    """Return each patch's negative log-likelihood under a mixture of concepts, less a constant.
+def mixture_logits(log_masks: Tensor, features: Tensor, patches: Tensor, softness: float) -> Tensor:
+    """Return the (batch, patches, concepts) log-probabilities of a patch and a concept together.
 
     The masks are the mixture's weights. A concept's cost is the patch's mean squared error divided
-    by `softness`. The result is (batch, patches).
+    by `softness`. A constant is left out.
     """
     with torch.autocast(patches.device.type, enabled=False):
         squares = patches.square().sum(2, keepdim=True) + features.square().sum(2)[:, None]
         errors = (squares - 2 * patches @ features.mT) / patches.shape[2]
-    return -(log_masks - errors / softness).logsumexp(2)
+    return log_masks - errors / softness
+
+
+def mixture_error(log_masks: Tensor, features: Tensor, patches: Tensor, softness: float) -> Tensor:
+    """Return the (batch, patches) negative log-likelihoods under that mixture."""
+    return -mixture_logits(log_masks, features, patches, softness).logsumexp(2)

@@ -85,6 +85,7 @@ class CgSsl(Ibot):
             cells=self.student.cells,
             decoder_width=settings.decoder_width or 2 * width,
             slot_attention=settings.slot_attention,
+            softness=settings.reconstruction_softness,
         )
         if width % spec.heads:
             raise InputError(
@@ -129,9 +130,8 @@ class CgSsl(Ibot):
         """Add phase 2's concept and reconstruction terms, and return the teacher's masks."""
         samples = len(student) // 2
         tokens, shares, features = self.concepts(student)
-        teacher_tokens, log_masks, _ = self.teacher.concepts(teacher)
+        teacher_tokens, masks = self.teacher.concepts.tokens_and_masks(teacher)
         teacher_scores = self.teacher.concept_head(teacher_tokens)
-        masks = log_masks.exp()
         targets = self.concept_centre(teacher_scores, self.teacher_temperature)
         concept = distillation(self.concept_head(tokens), targets).mean()
         output.terms["concept"] = Term(samples * concept, samples)

@@ -6,12 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vlp.config.settings import Settings
+from vlp.config.settings import Stored
+from vlp.losses.slots import mixture_logits
 from vlp.models.heads.blocks import Attention, DecoderBlock
 from vlp.models.patches import sin_cos
 
 
-class ConceptsSpec(Settings):
+class ConceptsSpec(Stored):
     """The architecture of `Concepts`."""
 
     count: int
@@ -20,6 +21,9 @@ class ConceptsSpec(Settings):
     cells: int
     decoder_width: int
     slot_attention: bool
+    softness: float = 0.1
+
+    later_keys = ("softness",)
 
 
 class _SlotAttention(Attention):
@@ -86,10 +90,19 @@ class Concepts(nn.Module):
         self.decoder = _Decoder(spec, width)
 
     def forward(self, patches: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the concept tokens, the logarithms of their masks, and the feature of each."""
+        """Return the concept tokens, the logarithms of their priors, and the feature of each."""
         tokens = self.clustering(patches)
         return tokens, *self.decoder(tokens, patches.shape[1])
 
+    def tokens_and_masks(self, patches: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the concept tokens, and each patch's posterior over them.
+
+        The prior alone knows a patch's place but not its content, so it is a blob in the middle.
+        """
+        tokens, log_priors, features = self(patches)
+        logits = mixture_logits(log_priors, features, patches.float(), self.spec.softness)
+        return tokens, logits.softmax(2)
+
     def assignments(self, patches: Tensor) -> Tensor:
         """Return (batch, cells, concepts) shares that sum to 1 for each cell."""
-        return self(patches)[1].exp()
+        return self.tokens_and_masks(patches)[1]
