@@ -13,6 +13,7 @@ from PIL import Image
 
 from tests.support.data import captions_by_source, encoded, jpeg, tree, write, write_tar
 from tests.support.running import refused, vlp
+from vlp.data.sources.groups import group_in
 from vlp.tools.curation import balance
 from vlp.tools.curation.caption_kinds import junk_kind, script_of
 from vlp.tools.curation.rules import all_but_best
@@ -257,3 +258,19 @@ def test_a_rule_on_captions_needs_some(tmp_path):
     write(tmp_path / "photos/a.jpg", jpeg(0))
     words = "shards", "filter", tmp_path / "photos", "--out", tmp_path / "out"
     assert "has no captions" in refused(*words, "--drop-junk")
+
+
+def test_uids_written_beside_new_shards_can_be_written_again(mixed, tmp_path, capsys):
+    uids = tmp_path / "kept.npy"
+    words = "shards", "filter", mixed, "--rule", "tag.a==X", "--selection", uids
+    both = vlp(*words, "--out", tmp_path / "out")
+    assert both["kept"] == 1
+    assert decisions_of(vlp(*words, "--near-above", 0.9)) == decisions_of(both)
+    last = (mixed.parent / "rows.jsonl").read_text().splitlines()[-1]
+    assert np.load(uids).tolist() == [(0, int(json.loads(last)["uid"], 16))]
+    assert "--near-above does nothing without --drop-near" in capsys.readouterr().err
+
+
+def test_a_group_may_be_a_nested_field():
+    assert group_in({"tag": {"a": 7}}, "tag.a") == group_in({"tag.a": 7}, "tag.a") == "group 7"
+    assert group_in({"tag": 7}, "tag.a") is None

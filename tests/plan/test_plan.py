@@ -187,3 +187,10 @@ def test_markers_without_the_idf_are_warned_of_once(command, shards, tmp_path, c
         result = vlp(*command, *words, f"objective.markers={bool(count)}")
         said = str(result["warnings"]) if command == ["plan"] else capsys.readouterr().err
         assert said.count("a full share") == count
+
+
+def test_a_plan_in_fp32_says_that_its_time_is_too_short(capsys):
+    Planner("tiny/dcl", ["engine.precision=fp32", "engine.peak_tflops=60"])
+    assert "16-bit peak" not in capsys.readouterr().err
+    Planner("tiny/dcl", ["engine.precision=fp32"])
+    assert "16-bit peak" in capsys.readouterr().err

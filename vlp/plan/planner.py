@@ -23,7 +23,7 @@ from vlp.train.monitor import advice, memory
 from vlp.train.monitor.flops import ASSUMED_UTILISATION
 from vlp.train.optim.optimizers import STATE_NAMES
 from vlp.train.resolve import resolve
-from vlp.utils import devices, host
+from vlp.utils import console, devices, host
 
 _TIMED_SAMPLES = 32
 _NEED_ANNOTATIONS = ("finetune", "linear_probe", "upernet", "maskrcnn", "llava")
@@ -85,6 +85,11 @@ class Planner:
         if (precision := recipe.engine.precision) == "auto" or precision == "fastest":
             on_cpu = devices.pick_precision(precision, torch.device("cpu"))
             recipe.engine.precision = "bf16" if self._on_gpu else on_cpu
+        if self._on_gpu and precision == "fp32" and not recipe.engine.peak_tflops:
+            console.warn(
+                "The plan's time assumes the GPU's 16-bit peak, which fp32 falls far short of. "
+                "Give its fp32 peak as engine.peak_tflops."
+            )
         tower = stand_ins.first_stage_tower(name, recipe)
         has_data = bool(recipe.data.sources)
         if not has_data:

@@ -157,6 +157,8 @@ def filter_shards(
             f"At its default of {NEAR_ABOVE}, {option('near_above')} misses most resized, cropped "
             f"or brightened copies. {option('near_above', 'auto')} finds them."
         )
+    if near_above is not None and not near_sets:
+        console.warn(f"{option('near_above')} does nothing without {option('drop_near')}.")
 
     def work(extractor: Extractor | None, blocks: Blocks) -> FilterResult:
         if folder:
@@ -263,9 +265,10 @@ def write_kept(
         result |= {"out": str(out), "scores": str(out / SCORES_FILE)}
         result |= {"kept": built["samples"], "shards": built["shards"]}
         result |= {"splits": built["splits"]} if "splits" in built else {}
-    outputs.write_scores(
-        Path(result["scores"]), decisions, sieve.measures, sieve.copies, blocks.rejections
-    )
+    for table in filter(
+        None, (selection and outputs.table_of(selection), out and out / SCORES_FILE)
+    ):
+        outputs.write_scores(table, decisions, sieve.measures, sieve.copies, blocks.rejections)
     if out:
         (out / _UNFINISHED).unlink()
     rejections = [*blocks.rejections, *sieve.unreadable()]

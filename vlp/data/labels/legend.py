@@ -10,6 +10,7 @@ from typing import Self
 import numpy as np
 
 from vlp.data.labels.class_names import distinct_classes, read_names
+from vlp.data.shards.side_files import CLASS_NAMES_FILE
 from vlp.errors import InputError, abbreviated, option
 from vlp.utils import console, files
 
@@ -126,7 +127,7 @@ def values_in(mask: np.ndarray) -> list[int]:
 
 def names_near(*folders: Path) -> Path | None:
     """Return the first `classnames.txt` in these folders, and note which it is."""
-    file = next((path for each in folders if (path := each / "classnames.txt").is_file()), None)
+    file = next((path for each in folders if (path := each / CLASS_NAMES_FILE).is_file()), None)
     if file:
         console.note(f"The class names come from {file}.")
     return file

@@ -1,6 +1,7 @@
 """One webdataset sample: its image, captions, metadata and label."""
 
 import json
+from collections.abc import Mapping
 from functools import cached_property
 from itertools import accumulate
 from typing import Any
@@ -11,6 +12,14 @@ from vlp.data.shards.tar import Buffer, Member
 from vlp.utils import checksums
 
 _TEXT_ROLES = ("txt", "text", "caption", "json", "cls")
+
+
+def nested_value(fields: Mapping[str, Any], field: str) -> Any:
+    """Return a field's value, or None. Dots in its name reach into nested objects."""
+    value: Any = fields
+    for name in [field] if field in fields else field.split("."):
+        value = value.get(name) if isinstance(value, Mapping) else None
+    return value
 
 
 class Sample:
@@ -109,10 +118,7 @@ class Sample:
     def _captions(self, field: str | None) -> list[str]:
         metadata = self.metadata()
         if field is not None:
-            value: Any = metadata
-            for name in [field] if field in metadata else field.split("."):
-                value = value.get(name) if isinstance(value, dict) else None
-            return texts(value)
+            return texts(nested_value(metadata, field))
         if listed := texts(metadata.get("captions")):
             return listed
         role = next((role for role in ("txt", "text", "caption") if role in self.roles), None)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from vlp.data.shards.sample import nested_value
 from vlp.data.sources.cells import simplified
 from vlp.utils import checksums
 
@@ -14,7 +15,8 @@ def is_named(name: str, column: str) -> bool:
 
 def group_in(fields: Mapping[str, Any], column: str) -> str | None:
     """Return a name for the group that a sample's fields put it in, or None if it is in none."""
-    value = next((value for name, value in fields.items() if is_named(name, column)), None)
+    named = (value for name, value in fields.items() if is_named(name, column))
+    value = next(named, nested_value(fields, column))
     return None if value in (None, "") else f"group {value}"
 
 

@@ -50,7 +50,7 @@ def explained(timeout: float) -> Iterator[None]:
         if is_out_of_memory(error):
             cause = "Out of memory. Lower train.micro_batch_size, or set it to auto."
         elif "DataLoader timed out" in text:
-            cause = f"A loader worker gave no data for {timeout:g} s (engine.timeout)."
+            cause = f"A loader worker gave no data for at least {timeout:g} s (engine.timeout)."
         elif "DataLoader worker" in text and "Traceback" not in text:
             cause = f"A loader worker died: {first_line(error)}."
         elif isinstance(error, dist.DistError) or "gloo" in text.lower():
