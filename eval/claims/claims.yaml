@@ -1,14 +1,19 @@
 # Each paper's claims. `here` names the gaps of an experiment that are above 0 if the claim holds.
-# Published figures are ImageNet top-1 unless they say otherwise, and ? marks an unchecked one.
+# docs/claims.md says where the published figures come from.
 SuperClass:
   - claim: A ViT learns better features than by CLIP
     published: Probe 85.0 against 83.9; 10-shot +1.6
     experiment: superclass
-    here: {"vit: probe": Linear probe, "vit: 10-shot": 10-shot}
+    here:
+      "vit: probe": Linear probe
+      "vit: 10-shot": 10-shot
+      "vit, vlp's start: probe": Linear probe, with vlp's start of the head
   - claim: With LiT, it passes CLIP in zero-shot tasks
     published: 79.7? against 79.2
     experiment: superclass
-    here: {"vit: LiT": "Retrieval, with LiT on both ViTs"}
+    here:
+      "vit: LiT": Retrieval, with LiT on both ViTs
+      "vit, vlp's start: LiT": The same, with vlp's start of the head
   - claim: It also beats CLIP on ConvNets
     published: +1.6 to +2.9
     experiment: superclass
@@ -60,7 +65,7 @@ OCL:
     here:
       code: Linear probe, with the code's kappa
       shape: The same, with the cosine at twice the temperature
-      paper: With the paper's kappa and a learned temperature
+      paper: With a kappa of 64 and a learned temperature
   - claim: It learns more separable features than MAE
     published: Probe 74.2 against 68.0
     experiment: ocl

@@ -14,7 +14,7 @@ _BATCHES = (8, 32, 256)
 _OCL_SAMPLES = 50_000
 _OCL_SIDES = {
     "OCL, T-SP as in the code": [],
-    "OCL, T-SP as in the paper": ["objective.kappa=64", "objective.learn_temperature=true"],
+    "OCL, T-SP at kappa 64": ["objective.kappa=64", "objective.learn_temperature=true"],
     "OCL, the cosine": ["objective.similarity=cosine"],
     # The code's T-SP nearly halves the cosine, and so acts as a doubled temperature would.
     "OCL, the cosine at twice the temperature": [

@@ -18,6 +18,7 @@ _SUPERCLASS = ("cpu/superclass", *_EVERY, *_PUBLISHED_HEAD)
 _CLIP = ("cpu/clip", *_EVERY)
 SIDES = {
     "SuperClass, ViT": (*_SUPERCLASS, *_VIT),
+    "SuperClass, ViT, vlp's start": ("cpu/superclass", *_EVERY, *_VIT),
     "CLIP, ViT": (*_CLIP, *_VIT),
     "SuperClass": _SUPERCLASS,
     "CLIP": _CLIP,
@@ -27,6 +28,7 @@ SIDES = {
 }
 _PAIRS = {
     "vit": ("SuperClass, ViT", "CLIP, ViT"),
+    "vit, vlp's start": ("SuperClass, ViT, vlp's start", "CLIP, ViT"),
     "convnet": ("SuperClass", "CLIP"),
     "idf": ("SuperClass", "SuperClass, no IDF"),
     "subwords": ("SuperClass", "SuperClass, whole words"),

@@ -27,7 +27,7 @@ class OclSettings(ObjectiveSettings):
     similarity: Literal["t-sp", "cosine"] = "t-sp"
     """The paper's T-distributed spherical (T-SP) similarity, or the plain cosine."""
     kappa: NonNegativeFloat = 1 / 64
-    """T-SP's concentration. The released code has 1/64, and the paper 64."""
+    """T-SP's concentration. The released code has 1/64, and the paper may have 64."""
     temperature: PositiveFloat = 0.07
     """The temperature that divides the similarities, or its start if it is learned."""
     learn_temperature: bool = False
