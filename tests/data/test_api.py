@@ -54,6 +54,14 @@ def test_the_call_writes_what_the_command_writes(table, tmp_path):
     assert len({sample["json"]["shop"] for sample in read_samples(tmp_path / "a/val")}) == 1
 
 
+def test_a_group_column_in_options_is_read_as_the_keyword_is(table, tmp_path):
+    # The reader keeps the caption as a field only if it hears that this is the group.
+    photos = tmp_path / "photos"
+    data.build_shards(table, tmp_path / "a", images=photos, group_column="caption")
+    data.build_shards(table, tmp_path / "b", BuildOptions(group_column="caption"), images=photos)
+    assert tree(tmp_path / "a") == tree(tmp_path / "b")
+
+
 def test_a_column_may_be_a_number_and_one_rewrite_file_a_path(table, tmp_path):
     rewrites = write(tmp_path / "more.txt", "in other words\n" * 9)
     built = data.build_shards(

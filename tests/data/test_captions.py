@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from tests.support.data import shard_of, write, write_images
+from tests.support.data import read_samples, shard_of, write, write_images
 from tests.support.running import quick, quick_words, refused, vlp, weights
 from vlp.data.batch import Inputs
 from vlp.data.corpus import Corpus, DataSettings
@@ -61,6 +61,22 @@ def test_a_field_is_a_kind_and_a_sample_without_it_gives_its_original(tmp_path, 
     found = shares(shard, caption_weights={"original": 0.2, field: 0.8})
     assert found == pytest.approx(mixed, abs=0.035)
     assert shares(shard, caption_weights={field: 1}).keys() == {"a hound", "a puppy", "cat"}
+
+
+def test_a_rebuild_still_tells_rewrites_from_originals(rewritten, tmp_path):
+    more = write(tmp_path / "more.txt", "the beast\n")
+    vlp("shards", "build", rewritten, "--out", tmp_path / "again", "--rewrites", more)
+    [sample] = read_samples(tmp_path / "again")
+    assert sample["json"]["captions"][: -sample["json"]["rewrites"]] == ["dog"]
+
+
+def test_a_fields_captions_are_not_counted_as_rewrites(tmp_path):
+    sample = {"captions": ["dog", "a hound"], "rewrites": 1, "alt": ["a puppy", "my pet"]}
+    shard = shard_of(tmp_path / "a.tar", [sample])
+    vlp("shards", "build", shard, "--out", tmp_path / "again", "--caption-column", "alt")
+    [rebuilt] = read_samples(tmp_path / "again")
+    assert rebuilt["json"]["captions"] == ["a puppy", "my pet"]
+    assert "rewrites" not in rebuilt["json"]
 
 
 def test_the_idf_counts_the_caption_that_was_drawn(rewritten, tmp_path):

@@ -95,6 +95,8 @@ def test_a_task_with_classes_is_also_compared_class_by_class(tower, lit, tmp_pat
     assert "two models and their data" in refused("compare", tower, lit)
 
 
-@pytest.mark.parametrize(("flag", "value"), [("--metric", "top5"), ("--limit", 10)])
+@pytest.mark.parametrize(
+    ("flag", "value"), [("--metric", "top5"), ("--limit", 10), ("--task", "zeroshot")]
+)
 def test_two_results_refuse_a_flag_that_would_have_no_effect(flag, value):
     assert f"{flag} is for two models" in refused("compare", "a.json", "b.json", flag, value)

@@ -174,9 +174,9 @@ class FixedViews:
     def describe(self, index: int) -> str:
         """Return all that decides one view's pixels, beside the image."""
         number = index + self.skips_centre
-        return (
-            f"{replace(self.others, colour=Colour())!r} {number}" if number else repr(self.centre)
-        )
+        if not number:
+            return repr(self.centre)
+        return f"{replace(self.others, colour=Colour())!r} crop {number}"
 
     def view(self, picture: Picture, index: int) -> Tensor:
         """Return the (size, size, 3) pixels of one view."""

@@ -46,7 +46,8 @@ def compare(
     """
     if data is not None:
         return _of_models((first, second), data, task, metric, options)
-    if given := [name for name, value in {"metric": metric, **options}.items() if value]:
+    asked = {"task": task != "retrieval", "metric": metric, **options}
+    if given := [name for name, value in asked.items() if value]:
         raise InputError(f"{option(given[0])} is for two models. Add the data to score them on.")
     return Comparison(results.compare(_as_result(first), _as_result(second)))
 

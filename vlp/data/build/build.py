@@ -153,7 +153,7 @@ def build_shards(
     if (reading or isinstance(source, Source)) and source_keywords != SourceOptions():
         raise InputError("Keywords for reading cannot go with `reading`, or with an open source.")
     options = options or build_keywords
-    reading = reading or replace(source_keywords, group_column=build_keywords.group_column)
+    reading = reading or replace(source_keywords, group_column=options.group_column)
     mask_options = _mask_options(masks, classnames, checked.ignore)
     if mask_options and not mask_options.encoding:
         mask_options = replace(mask_options, encoding=reading.encoding)

@@ -218,7 +218,9 @@ def _merge(rows: list[list[Any]]) -> Entry:
             values = [row.get(name) for row in extras]
             merged[name] = values[0] if values.count(values[0]) == len(values) else values
     if count := sum(map(len, rewrites)):
-        merged["rewrites"] = count
+        # A shard's captions may end in the rewrites of an earlier build.
+        earlier = merged.get("rewrites") if origins[0] else None
+        merged["rewrites"] = count + (earlier if isinstance(earlier, int) else 0)
     lists = [row.get("labels") for row in extras]
     if len(rows) > 1 and all(isinstance(each, list) for each in lists):
         every = [label for each in lists for label in each]

@@ -193,6 +193,8 @@ def _record(
             if built_by_vlp
             else []
         )
+        if caption_field and isinstance(metadata.get("rewrites"), int):
+            rewritten.append("rewrites")  # It counts among the captions that the field displaces.
         record.extras = {k: json_safe(v) for k, v in metadata.items() if k not in rewritten}
         if caption_field and (displaced := sample.captions()):
             record.extras["earlier_captions"] = displaced
