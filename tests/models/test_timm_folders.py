@@ -85,7 +85,7 @@ def test_the_export_of_a_pair_keeps_its_projection(kind, tmp_path, hub):
     export(pair, "timm", first := tmp_path / "me/net")
     export(f"timm:local-dir:{first}", "timm", second := tmp_path / "again")
     for name in (f"timm:local-dir:{first}", "timm:hf-hub:me/net", f"timm:local-dir:{second}"):
-        # The last picture has an odd margin, which transformers and timm crop differently.
+        # The other pictures have odd margins, which transformers and timm crop differently.
         found = F.normalize(vlp.load(name, "cpu").encode_images(PICTURES[:1]))
         torch.testing.assert_close(found, pair.encode_images(PICTURES[:1]), atol=1e-5, rtol=0)
 

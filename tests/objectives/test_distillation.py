@@ -244,8 +244,7 @@ def test_a_recipe_as_the_teacher_is_trained_first_and_once(tower, shards, tmp_pa
     quick("tiny/superclass", shards, run, *words[4:], "train.steps=3", "train.lengthen=true")
     assert (run / "teacher/metrics.jsonl").stat().st_mtime_ns == written
     shutil.rmtree(run / "teacher")
-    write_report([run], tmp_path / "report.html")
-    assert "no pictures" not in (tmp_path / "report.html").read_text()
+    assert write_report([run], tmp_path / "report.html").notes == []
 
 
 @pytest.mark.slow

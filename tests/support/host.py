@@ -1,6 +1,6 @@
 """A program that calls vlp's functions, and fails if one of them leaves the process changed.
 
-python -m tests.support.host SHARDS FOLDER [all | train | own-group]
+python -m tests.support.host SHARDS FOLDER {all | train | own-group}
 """
 
 import csv

@@ -1,5 +1,5 @@
 """Under one launch, train several recipes in turn. The argument is a JSON list of `vlp train`
-arguments; a run that ends with `stop_at=N` gets a real SIGTERM on rank 0 during step N."""
+arguments; one that ends with `stop_at=N` is stopped after step N by a real SIGTERM on rank 0."""
 
 import json
 import os

@@ -255,7 +255,7 @@ def test_a_dry_run_takes_the_first_step_and_writes_nothing(short, reference, tmp
 
 
 def test_a_dry_run_times_one_step_and_multiplies_by_those_that_are_left(short, monkeypatch):
-    # The three steps end at these times, so the first pays for warming up.
+    # The three steps end at these times. The first warms up, and the third counts FLOPs.
     clock = SimpleNamespace(perf_counter=iter([100.0, 103.0, 110.0]).__next__)
     monkeypatch.setattr("vlp.train.run.time", clock)
     estimate = vlp("train", *short("run"), "--dry-run")

@@ -39,7 +39,7 @@ MUON = ["optimizer.name=muon", "objective.prior_bias=true"]
 # A head over every token is ten times the rest of a tiny model, and `superclip` has one.
 SMALL_HEAD = "objective.vocabulary=seen"
 RELATED = ["data.train={related}", "data.negatives_field=wrong", "objective.vocabulary=seen"]
-# Other forms of a registered objective's loss, and one whose ranks reach different parameters.
+# Registered objectives with other options, and one whose ranks reach different parameters.
 VARIANTS = {
     "two-way": ["tiny/superclass", "objective.loss=two_way", "objective.vocabulary=seen"],
     "moco-dcl": ["tiny/moco", "objective.decoupled=true", "objective.queue=50"],
