@@ -9,8 +9,8 @@ import pytest
 import yaml
 
 from tests.support.objectives import Hungry
-from tests.support.running import assert_identical, cli, logged, quick, refused
-from vlp import InputError
+from tests.support.running import assert_identical, logged, quick, refused
+from vlp import InputError, cli
 from vlp.config import recipe_files
 from vlp.train import dry_run, train
 from vlp.train.resolve import resolve

@@ -13,6 +13,7 @@ from sklearn.metrics import roc_auc_score
 from tests.support.browser import HOSTILE, drawn
 from tests.support.data import captions_by_source, encoded, noise, read_samples, tree, write
 from tests.support.running import deepspeed, quick, refused, run, vlp
+from tests.support.sources import csv_text
 from vlp.data import synthetic
 from vlp.data.sources.eval_dataset import Blocks
 from vlp.inference import load
@@ -23,9 +24,7 @@ RESNET = "timm:resnet18.a1_in1k", "--image-size", 64
 
 
 def table(path, rows):
-    with path.open("w", newline="", encoding="utf-8") as file:
-        csv.writer(file).writerows([("image", "caption"), *rows])
-    return path
+    return write(path, csv_text([("image", "caption"), *rows]))
 
 
 @pytest.mark.parametrize("limit", [10**6, 0], ids=["all pairs", "faiss"])
@@ -115,7 +114,7 @@ def test_a_split_keeps_near_copies_together_and_the_audit_sees_where_one_does_no
 
 @pytest.fixture(scope="module")
 def planted(tower, tmp_path_factory):
-    """A head that has learned by heart some shards in which every tenth colour is wrong."""
+    """Shards in which every tenth colour is wrong, and a head that took two steps on them."""
     folder, generator, rows = tmp_path_factory.mktemp("planted"), random.Random(1), []
     for number, (colour, shape) in enumerate(synthetic.SEEN * 21):
         write(folder / f"{number}.png", encoded(synthetic.draw(colour, shape, generator), "PNG"))
@@ -203,7 +202,7 @@ def test_single_captions_are_ranked_and_the_groups_column_is_carried(
 
 
 @pytest.mark.slow
-def test_two_ranks_give_one_ranks_table_and_a_second_pass_encodes_nothing(
+def test_two_ranks_give_one_ranks_selection_and_a_second_pass_encodes_nothing(
     lit, shards, tmp_path, fresh_cache
 ):
     words = [

@@ -13,6 +13,7 @@ from PIL import Image
 
 from tests.support.data import captions_by_source, encoded, jpeg, tree, write, write_tar
 from tests.support.running import refused, vlp
+from tests.support.sources import json_lines
 from vlp.data.sources.groups import group_in
 from vlp.tools.curation import balance
 from vlp.tools.curation.caption_kinds import junk_kind, script_of
@@ -98,7 +99,7 @@ def mixed(tmp_path_factory):
             | fields.get(name, {})
         )
     write(folder / "test/other name.jpg", (folder / "leaked.jpg").read_bytes())
-    source = write(folder / "rows.jsonl", "\n".join(map(json.dumps, rows)))
+    source = write(folder / "rows.jsonl", json_lines(rows))
     vlp("shards", "build", source, "--caption-column", "caption", "--out", folder / "shards")
     return folder / "shards"
 

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from dataclasses import fields
 from typing import get_args
 
 import pytest
@@ -12,6 +13,7 @@ import vlp as library
 from tests.support.data import write
 from tests.support.running import run, torchrun, vlp
 from vlp import InputError, cli
+from vlp.data.sources import SourceOptions
 from vlp.evaluate import EvalOptions, evaluate, results
 from vlp.evaluate.settings import TASKS, EvalSettings, Features
 from vlp.inference import LoadOptions
@@ -48,12 +50,17 @@ def test_the_keywords_the_settings_and_the_flags_are_the_same():
     assert get_args(Features) == cli.evaluate._FEATURES
 
 
-def test_each_setting_is_documented_and_its_flag_says_the_same():
+def test_each_setting_is_documented_and_a_tasks_flags_say_the_same():
     assert [
         name for name, field in EvalSettings.model_fields.items() if not field.description
     ] == []
     parser = cli.build_parser().parse(["eval", "knn", "MODEL", "DATA"]).parser
     assert "--k N for knn, the number of neighbours" in " ".join(parser.format_help().split())
+    helps = {action.dest: action.help for action in parser._actions}
+    shared = {*(field.name for field in fields(SourceOptions)), *LoadOptions.__annotations__}
+    for name in EvalSettings.model_fields.keys() - {"task", *shared}:
+        described = " ".join(EvalSettings.model_fields[name].description.split())
+        assert helps[name].lower() == described.lower().rstrip("."), name
 
 
 def test_it_returns_what_the_command_prints_and_writes(tower, classes, pool, tmp_path):

@@ -62,21 +62,21 @@ def test_captions_stay_apart_in_a_remote_evaluation(captioned, colours):
         assert "1.tar" in refused("eval", "retrieval", colours, server.url)
 
 
-def test_training_draws_one_line_at_a_time(captioned, tmp_path):
+def test_training_draws_one_line_at_a_time(captioned):
     dataset = ShardDataset(captioned / "test", lambda image: image.width, batch_size=4, steps=20)
     drawn = {caption for _, captions in dataset for caption in captions}
     assert drawn == {*NAMES, *(f"all {name}" for name in NAMES)}
     assert vlp("shards", "inspect", captioned / "test")["captions"] == 8
 
 
-def test_cached_captions_stay_apart_too(captioned, tmp_path):
+def test_cached_captions_stay_apart_too(captioned):
     shards = open_shards(str(captioned / "test"))
     cache = FeatureCache("weights", FixedViews(CentreView(8), RandomView(8)), 3, "fp32")
     cache.fill(shards, lambda pixels: pixels.float().mean((1, 2)), workers=0)
     assert Listing(shards).read(1, 0).captions() == ["blue", "all blue"]
 
 
-def test_the_lines_of_other_shards_are_one_caption(captioned, tmp_path):
+def test_the_lines_of_other_shards_are_one_caption(captioned):
     (captioned / "test/nshards.txt").unlink()
     assert vlp("shards", "inspect", captioned / "test")["captions"] == 8
     (captioned / "dataset_type.txt").unlink()

@@ -9,7 +9,6 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 import vlp as library
-from tests.support import pretrained
 from tests.support.data import write
 from tests.support.running import logged, quick, vlp
 from tests.support.scenes import NAMES, scenes
@@ -54,15 +53,13 @@ CASES = {
 
 
 @pytest.fixture(scope="module")
-def models(tower, lit, shards_for, tmp_path_factory):
+def models(tower, lit, siglip, shards_for, tmp_path_factory):
     @cache
     def model(name):
         folder = tmp_path_factory.mktemp(name)
-        if name == "siglip-pair":
-            return pretrained.siglip(folder)
         return quick(f"tiny/{name}", shards_for(name), folder / "run", "train.steps=1")["model"]
 
-    return lambda name: {"tower": tower, "lit": lit}.get(name) or model(name)
+    return lambda name: {"tower": tower, "lit": lit, "siglip-pair": siglip}.get(name) or model(name)
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import pytest
 
 from tests.export.kinds import MODELS
 from tests.support import pretrained
-from tests.support.running import train
+from tests.support.running import quick
 
 
 @pytest.fixture(scope="session")
@@ -24,8 +24,7 @@ def models(shards_for, tower, lit, head, frozen_pair, siglip, text_encoder, tmp_
             f"{word.partition('=')[0]}={made(word.partition('=@')[2])}" if "=@" in word else word
             for word in words
         )
-        small = "train.steps=2", "train.batch_size=8", "engine.name=torch"
-        train(recipe, shards_for(recipe.removeprefix("tiny/")), root / name, *keys, *small)
+        quick(recipe, shards_for(recipe.removeprefix("tiny/")), root / name, *keys)
         return root / name
 
     return made

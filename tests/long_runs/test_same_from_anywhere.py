@@ -130,6 +130,7 @@ def test_ftp_keeps_its_host_and_its_password_stays_private(shards, from_disk, tm
         assert vlp("shards", "inspect", f"ftp://me:SECRET@{host}/shards/*[01].tar")["samples"] == 50
     assert_identical(tmp_path / "run", from_disk)
     assert f"ftp://{host}/shards" in (tmp_path / "run/config.yaml").read_text()
+    assert [name for name, data in tree(tmp_path / "run").items() if b"SECRET" in data] == []
 
 
 @pytest.mark.slow

@@ -162,6 +162,7 @@ def test_bad_arguments_are_named_as_python_spells_them(keywords, cause, tmp_path
     with pytest.raises(InputError) as refusal:
         sweep(**keywords, out=tmp_path)
     assert cause in str(refusal.value)
+    assert "--" not in str(refusal.value)
 
 
 @pytest.mark.parametrize(
