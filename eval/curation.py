@@ -32,6 +32,7 @@ from vlp.data.build.build import build_shards
 from vlp.data.sources import Record, Source
 from vlp.data.sources.catalog import Entry
 from vlp.data.sources.eval_dataset import EvalDataset
+from vlp.errors import InputError
 from vlp.text import nltk_data, words
 from vlp.tools import audit, filter_shards
 from vlp.train import train
@@ -176,6 +177,8 @@ def noise(entries: list[Entry], options: argparse.Namespace) -> list[list[str]]:
 
 
 def measure(options: argparse.Namespace) -> None:
+    if options.trial == "noise" and not options.dev:
+        raise InputError("noise needs --dev DATA, the clean data to score on.")
     entries = [entry for entry in EvalDataset(options.data).entries if entry.captions]
     trial = {"copies": copies, "nouns": nouns, "noise": noise}[options.trial]
     print(tables.markdown(trial(entries, options)), end="")

@@ -96,6 +96,11 @@ def zeroshot(settings: Settings) -> list[Row]:
         "top1": json.loads((settings.scratch / "output.json").read_text())["metrics"]["top1"],
         "peer_top1": float((cosines.argmax(1) == np.arange(len(paths)) // 50).mean()),
     }
+    # Only an image whose two best classes nearly tie may be counted otherwise by the command.
+    best = np.sort(cosines, 1)
+    near_ties = (best[:, -1] - best[:, -2] <= 2 * row.details["largest_gap"]).sum()
+    if round(abs(top1["top1"] - top1["peer_top1"]) * len(paths)) > near_ties:
+        raise RuntimeError(f"zeroshot's score differs from its peer's: {top1}.")
     return [replace(row, details=row.details | top1)]
 
 

@@ -129,13 +129,20 @@ def test_a_tensor_that_does_not_fit_is_named(changes, cause, tmp_path):
         vlp.load(as_trained(peer, tmp_path / "a.pt", **changes))
 
 
+class Code:
+    """Unpickling this makes a folder."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.folder),)
+
+
 @pytest.mark.parametrize("zipped", [True, False])
 def test_a_pickle_with_code_is_refused_and_not_run(zipped, tmp_path):
-    class Code:
-        def __reduce__(self):
-            return os.mkdir, (str(tmp_path / "ran"),)
-
-    torch.save({"state_dict": Code()}, tmp_path / "a.pt", _use_new_zipfile_serialization=zipped)
+    code = Code(tmp_path / "ran")
+    torch.save({"state_dict": code}, tmp_path / "a.pt", _use_new_zipfile_serialization=zipped)
     with pytest.raises(vlp.InputError, match="holds code"):
         vlp.load(tmp_path / "a.pt", arch="ViT-B-16")
     assert not (tmp_path / "ran").exists()
@@ -212,11 +219,7 @@ def test_what_the_host_allowed_torch_to_load_is_left_as_it_was(saved):
 
 
 def test_code_inside_a_numpy_array_is_refused_and_not_run(saved, tmp_path):
-    class Code:
-        def __reduce__(self):
-            return os.mkdir, (str(tmp_path / "ran"),)
-
-    _, path = saved(lambda state: {"state_dict": state, "log": np.array([Code()])})
+    _, path = saved(lambda state: {"state_dict": state, "log": np.array([Code(tmp_path / "ran")])})
     with pytest.raises(vlp.InputError, match="holds code"):
         vlp.load(path)
     assert not (tmp_path / "ran").exists()

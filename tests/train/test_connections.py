@@ -92,6 +92,7 @@ def test_uneven_rows_are_gathered_in_order_and_get_their_gradients(three_ranks):
         assert found["gradient"] == [[0, 6, 12], [18, 24], [30, 36]][rank]  # x (1 + 2 + 3)
 
 
+@pytest.mark.slow
 def test_a_damaged_shard_is_named_once_by_any_rank_and_with_no_pickles(three_ranks):
     found, said = three_ranks
     assert [said.count(f"of shard {name} is replaced") for name in "ab"] == [1, 1]
@@ -99,9 +100,11 @@ def test_a_damaged_shard_is_named_once_by_any_rank_and_with_no_pickles(three_ran
     assert all("most in shard b" in each["stopped"] for each in found)
 
 
+@pytest.mark.slow
 def test_a_job_on_cpus_has_two_meshes_before_deepspeeds(three_ranks):
     assert [each["sockets"] for each in three_ranks[0][1:]] == [2 * 2 + 1] * 2  # and the store
 
 
+@pytest.mark.slow
 def test_a_rank_that_runs_out_of_memory_alone_and_unheard_says_so(three_ranks):
     assert three_ranks[0][0]["alone"] == "OutOfMemoryError"

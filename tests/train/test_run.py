@@ -276,7 +276,7 @@ def test_a_dry_runs_memory_is_that_of_a_real_step(short, shards):
 
 
 @pytest.mark.slow
-def test_auto_counts_a_locked_towers_memory(shards, tower, tmp_path):
+def test_a_dry_run_counts_a_locked_towers_memory(shards, tower, tmp_path):
     def needed(size):
         overrides = [f"init_from={tower}", "model.image.size=64", f"train.batch_size={size}"]
         words = train_words("tiny/lit", shards, tmp_path / "run", *overrides)

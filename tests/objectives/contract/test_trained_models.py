@@ -95,6 +95,7 @@ def test_its_nearest_neighbour_score_is_that_of_the_trained_features(trained, pi
 
 def test_each_head_scores_its_task_as_the_trained_one_does(trained, shards_for):
     parts = dict(trained.reference.network.named_children())
+    assert parts.keys() - TASKS.keys() <= {"image", "projector"}, "A new part needs its task here."
     for task in {TASKS[part] for part in parts.keys() & TASKS.keys()}:
         data = shards_for("upernet" if task == "discovery" else trained.name.partition("-")[0])
         options = {"limit": 8, "no_cache": True} | ({"max_tokens": 4} if task == "vqa" else {})
