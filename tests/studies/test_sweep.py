@@ -153,7 +153,7 @@ def test_the_scripts_keep_their_released_names():
     [
         ({"study": "dlc"}, "Did you mean 'dcl'?"),
         ({"study": {"row": {}}}, "Did you mean 'rows'?"),
-        ({"vary": "optimizer.lr=1"}, "vary changes the recipes of recipes"),
+        ({"vary": "optimizer.lr=1"}, "vary has no recipe to change. Add recipes"),
         ({"recipes": "tiny/clip", "jobs": 0}, "jobs=0"),
         ({"recipes": "tiny/clip", "seeds": 3}, "seeds: Input should be a valid list"),
     ],

@@ -49,7 +49,7 @@ def build_study(
     recipes = [recipes] if isinstance(recipes, str | os.PathLike) else recipes
     vary = [vary] if isinstance(vary, str | Mapping) else vary
     if vary and not recipes:
-        raise InputError(f"{option('vary')} changes the recipes of {option('recipes')}. Name some.")
+        raise InputError(f"{option('vary')} has no recipe to change. Add {option('recipes')}.")
     if study is None or isinstance(study, Mapping):
         built = _validated(recipe_files.on_base(study or {}), "The study")
     else:
